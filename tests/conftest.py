@@ -1,0 +1,24 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TOPHUB_LOCATION", "NONE")  # for the untuned builds that tests compare with
+
+
+def _installed_ir():
+    spec = importlib.util.find_spec("tvm")
+    if spec is None:
+        return None
+    return "relay" if (Path(spec.origin).parent / "relay").is_dir() else "relax"
+
+
+IR = _installed_ir()
+# tests/relay and tests/relax need their own TVM, and tests/both needs either.
+collect_ignore = [name for name in ("relay", "relax") if name != IR] + ([] if IR else ["both"])
+
+
+@pytest.fixture(autouse=True)
+def private_store(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

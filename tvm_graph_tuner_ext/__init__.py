@@ -1,0 +1,31 @@
+"""A graph-level layout tuner for Apache TVM. Names load lazily, so importing needs no TVM."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "tune": "tuning",
+    "Plan": "planning.plan",
+    "Transform": "planning.layouts",
+    "OPT_OUT_OP": "planning.roles",
+    "register_role": "planning.roles",
+    "measure_transforms": "measure.transforms",
+    "CostModel": "cost.model",
+    "DPTuner": "stock",
+    "PBQPTuner": "stock",
+    "TunerError": "errors",
+    "TunerWarning": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

@@ -1,0 +1,1 @@
+"""Our own CPU kernels, written once for both TVMs. Nothing here imports TVM."""

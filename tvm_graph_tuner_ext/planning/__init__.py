@@ -1,0 +1,1 @@
+"""From a graph and its costs to a plan. Nothing here imports TVM."""
