@@ -1,0 +1,39 @@
+"""Checking and timing one compiled transform, on whatever device holds it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..errors import TunerError
+from ..planning.layouts import Transform, to_layout
+
+REPEATS = 5
+REPEAT_MS = 2
+METHOD = f"best of {REPEATS} means over {REPEAT_MS} ms or more of back-to-back runs, caches warm"
+
+
+def example(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
+    """An input, and what numpy makes of it."""
+    try:
+        dtype = np.dtype(transform.dtype)
+    except TypeError as error:
+        raise TunerError(f"unknown dtype {transform.dtype!r}; use one like float32") from error
+    # A prime period, so that no stride maps the pattern onto itself.
+    pattern = np.random.default_rng(0).integers(1, 2048, 8191)
+    pattern = (pattern % 2 if dtype == bool else pattern).astype(dtype)
+    logical = np.resize(pattern, transform.shape)
+    return to_layout(logical, transform.src), to_layout(logical, transform.dst)
+
+
+def check_and_time(
+    module: Any, name: str, transform: Transform, device: Any, tensor: Callable[..., Any]
+) -> list[float]:
+    """Seconds per run in each repeat, by the device's own clock. A wrong result is an error."""
+    source, expected = example(transform)
+    arguments = tensor(source, device), tensor(np.zeros_like(expected), device)
+    timer = module.time_evaluator(name, device, number=1, repeat=REPEATS, min_repeat_ms=REPEAT_MS)
+    repeats = [float(seconds) for seconds in timer(*arguments).results]
+    if not np.array_equal(arguments[1].numpy(), expected):
+        raise TunerError(f"the kernel for {transform} does not give numpy's result")
+    return repeats

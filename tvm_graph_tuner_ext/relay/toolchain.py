@@ -1,0 +1,58 @@
+"""The `Toolchain` of TVM 0.19."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay, rpc, te, topi
+
+from ..errors import WrongTVM
+from ..files import PathLike
+from ..planning.layouts import Transform
+from ..targets import TargetInfo, describe
+from ..toolchain import code_generators_of, link
+
+name = "relay"
+version = tvm.__version__
+transform_version = 1
+export = link
+connect_tracker = rpc.connect_tracker
+
+
+def target(spec: Any = None) -> TargetInfo:
+    return describe(spec, tvm.target)
+
+
+@cache
+def tvm_target(info: TargetInfo) -> tvm.target.Target:
+    if info.kind == "cuda":
+        raise WrongTVM('CUDA needs Relax; in a new environment run pip install ".[relax]"')
+    return tvm.target.Target(info.text)
+
+
+def code_generators() -> list[str]:
+    return [generator for generator in code_generators_of(tvm) if generator != "cuda"]
+
+
+def device(info: TargetInfo, session: Any = None) -> Any:
+    return (session or tvm).cpu(0)
+
+
+def tensor(array: np.ndarray, device: Any = None) -> Any:
+    return tvm.nd.array(array, device or tvm.cpu(0))
+
+
+def load_module(path: PathLike) -> tvm.runtime.Module:
+    return tvm.runtime.load_module(str(path))
+
+
+def compile_transform(
+    transform: Transform, info: TargetInfo, name: str = "transform"
+) -> tvm.runtime.Module:
+    # The compute and schedule that relay.build picks, without the time of its graph passes.
+    with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3):
+        source = te.placeholder(transform.src_shape, transform.dtype, "source")
+        result = topi.layout_transform(source, transform.src, transform.dst)
+        schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
+        return tvm.build(schedule, [source, result], tvm.target.Target(chosen, chosen), name=name)

@@ -1,0 +1,187 @@
+"""Targets, written for either TVM, as one canonical description."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import TunerError, one_line, suggest
+from .hardware import canonical_arch, cpu_flags, this_machine
+
+_EXAMPLE = 'write one like "llvm -mcpu=skylake-avx512", or leave it out for this CPU'
+_LISTS = ("mattr", "keys", "libs", "cl-opt")
+_NAMES = ("mcpu", "model", "device", "arch")  # text, even when made of digits
+_DEFAULT_CUDA_ARCH = "sm_75"  # the oldest that CUDA 13 compiles for
+
+# Instruction sets that generated code may use: LLVM's name, and Linux's.
+_FLAGS = {
+    **{name: name for name in ("ssse3", "sse4a", "avx", "avx2", "fma", "fma4", "xop", "f16c")},
+    **{name: name for name in ("bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl")},
+    **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16", "vbmi2")},
+    **{"sse4.1": "sse4_1", "sse4.2": "sse4_2", "avx512vbmi": "avx512vbmi", "avxvnni": "avx_vnni"},
+    **{"dotprod": "asimddp", "fullfp16": "asimdhp", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"},
+}
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    text: str  # JSON, which both TVMs read
+    kind: str  # "llvm" or "cuda"
+    arch: str  # "x86_64", "aarch64" or, for CUDA, the likes of "sm_80"
+    lanes: int  # float32 numbers in a vector register
+    registers: int
+    native: bool  # whether this machine can run the target's code
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return json.loads(self.text)
+
+    def __str__(self) -> str:
+        """The option string, such as "llvm -mcpu=znver3", or JSON for a nested target."""
+        options = self.options
+        if "host" in options:
+            return self.text
+        words = [options.pop("kind")]
+        for name, value in options.items():
+            words.append(f"-{name}={','.join(value) if isinstance(value, list) else value}")
+        return shlex.join(words)
+
+
+def describe(spec: Any, api: Any, has_gpu: Callable[[], bool] = bool) -> TargetInfo:
+    """Resolve a user's target. `api` is the `tvm.target` package of the installed TVM."""
+    if isinstance(spec, TargetInfo):
+        spec = spec.text
+    try:
+        options = _canonical(_host_options(api) if spec is None else _options(spec, api), api)
+    except TunerError:
+        raise
+    except Exception as error:  # TVM raises a different type for each mistake
+        raise TunerError(f"bad target {spec!r}: {one_line(error)[:200]}; {_EXAMPLE}") from error
+    text = json.dumps(options, sort_keys=True)
+    if options["kind"] == "cuda":
+        if not re.fullmatch(r"sm_[0-9]{2,3}[a-z]?", options["arch"]):
+            raise TunerError(f"unknown CUDA arch {options['arch']!r}; write one like sm_80")
+        return TargetInfo(text, "cuda", options["arch"], 4, 64, has_gpu())
+    arch = _checked_arch(options, api)
+    features = _features(options, api)
+    if arch != "x86_64":
+        lanes, registers = 4, 32 if arch == "aarch64" else 16
+    elif "avx512f" in features:
+        lanes, registers = 16, 32
+    else:
+        lanes, registers = 8 if "avx" in features else 4, 16
+    native = arch == this_machine().arch and features & set(_FLAGS) <= _host_features(api)
+    return TargetInfo(text, "llvm", arch, lanes, registers, native)
+
+
+def _options(spec: Any, api: Any) -> dict[str, Any]:
+    if isinstance(spec, api.Target):
+        return _plain(spec.export())
+    if isinstance(spec, Mapping):
+        return dict(spec)
+    if not isinstance(spec, str) or not spec.strip():
+        raise TunerError(f"{spec!r} is not a target; {_EXAMPLE}")
+    if spec.lstrip().startswith("{"):
+        return json.loads(spec)
+    kind, *words = shlex.split(spec)
+    if "/" in kind:  # a tag, such as raspberry-pi/4b-aarch64
+        options = _plain(api.Target(kind).export())
+    else:
+        options = {"kind": kind}
+    while words:
+        name, equals, value = words.pop(0).lstrip("-").partition("=")
+        if not equals and words and not words[0].startswith("-"):
+            value = words.pop(0)
+        options[name] = _value(name, value)
+    return options
+
+
+def _value(name: str, text: str) -> Any:
+    if name in _LISTS:
+        return text.split(",")
+    if text.lower() in ("", "true", "false") and name not in _NAMES:
+        return text.lower() != "false"
+    return int(text) if text.isdecimal() and name not in _NAMES else text
+
+
+def _plain(value: Any) -> Any:
+    """TVM's containers and boxed numbers as Python's."""
+    if hasattr(value, "items"):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, str):
+        return str(value)
+    if hasattr(value, "__len__"):
+        return [_plain(item) for item in value]
+    return getattr(value, "value", value)
+
+
+def _canonical(options: dict[str, Any], api: Any) -> dict[str, Any]:
+    """The options, checked by TVM, without those that it would fill in by itself."""
+    kind = options.get("kind")
+    if kind not in ("llvm", "cuda"):
+        raise TunerError(f"the target kind {kind!r} is not llvm or cuda; {_EXAMPLE}")
+    options = {k: v for k, v in options.items() if k != "tag" and not k.startswith("feature.")}
+    host = options.pop("host", None)
+    if kind == "cuda":
+        options.setdefault("arch", _DEFAULT_CUDA_ARCH)
+    elif options.get("mcpu") == "native":
+        options.update(_host_options(api))
+    core = {name: options[name] for name in ("kind", "mtriple", "mcpu", "arch") if name in options}
+    defaults = _plain(api.Target(core).export())
+    given = _plain(api.Target(options).export())
+    result = {k: given[k] for k in options if k in core or given.get(k) != defaults.get(k)}
+    triples = f"{result.get('mtriple')} {api.codegen.llvm_get_system_triple()}"
+    if re.fullmatch(r"(x86_64-(\w+-)?linux-gnu ?){2}", triples):
+        del result["mtriple"]  # TVM adds the host's, and the two TVMs spell it differently
+    if host and kind == "cuda":
+        result["host"] = _canonical(_options(host, api), api)
+    return result
+
+
+def _checked_arch(options: dict[str, Any], api: Any) -> str:
+    arch = canonical_arch(options.get("mtriple", this_machine().arch).split("-")[0])
+    known = [str(name) for name in api.codegen.llvm_get_targets()]
+    if re.sub(r"^(arm|thumb)v.*", r"\1", arch) not in known:
+        raise TunerError(
+            f"this TVM has no code generator for {arch!r}; use a triple such as aarch64-linux-gnu"
+        )
+    if "mcpu" in options:
+        generic = api.Target({k: v for k, v in options.items() if k in ("kind", "mtriple")})
+        cpus = [str(name) for name in api.codegen.llvm_get_cpu_archlist(generic)]
+        if options["mcpu"] not in [*cpus, "generic"]:
+            cure = suggest(options["mcpu"], cpus) or "; for another architecture add -mtriple"
+            raise TunerError(f"LLVM knows no {arch} CPU called {options['mcpu']!r}{cure}")
+    for attribute in options.get("mattr", ()):
+        if not attribute.startswith(("+", "-")):
+            raise TunerError(f"-mattr needs a sign before each feature, as in +{attribute}")
+    return arch
+
+
+def _features(options: dict[str, Any], api: Any) -> set[str]:
+    return {str(name) for name in api.codegen.llvm_get_cpu_features(api.Target(options))}
+
+
+def _host_cpu(api: Any) -> dict[str, Any]:
+    options = {"kind": "llvm", "mcpu": str(api.codegen.llvm_get_system_cpu())}
+    if this_machine().arch != "x86_64":  # TVM picks its ARM schedules by the triple
+        options["mtriple"] = str(api.codegen.llvm_get_system_triple())
+    return options
+
+
+def _host_features(api: Any) -> set[str]:
+    if flags := cpu_flags():
+        return {name for name, flag in _FLAGS.items() if flag in flags}
+    return _features(_host_cpu(api), api) & set(_FLAGS)
+
+
+def _host_options(api: Any) -> dict[str, Any]:
+    """This CPU. A hypervisor may hide some of its features, and LLVM may not know its name."""
+    options = _host_cpu(api)
+    named, present = _features(options, api) & set(_FLAGS), _host_features(api)
+    changes = [f"+{name}" for name in sorted(present - named)]
+    changes += [f"-{name}" for name in sorted(named - present)]
+    if this_machine().arch == "aarch64":
+        changes.insert(0, "+neon")
+    return {**options, "mattr": changes} if changes else options
