@@ -1,7 +1,18 @@
 """Solvers for pairwise cost minimisation: numbers in, numbers out. Nothing here needs TVM."""
 
-from .errors import Infeasible, SolverError, TooLarge
+from .errors import Infeasible, NotACut, SolverError, TooLarge
+from .marginals import min_marginals
 from .methods import METHODS, solve
 from .problem import Problem, Solution
 
-__all__ = ["METHODS", "Infeasible", "Problem", "Solution", "SolverError", "TooLarge", "solve"]
+__all__ = [
+    "METHODS",
+    "Infeasible",
+    "NotACut",
+    "Problem",
+    "Solution",
+    "SolverError",
+    "TooLarge",
+    "min_marginals",
+    "solve",
+]

@@ -14,3 +14,7 @@ class Infeasible(SolverError):
 
 class TooLarge(SolverError):
     """Dynamic programming needs a larger table than is permitted."""
+
+
+class NotACut(SolverError):
+    """The problem cannot be written as a minimum cut."""

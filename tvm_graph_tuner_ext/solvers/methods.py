@@ -1,58 +1,90 @@
-"""The one entry point to every method."""
+"""The one entry point, and how each method combines the parts."""
 
-import heapq
 import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Real
 
-import numpy as np
+from . import milp, mincut, pbqp
+from .dp import Elimination
+from .dual import Dual
+from .errors import NotACut, SolverError
+from .order import find_order
+from .problem import TOLERANCE, Problem, Solution, conclude
+from .reduce import Reduction, Rules
 
-from .errors import Infeasible, SolverError, TooLarge
-from .problem import Problem, Solution
-
-METHODS = ("auto", "dp")
+METHODS = ("auto", "dp", "pbqp", "milp", "mincut")
 
 
 def solve(
-    problem: Problem, method: str = "auto", *, max_states: int | None = None, time_limit: float = 60
+    problem: Problem,
+    method: str = "auto",
+    *,
+    max_states: int | None = None,
+    time_limit: float | None = 60.0,
 ) -> Solution:
+    """The cheapest choice that `method` finds. Raises `Infeasible` when all cost inf.
+
+    `max_states` is the largest table that dp may use: "dp" raises `TooLarge` rather than pass it,
+    and "auto" turns to another method. After `time_limit` seconds a search returns its best so far.
+    """
     if method not in METHODS:
         raise SolverError(f"unknown method {method!r}; use one of {', '.join(METHODS)}")
-    sizes = [len(c) for c in problem.costs]
-    near: list[set[int]] = [set() for _ in sizes]
-    for a, b in problem.edges:
-        near[a].add(b)
-        near[b].add(a)
+    if time_limit is not None and not (isinstance(time_limit, Real) and time_limit >= 0):
+        raise SolverError(f"time_limit is {time_limit!r}; give seconds, or None for no limit")
+    deadline = math.inf if time_limit is None else time.monotonic() + time_limit
 
-    def states(v: int) -> int:
-        return sizes[v] * math.prod(sizes[u] for u in near[v])
+    if method in ("auto", "dp") and (order := find_order(problem, max_states)).quick:
+        return Elimination(problem, order).solution()
+    rules = {"dp": Rules.DOMINANCE, "mincut": Rules.FEASIBILITY}.get(method, Rules.ELIMINATION)
+    reduction = Reduction(problem, rules).run()
+    core = reduction.core()
+    if method == "dp":
+        # Greedy orders are fickle: the smaller problem can get the worse one.
+        pruned = find_order(core, max_states)
+        if pruned.obstacle and not order.obstacle:
+            return Elimination(problem, order).solution()
+        return reduction.lift(Elimination(core, pruned).solution())
+    if method == "mincut":
+        return reduction.lift(mincut.cut(core))
+    return reduction.lift(_solve_core(core, method, max_states, deadline))
 
-    heap = sorted((states(v), v) for v in range(len(sizes)))
-    scopes: dict[int, list[int]] = {}
-    while heap:
-        size, v = heapq.heappop(heap)
-        if v in scopes or size != states(v):
-            continue
-        if size > (max_states or 2**24):
-            raise TooLarge(f"dp needs a table of {size} states; use method='auto'")
-        scopes[v] = sorted(near[v])
-        for u in near[v]:
-            near[u] |= near[v]
-            near[u] -= {u, v}
-            heapq.heappush(heap, (states(u), u))
-    rank = {v: i for i, v in enumerate(scopes)}
-    buckets: list[list] = [[((v,), c)] for v, c in enumerate(problem.costs)]
-    for pair, matrix in problem.edges.items():
-        buckets[min(pair, key=rank.__getitem__)].append((pair, matrix))
-    best = {}
-    for v, scope in scopes.items():
-        axes = sorted([v, *scope])
-        table = sum(t.reshape([sizes[u] if u in s else 1 for u in axes]) for s, t in buckets[v])
-        best[v] = np.argmin(table, axes.index(v))
-        if scope:
-            buckets[min(scope, key=rank.__getitem__)].append((scope, np.min(table, axes.index(v))))
-    choice = [0] * len(sizes)
-    for v in reversed(scopes):
-        choice[v] = int(best[v][tuple(choice[u] for u in scopes[v])])
-    cost = problem.evaluate(choice)
-    if cost == math.inf:
-        raise Infeasible
-    return Solution(choice, cost, cost, True, "dp")
+
+def _solve_core(core: Problem, method: str, max_states: int | None, deadline: float) -> Solution:
+    """Solve what the reductions leave, by "auto", "pbqp" or "milp"."""
+    if not core.costs:
+        return conclude(core, [], "dp" if method == "auto" else method)
+    if method == "auto":
+        if (order := find_order(core, max_states)).quick:
+            return Elimination(core, order).solution()
+        with suppress(NotACut):
+            if (solution := mincut.cut(core)).optimal:
+                return solution
+
+    dual = Dual(core, deadline)
+    guess = pbqp.guess(core, dual)
+    if guess and method == "pbqp":
+        guess = pbqp.improve(core, guess, deadline)
+    if guess and guess.optimal:
+        return replace(guess, method="milp") if method == "milp" else guess
+
+    # No optimum uses an option whose bound is above a known cost.
+    ceiling = guess.cost + TOLERANCE * abs(guess.cost) if guess else math.inf
+    narrowed = Reduction(core, Rules.ELIMINATION)
+    for v, bounds in enumerate(dual.option_bounds()):
+        narrowed.restrict(v, bounds <= ceiling)
+    rest = narrowed.run().core()
+    if not rest.costs:
+        return narrowed.lift(_solve_core(rest, method, max_states, deadline))
+    if guess and method == "pbqp":
+        return guess
+    # From here on pbqp is at a dead end, and takes a slow answer rather than none.
+    if method != "milp" and not (order := find_order(rest, max_states)).obstacle:
+        return narrowed.lift(Elimination(rest, order).solution())
+    searched = milp.search(rest, ceiling - narrowed.offset, deadline)
+    found = [s for s in (searched and narrowed.lift(searched), guess) if s]
+    if not found:
+        raise SolverError("no feasible choice was found within the time limit; allow more time")
+    best = min(found, key=lambda solution: solution.cost)
+    return conclude(core, best.choice, "milp", max(dual.bound, *(s.lower_bound for s in found)))

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .errors import SolverError
+from .errors import Infeasible, SolverError
+
+TOLERANCE = 1e-12  # a bound this close to a cost, relatively, differs from it by rounding alone
+_LARGEST = 1e200  # so that no sum of costs overflows
 
 
 class Problem:
@@ -72,13 +75,40 @@ class Solution:
     method: str
 
 
+def assemble(costs: list[np.ndarray], edges: dict[tuple[int, int], np.ndarray]) -> Problem:
+    """A problem from parts that need no checking or copying."""
+    problem = Problem()
+    problem.costs, problem.edges = costs, edges
+    return problem
+
+
+def neighbours(problem: Problem) -> list[dict[int, np.ndarray]]:
+    """Each edge from both ends: the rows of `result[v][u]` are the options of v."""
+    near: list[dict[int, np.ndarray]] = [{} for _ in problem.costs]
+    for (a, b), matrix in problem.edges.items():
+        near[a][b], near[b][a] = matrix, matrix.T
+    return near
+
+
+def conclude(problem: Problem, choice: list[int], method: str, bound: float = math.inf) -> Solution:
+    """Price a choice. Leave `bound` out only when no other choice can cost less."""
+    cost = problem.evaluate(choice)
+    if cost == math.inf:
+        raise Infeasible
+    optimal = bool(bound >= cost - TOLERANCE * abs(cost))
+    return Solution(choice, cost, cost if optimal else float(bound), optimal, method)
+
+
 def _as_costs(values: ArrayLike, owner: str) -> np.ndarray:
     try:
         array = np.array(values, dtype=float)
     except (TypeError, ValueError, OverflowError):
         raise SolverError(f"the costs of {owner} are not a regular array of numbers") from None
-    if array.size and not array.min() > -math.inf:
-        raise SolverError(f"the costs of {owner} hold NaN or -inf; use numbers, or inf to forbid")
+    if not (valid := (np.abs(array) <= _LARGEST) | (array == math.inf)).all():
+        raise SolverError(
+            f"the costs of {owner} hold {array[~valid][0]}; "
+            f"use numbers within {_LARGEST:g} of zero, or inf to forbid"
+        )
     return array
 
 
