@@ -23,6 +23,11 @@ class Machine:
         cores = f", {self.cores} core{'s' * (self.cores > 1)}" if self.cores else ""
         return f"{self.name}, {self.arch}{cores}"
 
+    def same_design(self, other: "Machine") -> bool:
+        """Whether the two have the same family and model, whatever they are sold as."""
+        designs = {(m.arch, m.name.rpartition("(")[2]) for m in (self, other)}
+        return len(designs) == 1
+
 
 def canonical_arch(name: str) -> str:
     return _ARCH_ALIASES.get(name.lower(), name.lower())
@@ -58,25 +63,30 @@ def usable_cores() -> int:
 
 @cache
 def this_machine() -> Machine:
-    info = _cpuinfo()
-    name = " ".join((info.get("model name") or platform.processor() or "CPU").split())
+    name = cpu_name(_read("/proc/cpuinfo"), platform.processor())
+    return Machine(name, canonical_arch(platform.machine()), usable_cores(), _caches())
+
+
+def cpu_name(cpuinfo: str, otherwise: str = "") -> str:
+    """The name in the text of a /proc/cpuinfo."""
+    info = _fields(cpuinfo)
+    name = " ".join((info.get("model name") or otherwise or "CPU").split())
     # Virtual machines give several generations one name, so the numbers belong to it.
     if "cpu family" in info:
         name += f" (family {info['cpu family']} model {info.get('model')})"
     elif "CPU part" in info:
         name += f" (implementer {info.get('CPU implementer')} part {info['CPU part']})"
-    return Machine(name, canonical_arch(platform.machine()), usable_cores(), _caches())
+    return name
 
 
 def cpu_flags() -> frozenset[str]:
     """The instruction sets that Linux lists for this CPU; empty on other systems."""
-    info = _cpuinfo()
+    info = _fields(_read("/proc/cpuinfo"))
     return frozenset((info.get("flags") or info.get("Features", "")).split())
 
 
-def _cpuinfo() -> dict[str, str]:
-    first_core = _read("/proc/cpuinfo").split("\n\n")[0]
-    fields = (line.partition(":") for line in first_core.splitlines())
+def _fields(cpuinfo: str) -> dict[str, str]:
+    fields = (line.partition(":") for line in cpuinfo.split("\n\n")[0].splitlines())
     return {name.strip(): value.strip() for name, _, value in fields}
 
 

@@ -86,10 +86,8 @@ def _options(spec: Any, api: Any) -> dict[str, Any]:
     if spec.lstrip().startswith("{"):
         return json.loads(spec)
     kind, *words = shlex.split(spec)
-    if "/" in kind:  # a tag, such as raspberry-pi/4b-aarch64
-        options = _plain(api.Target(kind).export())
-    else:
-        options = {"kind": kind}
+    is_tag = "/" in kind  # such as raspberry-pi/4b-aarch64
+    options = _plain(api.Target(kind).export()) if is_tag else {"kind": kind}
     while words:
         name, equals, value = words.pop(0).lstrip("-").partition("=")
         if not equals and words and not words[0].startswith("-"):

@@ -21,7 +21,7 @@ def example(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
         raise TunerError(f"unknown dtype {transform.dtype!r}; use one like float32") from error
     # A prime period, so that no stride maps the pattern onto itself.
     pattern = np.random.default_rng(0).integers(1, 2048, 8191)
-    pattern = (pattern % 2 if dtype == bool else pattern).astype(dtype)
+    pattern = (pattern % 2 if dtype.kind == "b" else pattern).astype(dtype)
     logical = np.resize(pattern, transform.shape)
     return to_layout(logical, transform.src), to_layout(logical, transform.dst)
 

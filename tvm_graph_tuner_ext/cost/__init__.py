@@ -1,0 +1,1 @@
+"""Predicting what a layout transform costs. Nothing here imports TVM."""

@@ -1,0 +1,20 @@
+"""The profiles that come with the package: raw samples, fitted when first asked for."""
+
+from functools import cache
+from pathlib import Path
+
+from ..toolchain import TargetInfo
+from .model import CostModel
+from .samples import FILE_NAME, Samples
+
+FOLDER = Path(__file__).parent / "profiles"
+
+
+@cache
+def shipped_model(info: TargetInfo, threads: int, ir: str | None) -> CostModel | None:
+    """The model measured on such hardware with that many threads under that IR, if any."""
+    for path in sorted(FOLDER.glob(f"*/{FILE_NAME}")):
+        samples = Samples.load(path.parent)
+        if samples.setup and samples.setup.suits(info, threads, ir):
+            return CostModel(samples)
+    return None
