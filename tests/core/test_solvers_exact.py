@@ -6,14 +6,27 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.problems import INF, all_costs, clique, random_cut, random_problem
+from tests.support.problems import (
+    INF,
+    all_costs,
+    clique,
+    random_cut,
+    random_demands,
+    random_problem,
+    shared_transforms,
+)
 from tvm_graph_tuner_ext.solvers import Infeasible, Problem, milp, min_marginals, solve
+from tvm_graph_tuner_ext.solvers.nesting import nest_demands
 
 SEEDS = range(120)
 
 
 def close(value):
     return pytest.approx(value, rel=1e-9, abs=1e-18)
+
+
+def heuristic(problem):
+    return solve(problem, "pbqp", max_states=1)  # so that RN has to choose
 
 
 def check(problem, run, exact=True):
@@ -46,17 +59,24 @@ def test_the_integer_program_needs_no_help_from_reductions():
 
 
 def test_pbqp_says_optimal_only_when_it_is():
-    solutions = [check(random_problem(seed), lambda p: solve(p, "pbqp"), False) for seed in SEEDS]
+    solutions = [check(random_problem(seed), heuristic, exact=False) for seed in SEEDS]
     assert {s.optimal for s in solutions if s} == {True, False}
 
 
 def test_no_change_of_one_variable_improves_on_pbqp():
     for seed in range(10):
         problem = clique(9, 4, seed)
-        solution = solve(problem, "pbqp")
+        solution = heuristic(problem)
         for v, option in itertools.product(range(9), range(4)):
             changed = [*solution.choice[:v], option, *solution.choice[v + 1 :]]
             assert problem.evaluate(changed) >= solution.cost
+
+
+def test_pbqp_proves_residual_blocks():
+    for seed in range(30):
+        problem = shared_transforms([[], [0], [1], [0, 2]], layouts=4, options=6, seed=seed)
+        solution = solve(problem, "pbqp")
+        assert solution.optimal and solution.cost == close(solve(problem, "dp").cost)
 
 
 def test_mincut_matches_brute_force():
@@ -86,9 +106,40 @@ def test_auto_cuts_a_grid_that_dp_cannot_hold():
 def test_methods_agree_on_larger_problems():
     for seed in range(3):
         problem = clique(11, 3, seed)
-        exact, searched, guessed = (solve(problem, m) for m in ("dp", "milp", "pbqp"))
+        exact, searched, guessed = solve(problem, "dp"), solve(problem, "milp"), heuristic(problem)
         assert searched.optimal and searched.cost == close(exact.cost)
         assert guessed.lower_bound <= searched.cost <= guessed.cost
+
+
+def test_nesting_keeps_the_optimum_and_the_cost_of_every_choice_that_it_allows():
+    rewired = 0
+    for seed in range(300):
+        problem = random_demands(seed)
+        nested = nest_demands(problem)
+        before, after = all_costs(problem), all_costs(nested)
+        assert after.min() == close(before.min())
+        assert np.allclose(after[after < INF], before[after < INF])
+        rewired += len(nested.edges) < len(problem.edges)
+    assert rewired > 100
+
+
+def test_a_dense_block_fits_small_tables():
+    problem = shared_transforms([range(k) for k in range(25)], layouts=5, options=20)
+    solution = solve(problem, "dp", max_states=2**20)
+    assert solution.optimal and solution.cost == problem.evaluate(solution.choice)
+
+
+def test_methods_agree_on_a_dense_block():
+    problem = shared_transforms([range(k) for k in range(7)], layouts=4, options=8)
+    plain = milp.search(problem, math.inf, math.inf)
+    for method, max_states in [("dp", None), ("auto", 256), ("milp", None)]:
+        assert solve(problem, method, max_states=max_states).cost == close(plain.cost)
+
+
+@pytest.mark.parametrize("branches, layouts", [(4, 12), (8, 6)])
+def test_parallel_branches_fit_small_tables(branches, layouts):
+    inputs = [[], *[[0]] * branches, range(1, branches + 1)]
+    assert solve(shared_transforms(inputs, layouts, 20), "dp", max_states=2**20).optimal
 
 
 @pytest.mark.parametrize("method", ["auto", "dp", "pbqp", "milp"])
@@ -99,6 +150,8 @@ def test_infeasibility_that_no_single_edge_shows(method):
         problem.add_edge(a, b, np.diag([INF] * 3))
     with pytest.raises(Infeasible, match="infeasible"):
         solve(problem, method)
+    with pytest.raises(Infeasible, match="infeasible"):
+        heuristic(problem)
 
 
 def test_min_marginals_are_exact_or_else_lower_bounds():

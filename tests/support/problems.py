@@ -71,6 +71,39 @@ def clique(variables, options, seed=0):
     return problem
 
 
+def shared_transforms(inputs, layouts, options, seed=0):
+    """A network in which op k reads the ops `inputs[k]`, and each conversion is paid once."""
+    rng = np.random.default_rng(seed)
+    problem, reads, writes = Problem(), [], []
+    for _ in inputs:
+        pairs = rng.permutation(layouts**2)[:options]
+        reads.append(pairs // layouts)
+        writes.append(pairs % layouts)
+        problem.add_variable(rng.uniform(1e-4, 1.5e-4, len(pairs)))
+    for op, layout in itertools.product(range(len(inputs)), range(layouts)):
+        if readers := [k for k, ops in enumerate(inputs) if op in ops and layout in reads[k]]:
+            made = problem.add_variable([0, 0])
+            price = np.where(writes[op] == layout, 0, rng.uniform(5e-6, 15e-6))
+            problem.add_edge(op, made, np.outer(price, [0, 1]))
+            for k in readers:
+                problem.add_edge(k, made, np.where(np.outer(reads[k] == layout, [1, 0]), INF, 0))
+    return problem
+
+
+def random_demands(seed):
+    """Two-option variables that are, or are nearly, forced on by their neighbours alone."""
+    rng = np.random.default_rng(seed)
+    problem = Problem()
+    for _ in range(7):
+        problem.add_variable(np.sort(rng.random(2))[:: rng.choice([1, -1], p=[0.8, 0.2])])
+    for a, b in itertools.combinations(range(7), 2):
+        if rng.random() < (0.8 if a < 3 <= b else 0.15):
+            matrix = np.zeros((2, 2)) if rng.random() < 0.9 else rng.random((2, 2))
+            matrix[a % 2, 0] = INF if rng.random() < 0.95 else 0.3
+            problem.add_edge(a, b, matrix)
+    return problem
+
+
 def all_costs(problem):
     """The cost of every choice, with one axis per variable."""
     grid = np.indices([len(costs) for costs in problem.costs], sparse=True)

@@ -90,7 +90,7 @@ class Elimination:
         for scope, table, _ in self._buckets[v]:
             for axis, (u, groups) in enumerate(scope.items()):
                 if groups is not axes[u]:
-                    table = table.take(groups.labels[axes[u].first], axis)
+                    table = table.take(groups.labels[axes[u].member], axis)
             total += table.reshape([size if u in scope else 1 for u, size in zip(axes, shape)])
         return total
 
@@ -105,7 +105,7 @@ def _project(table: np.ndarray, axes: Scope, scope: Scope) -> np.ndarray:
 
 
 def _merge(table: np.ndarray, axis: int, fine: Groups, coarse: Groups) -> np.ndarray:
-    labels = coarse.labels[fine.first]
+    labels = coarse.labels[fine.member]
     by_label = labels.argsort()
     starts = labels[by_label].searchsorted(np.arange(coarse.count))
     return np.minimum.reduceat(table.take(by_label, axis), starts, axis)

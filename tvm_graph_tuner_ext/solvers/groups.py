@@ -17,8 +17,9 @@ class Groups:
 
     def __init__(self, labels: tuple[int, ...]) -> None:
         self.labels = np.array(labels)  # the group of each option
-        self.first = np.unique(self.labels, return_index=True)[1]  # one option of each group
-        self.count = len(self.first)
+        self.count = max(labels) + 1
+        self.member = np.empty(self.count, int)  # one option of each group
+        self.member[self.labels] = np.arange(len(labels))
 
 
 _shared = lru_cache(_CACHED)(Groups)

@@ -10,6 +10,7 @@ from . import milp, mincut, pbqp
 from .dp import Elimination
 from .dual import Dual
 from .errors import NotACut, SolverError
+from .nesting import nest_demands
 from .order import find_order
 from .problem import TOLERANCE, Problem, Solution, conclude
 from .reduce import Reduction, Rules
@@ -35,39 +36,48 @@ def solve(
         raise SolverError(f"time_limit is {time_limit!r}; give seconds, or None for no limit")
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
 
-    if method in ("auto", "dp") and (order := find_order(problem, max_states)).quick:
-        return Elimination(problem, order).solution()
-    rules = {"dp": Rules.DOMINANCE, "mincut": Rules.FEASIBILITY}.get(method, Rules.ELIMINATION)
-    reduction = Reduction(problem, rules).run()
-    core = reduction.core()
-    if method == "dp":
-        # Greedy orders are fickle: the smaller problem can get the worse one.
-        pruned = find_order(core, max_states)
-        if pruned.obstacle and not order.obstacle:
-            return Elimination(problem, order).solution()
-        return reduction.lift(Elimination(core, pruned).solution())
     if method == "mincut":
-        return reduction.lift(mincut.cut(core))
-    return reduction.lift(_solve_core(core, method, max_states, deadline))
+        reduction = Reduction(problem, Rules.FEASIBILITY).run()
+        return reduction.lift(mincut.cut(reduction.core()))
+    if method == "dp":
+        return _dp(problem, max_states)
+    if method == "auto" and (order := find_order(problem, max_states)).quick:
+        return Elimination(problem, order).solution()
+    reduction = Reduction(nest_demands(problem), Rules.ELIMINATION).run()
+    solution = reduction.lift(_solve_core(reduction.core(), method, max_states, deadline))
+    return solution if method == "auto" else replace(solution, method=method)
+
+
+def _dp(problem: Problem, max_states: int | None) -> Solution:
+    order = find_order(problem, max_states)
+    if not order.quick:
+        reduction = Reduction(nest_demands(problem), Rules.DOMINANCE).run()
+        core = reduction.core()
+        pruned = find_order(core, max_states)
+        if order.obstacle or not pruned.obstacle:  # greed can do worse on the smaller problem
+            return reduction.lift(Elimination(core, pruned).solution())
+    return Elimination(problem, order).solution()
 
 
 def _solve_core(core: Problem, method: str, max_states: int | None, deadline: float) -> Solution:
     """Solve what the reductions leave, by "auto", "pbqp" or "milp"."""
     if not core.costs:
-        return conclude(core, [], "dp" if method == "auto" else method)
+        return conclude(core, [], "dp")
+    # Even pbqp does not guess where small tables do: a shared transform has three neighbours, so
+    # R0, RI and RII alone get stuck on a plain residual block.
+    if method != "milp" and (order := find_order(core, max_states)).quick:
+        return Elimination(core, order).solution()
     if method == "auto":
-        if (order := find_order(core, max_states)).quick:
-            return Elimination(core, order).solution()
         with suppress(NotACut):
             if (solution := mincut.cut(core)).optimal:
                 return solution
 
     dual = Dual(core, deadline)
     guess = pbqp.guess(core, dual)
-    if guess and method == "pbqp":
-        guess = pbqp.improve(core, guess, deadline)
+    if guess and method == "pbqp":  # with no guess it goes on: a slow answer beats none
+        return pbqp.improve(core, guess, deadline)
     if guess and guess.optimal:
-        return replace(guess, method="milp") if method == "milp" else guess
+        return guess
 
     # No optimum uses an option whose bound is above a known cost.
     ceiling = guess.cost + TOLERANCE * abs(guess.cost) if guess else math.inf
@@ -75,12 +85,9 @@ def _solve_core(core: Problem, method: str, max_states: int | None, deadline: fl
     for v, bounds in enumerate(dual.option_bounds()):
         narrowed.restrict(v, bounds <= ceiling)
     rest = narrowed.run().core()
-    if not rest.costs:
-        return narrowed.lift(_solve_core(rest, method, max_states, deadline))
-    if guess and method == "pbqp":
-        return guess
-    # From here on pbqp is at a dead end, and takes a slow answer rather than none.
-    if method != "milp" and not (order := find_order(rest, max_states)).obstacle:
+    if (method != "milp" or not rest.costs) and not (
+        order := find_order(rest, max_states)
+    ).obstacle:
         return narrowed.lift(Elimination(rest, order).solution())
     searched = milp.search(rest, ceiling - narrowed.offset, deadline)
     found = [s for s in (searched and narrowed.lift(searched), guess) if s]

@@ -107,7 +107,7 @@ class _Program:
         members: list[list[int]] = [[] for _ in range(groups.count)]
         for column, label in enumerate(groups.labels.tolist(), self._first[v]):
             members[label].append(column)
-        return members, matrix[groups.first]
+        return members, matrix[groups.member]
 
     def _add_edge(self, a: int, b: int, matrix: np.ndarray) -> None:
         rows, matrix = self._split_off(a, matrix)

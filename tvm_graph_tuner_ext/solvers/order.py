@@ -30,10 +30,11 @@ class Order:
 
 
 def find_order(problem: Problem, max_states: int | None) -> Order:
-    """The better of two greedy orders, which both take the smallest table next.
+    """The best of three greedy orders, which all take the smallest table next.
 
     Sizing a neighbour by its groups suits a value with few consumers and many layouts. Sizing it
     by its options suits the reverse, where many small tables would add up to one that is huge.
+    A sweep from one end suits a ladder, where starting in the middle doubles the width.
     """
     limit = MAX_STATES if max_states is None else max_states
     if not (isinstance(limit, Real) and limit >= 1):
@@ -43,8 +44,9 @@ def find_order(problem: Problem, max_states: int | None) -> Order:
     allowance = _STATES_TO_START + _STATES_PER_EDGE * len(problem.edges)
     problem, scopes = _interactions(problem)
     orders = []
-    for by_groups in (True, False):
-        order = _greedy(problem, [dict(scope) for scope in scopes], by_groups, limit, room)
+    for by_groups, sweep in ((True, False), (False, False), (True, True)):
+        stages = _stages(scopes) if sweep else [0] * len(scopes)
+        order = _greedy(problem, [dict(scope) for scope in scopes], stages, by_groups, limit, room)
         order.quick = not order.obstacle and order.work <= allowance
         if order.quick:
             return order
@@ -66,13 +68,33 @@ def _interactions(problem: Problem) -> tuple[Problem, list[Scope]]:
     return assemble(costs, edges), scopes
 
 
+def _stages(scopes: list[Scope]) -> list[int]:
+    """Stages that sweep each connected part towards one of its far ends."""
+
+    def distances(start: int) -> dict[int, int]:
+        found, queue = {start: 0}, [start]
+        for v in queue:
+            fresh = [u for u in scopes[v] if u not in found]
+            found.update(dict.fromkeys(fresh, found[v] + 1))
+            queue += fresh
+        return found
+
+    depths: dict[int, int] = {}
+    for v in range(len(scopes)):
+        if v not in depths:
+            depths.update(distances(next(reversed(distances(v)))))
+    return [len(scopes) - depths[v] for v in range(len(scopes))]
+
+
 @cache
 def _bits(count: int) -> int:
     """A logarithm in fixed point, so that a running sum of them never drifts."""
     return round(math.log2(count) * 2**20)
 
 
-def _greedy(problem: Problem, scopes: list[Scope], by_groups: bool, limit: int, room: int) -> Order:
+def _greedy(
+    problem: Problem, scopes: list[Scope], stages: list[int], by_groups: bool, limit: int, room: int
+) -> Order:
     sizes = [len(costs) for costs in problem.costs]
 
     def bits(u: int, groups: Groups) -> int:
@@ -82,13 +104,17 @@ def _greedy(problem: Problem, scopes: list[Scope], by_groups: bool, limit: int, 
         _bits(size) + sum(bits(u, groups) for u, groups in scope.items())
         for size, scope in zip(sizes, scopes)
     ]
-    # Among equals the first variable goes last, so that it chooses first on the way back.
-    heap = sorted((weight, -v) for v, weight in enumerate(weights))
+
+    def priority(v: int) -> tuple[int, int, int]:
+        # Among equals the first variable goes last, so that it chooses first on the way back.
+        return stages[v] if len(scopes[v]) > 2 else 0, weights[v], -v
+
+    heap = sorted(map(priority, range(len(sizes))))
     order, kept = Order(problem), 0
     while heap:
-        weight, v = heapq.heappop(heap)
-        v = -v
-        if v in order.scopes or weight != weights[v]:
+        entry = heapq.heappop(heap)
+        v = -entry[-1]
+        if v in order.scopes or entry != priority(v):
             continue
         scope = order.scopes[v] = scopes[v]
         states = sizes[v] * math.prod(groups.count for groups in scope.values())
@@ -108,7 +134,7 @@ def _greedy(problem: Problem, scopes: list[Scope], by_groups: bool, limit: int, 
                     continue
                 seen[u] = refine(old, groups) if old else groups
                 weights[w] += bits(u, seen[u]) - (bits(u, old) if old else 0)
-            heapq.heappush(heap, (weights[w], -w))
+            heapq.heappush(heap, priority(w))
     return order
 
 
