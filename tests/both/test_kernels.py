@@ -1,0 +1,156 @@
+"""Our kernels against numpy, on awkward shapes in every layout."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.conftest import IR
+from tests.support.kernel_reference import STEPS, example, laid_out
+from tests.support.kernel_runs import run_alone, run_in_model
+from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
+from tvm_graph_tuner_ext.kernels.spec import MATRIX, Cpu, Kernel, Operand, Step, Task, Workload
+
+CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
+AVX2 = CPUS[1]
+
+
+def step(op, *operands):
+    return Step(op, tuple(Operand(*operand) for operand in operands))
+
+
+BIAS = step("add", ("step", 0), ("channel", 0))
+RELU = (BIAS, step("maximum", ("step", 1), ("scalar", 0.0)))
+RESIDUAL = (BIAS, step("add", ("tensor", 1), ("step", 1)))
+SWISH = (BIAS, step("sigmoid", ("step", 1)), step("multiply", ("step", 1), ("step", 2)))
+
+
+def assert_close(actual, expected, layout):
+    bound = 1e-4 * np.abs(expected).max()
+    np.testing.assert_allclose(actual, laid_out(expected, layout), rtol=0, atol=bound)
+
+
+def random_layout(rng, channels):
+    blocks = [b for b in range(1, channels + 1) if channels % b == 0]
+    wide = [b for b in blocks if b % 8 == 0] or blocks
+    return rng.choice(["NCHW", "NHWC", *(f"NCHW{rng.choice(bs)}c" for bs in (blocks, wide, wide))])
+
+
+def random_workload(rng, kind):
+    channels = rng.choice([1, 3, 8, 12, 16, 17, 24, 32, 48])
+    if kind == "dense":
+        return Workload("dense", (rng.choice([1, 2, 7, 30]), channels), rng.choice([1, 10, 64, 75]))
+    size = [rng.choice([1, 2, 5, 7, 13, 22]) for _ in range(2)]
+    batch = rng.choice([1, 1, 2])
+    if kind in ("lrn", "channel_shuffle", "copy"):
+        groups = rng.choice([g for g in (1, 2, 3, 4, 4, 8) if channels % g == 0])
+        lrn = (rng.choice([3, 5]), 2.0, 0.7, rng.choice([0.5, 0.75, 1.0, 0.6]))
+        fields = {"lrn": {"extra": lrn}, "channel_shuffle": {"groups": groups}, "copy": {}}[kind]
+        return Workload(kind, (batch, channels, *size), channels, **fields)
+    window = tuple(rng.choice([1, 2, 3, 3, 5, 7, 11]) for _ in range(2))
+    strides = tuple(rng.choice([1, 1, 2, 3]) for _ in range(2))
+    dilation = tuple(rng.choice([1, 1, 1, 2]) for _ in range(2))
+    if kind == "winograd":
+        window = rng.choice([(3, 3), (3, 3), (5, 5), (1, 7), (3, 1), (7, 7)])
+        strides, dilation = rng.choice([(1, 1), (1, 1), (2, 2)]), (1, 1)
+    if kind == "pointwise":
+        window = (1, 1)
+    padding = tuple(rng.randint(0, window[i % 2] // 2) for i in range(4))
+    size = [max(s, (k - 1) * d + 1) for s, k, d in zip(size, window, dilation)]
+    op, groups, outputs, extra = "conv2d", 1, rng.choice([1, 5, 16, 24, 34, 64]), ()
+    if kind.endswith("pool2d"):
+        op, outputs = kind, channels
+        extra = tuple(rng.randint(0, p) for p in padding) if kind == "avg_pool2d" else ()
+    elif kind == "depthwise":
+        groups, outputs = channels, channels * rng.choice([1, 1, 1, 2])
+    elif kind == "grouped":
+        groups = rng.choice([2, 3, 4])
+        channels, outputs = groups * rng.choice([2, 6, 8]), groups * rng.choice([1, 6, 16, 34])
+    shape = (batch, channels, *size)
+    return Workload(op, shape, outputs, window, strides, padding, dilation, groups, extra=extra)
+
+
+def random_kernel(kind, seed):
+    rng = random.Random(f"{kind} {seed}")
+    while True:
+        w, cpu = random_workload(rng, kind), rng.choice(CPUS)
+        layouts = [random_layout(rng, w.shape[1]), random_layout(rng, w.channels)]
+        if w.op != "conv2d" or (kind == "depthwise" and rng.random() < 0.5):
+            layouts = [MATRIX if kind == "dense" else layouts[0]] * 2
+        configs = proposals(w, *layouts, cpu)
+        assert configs and configs[0].kernel != "winograd"
+        if configs := [c for c in configs if (c.kernel == "winograd") == (kind == "winograd")]:
+            break
+    config = rng.choice([configs[0], rng.choice(configs)])
+    for _ in range(rng.randrange(4)):
+        config = rng.choice(neighbours(w, config, cpu) or [config])
+    return Kernel(Task(w, rng.choice([(), RELU, RESIDUAL, SWISH])), config)
+
+
+KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense"]
+KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_kernel_matches_numpy(kind, seed):
+    kernel = random_kernel(kind, seed)
+    arguments, expected = example(kernel, np.random.default_rng(seed))
+    assert_close(run_alone(kernel, arguments), expected, kernel.config.out_layout)
+
+
+@pytest.mark.parametrize("op", ["sigmoid", "tanh", "exp", "erf"])
+def test_vector_functions_are_accurate_over_the_whole_range(op):
+    size = np.geomspace(1e-6, 200, 510)
+    x = np.concatenate([size, -size, [0, np.inf, -np.inf, np.nan]]).astype("float32")
+    w = Workload("copy", (1, 1, 1, len(x)), 1)
+    kernel = Kernel(Task(w, (step(op, ("step", 0)),)), proposals(w, "NCHW", "NCHW", AVX2)[0])
+    with np.errstate(over="ignore"):
+        expected = STEPS[op](x.astype("float64")).astype("float32")
+    actual = run_alone(kernel, [x.reshape(w.shape)]).ravel()
+    np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=1e-37)
+
+
+def test_arithmetic_steps():
+    steps = (
+        step("prelu", ("step", 0), ("channel", 0)),
+        step("subtract", ("scalar", 0.5), ("step", 1)),
+        step("abs", ("step", 2)),
+        step("sqrt", ("step", 3)),
+        step("negative", ("step", 4)),
+        step("minimum", ("step", 5), ("tensor", 1)),
+        step("divide", ("step", 6), ("scalar", 6)),
+    )
+    w = Workload("copy", (2, 16, 3, 3), 16)
+    kernel = Kernel(Task(w, steps), proposals(w, "NCHW8c", "NCHW8c", AVX2)[0])
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_alone(kernel, arguments), expected, "NCHW8c")
+
+
+def concat_parts(layout):
+    same = {"window": (3, 3), "padding": (1, 1, 1, 1)}
+    tasks = [
+        Task(Workload("conv2d", (2, 16, 7, 9), 24, **same), RESIDUAL),
+        Task(Workload("copy", (2, 8, 7, 9), 8)),
+        Task(Workload("max_pool2d", (2, 16, 7, 9), 16, **same), RELU),
+    ]
+    kernels = [Kernel(task, proposals(task.workload, layout, layout, AVX2)[0]) for task in tasks]
+    return kernels
+
+
+@pytest.mark.parametrize(
+    "layout, executor",
+    [("NCHW8c", "graph"), ("NHWC", "vm" if IR == "relay" else "graph"), ("NCHW", "graph")],
+)
+def test_concat_and_like_convs_in_one_model(layout, executor):
+    parts = concat_parts(layout)
+    task = parts[0].task
+    twins = [Kernel(task, c) for c in proposals(task.workload, layout, layout, AVX2)[:2]]
+    rng = np.random.default_rng(0)
+    calls, expected = [], []
+    for kernels in [parts, twins[:1], twins[1:]]:
+        examples = [example(kernel, rng) for kernel in kernels]
+        calls.append((kernels, [array for arguments, _ in examples for array in arguments]))
+        expected.append(np.concatenate([result for _, result in examples], 1))
+    for actual, wanted in zip(run_in_model(calls, executor), expected, strict=True):
+        assert_close(actual, wanted, layout)

@@ -1,0 +1,94 @@
+"""What each kernel must compute, in float64 numpy, and random arguments to try it on."""
+
+import numpy as np
+from scipy import special
+
+from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
+from tvm_graph_tuner_ext.kernels.spec import MATRIX
+from tvm_graph_tuner_ext.planning.layouts import to_layout
+
+STEPS = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "prelu": lambda x, slope: np.where(x > 0, x, x * slope),
+    "sigmoid": special.expit,
+    "tanh": np.tanh,
+    "exp": np.exp,
+    "erf": special.erf,
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "negative": np.negative,
+}
+
+
+def _pad(data, padding, fill=0.0):
+    top, left, bottom, right = map(int, padding)
+    return np.pad(data, [(0, 0), (0, 0), (top, bottom), (left, right)], constant_values=fill)
+
+
+def _windows(w, padded):
+    """Axes: image, channel, row, column, window row, window column."""
+    span = [(size - 1) * step + 1 for size, step in zip(w.window, w.dilation)]
+    view = np.lib.stride_tricks.sliding_window_view(padded, span, (2, 3))
+    return view[:, :, :: w.strides[0], :: w.strides[1], :: w.dilation[0], :: w.dilation[1]]
+
+
+def operator(w, data, weight):
+    if w.op == "dense":
+        return data @ weight.T
+    if w.op == "conv2d":
+        inputs = np.split(_windows(w, _pad(data, w.padding)), w.groups, 1)
+        parts = [
+            np.tensordot(x, k, [(1, 4, 5), (1, 2, 3)])
+            for x, k in zip(inputs, np.split(weight, w.groups))
+        ]
+        return np.concatenate(parts, 3).transpose(0, 3, 1, 2)
+    if w.op == "max_pool2d":
+        return _windows(w, _pad(data, w.padding, -np.inf)).max((4, 5))
+    if w.op == "avg_pool2d":
+        counted = _pad(_pad(np.ones_like(data), w.extra, 1), np.subtract(w.padding, w.extra))
+        return _windows(w, _pad(data, w.padding)).sum((4, 5)) / _windows(w, counted).sum((4, 5))
+    if w.op == "lrn":
+        size, bias, alpha, beta = w.extra
+        squares = np.pad(data**2, [(0, 0), (size // 2, size // 2), (0, 0), (0, 0)])
+        total = sum(squares[:, i : i + w.channels] for i in range(size))
+        return data / (bias + alpha / size * total) ** beta
+    if w.op == "channel_shuffle":
+        return data.reshape(len(data), w.groups, -1, *w.shape[2:]).swapaxes(1, 2).reshape(w.shape)
+    return data
+
+
+def laid_out(array, layout):
+    return np.ascontiguousarray(array if layout == MATRIX else to_layout(array, layout), "float32")
+
+
+def example(kernel, rng):
+    """Arguments as the kernel takes them, and its result in logical order."""
+    (task, config), w = kernel, kernel.task.workload
+
+    def random(shape):
+        return rng.standard_normal(shape).astype("float32").astype("float64")
+
+    data, weight = random(w.shape), None
+    arguments = [laid_out(data, config.in_layout)]
+    if w.has_weight:
+        weight = random(w.weight_shape) / np.sqrt(np.prod(w.weight_shape[1:]))
+        arguments.append(pack_weight(w, config, weight.astype("float32")))
+    extras = []
+    for kind in task.epilogue_arguments:
+        if kind == "tensor":
+            extras.append(random(w.out_shape))
+            arguments.append(laid_out(extras[-1], config.out_layout))
+        else:
+            extras.append(random([w.channels] + [1] * (len(w.shape) - 2)))
+            arguments.append(pack_channel(w, config, extras[-1]))
+    results = [operator(w, data, weight)]
+    for step in task.epilogue:
+        sources = {"step": results, "channel": extras, "tensor": extras}
+        operands = [v if kind == "scalar" else sources[kind][v] for kind, v in step.operands]
+        results.append(STEPS[step.op](*operands))
+    return arguments, results[-1]

@@ -1,0 +1,60 @@
+"""Runs our kernels under the installed TVM, alone or inside a model."""
+
+import numpy as np
+import tvm
+
+from tests.conftest import IR
+from tvm_graph_tuner_ext.kernels.packing import result_shape
+
+if IR == "relay":
+    from tvm import relay
+    from tvm.contrib import graph_executor
+
+    from tvm_graph_tuner_ext.relay.kernels import call, compile_kernel
+
+    tensor = tvm.nd.array
+else:
+    from tvm import relax
+
+    from tvm_graph_tuner_ext.relax.kernels import call, compile_kernel
+
+    tensor = tvm.runtime.tensor
+
+HOST = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+
+
+def run_alone(kernel, arguments):
+    out = tensor(np.full(result_shape(kernel), np.nan, "float32"))
+    compile_kernel(kernel, HOST)["main"](*map(tensor, arguments), out)
+    return out.numpy()
+
+
+def run_in_model(calls, executor="graph"):
+    """The result of each (kernels, arguments) pair, from one model. Vectors become constants."""
+    inputs = [array for _, arguments in calls for array in arguments if array.ndim > 1]
+
+    def bind(arguments, variables, const):
+        return [next(variables) if array.ndim > 1 else const(array) for array in arguments]
+
+    if IR == "relay":
+        params = [relay.var(f"x{i}", shape=array.shape) for i, array in enumerate(inputs)]
+        variables = iter(params)
+        results = [call(kernels, bind(args, variables, relay.const)) for kernels, args in calls]
+        module = tvm.IRModule.from_expr(relay.Function(params, relay.Tuple(results)))
+        with tvm.transform.PassContext(opt_level=3):
+            if executor == "vm":
+                machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(module, HOST), tvm.cpu())
+                return [out.numpy() for out in machine.run(*inputs)]
+            model = graph_executor.GraphModule(relay.build(module, HOST)["default"](tvm.cpu()))
+        model.run(**{f"x{i}": array for i, array in enumerate(inputs)})
+        return [model.get_output(i).numpy() for i in range(len(calls))]
+    params = [relax.Var("x", relax.TensorType(array.shape, "float32")) for array in inputs]
+    variables, builder = iter(params), relax.BlockBuilder()
+    with builder.function("main", params):
+        with builder.dataflow():
+            results = [call(builder, ks, bind(args, variables, relax.const)) for ks, args in calls]
+            output = builder.emit_output(relax.Tuple(results))
+        builder.emit_func_output(output)
+    module = relax.get_pipeline("zero")(builder.get())
+    machine = relax.VirtualMachine(tvm.compile(module, HOST), tvm.cpu())
+    return [out.numpy() for out in machine["main"](*map(tensor, inputs))]

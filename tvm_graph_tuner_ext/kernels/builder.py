@@ -1,0 +1,218 @@
+"""Writes low-level TIR statement by statement, for whichever TVM the subclass belongs to.
+
+Expressions are TVM's own, or Python numbers where the value is known, and combine with the usual
+operators. Arrays are indexed as flat, whatever their shape.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+Expr = Any
+Stmt = Any
+LINE = 16  # floats in a cache line
+MOST_ELEMENTS = 1 << 30  # in an array, since indices have 32 bits
+# TVM lets arrays of like size share memory, and a register that shares is no longer a register.
+_SMALLEST_SCRATCH = 512
+
+
+class Array(NamedTuple):
+    buffer: Any
+    rank: int = 1
+    start: int = 0
+
+
+class Register(NamedTuple):
+    buffer: Any
+    indices: list[Expr]
+    value: Expr
+
+
+def vector_type(lanes: int, element: str = "float32") -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+class Builder(ABC):
+    def __init__(self, tir: Any) -> None:
+        self.tir = tir
+        self._zero = self.integer(0)
+        # An entry of a block is a statement, or a function that wraps the rest of the block.
+        self._blocks: list[list[tuple[bool, Any]]] = [[]]
+
+    @abstractmethod
+    def dtype(self, value: Expr) -> str: ...
+
+    @abstractmethod
+    def _bind(self, variable: Expr, value: Expr, body: Stmt) -> Stmt: ...
+
+    @abstractmethod
+    def _allocate(self, buffer: Any, body: Stmt) -> Stmt: ...
+
+    @abstractmethod
+    def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
+        """Give a buffer `size` elements, whatever its shape says."""
+
+    @abstractmethod
+    def _prefetch(self, address: Expr) -> Expr: ...
+
+    def finish(self) -> Stmt:
+        """Close the innermost block."""
+        rest: list[Stmt] = []
+        for wraps, entry in reversed(self._blocks.pop()):
+            rest = [entry(self._sequence(rest))] if wraps else [entry, *rest]
+        return self._sequence(rest)
+
+    def _sequence(self, statements: list[Stmt]) -> Stmt:
+        if len(statements) > 1:
+            return self.tir.SeqStmt(statements)
+        return statements[0] if statements else self.tir.Evaluate(self.integer(0))
+
+    def _emit(self, statement: Stmt) -> None:
+        self._blocks[-1].append((False, statement))
+
+    @contextmanager
+    def loop(self, extent: Expr, start: Expr = 0, parallel: bool = False) -> Iterator[Expr]:
+        self._blocks.append([])
+        if isinstance(extent, int) and extent == 1:
+            yield start
+            self._emit(self.finish())
+            return
+        counter = self.tir.Var("i", "int32")
+        yield counter + start
+        kind = self.tir.ForKind.PARALLEL if parallel else self.tir.ForKind.SERIAL
+        body = self.finish()
+        self._emit(self.tir.For(counter, self.integer(0), self.integer(extent), kind, body))
+
+    @contextmanager
+    def parallel(self, *extents: int) -> Iterator[list[Expr]]:
+        """A nest of loops, whose iterations the threads share in consecutive runs."""
+        total = math.prod(extents)
+        with self.loop(total, parallel=True) as item:
+            self._cell = self.register(self._zero)
+            self._scratch, self._used = (
+                self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global"),
+                0,
+            )
+            indices = []
+            for extent in extents:
+                total //= extent
+                indices.append(
+                    self.index(self.mod(self.div(item, total), extent)) if extent > 1 else 0
+                )
+            yield indices
+            if self._used:
+                size = max(self._used, _SMALLEST_SCRATCH)
+                self._blocks[-1].insert(0, (True, partial(self._reserve, self._scratch, size)))
+
+    def branch(
+        self, condition: Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None
+    ) -> None:
+        if isinstance(condition, bool):
+            if taken := then if condition else otherwise:
+                taken()
+            return
+        bodies = []
+        for write in (then, otherwise):
+            if write:
+                self._blocks.append([])
+                write()
+            bodies.append(self.finish() if write else None)
+        self._emit(self.tir.IfThenElse(condition, *bodies))
+
+    def index(self, value: Expr) -> Expr:
+        """Name an integer, inside `parallel`.
+
+        TVM would inline a plain binding into every use and simplify each copy at length. It
+        leaves alone a value that went through memory, and LLVM removes the detour.
+        """
+        if isinstance(value, int):
+            return value
+        self.assign(self._cell, value)
+        variable, cell = self.tir.Var("v", "int32"), self._cell.value
+        self._blocks[-1].append((True, lambda body: self._bind(variable, cell, body)))
+        return variable
+
+    def let(self, value: Expr) -> Expr:
+        """Name a float or a vector. TVM 0.19 gives a binding of one invalid debug information."""
+        return self.register(value).value
+
+    def register(self, initial: Expr) -> Register:
+        element, _, count = self.dtype(initial).partition("x")
+        lanes = int(count or 1)
+        buffer = self.tir.decl_buffer((lanes,), element, "register", scope="global")
+        self._blocks[-1].append((True, lambda body: self._allocate(buffer, body)))
+        indices = [self.ramp(0, 1, lanes)]
+        register = Register(buffer, indices, self.tir.BufferLoad(buffer, indices))
+        self.assign(register, initial)
+        return register
+
+    def assign(self, register: Register, value: Expr) -> None:
+        self._emit(self.tir.BufferStore(register.buffer, value, register.indices))
+
+    def allocate(self, size: int) -> Array:
+        """Scratch floats for one iteration of `parallel`, all cut from one allocation."""
+        array = Array(self._scratch, start=self._used)
+        self._used += -(-size // LINE) * LINE
+        return array
+
+    def load(self, array: Array, index: Expr, lanes: int = 1) -> Expr:
+        return self.tir.BufferLoad(array.buffer, self._indices(array, index, lanes))
+
+    def store(self, array: Array, index: Expr, value: Expr, lanes: int = 1) -> None:
+        self._emit(self.tir.BufferStore(array.buffer, value, self._indices(array, index, lanes)))
+
+    def _indices(self, array: Array, index: Expr, lanes: int) -> list[Expr]:
+        first = index + array.start if array.start else index
+        return [*[self._zero] * (array.rank - 1), self.ramp(first, 1, lanes)]
+
+    def prefetch(self, array: Array, index: Expr) -> None:
+        """Ask for a cache line. It may lie past the array's end."""
+        self._emit(self.tir.Evaluate(self._prefetch(self.tir.address_of(self.load(array, index)))))
+
+    def integer(self, value: Expr) -> Expr:
+        return self.tir.IntImm("int32", value) if isinstance(value, int) else value
+
+    def ramp(self, start: Expr, step: int, lanes: int) -> Expr:
+        start = self.integer(start)
+        return start if lanes == 1 else self.tir.Ramp(start, self.integer(step), lanes)
+
+    def splat(self, value: Expr, lanes: int) -> Expr:
+        """A float, or a Python number as a float, in every lane."""
+        if isinstance(value, int | float):
+            value = self.tir.FloatImm("float32", float(value))
+        return value if lanes == 1 else self.tir.Broadcast(value, lanes)
+
+    def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+        """The given lanes of the vectors laid end to end."""
+        return self.tir.Shuffle(list(vectors), [self.integer(lane) for lane in lanes])
+
+    def to_float(self, value: Expr, lanes: int = 1) -> Expr:
+        if isinstance(value, int):
+            return self.splat(value, lanes)
+        return self.tir.Cast(vector_type(lanes), value)
+
+    def div(self, a: Expr, divisor: int) -> Expr:
+        """For a >= 0. TVM's floor division overflows on a value whose range it does not know."""
+        if isinstance(a, int) or divisor.bit_count() == 1:
+            return a // divisor
+        return self.tir.truncdiv(a, divisor)
+
+    def mod(self, a: Expr, divisor: int) -> Expr:
+        if isinstance(a, int) or divisor.bit_count() == 1:
+            return a % divisor
+        return self.tir.truncmod(a, divisor)
+
+    def min(self, a: Expr, b: Expr) -> Expr:
+        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.tir.min(a, b)
+
+    def max(self, a: Expr, b: Expr) -> Expr:
+        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.tir.max(a, b)
+
+    def within(self, value: Expr, size: int) -> Expr:
+        """Whether 0 <= value < size."""
+        if isinstance(value, int):
+            return 0 <= value < size
+        return self.tir.all(value >= 0, value < size)

@@ -1,0 +1,186 @@
+"""Direct convolution, and dense: a matrix product over the pixels of the flattened plane.
+
+A register tile is `pixels` output pixels by `vectors` vectors of output channels. Its input is read
+one float at a time from an offset per pixel, so any layout, stride and width takes the same path.
+The weights of one tile's channels form a panel.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..planning.layouts import Shape
+from .builder import LINE, Array, Builder, Expr
+from .gemm import Accumulators, Tiles, largest_divisor, prefetch_share
+from .spec import Config, Workload
+from .tensors import Output, View, ceil_div, channel_block, share, stage_rows
+
+KNOBS = {"vectors": 16, "pixels": 32, "unroll": 16, "chunks": 1 << 16, "splits": 1 << 10}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    workload: Workload
+    config: Config
+
+    @cached_property
+    def width(self) -> int:
+        """The output channels of a panel."""
+        return self.config["vectors"] * self.config["lanes"]
+
+    @cached_property
+    def panels(self) -> int:
+        return ceil_div(self.workload.channels, self.width)
+
+    @cached_property
+    def unroll(self) -> int:
+        """The input channels of a step. They are neighbours in memory, and in one group."""
+        block = channel_block(self.config.in_layout, self.workload.shape[1])
+        return largest_divisor(
+            math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
+        )
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return Tiles(math.prod(self.workload.out_shape[2:]), self.config["pixels"])
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        """The first and last group of each panel, which reads the inputs of them all."""
+        channels = self.workload.channels
+        size = channels // self.workload.groups
+        starts = range(0, channels, self.width)
+        return [(c // size, (min(c + self.width, channels) - 1) // size) for c in starts]
+
+    @cached_property
+    def steps(self) -> int:
+        """Of the longest panel."""
+        groups = max(last - first + 1 for first, last in self.spans)
+        return groups * self.workload.weight_shape[1] // self.unroll
+
+
+def supports(workload: Workload, config: Config) -> bool:
+    return workload.op == "conv2d"
+
+
+def weight_shape(workload: Workload, config: Config) -> Shape:
+    g = Geometry(workload, config)
+    return (g.panels, g.steps, math.prod(workload.window), g.unroll, g.width)
+
+
+def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    g = Geometry(workload, config)
+    packed = np.zeros(weight_shape(workload, config), np.float32)
+    weight = weight.reshape(workload.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
+    steps, size = len(weight), workload.channels // workload.groups
+    for panel, (first, last) in enumerate(g.spans):
+        base = panel * g.width
+        for i, group in enumerate(range(first, last + 1)):
+            low, high = max(base, group * size), min(base + g.width, (group + 1) * size)
+            part = packed[panel, i * steps : (i + 1) * steps]
+            part[..., low - base : high - base] = weight[..., low:high]
+    return packed
+
+
+def emit(
+    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
+) -> None:
+    g = Geometry(workload, config)
+    chunks, splits = min(config["chunks"], g.tiles.count), min(config["splits"], g.panels)
+    with b.parallel(workload.shape[0], splits, chunks) as (image, split, chunk):
+        first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
+        first_panel, panels = share(b, g.panels, splits, split)
+        origin = b.index(data.offset(image, 0))
+        if any(workload.padding):
+            data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
+        with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
+            ahead = (tile, g.tiles.count // chunks)
+
+            def write(pixel: Expr, size: int) -> None:
+                _store = out.store if workload.channels % g.width == 0 else out.store_clipped
+                lanes = config["lanes"]
+                if out.takes_vectors(lanes):
+                    for offset in range(0, g.width, min(LINE, max(lanes, out.view.block))):
+                        out.prefetch(image, panel * g.width + offset, pixel, size)
+                rows = _input_offsets(b, workload, data, origin, pixel, size)
+                sums = _multiply(b, g, data, rows, weight, panel, ahead)
+                for v in range(config["vectors"]):
+                    _store(image, panel * g.width + v * lanes, pixel, sums.column(v), lanes)
+
+            g.tiles.visit(b, first_tile + tile, write)
+
+
+def _stage(
+    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr, chunks: int
+) -> tuple[View, Expr]:
+    """Copy the rows that a chunk reads, padded. Returns them, and where row 0 would be."""
+    w = g.workload
+    out_height, out_width = w.out_shape[2:]
+    span = (w.window[0] - 1) * w.dilation[0] + 1
+    pixels = ceil_div(g.tiles.count, chunks) * g.tiles.size
+    most = min(out_height - 1, ceil_div(pixels - 1, out_width)) * w.strides[0] + span
+    shape = (1, w.shape[1], most, w.shape[3] + w.padding[1] + w.padding[3])
+    staged = View(b, b.allocate(math.prod(shape)), shape, data.block)
+    top = b.index(b.div(g.tiles.start(b, first_tile), out_width) * w.strides[0])
+    last = b.div(g.tiles.start(b, first_tile + tiles) - 1, out_width)
+    rows = b.index(last * w.strides[0] + span - top)
+    with b.loop(w.shape[1] // data.block) as plane:
+        start, row = origin + plane * data.plane, top - w.padding[0]
+        stage_rows(b, data, start, staged, plane, row, rows, w.padding[1], g.config["lanes"])
+    return staged, b.index(top * (-shape[3] * data.block))
+
+
+def _input_offsets(
+    b: Builder, w: Workload, data: View, origin: Expr, pixel: Expr, size: int
+) -> list[Expr]:
+    """Where the window of each pixel of a tile starts."""
+    width = w.out_shape[3]
+    across, down = w.strides[1] * data.block, w.strides[0] * data.shape[3] * data.block
+    if down == across * width:
+        start = b.index(origin + pixel * across)
+        return [start + i * across for i in range(size)]
+    return [
+        b.index(origin + (pixel + i) * across + b.div(pixel + i, width) * (down - across * width))
+        for i in range(size)
+    ]
+
+
+def _multiply(
+    b: Builder,
+    g: Geometry,
+    data: View,
+    rows: list[Expr],
+    weight: Array,
+    panel: Expr,
+    ahead: tuple[Expr, int],
+) -> Accumulators:
+    """One tile's sums. As tile i of n in `ahead`, it fetches that share of the next panel."""
+    w, unroll = g.workload, g.unroll
+    height, width = w.window
+    steps, first = g.steps, 0
+    if w.groups > 1:
+        size, per_group = w.channels // w.groups, w.weight_shape[1] // unroll
+        first = b.index(b.div(panel * g.width, size) * per_group)
+        if steps > per_group:
+            last = b.div(b.min((panel + 1) * g.width, w.channels) - 1, size)
+            steps = b.index((last + 1) * per_group - first)
+    # With few channels in a step, as in a first layer, a row of the window is unrolled too.
+    taps = width if width * unroll <= g.config["unroll"] else 1
+    run = taps * unroll * g.width
+    runs = g.steps * height * width // taps
+    start = b.index(panel * (runs * run))
+    fetch = ceil_div(run, ahead[1])
+    following = b.index(start + runs * run + ahead[0] * (runs * fetch))
+    sums = Accumulators(b, len(rows), g.config["vectors"], g.config["lanes"])
+    across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
+    with b.loop(steps) as step, b.loop(height) as y, b.loop(width // taps) as x:
+        at = b.index(data.offset(0, (first + step) * unroll) + y * down + x * across)
+        count = b.index((step * height + y) * (width // taps) + x)
+        prefetch_share(b, weight, following, count, fetch)
+        base, inputs = b.index(start + count * run), [b.index(row + at) for row in rows]
+        for i in range(taps * unroll):
+            offset = i // unroll * across + i % unroll
+            sums.update(data.array, [row + offset for row in inputs], weight, base + i * g.width)
+    return sums

@@ -1,0 +1,84 @@
+"""The register tile of a matrix product, which direct and Winograd convs share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .builder import LINE, Array, Builder, Expr
+from .tensors import ceil_div
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return next(d for d in range(min(number, limit), 0, -1) if number % d == 0)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """`total` rows cut into tiles of at most `limit`, whose sizes differ by one at most.
+
+    A short last tile would have too few accumulators to hide the latency of a multiply-add.
+    """
+
+    total: int
+    limit: int
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.total, self.limit)
+
+    @property
+    def size(self) -> int:
+        return ceil_div(self.total, self.count)
+
+    @property
+    def full(self) -> int:
+        """How many tiles have `size` rows. They come first."""
+        return self.total - self.count * (self.size - 1)
+
+    def start(self, b: Builder, tile: Expr) -> Expr:
+        if self.full == self.count:
+            return tile * self.size
+        return tile * (self.size - 1) + b.min(tile, self.full)
+
+    def visit(self, b: Builder, tile: Expr, write: Callable[[Expr, int], None]) -> None:
+        """Call write(start, size) for each size that the tile may have."""
+        start = b.index(self.start(b, tile))
+        b.branch(
+            self.full == self.count or tile < self.full,
+            lambda: write(start, self.size),
+            lambda: write(start, self.size - 1),
+        )
+
+
+class Accumulators:
+    """`rows` by `vectors` registers."""
+
+    def __init__(self, b: Builder, rows: int, vectors: int, lanes: int) -> None:
+        self.b, self.vectors, self.lanes = b, vectors, lanes
+        zero = b.splat(0, lanes)
+        self.sums = [[b.register(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def update(self, data: Array, rows: Sequence[Expr], weight: Array, start: Expr) -> None:
+        """Add the outer product of the floats at `rows` and the vectors from `start` on."""
+        b, lanes = self.b, self.lanes
+        scalars: dict[int, Expr] = {}
+        vectors: dict[int, Expr] = {}
+        pairs = [(r, v) for r in range(len(rows)) for v in range(self.vectors)]
+        # The shorter side stays in registers while the longer one passes through.
+        if self.vectors > len(rows):
+            pairs.sort(key=lambda pair: pair[1])
+        for r, v in pairs:
+            if v not in vectors:
+                vectors[v] = b.let(b.load(weight, start + v * lanes, lanes))
+            if r not in scalars:
+                scalars[r] = b.let(b.splat(b.load(data, rows[r]), lanes))
+            total = self.sums[r][v]
+            b.assign(total, scalars[r] * vectors[v] + total.value)
+
+    def column(self, vector: int) -> list[Expr]:
+        return [row[vector].value for row in self.sums]
+
+
+def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:
+    """Ask for the `step`th run of `size` floats from `start`."""
+    for offset in range(0, size, LINE):
+        b.prefetch(array, start + step * size + offset)

@@ -1,0 +1,53 @@
+"""The arrays that a kernel takes and gives."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import TunerError
+from ..planning.layouts import Shape, physical_shape
+from .families import family_of, joint_shape
+from .spec import MATRIX, Config, Kernel, Workload
+from .tensors import as_image
+
+
+def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    family = family_of(workload, config)
+    if weight.shape != workload.weight_shape:
+        raise TunerError(f"{workload} needs a {workload.weight_shape} weight, not {weight.shape}")
+    return np.ascontiguousarray(family.pack(as_image(workload), config, weight), np.float32)
+
+
+def pack_channel(workload: Workload, config: Config, vector: np.ndarray) -> np.ndarray:
+    """A "channel" argument of the epilogue. No kernel reads past the last channel."""
+    if vector.size not in (1, workload.channels):
+        raise TunerError(f"{workload} needs one number per output channel, not {vector.size}")
+    return np.array(np.broadcast_to(vector.reshape(-1), workload.channels), np.float32)
+
+
+def argument_shapes(kernel: Kernel) -> list[Shape]:
+    """Of the data, the packed weight if any, and the epilogue's arguments."""
+    workload, config = kernel.task.workload, kernel.config
+    family = family_of(workload, config)
+    shapes = [_physical(workload.shape, config.in_layout)]
+    if workload.has_weight:
+        shapes.append(family.weight_shape(as_image(workload), config))
+    by_kind = {"channel": (workload.channels,), "tensor": result_shape(kernel)}
+    return shapes + [by_kind[kind] for kind in kernel.task.epilogue_arguments]
+
+
+def result_shape(*kernels: Kernel) -> Shape:
+    """Of one kernel's output, or of the output that several share."""
+    return _physical(joint_shape(kernels), kernels[0].config.out_layout)
+
+
+def check_arguments(kernels: Sequence[Kernel], shapes: Sequence[Shape]) -> None:
+    """Kernels trust their arguments' sizes, so a call must get them right."""
+    wanted = [shape for kernel in kernels for shape in argument_shapes(kernel)]
+    if list(shapes) != wanted:
+        workload = kernels[0].task.workload
+        raise TunerError(f"the kernel for {workload} takes shapes {wanted}, not {list(shapes)}")
+
+
+def _physical(shape: Shape, layout: str) -> Shape:
+    return shape if layout == MATRIX else physical_shape(shape, layout)

@@ -1,0 +1,229 @@
+"""Where a kernel finds its input, and how its results reach the output.
+
+Every layout is a blocked one here: NCHW has blocks of one channel, and NHWC has a single block.
+A dense layer's matrix is an NHWC image with a pixel for each row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..planning.layouts import PLAIN, Shape, block_of
+from .builder import LINE, Array, Builder, Expr
+from .epilogue import apply_steps
+from .spec import MATRIX, Operand, Step, Workload
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def channel_block(layout: str, channels: int) -> int:
+    return (
+        channels if layout in ("NHWC", MATRIX) else 1 if layout == PLAIN else block_of(layout) or 1
+    )
+
+
+def as_image(workload: Workload) -> Workload:
+    """A dense layer as the 1x1 conv that it is; anything else as it stands."""
+    if workload.op != "dense":
+        return workload
+    rows, columns = workload.shape
+    return replace(workload, op="conv2d", shape=(1, columns, 1, rows))
+
+
+def vector_width(lanes: int, size: int) -> int:
+    """The widest vector that fits in `size` floats."""
+    return min(lanes, 1 << (size.bit_length() - 1))
+
+
+def share(b: Builder, total: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
+    """The start and length of one of `parts` nearly equal runs."""
+    if total % parts == 0:
+        return b.index(part * (total // parts)), total // parts
+    start = b.index(b.div(part * total, parts))
+    return start, b.index(b.div((part + 1) * total, parts) - start)
+
+
+@dataclass(frozen=True)
+class View:
+    """An array seen as a logical NCHW tensor."""
+
+    b: Builder
+    array: Array
+    shape: Shape
+    block: int
+
+    @property
+    def plane(self) -> int:
+        """The floats from one block of channels to the next."""
+        return self.shape[2] * self.shape[3] * self.block
+
+    def offset(self, image: Expr, channel: Expr) -> Expr:
+        """Of the channel's first pixel. Pixels are `block` floats apart."""
+        start = image * (self.shape[1] // self.block * self.plane)
+        if self.block == self.shape[1]:
+            return start + channel
+        return (
+            start + self.b.div(channel, self.block) * self.plane + self.b.mod(channel, self.block)
+        )
+
+
+@dataclass(frozen=True)
+class Output:
+    """Runs the epilogue, and stores to channels `first` onwards of `view`."""
+
+    b: Builder
+    view: View
+    first: int
+    channels: int
+    steps: Sequence[Step]
+    arguments: Sequence[Array | View]  # a View for each "tensor"
+
+    def store(
+        self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
+    ) -> None:
+        """Store vectors over channels, one for each pixel from `pixel` on.
+
+        `channel` is a multiple of `lanes`, or else the vector lies within one block.
+        """
+        if self.takes_vectors(lanes):
+            self._store(image, channel, pixel, values, lanes, lanes)
+        else:
+            self._store_lanes(image, channel, pixel, values, lanes, lanes)
+
+    def store_clipped(
+        self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
+    ) -> None:
+        """Like `store`, for vectors that may reach past the last channel."""
+        b, left = self.b, self.channels - channel
+
+        def store_part() -> None:
+            self._store_lanes(image, channel, pixel, values, lanes, b.min(left, lanes))
+
+        if self.takes_vectors(lanes):
+            b.branch(
+                left >= lanes,
+                lambda: self._store(image, channel, pixel, values, lanes, lanes),
+                store_part if self.channels % lanes else None,
+            )
+        else:
+            store_part()
+
+    def store_pixels(
+        self, image: Expr, channel: Expr, pixel: Expr, value: Expr, lanes: int
+    ) -> None:
+        """Store a vector over pixels, to an NCHW output."""
+        self._store(image, channel, pixel, [value], lanes, 1)
+
+    def prefetch(self, image: Expr, channel: Expr, pixel: Expr, pixels: int) -> None:
+        """Ask for the lines that `store` will touch."""
+        for view, first in [(self.view, self.first), *((a, 0) for a in self.arguments)]:
+            if isinstance(view, View):
+                start = self.b.index(view.offset(image, channel + first) + pixel * view.block)
+                for offset in range(0, pixels * view.block, max(LINE, view.block)):
+                    self.b.prefetch(view.array, start + offset)
+
+    def takes_vectors(self, lanes: int) -> bool:
+        return self.view.block % lanes == 0 or self.view.block == self.view.shape[1]
+
+    def _store_lanes(
+        self,
+        image: Expr,
+        channel: Expr,
+        pixel: Expr,
+        values: Sequence[Expr],
+        lanes: int,
+        count: Expr,
+    ) -> None:
+        b = self.b
+        spill = b.allocate(len(values) * lanes)
+        for i, value in enumerate(values):
+            b.store(spill, i * lanes, value, lanes)
+        with b.loop(count) as lane, b.loop(len(values)) as i:
+            self._store(image, channel + lane, pixel + i, [b.load(spill, i * lanes + lane)], 1, 1)
+
+    def _store(
+        self,
+        image: Expr,
+        channel: Expr,
+        pixel: Expr,
+        values: Sequence[Expr],
+        lanes: int,
+        channels: int,
+    ) -> None:
+        b = self.b
+        start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.block)
+        # For a tensor its offset, and for a channel argument its value.
+        known = [
+            b.index(argument.offset(image, channel) + pixel * argument.block)
+            if isinstance(argument, View)
+            else b.let(b.splat(b.load(argument, channel, channels), lanes // channels))
+            for argument in self.arguments
+        ]
+        for i, value in enumerate(values):
+
+            def load(operand: Operand, i: int = i) -> Expr:
+                argument, held = self.arguments[int(operand.value)], known[int(operand.value)]
+                if isinstance(argument, View):
+                    return b.let(b.load(argument.array, held + i * argument.block, lanes))
+                return held
+
+            result = apply_steps(b, self.steps, value, lanes, load)
+            b.store(self.view.array, start + i * self.view.block, result, lanes)
+
+
+def copy_floats(
+    b: Builder,
+    target: Array,
+    start: Expr,
+    size: int,
+    lanes: int,
+    source: tuple[Array, Expr] | float,
+) -> None:
+    """Fill a run of `target` from an array and offset, or with a number."""
+    if size == 0:
+        return
+    lanes = vector_width(lanes, size)
+
+    def move(offset: Expr) -> None:
+        if isinstance(source, tuple):
+            value = b.load(source[0], source[1] + offset, lanes)
+        else:
+            value = b.splat(source, lanes)
+        b.store(target, start + offset, value, lanes)
+
+    with b.loop(size // lanes) as i:
+        move(i * lanes)
+    if size % lanes:
+        move(size - lanes)
+
+
+def stage_rows(
+    b: Builder,
+    source: View,
+    start: Expr,
+    target: View,
+    plane: Expr,
+    top: Expr,
+    rows: Expr,
+    left: int,
+    lanes: int,
+    fill: float = 0.0,
+) -> None:
+    """Copy `rows` rows from `top` on of the plane at `start`, with padding all round them."""
+    width, padded = source.shape[3] * source.block, target.shape[3] * source.block
+    left *= source.block
+    with b.loop(rows) as row:
+        to = b.index(plane * target.plane + row * padded)
+        origin = b.index(start + (top + row) * width)
+
+        def copy() -> None:
+            copy_floats(b, target.array, to, left, lanes, fill)
+            copy_floats(b, target.array, to + left, width, lanes, (source.array, origin))
+            copy_floats(b, target.array, to + left + width, padded - left - width, lanes, fill)
+
+        b.branch(
+            b.within(top + row, source.shape[2]),
+            copy,
+            lambda: copy_floats(b, target.array, to, padded, lanes, fill),
+        )

@@ -1,0 +1,206 @@
+"""Depthwise convolution and pools: each channel is reduced over a window on its own.
+
+Vectors run over channels, with a tile of `pixels` along the row. Nothing is padded: a row's loop
+skips the window's rows outside the image, and tiles at the edges have code of their own.
+In NCHW the vectors run along the row instead, over a padded copy of one plane.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+from ..planning.layouts import Shape
+from .builder import Array, Builder, Expr, Register
+from .gemm import Tiles
+from .spec import Config, Workload
+from .tensors import Output, View, ceil_div, channel_block, share, stage_rows, vector_width
+
+KNOBS = {"pixels": 32, "chunks": 1 << 16}
+_WIDEST_UNROLLED = 9
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+def supports(workload: Workload, config: Config) -> bool:
+    if workload.op != "conv2d":
+        return workload.op.endswith("pool2d") and config.in_layout == config.out_layout
+    return workload.groups == workload.shape[1] == workload.channels
+
+
+def channel_lanes(workload: Workload, config: Config) -> int:
+    """The channels in a vector. The last vector of a block overlaps the one before if need be."""
+    block = channel_block(config.in_layout, workload.channels)
+    if block == workload.channels or config.in_layout == config.out_layout:
+        return vector_width(config["lanes"], block)
+    return math.gcd(config["lanes"], block)
+
+
+def weight_shape(workload: Workload, config: Config) -> Shape:
+    block, lanes = (
+        channel_block(config.in_layout, workload.channels),
+        channel_lanes(workload, config),
+    )
+    return (workload.channels // block, ceil_div(block, lanes), math.prod(workload.window), lanes)
+
+
+def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    planes, vectors, taps, lanes = weight_shape(workload, config)
+    weight = weight.reshape(planes, -1, taps)
+    starts = np.minimum(np.arange(vectors) * lanes, weight.shape[1] - lanes)
+    return weight[:, starts[:, None] + np.arange(lanes)].transpose(0, 1, 3, 2)
+
+
+def emit(
+    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
+) -> None:
+    if data.block == out.view.block == 1:
+        _emit_planes(b, workload, config, data, weight, out)
+        return
+    w, lanes = workload, channel_lanes(workload, config)
+    planes, vectors, taps, _ = weight_shape(w, config)
+    height, width = w.out_shape[2:]
+    chunks = min(config["chunks"], height)
+    with b.parallel(w.shape[0], chunks, planes) as (image, chunk, plane):
+        first, rows = share(b, height, chunks, chunk)
+        with b.loop(rows, first) as y, b.loop(vectors) as vector:
+            inner = vector * lanes
+            if data.block % lanes:
+                inner = b.min(inner, data.block - lanes)
+            channel = b.index(plane * data.block + inner)
+            origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
+            filters = (weight, b.index((plane * vectors + vector) * (taps * lanes)))
+            for start, size, count in _runs(w, config["pixels"]):
+                with b.loop(count) as tile:
+                    x = start + tile * size
+                    values = _tile(b, w, data, origin, filters, lanes, y, x, start, size)
+                    out.store(image, channel, y * width + x, values, lanes)
+
+
+def _runs(w: Workload, pixels: int) -> list[tuple[int, int, int]]:
+    """The first column, tile size and tile count of each run of tiles that can share code."""
+    tiles = Tiles(w.out_shape[3], pixels if w.window[1] <= _WIDEST_UNROLLED else 1)
+    sizes = [tiles.size - (i >= tiles.full) for i in range(tiles.count)]
+
+    def kind(tile: tuple[int, int]) -> tuple[int, int]:
+        start, size = tile
+        left = start * w.strides[1] - w.padding[1]
+        right = left + (size - 1) * w.strides[1] + (w.window[1] - 1) * w.dilation[1]
+        shared = (left >= 0 and right < w.shape[3]) or w.window[1] > _WIDEST_UNROLLED
+        return size, -1 if shared else start
+
+    placed = zip(itertools.accumulate(sizes, initial=0), sizes)
+    runs = [list(run) for _, run in itertools.groupby(placed, kind)]
+    return [(*run[0], len(run)) for run in runs]
+
+
+def _taps(
+    b: Builder, w: Workload, axis: int, position: Expr, margins: tuple[int, int] = (0, 0)
+) -> tuple[Expr, Expr]:
+    """The first of a window's taps that falls in the image or its margins, and how many do."""
+    if (w.padding[axis], w.padding[axis + 2]) == margins:
+        return 0, w.window[axis]
+    start, step = position * w.strides[axis] - w.padding[axis], w.dilation[axis]
+    first = b.div(b.max(step - 1 - margins[0] - start, 0), step)
+    end = b.min(b.div(w.shape[2 + axis] + margins[1] + step - 1 - start, step), w.window[axis])
+    return first, end - first
+
+
+def _counted(b: Builder, w: Workload, axis: int, position: Expr) -> Expr:
+    """One factor of an average's divisor."""
+    margins = (int(w.extra[axis]), int(w.extra[axis + 2])) if w.extra else (0, 0)
+    return b.max(_taps(b, w, axis, position, margins)[1], 1)
+
+
+def _identity(w: Workload) -> float:
+    return _LOWEST if w.op == "max_pool2d" else 0.0
+
+
+def _reduce(b: Builder, w: Workload, total: Register, value: Expr, factor: Expr) -> None:
+    old = total.value
+    if w.op == "max_pool2d":
+        b.assign(total, b.max(old, value))
+    else:
+        b.assign(total, (value * factor if w.has_weight else value) + old)
+
+
+def _tile(
+    b: Builder,
+    w: Workload,
+    data: View,
+    origin: Expr,
+    filters: tuple[Array, Expr],
+    lanes: int,
+    y: Expr,
+    x: Expr,
+    like: int,
+    size: int,
+) -> list[Expr]:
+    """The results for `size` pixels from (y, x), which meet the edges as those from `like` do."""
+    (down, across), columns = w.strides, w.window[1]
+    totals = [b.register(b.splat(_identity(w), lanes)) for _ in range(size)]
+    first, count = _taps(b, w, 0, y)
+
+    def factor(tap: Expr) -> Expr:
+        return b.let(b.load(filters[0], filters[1] + tap * lanes, lanes)) if w.has_weight else None
+
+    with b.loop(b.index(count), b.index(first)) as i:
+        row = y * down - w.padding[0] + i * w.dilation[0]
+        start = b.index(origin + (row * w.shape[3] + x * across - w.padding[1]) * data.block)
+        if columns > _WIDEST_UNROLLED:
+            first, count = _taps(b, w, 1, x)
+            with b.loop(b.index(count), b.index(first)) as j:
+                value = b.load(data.array, start + j * (w.dilation[1] * data.block), lanes)
+                _reduce(b, w, totals[0], value, factor(i * columns + j))
+        else:
+            factors = [factor(i * columns + j) for j in range(columns)]
+            uses = sorted(
+                (p * across + j * w.dilation[1], p, j) for p in range(size) for j in range(columns)
+            )
+            for column, group in itertools.groupby(uses, lambda use: use[0]):
+                if 0 <= like * across - w.padding[1] + column < w.shape[3]:
+                    value = b.let(b.load(data.array, start + column * data.block, lanes))
+                    for _, p, j in group:
+                        _reduce(b, w, totals[p], value, factors[j])
+    values = [total.value for total in totals]
+    if w.op != "avg_pool2d":
+        return values
+    rows, position = b.index(_counted(b, w, 0, y)), x if columns > _WIDEST_UNROLLED else like
+    divisors = [b.to_float(b.index(rows * _counted(b, w, 1, position + p))) for p in range(size)]
+    return [value * b.splat(b.splat(1, 1) / d, lanes) for value, d in zip(values, divisors)]
+
+
+def _emit_planes(
+    b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+) -> None:
+    height, width = w.out_shape[2:]
+    lanes = vector_width(config["lanes"], width)
+    with b.parallel(w.shape[0], w.channels) as (image, channel):
+        origin = b.index(data.offset(image, channel))
+        if any(w.padding):
+            top, left, bottom, right = w.padding
+            shape = (1, 1, w.shape[2] + top + bottom, w.shape[3] + left + right)
+            staged = View(b, b.allocate(math.prod(shape)), shape, 1)
+            fill = _identity(w)
+            stage_rows(b, data, origin, staged, 0, -top, shape[2], left, config["lanes"], fill)
+            data, origin = staged, 0
+        with b.loop(height) as y, b.loop(ceil_div(width, lanes)) as vector:
+            x = b.index(b.min(vector * lanes, width - lanes))
+            start = b.index(origin + y * (w.strides[0] * data.shape[3]) + x * w.strides[1])
+            total = b.register(b.splat(_identity(w), lanes))
+            with b.loop(w.window[0]) as i, b.loop(w.window[1]) as j:
+                at = start + i * (w.dilation[0] * data.shape[3]) + j * w.dilation[1]
+                tap = (channel * w.window[0] + i) * w.window[1] + j
+                factor = b.splat(b.load(weight, tap), lanes) if w.has_weight else None
+                _reduce(b, w, total, _strided(b, data.array, at, w.strides[1], lanes), factor)
+            value = total.value
+            if w.op == "avg_pool2d":
+                value /= b.to_float(_counted(b, w, 1, b.let(b.ramp(x, 1, lanes))), lanes)
+                value /= b.splat(b.to_float(_counted(b, w, 0, y)), lanes)
+            out.store_pixels(image, channel, y * width + x, value, lanes)
+
+
+def _strided(b: Builder, array: Array, start: Expr, stride: int, lanes: int) -> Expr:
+    if stride != 2 or lanes == 1:
+        return b.load(array, b.ramp(start, stride, lanes))
+    halves = [b.load(array, start, lanes), b.load(array, start + (lanes - 1), lanes)]
+    return b.shuffle(halves, [2 * i + (2 * i >= lanes) for i in range(lanes)])
