@@ -50,12 +50,18 @@ class Toolchain(Protocol):
         """A copy of the array on the device, by default this CPU."""
 
     def compile_transform(
-        self, transform: Transform, info: TargetInfo, name: str = "transform"
+        self, transform: Transform, info: TargetInfo, name: str = "transform", plain: bool = False
     ) -> Any:
-        """A module with the function `name(source, result)`, scheduled as in a built model."""
+        """A module with the function `name(source, result)`, scheduled as in a built model.
+
+        On CUDA, `plain` asks for one thread per element, even where tiles would be used.
+        """
 
     def export(self, module: Any, path: PathLike, info: TargetInfo) -> None:
         """Link a module, or what a model's build returned, into a shared library, atomically."""
+
+    def kernel_file(self, module: Any, stem: Path, info: TargetInfo) -> Path:
+        """Write a compiled transform as an object file or, for CUDA, as source."""
 
     def load_module(self, path: PathLike) -> Any: ...
 

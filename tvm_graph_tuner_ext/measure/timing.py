@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import TunerError
+from ..hardware import Machine
 from ..planning.layouts import Transform, to_layout
 
 REPEATS = 5
@@ -24,6 +25,11 @@ def example(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
     pattern = (pattern % 2 if dtype.kind == "b" else pattern).astype(dtype)
     logical = np.resize(pattern, transform.shape)
     return to_layout(logical, transform.src), to_layout(logical, transform.dst)
+
+
+def describe_gpu(device: Any) -> Machine:
+    arch = "sm_" + device.compute_version.replace(".", "")
+    return Machine(str(device.device_name), arch, int(device.multi_processor_count))
 
 
 def check_and_time(

@@ -72,21 +72,19 @@ class TransformTimer:
         return seconds
 
 
-def time_here(worker: Worker, transform: Transform, info: TargetInfo) -> list[float]:
+def time_here(
+    worker: Worker, transform: Transform, info: TargetInfo, plain: bool = False
+) -> list[float]:
     """The seconds of each repeat of a fresh measurement."""
     require_native(info)
+    arguments = astuple(transform), astuple(info), plain
     try:
-        return worker.call(
-            f"{__name__}:_trial",
-            astuple(transform),
-            astuple(info),
-            timeout=trial_seconds(transform),
-        )
+        return worker.call(f"{__name__}:_trial", *arguments, timeout=trial_seconds(transform))
     except TrialFailed as error:
         raise TrialFailed(f"cannot measure {transform}: {error}", error.timed_out) from error
 
 
-def _trial(fields: list[Any], target: list[Any]) -> list[float]:
+def _trial(fields: list[Any], target: list[Any], plain: bool) -> list[float]:
     toolchain, transform, info = load_toolchain(), Transform(*fields), TargetInfo(*target)
-    module = toolchain.compile_transform(transform, info)
+    module = toolchain.compile_transform(transform, info, plain=plain)
     return check_and_time(module, "transform", transform, toolchain.device(info), toolchain.tensor)

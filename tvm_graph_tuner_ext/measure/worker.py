@@ -59,6 +59,11 @@ class Worker:
         self.start()
         return self._exchange(function, args, timeout)
 
+    def interrupt(self) -> None:
+        """From another thread, make the call in progress fail."""
+        if child := self._child:
+            child.process.kill()
+
     def close(self) -> None:
         child, self._child = self._child, None
         if child is not None:

@@ -50,7 +50,7 @@ def connect_tracker(host: str, port: int) -> Any:
 
 
 def compile_transform(
-    transform: Transform, info: TargetInfo, name: str = "transform"
+    transform: Transform, info: TargetInfo, name: str = "transform", plain: bool = False
 ) -> tvm.runtime.Module:
-    function = transform_func(transform, info).with_attr("global_symbol", name)
+    function = transform_func(transform, info, plain).with_attr("global_symbol", name)
     return tvm.tirx.build(tvm.IRModule({name: function}), tvm_target(info))

@@ -1,6 +1,7 @@
 """The `Toolchain` of TVM 0.19."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,17 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.nd.array(array, device or tvm.cpu(0))
 
 
+def kernel_file(module: Any, stem: Path, info: TargetInfo) -> Path:
+    module.save(str(stem.with_suffix(".o")))
+    return stem.with_suffix(".o")
+
+
 def load_module(path: PathLike) -> tvm.runtime.Module:
     return tvm.runtime.load_module(str(path))
 
 
 def compile_transform(
-    transform: Transform, info: TargetInfo, name: str = "transform"
+    transform: Transform, info: TargetInfo, name: str = "transform", plain: bool = False
 ) -> tvm.runtime.Module:
     # The compute and schedule that relay.build picks, without the time of its graph passes.
     with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3):
