@@ -1,0 +1,89 @@
+"""What every test of a Relay pass needs: building, running and inspecting small modules."""
+
+import numpy as np
+import tvm
+from tvm import relay
+
+from tvm_graph_tuner_ext.relay.passes.inference import infer
+from tvm_graph_tuner_ext.relay.passes.walk import dag_of, op_name
+
+
+def tensor(*shape, dtype="float32"):
+    return relay.TensorType(shape, dtype)
+
+
+def tuple_of(*fields):
+    return relay.TupleType(fields)
+
+
+def at(expr, *path):
+    for index in path:
+        expr = relay.TupleGetItem(expr, index)
+    return expr
+
+
+def module(body, functions=(), data_type=None):
+    mod = tvm.IRModule(dict(functions))
+    if data_type:
+        mod[data_type.header] = data_type
+    mod["main"] = relay.Function(relay.analysis.free_vars(body), body)
+    return mod
+
+
+def named(expr, name):
+    """`expr` with the span that an importer would give it."""
+    span = relay.Span(relay.SourceName(name), 0, 0, 0, 0)
+    if isinstance(expr, relay.Constant):
+        return relay.Constant(expr.data, span)
+    return relay.Call(expr.op, expr.args, expr.attrs, span=span)
+
+
+def calls(mod, op, function="main"):
+    return [node for node in dag_of(mod[function]) if op_name(node) == op]
+
+
+def inputs_for(mod, seed=0):
+    rng, values = np.random.default_rng(seed), {}
+    for var in mod["main"].params:
+        of = var.type_annotation
+        values[var.name_hint] = rng.uniform(0.5, 1.5, of.concrete_shape).astype(of.dtype)
+    return values
+
+
+def arrays(result):
+    if isinstance(result, tvm.nd.NDArray):
+        return [result.numpy()]
+    return [array for field in result for array in arrays(field)]
+
+
+def runner(mod, executor="vm"):
+    with tvm.transform.PassContext(opt_level=1):
+        function = relay.create_executor(executor, infer(mod), tvm.cpu(), "llvm").evaluate()
+    return lambda **inputs: arrays(function(**inputs))
+
+
+def assert_close(actual, expected):
+    assert [a.shape for a in actual] == [np.shape(e) for e in expected]
+    for a, e in zip(actual, expected):
+        np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-5)
+
+
+def assert_same_results(before, after, *cases, executor="vm"):
+    """Each case overrides some of the random inputs."""
+    old, new = runner(before, executor), runner(after, executor)
+    for case in cases or [{}]:
+        inputs = inputs_for(before) | case
+        assert_close(new(**inputs), old(**inputs))
+
+
+def apply(a_pass, mod):
+    """Run a pass, and check that it is idempotent and leaves its input alone."""
+    text = mod.astext()
+    result = a_pass(mod)
+    assert mod.astext() == text
+    tvm.ir.assert_structural_equal(a_pass(result), result)
+    return result
+
+
+def unchanged(before, after):
+    return tvm.ir.structural_equal(infer(before), after)
