@@ -60,8 +60,13 @@ class Toolchain(Protocol):
     def export(self, module: Any, path: PathLike, info: TargetInfo) -> None:
         """Link a module, or what a model's build returned, into a shared library, atomically."""
 
-    def kernel_file(self, module: Any, stem: Path, info: TargetInfo) -> Path:
-        """Write a compiled transform as an object file or, for CUDA, as source."""
+    def write_kernel(
+        self, transform: Transform, info: TargetInfo, stem: Path, plain: bool
+    ) -> tuple[Path, str]:
+        """Write a transform for a bundle's runner, and return the file and its function's symbol.
+
+        The file is an object or, for CUDA, source with a function `(source, result)` to launch it.
+        """
 
     def load_module(self, path: PathLike) -> Any: ...
 

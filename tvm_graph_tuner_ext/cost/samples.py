@@ -15,13 +15,18 @@ from ..targets import TargetInfo
 FILE_NAME = "samples.json"
 FORMAT_VERSION = 1
 DEFAULT = "default"  # the schedule that a built model runs
+PLAIN_SCHEDULE = "plain"  # on CUDA, a thread per element, to compare with
 
 
 class Trial(NamedTuple):
     """A kernel to time. A transform between equal layouts is a plain copy, kept for reference."""
 
     transform: Transform
-    schedule: str = DEFAULT  # on CUDA, also "plain" where the default is tiled
+    schedule: str = DEFAULT
+
+    @property
+    def is_plain(self) -> bool:
+        return self.schedule == PLAIN_SCHEDULE
 
     def to_json(self) -> list[Any]:
         t = self.transform

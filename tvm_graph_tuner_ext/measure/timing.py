@@ -9,6 +9,7 @@ from ..errors import TunerError
 from ..hardware import Machine
 from ..planning.layouts import Transform, to_layout
 
+PERIOD = 8191  # of the test input: a prime, so that no stride maps the input onto itself
 REPEATS = 5
 REPEAT_MS = 2
 METHOD = f"best of {REPEATS} means over {REPEAT_MS} ms or more of back-to-back runs, caches warm"
@@ -20,8 +21,7 @@ def example(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
         dtype = np.dtype(transform.dtype)
     except TypeError as error:
         raise TunerError(f"unknown dtype {transform.dtype!r}; use one like float32") from error
-    # A prime period, so that no stride maps the pattern onto itself.
-    pattern = np.random.default_rng(0).integers(1, 2048, 8191)
+    pattern = np.random.default_rng(0).integers(1, 2048, PERIOD)
     pattern = (pattern % 2 if dtype.kind == "b" else pattern).astype(dtype)
     logical = np.resize(pattern, transform.shape)
     return to_layout(logical, transform.src), to_layout(logical, transform.dst)

@@ -1,6 +1,7 @@
 """The `Toolchain` of apache-tvm 0.27."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..planning.layouts import Transform
 from ..targets import TargetInfo, describe
 from ..toolchain import code_generators_of, link
 from .transforms import transform_func
+from .transforms_cuda import cuda_func, with_launcher
 
 name = "relax"
 version = tvm.__version__
@@ -37,6 +39,19 @@ def device(info: TargetInfo, session: Any = None) -> Any:
 
 def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.runtime.tensor(array, device or tvm.cpu(0))
+
+
+def write_kernel(
+    transform: Transform, info: TargetInfo, stem: Path, plain: bool
+) -> tuple[Path, str]:
+    module = compile_transform(transform, info, stem.name, plain)
+    if info.kind == "cuda":
+        path, source = stem.with_suffix(".cu"), module.imports[0].inspect_source("cuda")
+        path.write_text(with_launcher(source, stem.name, cuda_func(transform, plain)))
+        return path, stem.name
+    path = stem.with_suffix(".o")
+    module.write_to_file(str(path))
+    return path, f"__tvm_ffi_{stem.name}"
 
 
 def load_module(path: PathLike) -> tvm.runtime.Module:

@@ -1,6 +1,7 @@
 """Layout transforms for CUDA: a transpose through shared memory, or a thread per element."""
 
 import math
+import re
 from typing import Any
 
 from tvm import tirx
@@ -20,6 +21,16 @@ def cuda_func(transform: Transform, plain: bool = False) -> tirx.PrimFunc:
     if plain or not nest.is_transpose or nest.run * build.item >= _SECTOR:
         return build.function(_plain(build, transform))
     return build.function(_tiled(build, nest))
+
+
+def with_launcher(source: str, name: str, function: tirx.PrimFunc) -> str:
+    """TVM's CUDA for `function`, with a host function `name(source, result)` that launches it."""
+    signature = re.search(rf"{name}_kernel\((.*?)\)", source)
+    assert signature is not None
+    parameters = re.findall(r"(\w+\*) __restrict__ (src|dst)", signature[1])
+    arguments = ", ".join(f"({kind}){which}" for kind, which in parameters)
+    launch = f"{name}_kernel<<<{int(function.body[-1].extent)}, {_THREADS}>>>({arguments});"
+    return f"{source}void {name}(void* src, void* dst) {{ {launch} }}\n"
 
 
 def _plain(build: Builder, transform: Transform) -> Any:

@@ -44,9 +44,12 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.nd.array(array, device or tvm.cpu(0))
 
 
-def kernel_file(module: Any, stem: Path, info: TargetInfo) -> Path:
-    module.save(str(stem.with_suffix(".o")))
-    return stem.with_suffix(".o")
+def write_kernel(
+    transform: Transform, info: TargetInfo, stem: Path, plain: bool
+) -> tuple[Path, str]:
+    path = stem.with_suffix(".o")
+    compile_transform(transform, info, stem.name).save(str(path))
+    return path, stem.name
 
 
 def load_module(path: PathLike) -> tvm.runtime.Module:

@@ -1,0 +1,140 @@
+"""`tvm-graph-tuner profile`: measure layout transforms, and fit their cost model."""
+
+import json
+import math
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .progress import Report, progress_display
+
+SOME_KERNELS_FAILED = 3
+
+
+def profile(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The profile's folder.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="A TVM target. By default, this CPU.")
+    ] = None,
+    budget: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="Time for measuring, or for --export to compile."),
+    ] = 120,
+    samples: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop early, at this many kernels.")
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="By default TVM_NUM_THREADS, else all cores."),
+    ] = None,
+    tracker: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Measure through this RPC tracker.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="The boards' key at the tracker.")
+    ] = None,
+    export: Annotated[
+        Path | None,
+        typer.Option(metavar="BUNDLE", help="Compile a folder that measures on another machine."),
+    ] = None,
+    bundle: Annotated[
+        Path | None, typer.Option("--import", metavar="BUNDLE", help="Fit what a bundle measured.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+) -> None:
+    """Measure layout transforms and fit their cost model. The same command resumes.
+
+    Exit status: 0 done, 1 error, 2 bad usage, 3 fitted but some kernels failed.
+    """
+    if sum(way is not None for way in (tracker, export, bundle)) > 1:
+        raise typer.BadParameter("give only one of --tracker, --export and --import")
+    if (tracker is None) != (key is None):
+        raise typer.BadParameter("--tracker and --key go together")
+    if (output is None) == (export is None):
+        raise typer.BadParameter("give either -o DIR or --export BUNDLE")
+    if bundle and (target or threads or samples):
+        raise typer.BadParameter("--target, --threads and --samples belong with --export")
+    if not 0 < budget < math.inf:
+        raise typer.BadParameter("--budget is a positive number of seconds")
+
+    with progress_display(quiet) as report:
+        if export:
+            result, lines = _export(export, target, threads, budget, samples, report)
+        else:
+            from ..measure.journal import Journal
+
+            assert output is not None
+            measure = _way_to_measure(target, threads, tracker, key, bundle)
+            with Journal(output, budget, samples, report) as journal:
+                report("Starting", None)
+                measure(journal)
+                report("Fitting the model", None)
+                result, lines = _fit(journal.samples, output)
+    print(json.dumps(result) if as_json else "\n".join(lines))
+    if result.get("failures"):
+        raise typer.Exit(SOME_KERNELS_FAILED)
+
+
+def _way_to_measure(
+    target: str | None,
+    threads: int | None,
+    address: str | None,
+    key: str | None,
+    bundle: Path | None,
+) -> Any:
+    """A function that fills a journal. What can be refused at once is refused here."""
+    from ..hardware import resolve_threads
+    from ..measure import profile, remote, results, transforms
+    from ..measure.tracker import Tracker
+    from ..toolchain import load_toolchain
+
+    if bundle:
+        samples = results.read_results(bundle)
+        return lambda journal: journal.adopt(samples)
+    if address is not None and key is not None:
+        tracker = Tracker.parse(address)
+        tracker.require(key)
+        info = load_toolchain().target(target)
+        return partial(
+            remote.profile_remotely, info=info, threads=threads, tracker=tracker, key=key
+        )
+    info = load_toolchain().target(target)
+    transforms.require_native(info)
+    return partial(profile.profile_here, info=info, threads=resolve_threads(threads))
+
+
+def _export(
+    folder: Path,
+    target: str | None,
+    threads: int | None,
+    budget: float,
+    limit: int | None,
+    report: Report,
+) -> tuple[dict[str, Any], list[str]]:
+    from ..measure.bundle import export_bundle
+    from ..toolchain import load_toolchain
+
+    info = load_toolchain().target(target)
+    count, size = export_bundle(folder, info, threads, budget, limit, report)
+    result = {"bundle": str(folder), "target": str(info), "kernels": count, "bytes": size}
+    return result, [
+        f"{folder} holds {count} kernels for {info} ({size / 1e6:.1f} MB).",
+        "Copy it to the device, start ./run in it, copy results.jsonl back into it, and then:",
+        f"  tvm-graph-tuner profile --import {shlex.quote(str(folder))} -o DIR",
+    ]
+
+
+def _fit(samples: Any, folder: Path) -> tuple[dict[str, Any], list[str]]:
+    from ..cost.model import CostModel
+    from ..cost.summary import summarise
+
+    model = CostModel(samples)
+    model.save(folder)
+    result, lines = summarise(model)
+    return {"profile": str(folder), **result}, [*lines, f"Saved in    {folder}"]
