@@ -87,7 +87,7 @@ def random_kernel(kind, seed):
     return Kernel(Task(w, rng.choice([(), RELU, RESIDUAL, SWISH])), config)
 
 
-KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense"]
+KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense", "winograd"]
 KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
 
 

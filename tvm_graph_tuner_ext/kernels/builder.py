@@ -27,7 +27,6 @@ class Array(NamedTuple):
 
 class Register(NamedTuple):
     buffer: Any
-    indices: list[Expr]
     value: Expr
 
 
@@ -90,7 +89,8 @@ class Builder(ABC):
     def parallel(self, *extents: int) -> Iterator[list[Expr]]:
         """A nest of loops, whose iterations the threads share in consecutive runs."""
         total = math.prod(extents)
-        with self.loop(total, parallel=True) as item:
+        # TVM drops a loop of one iteration, and would then mix up the registers of a concat's parts.
+        with self.loop(max(total, 2), parallel=True) as item, self.when(total > 1 or item < 1):
             self._cell = self.register(self._zero)
             self._scratch, self._used = (
                 self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global"),
@@ -106,6 +106,14 @@ class Builder(ABC):
             if self._used:
                 size = max(self._used, _SMALLEST_SCRATCH)
                 self._blocks[-1].insert(0, (True, partial(self._reserve, self._scratch, size)))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = self.finish()
+        if condition is not False:
+            self._emit(body if condition is True else self.tir.IfThenElse(condition, body, None))
 
     def branch(
         self, condition: Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None
@@ -140,17 +148,14 @@ class Builder(ABC):
         return self.register(value).value
 
     def register(self, initial: Expr) -> Register:
-        element, _, count = self.dtype(initial).partition("x")
-        lanes = int(count or 1)
-        buffer = self.tir.decl_buffer((lanes,), element, "register", scope="global")
-        self._blocks[-1].append((True, lambda body: self._allocate(buffer, body)))
-        indices = [self.ramp(0, 1, lanes)]
-        register = Register(buffer, indices, self.tir.BufferLoad(buffer, indices))
+        buffer = self.tir.decl_buffer((1,), self.dtype(initial), "register", scope="global")
+        self._blocks[-1].append((True, partial(self._allocate, buffer)))
+        register = Register(buffer, self.tir.BufferLoad(buffer, [self._zero]))
         self.assign(register, initial)
         return register
 
     def assign(self, register: Register, value: Expr) -> None:
-        self._emit(self.tir.BufferStore(register.buffer, value, register.indices))
+        self._emit(self.tir.BufferStore(register.buffer, value, [self._zero]))
 
     def allocate(self, size: int) -> Array:
         """Scratch floats for one iteration of `parallel`, all cut from one allocation."""

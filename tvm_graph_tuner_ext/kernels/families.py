@@ -10,12 +10,17 @@ from types import ModuleType
 
 from ..errors import TunerError, suggest
 from ..planning.layouts import PLAIN, Shape, fits, is_layout
-from . import across, direct, window
+from . import across, direct, window, winograd
 from .builder import MOST_ELEMENTS, Array, Builder
 from .spec import MATRIX, STEP_OPS, Config, Kernel, Task, Workload
 from .tensors import Output, View, as_image, channel_block
 
-FAMILIES: dict[str, ModuleType] = {"direct": direct, "window": window, "across": across}
+FAMILIES: dict[str, ModuleType] = {
+    "direct": direct,
+    "window": window,
+    "across": across,
+    "winograd": winograd,
+}
 _MOST_ACCUMULATORS = 32
 
 

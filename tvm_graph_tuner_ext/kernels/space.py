@@ -28,7 +28,7 @@ def _proposals(workload: Workload, in_layout: str, out_layout: str, cpu: Cpu) ->
         for kernel, knobs in _schedules(as_image(workload), cpu)
     )
     valid = [config for config in dict.fromkeys(configs) if not fault(workload, config)]
-    return tuple(sorted(valid, key=lambda config: estimate(workload, config, cpu)))
+    return tuple(sorted(valid, key=lambda c: (c.kernel == "winograd", estimate(workload, c, cpu))))
 
 
 def _schedules(w: Workload, cpu: Cpu) -> Iterator[tuple[str, dict[str, int]]]:
@@ -49,6 +49,20 @@ def _schedules(w: Workload, cpu: Cpu) -> Iterator[tuple[str, dict[str, int]]]:
             yield (
                 "direct",
                 dict(vectors=vectors, pixels=pixels, unroll=4, chunks=chunks, splits=splits),
+            )
+        for m in (4, 2, 6, 3):
+            tile = [m if k > s else 1 for k, s in zip(w.window, w.strides)]
+            yield (
+                "winograd",
+                dict(
+                    rows=tile[0],
+                    columns=tile[1],
+                    vectors=2,
+                    pixels=6,
+                    group=2,
+                    chunks=cpu.threads,
+                    splits=1,
+                ),
             )
 
 

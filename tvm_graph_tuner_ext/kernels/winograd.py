@@ -1,0 +1,337 @@
+"""Winograd convolution: fewer multiplications for each tile of `rows` by `columns` outputs.
+
+A chunk of tiles goes through three stages while it is in cache: the input transform, one matrix
+product for each point of the transformed tile, and the output transform with the epilogue.
+`group` panels of output channels are multiplied before any is transformed back.
+
+A strided conv is first rewritten as an unstrided one with a smaller window, whose channels are the
+original ones at each phase of the stride.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..planning.layouts import Shape
+from . import cook_toom
+from .builder import LINE, Array, Builder, Expr
+from .gemm import Accumulators, Tiles, largest_divisor, prefetch_share
+from .spec import Config, Workload
+from .tensors import Output, View, ceil_div, channel_block, copy_floats, share
+
+KNOBS = {
+    "rows": 6,
+    "columns": 6,
+    "vectors": 16,
+    "pixels": 32,
+    "group": 1 << 12,
+    "chunks": 1 << 16,
+    "splits": 1 << 10,
+}
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Geometry:
+    workload: Workload
+    config: Config
+
+    @cached_property
+    def tile(self) -> Shape:
+        return self.config["rows"], self.config["columns"]
+
+    @cached_property
+    def window(self) -> Shape:
+        return tuple(map(ceil_div, self.workload.window, self.workload.strides))
+
+    @cached_property
+    def patch(self) -> Shape:
+        """The input of a tile, which is also the shape of its transform."""
+        return tuple(size + taps - 1 for size, taps in zip(self.tile, self.window))
+
+    @cached_property
+    def points(self) -> int:
+        return math.prod(self.patch)
+
+    @cached_property
+    def grid(self) -> Shape:
+        return tuple(map(ceil_div, self.workload.out_shape[2:], self.tile))
+
+    @cached_property
+    def inputs(self) -> int:
+        return self.workload.shape[1] * math.prod(self.workload.strides)
+
+    @cached_property
+    def staged(self) -> bool:
+        """Whether the input must be copied to get vectors over its channels."""
+        lanes, channels = self.config["lanes"], self.workload.shape[1]
+        block = channel_block(self.config.in_layout, channels)
+        return self.workload.strides != (1, 1) or not (
+            block % lanes == 0 or lanes < block == channels
+        )
+
+    @cached_property
+    def depth(self) -> int:
+        """The floats of a tile at one point."""
+        return ceil_div(self.inputs, self.config["lanes"]) * self.config["lanes"]
+
+    @cached_property
+    def width(self) -> int:
+        return self.config["vectors"] * self.config["lanes"]
+
+    @cached_property
+    def groups(self) -> int:
+        return ceil_div(self.workload.channels, self.width) // self.group
+
+    @cached_property
+    def group(self) -> int:
+        return largest_divisor(ceil_div(self.workload.channels, self.width), self.config["group"])
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        """Register tiles, whose rows are Winograd tiles."""
+        return Tiles(math.prod(self.grid), self.config["pixels"])
+
+    @cached_property
+    def chunks(self) -> int:
+        return min(self.config["chunks"], self.tiles.count)
+
+    @cached_property
+    def capacity(self) -> int:
+        """The Winograd tiles of the longest chunk."""
+        return min(ceil_div(self.tiles.count, self.chunks) * self.tiles.size, self.tiles.total)
+
+    def stride(self, floats: int) -> int:
+        """From one point to the next: an odd number of lines, to spread over the cache's sets."""
+        return (ceil_div(self.capacity * floats, LINE) | 1) * LINE
+
+    def matrices(self, axis: int) -> cook_toom.Matrices:
+        return cook_toom.matrices(self.tile[axis], self.window[axis])
+
+
+def supports(workload: Workload, config: Config) -> bool:
+    if workload.op != "conv2d" or workload.groups > 1 or workload.dilation != (1, 1):
+        return False
+    g = Geometry(workload, config)
+    useful = all(taps > 1 or size == 1 for size, taps in zip(g.tile, g.window))
+    return useful and max(g.tile) > 1 and max(g.patch) <= cook_toom.LARGEST
+
+
+def weight_shape(workload: Workload, config: Config) -> Shape:
+    g = Geometry(workload, config)
+    return (g.groups, g.points, g.group, g.inputs, g.width)
+
+
+def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    g, (down, across) = Geometry(workload, config), workload.strides
+    outputs, channels, height, width = weight.shape
+    shape = (g.groups * g.group * g.width, channels, g.window[0] * down, g.window[1] * across)
+    padded = np.zeros(shape, np.float32)
+    padded[:outputs, :, :height, :width] = weight
+    phases = padded.reshape(g.groups, g.group, g.width, channels, -1, down, g.window[1], across)
+    taps = phases.transpose(0, 4, 6, 1, 5, 7, 3, 2).reshape(g.groups, math.prod(g.window), -1)
+    transform = np.kron(g.matrices(0).weight, g.matrices(1).weight).astype(np.float32)
+    return (transform @ taps).reshape(weight_shape(workload, config))
+
+
+def emit(
+    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
+) -> None:
+    g = Geometry(workload, config)
+    splits = min(config["splits"], g.groups)
+    with b.parallel(workload.shape[0], splits, g.chunks) as (image, split, chunk):
+        first_tile, tiles = share(b, g.tiles.count, g.chunks, chunk)
+        first_group, groups = share(b, g.groups, splits, split)
+        first = b.index(g.tiles.start(b, first_tile))
+        count = b.index(g.tiles.start(b, first_tile + tiles) - first)
+        inputs = b.allocate(g.points * g.stride(g.depth))
+        products = b.allocate(g.points * g.stride(g.group * g.width))
+        half = b.allocate(g.points * config["lanes"])
+        _transform_input(b, g, data, image, first, count, half, inputs)
+        with b.loop(groups, first_group) as group:
+            with b.loop(g.points) as point, b.loop(g.group) as panel, b.loop(tiles) as tile:
+                panel_index = b.index((group * g.points + point) * g.group + panel)
+
+                def write(start: Expr, size: int) -> None:
+                    row = b.index(point * g.stride(g.depth) + (start - first) * g.depth)
+                    sums = _multiply(b, g, inputs, row, size, weight, panel_index, tile)
+                    place = (panel * g.capacity + start - first) * g.width
+                    place = b.index(point * g.stride(g.group * g.width) + place)
+                    for v in range(sums.vectors):
+                        for i, value in enumerate(sums.column(v)):
+                            offset = i * g.width + v * sums.lanes
+                            b.store(products, place + offset, value, sums.lanes)
+
+                g.tiles.visit(b, first_tile + tile, write)
+            _transform_output(b, g, products, half, out, image, group, first, count)
+
+
+def _multiply(
+    b: Builder,
+    g: Geometry,
+    inputs: Array,
+    row: Expr,
+    size: int,
+    weight: Array,
+    panel: Expr,
+    tile: Expr,
+) -> Accumulators:
+    unroll = largest_divisor(g.inputs, _UNROLL)
+    steps, run = g.inputs // unroll, unroll * g.width
+    fetch = ceil_div(run, g.tiles.count // g.chunks)
+    start = b.index(panel * (steps * run))
+    ahead = max(steps * run, 2048)
+    following = b.index(start + ahead + tile * (steps * fetch))
+    sums = Accumulators(b, size, g.config["vectors"], g.config["lanes"])
+    with b.loop(steps) as step:
+        prefetch_share(b, weight, following, step, fetch)
+        at, base = b.index(row + step * unroll), b.index(start + step * run)
+        for i in range(unroll):
+            rows = [at + (r * g.depth + i) for r in range(size)]
+            sums.update(inputs, rows, weight, base + i * g.width)
+    return sums
+
+
+def _stage(b: Builder, g: Geometry, data: View, image: Expr, top: Expr, rows: Expr) -> View:
+    """Rows of tiles from `top` on, padded, with the phases of the stride as channels."""
+    w, (down, across) = g.workload, g.workload.strides
+    most = min(g.grid[0], ceil_div(g.capacity - 1, g.grid[1]) + 1)
+    height, width = (
+        n * size + taps - 1 for n, size, taps in zip((most, g.grid[1]), g.tile, g.window)
+    )
+    staged = View(b, b.allocate(height * width * g.depth), (1, g.depth, height, width), g.depth)
+    channels, lanes = w.shape[1], g.config["lanes"]
+    with b.loop(rows * g.tile[0] + g.window[0] - 1) as y:
+        start = b.index(y * (width * g.depth))
+        copy_floats(b, staged.array, start, width * g.depth, lanes, 0.0)
+        with b.loop(down) as i, b.loop(across) as j, b.loop(channels // data.block) as plane:
+            row = b.index((top * g.tile[0] + y) * down + i - w.padding[0])
+            low = b.index(b.div(w.padding[1] + across - 1 - j, across))
+            high = b.min(b.div(w.shape[3] + w.padding[1] + across - 1 - j, across), width)
+            pixel = row * w.shape[3] + j - w.padding[1]
+            source = b.index(data.offset(image, 0) + plane * data.plane + pixel * data.block)
+            target = b.index(start + (i * across + j) * channels + plane * data.block)
+            with b.when(b.within(row, w.shape[2])), b.loop(b.index(high - low), low) as x:
+                origin = (data.array, source + x * (across * data.block))
+                copy_floats(b, staged.array, target + x * g.depth, data.block, lanes, origin)
+    return staged
+
+
+def _transform_input(
+    b: Builder,
+    g: Geometry,
+    data: View,
+    image: Expr,
+    first: Expr,
+    count: Expr,
+    half: Array,
+    inputs: Array,
+) -> None:
+    lanes, (height, width) = g.config["lanes"], g.patch
+    top, left = g.workload.padding[:2]
+    edges = [
+        x
+        for x in range(width)
+        if x < left or (g.grid[1] - 1) * g.tile[1] + x - left >= data.shape[3]
+    ]
+    if g.staged:
+        first_row = b.index(b.div(first, g.grid[1]))
+        rows = b.index(b.div(first + count - 1, g.grid[1]) + 1 - first_row)
+        data = _stage(b, g, data, image, first_row, rows)
+        image, top, left, edges = 0, first_row * g.tile[0], 0, []
+    planes, vectors = data.shape[1] // data.block, ceil_div(data.block, lanes)
+    with b.loop(planes) as plane, b.loop(count) as tile:
+        y0 = b.index(b.div(first + tile, g.grid[1]) * g.tile[0] - top)
+        x0 = b.index(b.mod(first + tile, g.grid[1]) * g.tile[1] - left)
+        with b.loop(vectors) as vector:
+            inner = (
+                b.min(vector * lanes, data.block - lanes) if data.block % lanes else vector * lanes
+            )
+            origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
+            with b.loop(height) as y:
+                start = b.index(origin + ((y0 + y) * data.shape[3] + x0) * data.block)
+                values = [b.register(b.splat(0, lanes)) for _ in range(width)]
+                with b.when(g.staged or b.within(y0 + y, data.shape[2])):
+                    for x, value in enumerate(values):
+                        with b.when(x not in edges or b.within(x0 + x, data.shape[3])):
+                            b.assign(value, b.load(data.array, start + x * data.block, lanes))
+                results = combine(b, g.matrices(1).data, [value.value for value in values])
+                for x, result in enumerate(results):
+                    b.store(half, (y * width + x) * lanes, result, lanes)
+            target = b.index(tile * g.depth + plane * data.block + inner)
+            with b.loop(width) as x:
+                column = [
+                    b.let(b.load(half, (y * width + x) * lanes, lanes)) for y in range(height)
+                ]
+                for y, result in enumerate(combine(b, g.matrices(0).data, column)):
+                    b.store(inputs, target + (y * width + x) * g.stride(g.depth), result, lanes)
+
+
+def _transform_output(
+    b: Builder,
+    g: Geometry,
+    products: Array,
+    half: Array,
+    out: Output,
+    image: Expr,
+    group: Expr,
+    first: Expr,
+    count: Expr,
+) -> None:
+    lanes, (height, width) = g.config["lanes"], g.patch
+    channels, out_height, out_width = g.workload.out_shape[1:]
+    store = out.store if channels % g.width == 0 else out.store_clipped
+    stride, last = g.stride(g.group * g.width), out_width % g.tile[1]
+    with b.loop(g.group) as panel, b.loop(count) as tile, b.loop(g.config["vectors"]) as vector:
+        y0 = b.index(b.div(first + tile, g.grid[1]) * g.tile[0])
+        x0 = b.index(b.mod(first + tile, g.grid[1]) * g.tile[1])
+        channel = b.index((group * g.group + panel) * g.width + vector * lanes)
+        start = b.index((panel * g.capacity + tile) * g.width + vector * lanes)
+        with b.loop(width) as x:
+            places = [start + (y * width + x) * stride for y in range(height)]
+            column = [b.let(b.load(products, place, lanes)) for place in places]
+            for y, result in enumerate(combine(b, g.matrices(0).result, column)):
+                b.store(half, (y * width + x) * lanes, result, lanes)
+        rows = b.min(out_height - y0, g.tile[0]) if out_height % g.tile[0] else g.tile[0]
+        with b.loop(rows) as y:
+            row = [b.let(b.load(half, (y * width + x) * lanes, lanes)) for x in range(width)]
+            values = [b.let(value) for value in combine(b, g.matrices(1).result, row)]
+            pixel = b.index((y0 + y) * out_width + x0)
+            store(image, channel, pixel, values[: last or None], lanes)
+            if last:
+                with b.when(x0 < out_width - last):
+                    store(image, channel, pixel + last, values[last:], lanes)
+
+
+def combine(b: Builder, matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
+    """matrix @ values. Neighbouring rows or columns that differ only in signs share their work."""
+    matrix, values = matrix.copy(), list(values)
+    for j in range(len(values) - 1):
+        left, right = matrix[:, j].copy(), matrix[:, j + 1].copy()
+        if np.array_equal(abs(left), abs(right)) and len(matrix) > 1 and len(matrix) < len(values):
+            values[j : j + 2] = b.let(values[j] + values[j + 1]), b.let(values[j] - values[j + 1])
+            matrix[:, j], matrix[:, j + 1] = (left + right) / 2, (left - right) / 2
+    results: list[Expr] = []
+    while len(results) < len(matrix):
+        row, *rest = matrix[len(results) :]
+        if rest and np.array_equal(abs(row), abs(rest[0])) and (row == rest[0])[row != 0].any():
+            same, opposite = (b.let(_dot((row + s * rest[0]) / 2, values)) for s in (1, -1))
+            results += [same + opposite, same - opposite]
+        else:
+            results.append(_dot(row, values))
+    return results
+
+
+def _dot(row: np.ndarray, values: Sequence[Expr]) -> Expr:
+    # Starting from a factor of one saves a multiplication.
+    terms = sorted(((float(c), v) for c, v in zip(row, values) if c), key=lambda t: t[0] != 1)
+    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+    for factor, value in terms[1:]:
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = value * factor + total
+    return total
