@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "tune": "tuning",
+    "load_model": "onnx_models",
     "Plan": "planning.plan",
     "Transform": "planning.layouts",
     "OPT_OUT_OP": "planning.roles",

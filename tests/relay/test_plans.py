@@ -1,0 +1,18 @@
+"""Plans on random costs give the untuned numbers, the optimum, and the transforms they priced."""
+
+import pytest
+
+from tests.support.checks import check_plan
+from tests.support.relay_built import built_transforms
+from tests.support.relay_graphs import GRAPHS
+from tests.support.relay_random import random_graph
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_known_structures(name):
+    check_plan(*GRAPHS[name](), built_transforms, seed=len(name))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_graphs(seed):
+    check_plan(*random_graph(seed), built_transforms, seed)

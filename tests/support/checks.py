@@ -1,0 +1,128 @@
+"""The three checks of a plan, for either TVM: numbers, optimum, and priced = built."""
+
+import itertools
+import math
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tvm_graph_tuner_ext.backend import load_backend
+from tvm_graph_tuner_ext.kernels import space
+from tvm_graph_tuner_ext.kernels.spec import MATRIX, Candidate, Cpu
+from tvm_graph_tuner_ext.measure.models import example_inputs
+from tvm_graph_tuner_ext.planning.fusion import fusion_ties
+from tvm_graph_tuner_ext.planning.layouts import fits
+from tvm_graph_tuner_ext.planning.plan import Plan, read_network
+from tvm_graph_tuner_ext.planning.problem import LayoutProblem, conversions, default_options
+from tvm_graph_tuner_ext.toolchain import load_toolchain
+
+LAYOUTS = ["NCHW", "NHWC", "NCHW1c", "NCHW2c", "NCHW3c", "NCHW4c", "NCHW8c", "NCHW16c"]
+MOST_CHOICES = 30_000  # that brute force goes through
+
+
+def random_price(transform, seed=0):
+    """Synthetic, asymmetric, and free to break the triangle inequality."""
+    return transform.elements * 1e-9 * random.Random(f"{seed} {transform}").uniform(0.2, 2)
+
+
+def random_candidates(net, cpu, seed, count):
+    """Synthetic times for kernels, ours and TVM's, between random layouts."""
+    rng, candidates = random.Random(seed), {}
+    for i, op in enumerate(net.ops):
+        w = op.workload
+        if w is None or (not w.has_weight and rng.random() < 0.5):
+            continue
+        pairs = [(MATRIX, MATRIX)]
+        if op.written:
+            sides = [[x for x in LAYOUTS if fits(shape, x)] for shape in (w.shape, w.out_shape)]
+            pairs = list(itertools.product(*sides))
+        rng.shuffle(pairs)
+        rows = (
+            rng.choice([space.proposals, load_backend().template_proposals])(w, *pair, cpu)[:4]
+            or space.proposals(w, *pair, cpu)[:4]
+            for pair in pairs
+        )
+        configs = [rng.choice(row) for row in itertools.islice(filter(None, rows), count)]
+        candidates[i] = [
+            Candidate(c, w.flops * 2e-11 * rng.uniform(1, 2), "record") for c in configs
+        ]
+    return candidates
+
+
+def brute_force(net, candidates, price):
+    """The least cost over every choice, or None if there are too many. It uses no solver."""
+    options = default_options(net, candidates)
+    ties = fusion_ties(net, [i for i, row in candidates.items() if row])
+    choices = [[]]
+    for i, row in enumerate(options):
+        choices = [
+            [*choice, option]
+            for choice in choices
+            for option in row
+            if i not in ties or any(choice[parent].layout == option.layout for parent in ties[i])
+        ]
+        if len(choices) * len(net.ops) > MOST_CHOICES:
+            return None
+    kept = sum(price(op.transform) for op in net.ops if op.transform)
+    return kept + min(
+        sum(option.candidate.seconds for option in choice if option.candidate)
+        + sum(price(transform) for _, transform in conversions(net, choice))
+        for choice in choices
+    )
+
+
+def random_plan(mod, params, seed=0, count=2, opt_out_ops=("layout_transform",)):
+    """A plan on random costs, and brute force's cost where that is feasible."""
+    info = load_toolchain().target()
+    cpu = Cpu(info.lanes, info.registers, 2)
+    net, _ = read_network(mod, params, opt_out_ops)
+    candidates = random_candidates(net, cpu, seed, count)
+    problem = LayoutProblem.of(net, candidates)
+    prices = {t: random_price(t, seed) for t in problem.transforms}
+    given = {t: (seconds, "given") for t, seconds in prices.items()}
+    plan = Plan.of(net, problem.solve(prices), candidates, given, info.text, cpu)
+    return plan, brute_force(net, candidates, prices.__getitem__)
+
+
+def run_built(built, inputs):
+    backend = load_backend()
+    with tempfile.TemporaryDirectory() as folder:
+        backend.export(built, Path(folder, "model.so"), load_toolchain().target())
+        return backend.load_model(Path(folder, "model.so"), inputs)[1]
+
+
+def inputs_of(mod, params):
+    graph = read_network(mod, params, ())[0].graph
+    return example_inputs({name: graph.values[v][:2] for name, v in graph.inputs.items()})
+
+
+def assert_close(outputs, references):
+    assert len(outputs) == len(references)
+    for output, reference in zip(outputs, references):
+        scale = np.abs(reference.astype("float64")).max(initial=0)
+        np.testing.assert_allclose(output, reference, rtol=0, atol=2e-4 * scale)
+
+
+def assert_untuned_numbers(plan, mod, params, inputs=None):
+    inputs = inputs or inputs_of(mod, params)
+    untuned = load_backend().build_untuned(mod, params, load_toolchain().target())
+    assert_close(run_built(plan.build(mod, params), inputs), run_built(untuned, inputs))
+
+
+def assert_optimum(plan, least):
+    assert plan.optimal and math.isclose(plan.lower_bound, plan.cost)
+    assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
+    assert least is None or plan.cost == pytest.approx(least)
+
+
+def check_plan(mod, params, built_transforms, seed=0, **options):
+    """`built_transforms(module)` lists the transforms that a rewritten module compiles to."""
+    plan, least = random_plan(mod, params, seed, **options)
+    assert_optimum(plan, least)
+    assert Counter(built_transforms(plan.apply(mod, params))) == Counter(plan.transforms)
+    assert_untuned_numbers(plan, mod, params)
+    return plan

@@ -1,0 +1,46 @@
+"""The tvm-graph-tuner command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from ..errors import TunerError, TunerWarning, one_line
+from .doctor import doctor
+from .profile import profile
+from .tune import tune
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (tune, profile, doctor):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tvm-graph-tuner {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Pick every kernel and place every layout transform, so that a model is fastest in TVM."""
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    if issubclass(category, TunerWarning):
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    """Exits with 1 for input that cannot be used, 2 for a wrong command line, 130 on Ctrl-C."""
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="tvm-graph-tuner")
+    except (TunerError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines()) or one_line(error)}")

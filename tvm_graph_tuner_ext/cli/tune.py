@@ -1,0 +1,64 @@
+"""tvm-graph-tuner tune."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import TunerError
+from .progress import progress_display
+
+
+def tune(
+    model: Annotated[str, typer.Argument(help="An ONNX file, or resnet-18 or mobilenet-v2.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")
+    ],
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time for measuring; 0 measures nothing.")
+    ] = 300,
+    records: Annotated[
+        list[Path] | None, typer.Option(metavar="LOG", help="An autotvm log; may be repeated.")
+    ] = None,
+    target: Annotated[str | None, typer.Option(help="A TVM target. Default: this CPU.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(help="Default: TVM_NUM_THREADS, else all cores.")
+    ] = None,
+    input_shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=1,3,224,224", help="Fix an input's shape; may be repeated."),
+    ] = None,
+    cost_model: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder that `profile` wrote.")
+    ] = None,
+    winograd: Annotated[bool, typer.Option(help="Allow Winograd convolutions.")] = True,
+) -> None:
+    """Tune a model, and write model.so, plan.json, kernels.log and report.html."""
+    from .. import tuning
+    from ..cost.model import CostModel
+    from ..onnx_models import load_model
+    from ..report.text import summary
+
+    shapes = dict(map(_parse_shape, input_shape or ()))
+    info = tuning.cpu_target(target)  # refuse a target before a long import
+    transform_cost = CostModel.load(cost_model) if cost_model else None
+    try:
+        with progress_display() as progress:
+            progress("Importing the model", None)
+            mod, params = load_model(model, shapes)
+            extras = dict(threads=threads, winograd=winograd, output=output, progress=progress)
+            plan = tuning.tune(mod, params, info, records or None, budget, transform_cost, **extras)
+    except KeyboardInterrupt:
+        print("interrupted; measurements are kept, and the same command resumes", file=sys.stderr)
+        raise typer.Exit(130) from None
+    print(summary(plan))
+    print(f"wrote model.so, plan.json, kernels.log and report.html to {output}")
+
+
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r" *[1-9][0-9]* *([,x] *[1-9][0-9]* *)*", sizes):
+        raise TunerError(f"cannot read --input-shape {text!r}; write it as NAME=1,3,224,224")
+    return name, tuple(map(int, re.split("[,x]", sizes)))

@@ -1,0 +1,110 @@
+"""Building a plan's library, and the final check against the untuned model."""
+
+import hashlib
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .backend import Params, load_backend
+from .errors import TunerError, one_line, warn
+from .files import replacing
+from .hardware import this_machine
+from .measure.models import compare
+from .measure.search import Progress
+from .measure.store import cache_folder
+from .measure.worker import TrialFailed, Worker
+from .planning.graph import Graph
+from .planning.network import Network
+from .planning.plan import Conversion, Plan, Timing
+from .toolchain import TargetInfo, load_toolchain
+
+# An untuned build that took this many seconds is kept for the next run, and so many are kept.
+_WORTH_KEEPING, _KEPT = 8, 4
+
+
+def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> None:
+    backend = load_backend()
+    try:
+        backend.export(backend.build(plan.lower(net), info), path, info)
+    except TunerError:
+        raise
+    except Exception as error:  # TVM raises many types
+        raise TunerError(
+            f"TVM cannot compile the model ({one_line(error)}); replace the operator that it names"
+        ) from error
+
+
+def check(
+    plan: Plan,
+    model: tuple[Any, Params | None],
+    graph: Graph,
+    library: Path,
+    worker: Worker,
+    seconds: float,
+    progress: Progress,
+) -> None:
+    """Time `library` against the untuned model, which replaces it if it is wrong or slower."""
+    info, untuned = load_toolchain().target(plan.target), library.with_name("untuned.so")
+    progress("Compiling the untuned model", None)
+    started, libraries = time.monotonic(), [library, untuned]
+    try:
+        _build_untuned(model, graph, info, untuned)
+    except Exception as error:
+        warn(f"TVM cannot build the untuned model ({one_line(error)}), so outputs go unchecked")
+        libraries.pop()
+    plan.spent["compiling"] += time.monotonic() - started
+
+    progress("Checking and timing the model", seconds)
+    started = time.monotonic()
+    try:
+        times, mismatch = compare(worker, libraries, graph, seconds)
+    except TrialFailed as error:
+        plan.notes.append(f"the model did not run on random inputs ({error}), so it is unchecked")
+        warn(plan.notes[-1])
+        return
+    finally:
+        plan.spent["measuring"] += time.monotonic() - started
+    plan.timing = Timing(str(this_machine()), times[1] if times[1:] else None, times[0])
+    if mismatch or times[-1] < times[0]:
+        reason = f"the tuned one is wrong: {mismatch}" if mismatch else "it was the faster"
+        plan.notes.append(f"the untuned model is delivered, as {reason}")
+        if mismatch:
+            warn(plan.notes[-1])
+        transforms = load_backend().untuned_transforms(*model, info)
+        plan.untuned, plan.conversions = True, [Conversion(t, 0.0, "default") for t in transforms]
+        untuned.replace(library)
+
+
+def _build_untuned(
+    model: tuple[Any, Params | None], graph: Graph, info: TargetInfo, path: Path
+) -> None:
+    digest = _digest(graph, info)
+    kept = cache_folder() / "untuned" / f"{digest}.so"
+    with suppress(OSError):
+        shutil.copyfile(kept, path)
+        return
+    started, backend = time.monotonic(), load_backend()
+    backend.export(backend.build_untuned(*model, info), path, info)
+    if time.monotonic() - started > _WORTH_KEEPING and all(n.op != "opaque" for n in graph.nodes):
+        with suppress(OSError):
+            with replacing(kept) as scratch:
+                shutil.copyfile(path, scratch)
+            for old in sorted(kept.parent.glob("[!.]*.so"), key=lambda p: p.stat().st_mtime)[
+                :-_KEPT
+            ]:
+                old.unlink()
+
+
+def _digest(graph: Graph, info: TargetInfo) -> str:
+    nodes = [(node.op, node.inputs, node.attrs) for node in graph.nodes]
+    text = repr(
+        (load_toolchain().version, info.text, graph.inputs, graph.values, nodes, graph.outputs)
+    )
+    digest = hashlib.sha256(text.encode())
+    for load in graph.constants.values():
+        digest.update(np.ascontiguousarray(load()).tobytes())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,107 @@
+"""Timing kernels as they run in a model: with their epilogue, and weights out of the cache."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import astuple
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..backend import load_backend
+from ..hardware import this_machine
+from ..kernels import space
+from ..kernels.spec import Config, Kernel, Task
+from ..toolchain import TargetInfo, load_toolchain
+from .store import Store
+from .worker import TrialFailed, Worker
+
+_MB = 1 << 20
+_TIMED_SECONDS = 0.02
+
+
+def last_cache_bytes() -> int:
+    return min(max(this_machine().caches, default=32 * _MB), 64 * _MB)
+
+
+class KernelTimer:
+    """Times kernels in a worker and keeps each result in the store.
+
+    `cold` says that the model's weights overflow the last cache, so they come from memory.
+    """
+
+    def __init__(self, info: TargetInfo, threads: int, worker: Worker, cold: bool) -> None:
+        self._info, self._worker, self._cold = info, worker, cold
+        self._store = Store(info, threads, "kernels", space.VERSION)
+        # Every timing of each config; inf for one that failed.
+        self.results: dict[Task, dict[Config, list[float]]] = defaultdict(dict)
+        self.spent: dict[Task, float] = defaultdict(float)  # on trials, in earlier runs too
+        for entry in self._store.entries():
+            with suppress(LookupError, TypeError, ValueError, AttributeError):
+                if entry["cold"] == cold or not Task.from_json(entry["task"]).workload.has_weight:
+                    self._note(entry)
+
+    def measure(self, kernel: Kernel, deadline: float) -> None:
+        """One trial. If it is cut short at `deadline`, nothing is held against the kernel."""
+        started = time.monotonic()
+        request = kernel.task.to_json(), kernel.config.to_json()
+        entry: dict[str, Any] = {"task": request[0], "config": request[1], "cold": self._cold}
+        self._worker.start()
+        hung = 20 + kernel.task.workload.flops / 1e8
+        allowed = min(hung, deadline - time.monotonic())
+        try:
+            arguments = *request, astuple(self._info), self._cold
+            entry["seconds"] = self._worker.call(f"{__name__}:_trial", *arguments, timeout=allowed)
+        except TrialFailed as error:
+            if error.timed_out and allowed < hung:
+                return
+            entry.update(seconds=None, error=str(error))
+        entry["spent"] = time.monotonic() - started
+        self._store.append(entry)
+        self._note(entry)
+
+    def _note(self, entry: dict[str, Any]) -> None:
+        task, config = Task.from_json(entry["task"]), Config.from_json(entry["config"])
+        seconds, spent = float(entry["seconds"] or math.inf), float(entry["spent"])
+        self.results[task].setdefault(config, []).append(seconds if seconds > 0 else math.inf)
+        self.spent[task] += spent
+
+
+@lru_cache(maxsize=128)  # finalists are timed again
+def _compiled(kernel: Kernel, info: TargetInfo) -> tuple[Any, Any]:
+    module, types = load_backend().compile_kernel(kernel, info)
+    return (module, module["main"]), types
+
+
+@cache
+def _sweep_buffer(cold: bool) -> np.ndarray:
+    return np.ones(3 * last_cache_bytes() // 2 if cold else 4 * _MB, np.uint8)
+
+
+def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold: bool) -> float:
+    kernel = Kernel(Task.from_json(task), Config.from_json(config))
+    (_, function), types = _compiled(kernel, TargetInfo(*target))
+    tensor = load_toolchain().tensor
+    arrays = [np.ones(shape, dtype) for shape, dtype in types]
+    warm = [tensor(array) for array in arrays]
+    function(*warm)
+    runs = min(max(round(_TIMED_SECONDS / _time(function, warm)), 3), 15)
+    if not kernel.task.workload.has_weight:
+        return statistics.median(_time(function, warm) for _ in range(runs))
+    count = min(runs, 16 * _MB // arrays[1].nbytes + 1)
+    copies = [[warm[0], tensor(arrays[1]), *warm[2:]] for _ in range(count)]
+    times: list[float] = []
+    while len(times) < runs:
+        _sweep_buffer(cold)[::64].max()  # pushes the copies out of the caches
+        function(*warm)  # brings the activations back, and wakes the threads
+        times += [_time(function, arguments) for arguments in copies]
+    return statistics.median(times)
+
+
+def _time(function: Any, arguments: list[Any]) -> float:
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started

@@ -1,0 +1,73 @@
+"""Checking a tuned model against the untuned one, and timing the two in turns."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend import load_backend
+from ..planning.graph import Graph
+from .worker import Worker
+
+TOLERANCE = 1e-3  # of an output's range
+_LONG_RUN = 0.5  # seconds; one timing is enough for such a model
+
+
+class Comparison(NamedTuple):
+    seconds: list[float]  # the median for each library
+    mismatch: str | None  # how the first library's outputs differ from the last's
+
+
+def compare(worker: Worker, libraries: Sequence[Path], graph: Graph, seconds: float) -> Comparison:
+    """Run exported models of `graph` on the same random inputs, for about `seconds`."""
+    types = {name: graph.values[value][:2] for name, value in graph.inputs.items()}
+    paths = list(map(str, libraries))
+    return Comparison(*worker.call(f"{__name__}:_compare", paths, types, seconds, timeout=3600))
+
+
+def example_inputs(types: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Seeded inputs. Integers are 0 or 1, which is safe as an index or a mask."""
+    rng = np.random.default_rng(0)
+    return {
+        name: np.asarray(
+            rng.uniform(-1, 1, shape) if "float" in dtype else rng.integers(0, 2, shape), dtype
+        )
+        for name, (shape, dtype) in types.items()
+    }
+
+
+def mismatch(outputs: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> str | None:
+    if [(o.shape, o.dtype) for o in outputs] != [(r.shape, r.dtype) for r in references]:
+        return "the outputs have other shapes or types"
+    for i, (output, reference) in enumerate(zip(outputs, references)):
+        if reference.dtype.kind != "f":
+            # Rounding differences may tip an argmax or a cast here and there.
+            if np.count_nonzero(output != reference) > 0.01 * reference.size:
+                return f"over 1% of output {i} differs"
+            continue
+        scale = float(np.abs(reference[np.isfinite(reference)]).max(initial=0))
+        tolerance = max(TOLERANCE, 20 * float(np.finfo(reference.dtype).eps))
+        if not np.allclose(output, reference, rtol=0, atol=tolerance * scale, equal_nan=True):
+            return f"output {i} differs by over {tolerance:.1g} of its range"
+    return None
+
+
+def _compare(paths: list[str], types: dict[str, Any], seconds: float) -> Comparison:
+    deadline, inputs = time.monotonic() + seconds, example_inputs(types)
+    runs, outputs = zip(*(load_backend().load_model(path, inputs) for path in paths))
+    times: list[list[float]] = [[] for _ in paths]
+    while not times[0] or (time.monotonic() < deadline and len(times[0]) < 2000):
+        for run, row in zip(runs, times):
+            if row and row[-1] > _LONG_RUN:
+                continue
+            # The other model has had the caches; a model in service has them to itself.
+            for _ in range(2 if row else 1):
+                started = time.perf_counter()
+                run()
+            row.append(time.perf_counter() - started)
+        if all(row[-1] > _LONG_RUN for row in times):
+            break
+    return Comparison(list(map(statistics.median, times)), mismatch(outputs[0], outputs[-1]))

@@ -1,0 +1,135 @@
+"""The element-wise ops that fuse into the conv or dense before them."""
+
+import heapq
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..kernels.spec import STEP_OPS, Operand, Step, Task
+from .network import Network, Op, Use
+from .roles import ELEMENTWISE, RULES
+
+_LONGEST = 24  # keeps the search for chains linear
+
+
+class Fused(NamedTuple):
+    """A kernel's task, the ops that it takes in (its own first), and its epilogue's arguments."""
+
+    task: Task
+    members: tuple[int, ...]
+    arguments: tuple[Use, ...] = ()
+
+
+def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: True) -> list[int]:
+    """`host`, then the most ops after it that run with no result but the last being stored."""
+    workload = net.ops[host].workload
+    members, complete = [host], 1
+    waiting: list[int] = []  # readers of the chain's values, other than of the latest
+    while workload and workload.has_weight and len(members) < _LONGEST:
+        for reader in net.consumers[net.ops[members[-1]].node.outputs[0]]:
+            if reader not in waiting:
+                heapq.heappush(waiting, reader)
+        i = heapq.heappop(waiting)
+        if i == len(net.ops) or not _is_pointwise(net, net.ops[i], net.ops[host]) or not accepts(i):
+            break
+        members.append(i)
+        if not waiting:
+            complete = len(members)
+    return members[:complete]
+
+
+def _is_pointwise(net: Network, op: Op, host: Op) -> bool:
+    result, first = op.node.outputs[0], host.node.outputs[0]
+    if host.written:
+        return op.rule is ELEMENTWISE and net.logical_shape(result) == net.logical_shape(first)
+    same_shape = net.graph.values[result].shape == net.graph.shape(first)
+    return same_shape and RULES.get(op.node.op) is ELEMENTWISE
+
+
+def fusion_ties(net: Network, hosts: list[int]) -> dict[int, list[int]]:
+    """For each op that can fuse, the ops before it of which it must share one's layout."""
+    ties: dict[int, list[int]] = {}
+    for host in hosts:
+        members = chain(net, host) if net.ops[host].written else []
+        for i in members[1:]:
+            sources = (net.producers.get(use.value) for use in net.ops[i].uses)
+            parent = next(source for source in sources if source is not None and source in members)
+            if parent not in ties.setdefault(i, []):
+                ties[i].append(parent)
+    return ties
+
+
+def fuse(
+    net: Network, hosts: list[int], joins: Callable[[int, int], bool] = lambda host, i: True
+) -> dict[int, Fused]:
+    """What each host's kernel computes. An op that two hosts could take goes to the later."""
+    taken: set[int] = set()
+
+    def members_of(host: int) -> list[int]:
+        return chain(net, host, lambda i: i not in taken and joins(host, i) and _is_step(net, i))
+
+    fused = {}
+    for host in sorted(hosts, reverse=True):
+        members = members_of(host)
+        taken.update(members)
+        fused[host] = _as_task(net, members)
+    return fused
+
+
+def _operand_kind(net: Network, op: Op, use: Use) -> str | None:
+    result = op.node.outputs[0]
+    out = net.logical_shape(result) if op.written else net.graph.shape(result)
+    value = net.graph.values[use.value]
+    if value.shape is None:
+        return None
+    shape = use.shape or (1,) * (len(out) - len(value.shape)) + value.shape
+    if value.is_data:
+        return "tensor" if shape == out else None
+    return "channel" if math.prod(shape) == shape[1] else None
+
+
+_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "clip")
+
+
+def _is_step(net: Network, i: int) -> bool:
+    op = net.ops[i]
+    return (
+        (op.node.op in STEP_OPS or op.node.op in _SPELLED_OUT)
+        and net.graph.values[op.node.outputs[0]].dtype == "float32"
+        and all(_operand_kind(net, op, use) for use in op.uses)
+    )
+
+
+def _as_task(net: Network, members: list[int]) -> Fused:
+    host = net.ops[members[0]]
+    assert host.workload is not None
+    steps: list[Step] = []
+    arguments: list[Use] = []
+    results = {host.node.outputs[0]: Operand("step", 0)}
+
+    def step(name: str, *operands: Operand | float) -> Operand:
+        wrapped = (o if isinstance(o, Operand) else Operand("scalar", float(o)) for o in operands)
+        steps.append(Step(name, tuple(wrapped)))
+        return Operand("step", len(steps))
+
+    for op in (net.ops[i] for i in members[1:]):
+        args = []
+        for use in op.uses:
+            if use.value not in results:
+                arguments.append(use)
+            kind = str(_operand_kind(net, op, use))
+            args.append(results.get(use.value, Operand(kind, len(arguments) - 1)))
+        name, attrs = op.node.op, op.node.attrs
+        if name == "nn.relu":
+            result = step("maximum", args[0], 0)
+        elif name == "nn.leaky_relu":
+            result = step("prelu", args[0], attrs["alpha"])
+        elif name == "clip":
+            low, high = (min(max(attrs[end], -3.4e38), 3.4e38) for end in ("a_min", "a_max"))
+            result = step("maximum", step("minimum", args[0], high), low)
+        else:
+            # One order of operands, so that like layers share their measurements.
+            commutes = name in ("add", "multiply")
+            result = step(name, *sorted(args, key=lambda o: commutes and o.kind != "step"))
+        results[op.node.outputs[0]] = result
+    return Fused(Task(host.workload, tuple(steps)), tuple(members), tuple(arguments))

@@ -1,0 +1,179 @@
+"""A network and a choice become the graph that runs: kernels, moved ops and explicit transforms.
+
+Beside the ops that it was read with, the result holds "layout_transform", "reshape" (to its
+result's shape), "kernel" (ours: the `kernels` attribute lists them, and several write side by
+side as one concat) and "template" (TVM's: a `kernel` attribute, and the weight not yet packed).
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..kernels import packing, space
+from ..kernels.spec import Config, Cpu, Kernel, Task, Workload
+from .constants import Constants, Evaluator
+from .fusion import Fused, fuse
+from .graph import Graph, Node, Type
+from .layouts import PLAIN, from_layout, physical_shape, to_layout
+from .network import Network, Op, Use, operand_layout
+from .problem import Option, held_layout, needed_layout
+from .workloads import SHUFFLE
+
+# A kernel with its arguments, not yet in the graph: a concat may still take it in.
+_Pending = tuple[Kernel, list[int]]
+
+
+def lower(
+    net: Network, choice: Sequence[Option], cpu: Cpu | None, evaluate: Evaluator, fold: bool = True
+) -> Graph:
+    """Unless `fold`, constant expressions stay as written wherever their layout does."""
+    return _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
+
+
+class _Lowering:
+    def __init__(
+        self, net: Network, choice: Sequence[Option], cpu: Cpu | None, arrays: Constants, fold: bool
+    ) -> None:
+        self.net, self.choice, self.cpu, self.arrays, self.fold = net, choice, cpu, arrays, fold
+        self.graph = net.graph.emptied()
+        self.placed: dict[int, int] = {}  # from the network's values to this graph's
+        self.pending: dict[int, _Pending] = {}
+
+    def run(self) -> Graph:
+        net, choice = self.net, self.choice
+        if not self.fold:
+            self.graph.nodes += [node for node in net.graph.nodes if not net.graph.is_data(node)]
+        configs = {
+            i: option.candidate.config for i, option in enumerate(choice) if option.candidate
+        }
+        hosts = [i for i, config in configs.items() if not config.is_template]
+        fused = fuse(net, hosts, lambda host, i: choice[i].layout == choice[host].layout)
+        # A fused kernel stands where its last op stood, after everything that it reads.
+        endings = {group.members[-1]: group for group in fused.values()}
+        inside = {i for group in fused.values() for i in group.members}
+        for i, op in enumerate(net.ops):
+            if group := endings.get(i):
+                self.pending[op.node.outputs[0]] = self._kernel(group, configs[group.members[0]])
+            elif i in configs and i not in inside:
+                self._template(op, choice[i], configs[i])
+            elif i not in inside and not self._concat_in_place(i, op):
+                self._op(op, choice[i])
+        self.graph.outputs = [self._read(use.value, use.written) for use in net.outputs]
+        return self.graph.pruned()
+
+    def _held(self, value: int) -> str:
+        producer = self.net.producers.get(value)
+        return held_layout(self.net, value, None if producer is None else self.choice[producer])
+
+    def _type(self, value: int, layout: str | None = None) -> Type:
+        shape, dtype, _ = self.graph.values[value]
+        if value in self.net.layouts:
+            shape = physical_shape(self.net.logical_shape(value), layout or self._held(value))
+        return shape, dtype
+
+    def _read(self, value: int, layout: str | None) -> int:
+        """A value of the network, in `layout` if one is given."""
+        if value in self.pending:
+            self._emit([self.pending.pop(value)], value)
+        if value not in self.placed and self.fold and not self.graph.values[value].is_data:
+            self.placed[value] = self.graph.add_array(self.arrays[value])
+        placed = self.placed.get(value, value)
+        if layout is None or layout == self._held(value):
+            return placed
+        attrs = {"src_layout": self._held(value), "dst_layout": layout}
+        return self.graph.add_node(
+            "layout_transform", [placed], [self._type(value, layout)], attrs
+        )[0]
+
+    def _reshape(self, placed: int, shape: Sequence[int]) -> int:
+        have, dtype, _ = self.graph.values[placed]
+        types = [(tuple(shape), dtype)]
+        return placed if have == shape else self.graph.add_node("reshape", [placed], types)[0]
+
+    def _operand(self, op: Op, use: Use, option: Option) -> int:
+        if use.shape is None or option.layout is None or option.candidate:
+            return self._read(use.value, needed_layout(op, use, option))
+        layout, stays = operand_layout(use, option.layout), option.layout == op.written
+        if use.is_view and (use.written or not stays):
+            return self._reshape(self._read(use.value, None), physical_shape(use.shape, layout))
+        if use.written or stays:
+            return self._read(use.value, use.written and layout)
+        written = operand_layout(use, str(op.written))
+        array = self.arrays[use.value].reshape(physical_shape(use.shape, written))
+        return self.graph.add_array(to_layout(from_layout(array, written), layout))
+
+    def _op(self, op: Op, option: Option) -> None:
+        node, inputs = op.node, [self._operand(op, use, option) for use in op.uses]
+        if node.op == SHUFFLE and node.origin is None:
+            self.placed[node.outputs[0]] = self._shuffle(node, inputs[0])
+            return
+        changes = self.net.moved_attrs(op, option.layout) if option.layout else {}
+        assert changes is not None
+        changed = tuple(dict.fromkeys([*node.changed, *changes]))
+        self._add(replace(node, attrs=node.attrs | changes, changed=changed), inputs)
+
+    def _add(self, node: Node, inputs: Sequence[int]) -> None:
+        types = [self._type(value) for value in node.outputs]
+        details = dict(origin=node.origin, name=node.name, changed=node.changed)
+        outputs = self.graph.add_node(node.op, inputs, types, node.attrs, opaque=True, **details)
+        self.placed.update(zip(node.outputs, outputs))
+
+    def _shuffle(self, node: Node, x: int) -> int:
+        """A channel shuffle that has no kernel, as it was written."""
+        shape, groups = self.graph.shape(x), node.attrs["groups"]
+        c = node.attrs["layout"].index("C")
+        x = self._reshape(x, (*shape[:c], groups, shape[c] // groups, *shape[c + 1 :]))
+        axes = (*range(c), c + 1, c, *range(c + 2, 5))
+        swapped = tuple(self.graph.shape(x)[axis] for axis in axes), self.graph.values[x].dtype
+        return self._reshape(
+            self.graph.add_node("transpose", [x], [swapped], {"axes": axes})[0], shape
+        )
+
+    def _template(self, op: Op, option: Option, config: Config) -> None:
+        assert op.workload is not None
+        attrs = {"kernel": Kernel(Task(op.workload), config)}
+        node = Node("template", (), op.node.outputs, attrs, name=op.node.name)
+        self._add(node, [self._operand(op, op.uses[0], option), self._read(op.uses[1].value, None)])
+
+    def _kernel(self, group: Fused, config: Config) -> _Pending:
+        host, option = self.net.ops[group.members[0]], self.choice[group.members[0]]
+        workload, args = group.task.workload, [self._operand(host, host.uses[0], option)]
+        if workload.has_weight:
+            weight = packing.pack_weight(workload, config, self.arrays[host.uses[1].value])
+            args.append(self.graph.add_array(weight))
+        for use, kind in zip(group.arguments, group.task.epilogue_arguments):
+            if kind == "tensor":
+                args.append(self._read(use.value, option.layout))
+            else:
+                vector = np.broadcast_to(self.arrays[use.value].ravel(), workload.channels)
+                args.append(self.graph.add_array(packing.pack_channel(workload, config, vector)))
+        return Kernel(group.task, config), args
+
+    def _emit(self, parts: Sequence[_Pending], value: int) -> None:
+        attrs = {"kernels": tuple(kernel for kernel, _ in parts)}
+        self._add(Node("kernel", (), (value,), attrs), [arg for _, args in parts for arg in args])
+
+    def _concat_in_place(self, i: int, op: Op) -> bool:
+        """Let the kernels before a channel concat write straight into its result."""
+        layout, values = self.choice[i].layout, [use.value for use in op.uses]
+        if op.node.op != "concatenate" or not layout or not self.cpu or layout[:4] != PLAIN:
+            return False
+        if str(op.written)[op.node.attrs["axis"]] != "C" or not all(u.written for u in op.uses):
+            return False
+        private = [v for v in values if self.net.consumers[v] == [i] and values.count(v) == 1]
+        direct = [v for v in private if v in self.pending and self._held(v) == layout]
+        copies = {}
+        for value in (v for v in values if v not in direct):
+            shape = self.net.logical_shape(value)
+            copy = Workload("copy", shape, shape[1])
+            configs = space.proposals(copy, layout, layout, self.cpu) if direct else []
+            if not configs:
+                return False
+            copies[value] = Kernel(Task(copy), configs[0])
+        parts = [
+            self.pending.pop(v) if v in direct else (copies[v], [self._read(v, layout)])
+            for v in values
+        ]
+        self._emit(parts, op.node.outputs[0])
+        return True

@@ -1,0 +1,183 @@
+"""The tuner's answer: a kernel and a layout for every op, and the transforms between them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..backend import Params, load_backend
+from ..errors import TunerError
+from ..files import PathLike
+from ..kernels.spec import Candidate, Cpu, Workload
+from ..toolchain import load_toolchain
+from .graph import Graph
+from .idioms import simplify
+from .layouts import Shape, Transform
+from .lowering import lower
+from .network import Network
+from .problem import Option, Solved, conversions
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One op of the data path."""
+
+    op: str
+    name: str  # from the model, if it gives one
+    inputs: tuple[int, ...]  # the layers that it reads
+    shape: Shape | None  # of its first result; NCHW if that has a layout
+    layout: str | None  # of its first result
+    placed: bool = False  # whether the layout was the solver's to choose
+    workload: Workload | None = None
+    kernel: Candidate | None = None
+    fastest: Candidate | None = None  # the kernel that would win if transforms were free
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One transform that the built module runs."""
+
+    transform: Transform
+    seconds: float
+    source: str  # "measured", "predicted", "given", or "default" (TVM's choice, not priced)
+    producer: int | None = None  # a layer; None for a graph input
+    readers: tuple[int, ...] = ()  # layers; len(plan.layers) stands for the graph's outputs
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for the whole model, measured in turns."""
+
+    machine: str
+    untuned: float | None  # None if TVM could not build the untuned model
+    tuned: float
+
+
+@dataclass
+class Plan:
+    """Costs are seconds. `optimal` says that no other choice among the candidates costs less."""
+
+    fingerprint: str
+    ir: str
+    target: str
+    cpu: Cpu
+    opt_out_ops: tuple[str, ...]
+    layers: list[Layer]
+    conversions: list[Conversion]
+    cost: float
+    lower_bound: float
+    optimal: bool
+    method: str
+    notes: list[str] = field(default_factory=list)
+    timing: Timing | None = None
+    # The untuned model won the final check, so it is what `apply` and `build` give.
+    untuned: bool = False
+    spent: dict[str, float] = field(default_factory=dict)  # seconds of tuning, by activity
+
+    @staticmethod
+    def of(
+        net: Network,
+        solved: Solved,
+        candidates: Mapping[int, Sequence[Candidate]],
+        prices: Mapping[Transform, tuple[float, str]],
+        target: str,
+        cpu: Cpu,
+    ) -> "Plan":
+        layers, placed = [], []
+        for i, (op, option) in enumerate(zip(net.ops, solved.choice)):
+            result = op.node.outputs[0]
+            shape = net.logical_shape(result) if op.written else net.graph.values[result].shape
+            sources = [net.producers.get(use.value) for use in op.uses]
+            inputs = tuple(dict.fromkeys(j for j in sources if j is not None))
+            fastest = min(candidates.get(i, ()), key=lambda c: c.seconds, default=None)
+            layout = option.layout or op.written, option.layout is not None
+            kernels = op.workload, option.candidate, fastest
+            layers.append(Layer(op.node.op, op.node.name, inputs, shape, *layout, *kernels))
+            if op.transform:
+                placed.append(Conversion(op.transform, *prices[op.transform], sources[0], (i,)))
+        for (value, t), readers in conversions(net, solved.choice).items():
+            ends = net.producers.get(value), tuple(dict.fromkeys(readers))
+            placed.append(Conversion(t, *prices[t], *ends))
+        s = solved.solution
+        identity = net.graph.fingerprint(), load_toolchain().name, target, cpu, net.opt_out_ops
+        return Plan(*identity, layers, placed, s.cost, s.lower_bound, s.optimal, s.method)
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """Every activation transform that the built module runs."""
+        return [conversion.transform for conversion in self.conversions]
+
+    @property
+    def kernel_seconds(self) -> float:
+        return sum(layer.kernel.seconds for layer in self.layers if layer.kernel)
+
+    @property
+    def transform_seconds(self) -> float:
+        return sum(conversion.seconds for conversion in self.conversions)
+
+    def apply(self, mod: Any, params: Params | None = None) -> Any:
+        """A new module with the plan's kernels and transforms, and the params as constants."""
+        backend, net = load_backend(), self._network(mod, params)
+        return backend.bind(mod, params) if self.untuned else backend.write(self.lower(net))
+
+    def build(self, mod: Any, params: Params | None = None) -> Any:
+        """What relay.build returns, or a VM executable for control flow, calls and Relax."""
+        backend, net = load_backend(), self._network(mod, params)
+        info = load_toolchain().target(self.target)
+        if self.untuned:
+            return backend.build_untuned(mod, params, info)
+        return backend.build(self.lower(net), info)
+
+    def as_pass(self, params: Params | None = None) -> Any:
+        """`apply` as a TVM pass, for a pipeline of one's own."""
+        return load_backend().as_pass(lambda mod: self.apply(mod, params), "ApplyLayoutPlan")
+
+    def lower(self, net: Network) -> Graph:
+        """The graph that runs, for the network that the plan was made from."""
+        choice = [Option(x.layout if x.placed else None, x.kernel) for x in self.layers]
+        return lower(net, choice, self.cpu, load_backend().evaluate)
+
+    def _network(self, mod: Any, params: Params | None) -> Network:
+        if self.ir != (ir := load_toolchain().name):
+            raise TunerError(f"the plan is for {self.ir}, but this TVM has {ir}; tune again here")
+        net, _ = read_network(mod, params, self.opt_out_ops)
+        if net.graph.fingerprint() != self.fingerprint:
+            raise TunerError(
+                "the plan was made for another graph; pass the model, shapes and params that "
+                "were tuned, or tune this model"
+            )
+        ops = list(zip(net.ops, self.layers))
+        if len(net.ops) != len(self.layers) or not all(
+            op.workload == layer.workload
+            if layer.kernel
+            else not layer.placed or net.moved_attrs(op, str(layer.layout)) is not None
+            for op, layer in ops
+        ):
+            raise TunerError(
+                "the plan's layers do not fit its graph: it was edited, or made with other "
+                "registered roles; tune again"
+            )
+        return net
+
+    def save(self, path: PathLike) -> None:
+        from .plan_file import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        from .plan_file import load
+
+        return load(path)
+
+    def __str__(self) -> str:
+        from ..report.text import describe
+
+        return describe(self)
+
+
+def read_network(mod: Any, params: Params | None, opt_out_ops: Any) -> tuple[Network, list[str]]:
+    """A module as the planner sees it, and what was changed on the way."""
+    backend = load_backend()
+    names = backend.check_op_names(opt_out_ops)
+    mod, notes = backend.prepare(mod)
+    return Network(simplify(backend.read(mod, params)), names), notes

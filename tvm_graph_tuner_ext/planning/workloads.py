@@ -1,0 +1,71 @@
+"""Which nodes a kernel can run, and as what workload."""
+
+from collections.abc import Sequence
+
+from ..kernels.spec import Workload
+from .graph import Graph, Node
+from .layouts import Shape, logical_shape
+
+CONV, DENSE, SHUFFLE = "nn.conv2d", "nn.dense", "graph_tuner.channel_shuffle"
+
+_POOLS = {
+    "nn.max_pool2d": "max_pool2d",
+    "nn.avg_pool2d": "avg_pool2d",
+    "nn.global_max_pool2d": "max_pool2d",
+    "nn.global_avg_pool2d": "avg_pool2d",
+    "nn.adaptive_max_pool2d": "max_pool2d",
+    "nn.adaptive_avg_pool2d": "avg_pool2d",
+}
+
+
+def four_sides(padding: Sequence[int]) -> Shape:
+    """Top, left, bottom and right, from one, two or four numbers."""
+    return tuple(padding) * (4 // len(padding))
+
+
+def workload_of(graph: Graph, node: Node, layout: str | None) -> Workload | None:
+    """The workload of a node whose data is written in `layout`, if it has one."""
+    types = [graph.values[value] for value in node.inputs + node.outputs]
+    if not node.inputs or any(not t.shape or 0 in t.shape for t in types):
+        return None
+    data, out = graph.shape(node.inputs[0]), graph.shape(node.outputs[0])
+    dtypes = (types[0].dtype, types[1].dtype, types[-1].dtype)
+    if node.op in (CONV, DENSE) and types[1].is_data:
+        return None  # its weights could not be packed at compile time
+    if node.op == DENSE:
+        return Workload("dense", data, out[1], dtypes=dtypes) if len(data) == 2 else None
+    if layout is None or len(data) != 4:
+        return None
+    data, out, attrs = logical_shape(data, layout), logical_shape(out, layout), node.attrs
+    if node.op == CONV and attrs["kernel_layout"] == "OIHW":
+        weight = graph.shape(node.inputs[1])
+        padding, groups = four_sides(attrs["padding"]), attrs["groups"]
+        geometry = weight[2:], attrs["strides"], padding, attrs["dilation"]
+        workload = Workload("conv2d", data, out[1], *geometry, groups, dtypes)
+        return workload if workload.weight_shape == weight and min(padding) >= 0 else None
+    if dtypes[0] != "float32":
+        return None
+    if node.op in _POOLS:
+        return _pool(node, data, out)
+    if node.op == "nn.lrn" and layout[attrs["axis"]] == "C" and attrs["size"] % 2:
+        extra = tuple(attrs[name] for name in ("size", "bias", "alpha", "beta"))
+        return Workload("lrn", data, data[1], extra=extra)
+    if node.op == SHUFFLE:
+        return Workload("channel_shuffle", data, data[1], groups=attrs["groups"])
+    return None
+
+
+def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:
+    op, attrs = _POOLS[node.op], node.attrs
+    counted: Shape = (0, 0, 0, 0) if op == "avg_pool2d" else ()
+    if "pool_size" not in attrs:
+        return Workload(op, data, data[1], data[2:], extra=counted) if out[2:] == (1, 1) else None
+    window, strides, written = attrs["pool_size"], attrs["strides"], four_sides(attrs["padding"])
+    # ceil_mode is more padding at the far ends, which never counts in an average.
+    reach = [(out[2 + i] - 1) * strides[i] + window[i] - data[2 + i] - written[i] for i in (0, 1)]
+    padding = (*written[:2], *map(max, written[2:], reach))
+    if attrs["dilation"] != (1, 1) or any(pad >= size for pad, size in zip(padding, window * 2)):
+        return None  # some window may hold nothing but padding
+    if counted and attrs["count_include_pad"]:
+        counted = written
+    return Workload(op, data, data[1], window, strides, padding, extra=counted)

@@ -1,0 +1,153 @@
+"""The `Backend` of TVM 0.19."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+from tvm.contrib import graph_executor
+from tvm.runtime import vm
+
+from ..backend import Params
+from ..files import PathLike
+from ..kernels import packing
+from ..kernels.spec import Candidate, Config, Kernel, Workload
+from ..planning.graph import Graph
+from ..planning.layouts import Shape, Transform, is_layout, logical_shape
+from ..toolchain import TargetInfo, link
+from . import kernels, passes, records, templates
+from .context import offline
+from .read import as_module, check_op_names, read
+from .rewrite import evaluate, write
+from .toolchain import load_module, tvm_target
+
+__all__ = ["check_op_names", "evaluate", "read", "write"]
+
+template_proposals = templates.proposals
+
+# The first would add transforms and the second merge them. The others are slow, and their work
+# is already done.
+_DISABLED = ["AlterOpLayout", "SimplifyExpr", "ForwardFoldScaleAxis", "BackwardFoldScaleAxis"]
+
+
+def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
+    with offline():
+        return relay.frontend.from_onnx(model, dict(shapes), freeze_params=True)
+
+
+def prepare(module: Any) -> tuple[Any, list[str]]:
+    return passes.prepare(as_module(module))
+
+
+def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
+    return tvm.transform.module_pass(lambda module, _: rewrite(module), opt_level=0, name=name)
+
+
+def build(graph: Graph, info: TargetInfo) -> Any:
+    return _compile(write(graph), graph.origin.needs_vm, info, _DISABLED)
+
+
+def bind(module: Any, params: Params | None) -> Any:
+    module = passes.InsertTypeTransforms()(as_module(module))
+    arrays = {
+        name: value.data if isinstance(value, relay.Constant) else value
+        for name, value in (params or {}).items()
+    }
+    main = relay.build_module.bind_params_by_name(module["main"], arrays)
+    others = {name: f for name, f in module.functions.items() if name.name_hint != "main"}
+    return tvm.IRModule({**others, relay.GlobalVar("main"): main}, module.type_definitions)
+
+
+def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
+    needs_vm = read(bind(module, params)).origin.needs_vm
+    try:
+        return _compile(bind(module, params), needs_vm, info, [])
+    except tvm.TVMError:  # its own layout pass fails on some graphs, such as a conv after an If
+        return _compile(bind(module, params), needs_vm, info, ["AlterOpLayout"])
+
+
+def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
+    try:
+        with offline(), tvm.transform.PassContext(opt_level=3):
+            module, _ = relay.optimize(bind(module, params), tvm_target(info))
+    except tvm.TVMError:
+        module = bind(module, params)
+    return transforms_in(module)
+
+
+def transforms_in(module: Any) -> list[Transform]:
+    """The layout transforms of activations in a module whose constants are folded."""
+    found = []
+
+    def visit(expr: Any) -> None:
+        if isinstance(expr, relay.Call) and getattr(expr.op, "name", "") == "layout_transform":
+            src, dst, type_ = (
+                str(expr.attrs.src_layout),
+                str(expr.attrs.dst_layout),
+                expr.checked_type,
+            )
+            if is_layout(src) and is_layout(dst):
+                shape = logical_shape(type_.concrete_shape, dst)
+                found.append(Transform(shape, src, dst, str(type_.dtype)))
+
+    for function in relay.transform.InferType()(module).functions.values():
+        if isinstance(function, relay.Function):
+            relay.analysis.post_order_visit(function, visit)
+    return found
+
+
+def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
+    relay.backend.te_compiler.get().clear()
+    with offline(), tvm.transform.PassContext(opt_level=3, disabled_pass=disabled):
+        return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
+
+
+def export(built: Any, path: PathLike, info: TargetInfo) -> None:
+    link(built.mod if isinstance(built, vm.Executable) else built, path, info)
+
+
+def load_model(
+    path: PathLike, inputs: Mapping[str, np.ndarray]
+) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    library = load_module(path)
+    if any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules]):
+        machine = vm.VirtualMachine(library, tvm.cpu())
+        machine.set_input("main", *inputs.values())
+        return machine.run, _arrays(machine.run())
+    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
+    for name, array in inputs.items():
+        if executor.get_input_index(name) >= 0:  # the compiler drops an unused input
+            executor.set_input(name, array)
+    executor.run()
+    return executor.run, [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+
+
+def _arrays(result: Any) -> list[np.ndarray]:
+    if isinstance(result, tvm.nd.NDArray):
+        return [result.numpy()]
+    return [array for item in result for array in _arrays(item)]
+
+
+def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
+    if kernel.config.is_template:
+        return templates.compile_kernel(kernel, tvm_target(info))
+    shapes = [*packing.argument_shapes(kernel), packing.result_shape(kernel)]
+    return kernels.compile_kernel(kernel, tvm_target(info)), [(s, "float32") for s in shapes]
+
+
+def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
+    config = templates.default(workload, tvm_target(info))
+    return [Candidate(config, 0.0, "default")] if config else []
+
+
+def read_records(
+    log: Any, info: TargetInfo, workloads: Iterable[Workload]
+) -> dict[Workload, list[Candidate]]:
+    return records.read_candidates(log, tvm_target(info), workloads)
+
+
+def write_records(
+    path: PathLike, entries: Iterable[tuple[Workload, Config, float]], info: TargetInfo
+) -> None:
+    records.write_log(path, entries, tvm_target(info))

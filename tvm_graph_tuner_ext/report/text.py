@@ -1,0 +1,67 @@
+"""A plan as plain text: baseline against tuned, then a row per step."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ..planning.plan import Plan
+
+_SOURCES = {"record": "from the log", "default": "untimed"}
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f} ms"
+
+
+def summary_rows(plan: Plan) -> list[tuple[str, str]]:
+    rows = []
+    if timing := plan.timing:
+        threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
+        rows.append(("measured on", f"{timing.machine}; {threads}"))
+        rows.append(("untuned", milliseconds(timing.untuned) if timing.untuned else "not built"))
+        gain = f"  (speed-up {timing.untuned / timing.tuned:.2f}x)" if timing.untuned else ""
+        rows.append(("tuned", milliseconds(timing.tuned) + gain))
+    else:
+        rows += [("untuned", "not measured"), ("tuned", "not measured")]
+    kernels = [layer.kernel.source for layer in plan.layers if layer.kernel]
+    transforms = [conversion.source for conversion in plan.conversions]
+    rows.append(("kernel time", f"{milliseconds(plan.kernel_seconds)}  ({_tally(kernels)})"))
+    rows.append(
+        ("transform time", f"{milliseconds(plan.transform_seconds)}  ({_tally(transforms)})")
+    )
+    bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
+    rows.append(("optimum", f"proved ({plan.method})" if plan.optimal else bound))
+    if plan.spent:
+        rows.append(
+            ("time spent", ", ".join(f"{s:.1f} s {what}" for what, s in plan.spent.items()))
+        )
+    return rows
+
+
+def summary(plan: Plan) -> str:
+    return "\n".join([*_columns(summary_rows(plan)), *(f"note: {note}" for note in plan.notes)])
+
+
+def describe(plan: Plan) -> str:
+    steps: list[tuple[float, tuple[str, ...]]] = []
+    for i, layer in enumerate(plan.layers):
+        if kernel := layer.kernel:
+            layouts = f"{kernel.config.in_layout} -> {kernel.config.out_layout}"
+            row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
+            steps.append((i, (*row, str(kernel.config))))
+    for c in plan.conversions:
+        t, place = c.transform, min(c.readers, default=len(plan.layers)) - 0.5
+        what = f"transform {'x'.join(map(str, t.shape))}"
+        steps.append((place, (what, f"{t.src} -> {t.dst}", milliseconds(c.seconds), c.source, "")))
+    header = ("step", "layouts", "time", "source", "kernel")
+    table = _columns([header, *(row for _, row in sorted(steps))]) if steps else []
+    return "\n".join([summary(plan), "", *table]).rstrip()
+
+
+def _tally(sources: Iterable[str]) -> str:
+    counts = Counter(_SOURCES.get(source, source) for source in sources)
+    return ", ".join(f"{count} {source}" for source, count in counts.most_common()) or "none"
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
