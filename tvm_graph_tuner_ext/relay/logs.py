@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from ..errors import TunerError, warn
@@ -55,7 +55,7 @@ def stream(records: Records) -> Iterator[Record]:
     elif _is_pair(records):
         yield _from_pair(records)
     elif isinstance(records, Iterable):
-        for item in records:
+        for item in records.values() if isinstance(records, Mapping) else records:
             yield from stream(item)
     else:
         raise TunerError(

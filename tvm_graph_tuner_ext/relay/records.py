@@ -17,7 +17,7 @@ from . import tasks
 from .logs import Record, Records, stream
 from .templates import templates_for
 
-PER_LAYOUT_PAIR = 3  # candidates returned
+PER_LAYOUT_PAIR = 3  # candidates returned, for each template
 # Configs whose repeats are followed, per layout pair: more than a conv template has.
 _FOLLOWED = 32
 # How well a record's target matches ours. Only the best level that a workload has is used.
@@ -54,7 +54,7 @@ def read_trials(
     """As `read_candidates`. `wanted` may also hold the autotvm workloads of other templates."""
     ours = str(target)
     levels: dict[Any, int] = {}
-    pools: dict[Any, dict[Any, dict[Any, Trial]]] = {}  # by workload, layout pair, then config
+    pools: dict[Any, dict[Any, dict[Any, Trial]]] = {}  # by workload, group, then config
 
     @lru_cache(maxsize=4096)
     def subject(task: tuple) -> Any:
@@ -70,14 +70,15 @@ def read_trials(
         if key is None or (seconds := record.seconds) == math.inf:
             continue
         level, best = match(record.target, ours), levels.get(key, _SAME_KIND)
-        if level is None or level > best or not (knobs := tasks.knobs_of(record.config)):
+        if level is None or level > best or (knobs := tasks.knobs_of(record.config)) is None:
             continue
-        config = None
-        if isinstance(key, Workload) and not (config := _config(key, record.task[0], knobs)):
+        config = _config(key, record.task[0], knobs) if isinstance(key, Workload) else None
+        if not (config if isinstance(key, Workload) else tasks.fits_groups(key, knobs)):
             continue
         if level < best or key not in pools:
             levels[key], pools[key] = level, {}
-        pool = pools[key].setdefault(config and (config.in_layout, config.out_layout), {})
+        group = config and (config.kernel, config.in_layout, config.out_layout)
+        pool = pools[key].setdefault(group, {})
         trial = pool.setdefault(config or knobs, Trial(config, record))
         trial.total += seconds * len(record.result[0])
         trial.repeats += len(record.result[0])

@@ -10,6 +10,7 @@ from .logs import frozen
 CONV = "conv2d_NCHWc.x86"
 CONV_INT8 = "conv2d_NCHWc_int8.x86"
 DEPTHWISE = "depthwise_conv2d_NCHWc.x86"
+GROUPED = "group_conv2d_nchw.x86"  # only the drop-in tuners meet it
 DENSE_PACK = "dense_pack.x86"
 DENSE_NOPACK = "dense_nopack.x86"
 
@@ -89,13 +90,23 @@ def config_of(workload: Workload, kernel: str, knobs: Iterable[tuple[str, Any]])
     return Config(kernel, blocked(block_in), blocked(block_out), (*kept.items(),))
 
 
-def knobs_of(entity: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:
-    """The (name, value) pairs of a config entity in JSON form; none if it is malformed."""
+def fits_groups(task: tuple, knobs: Iterable[tuple[str, Any]]) -> bool:
+    """False for a grouped conv whose blocks straddle its groups, as TVM's search space allows."""
+    if task[0] != GROUPED:
+        return True
+    (outputs, inputs), groups, given = task[2][1][:2], task[6], dict(knobs)
+    sizes = {"tile_ic": inputs, "tile_oc": outputs // groups}
+    splits = ((size, given.get(name)) for name, size in sizes.items())
+    return all(isinstance(s, tuple) and _counts(s[-1]) and size % s[-1] == 0 for size, s in splits)
+
+
+def knobs_of(entity: dict[str, Any] | None) -> tuple[tuple[str, Any], ...] | None:
+    """The (name, value) pairs of a config entity in JSON form, or None if it is malformed."""
     try:
         knobs = tuple((name, frozen(value)) for name, _, value in (entity or {})["entity"])
         hash(knobs)
     except (ValueError, TypeError, LookupError):
-        return ()
+        return None
     return knobs
 
 
