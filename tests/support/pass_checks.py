@@ -56,8 +56,8 @@ def arrays(result):
     return [array for field in result for array in arrays(field)]
 
 
-def runner(mod, executor="vm"):
-    with tvm.transform.PassContext(opt_level=1):
+def runner(mod, executor="vm", config=None):
+    with tvm.transform.PassContext(opt_level=1, config=config):
         function = relay.create_executor(executor, infer(mod), tvm.cpu(), "llvm").evaluate()
     return lambda **inputs: arrays(function(**inputs))
 
@@ -68,9 +68,9 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-5)
 
 
-def assert_same_results(before, after, *cases, executor="vm"):
+def assert_same_results(before, after, *cases, **options):
     """Each case overrides some of the random inputs."""
-    old, new = runner(before, executor), runner(after, executor)
+    old, new = runner(before, **options), runner(after, **options)
     for case in cases or [{}]:
         inputs = inputs_for(before) | case
         assert_close(new(**inputs), old(**inputs))

@@ -1,9 +1,10 @@
 """Nested tuples, as Python lists, and their flat leaves."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
-from tvm import relay, tir
+from tvm import ir, relay, tir
 
 from ..planning.graph import Type
 
@@ -30,6 +31,12 @@ def type_tree(type_: Any) -> Any:
 def _leaf_type(type_: Any) -> Type:
     if not isinstance(type_, relay.TensorType):
         return None, ""
+    return _tensor_type(ir.save_json(type_))  # one call into TVM, where reading it takes twenty
+
+
+@lru_cache(maxsize=4096)
+def _tensor_type(saved: str) -> Type:
+    type_ = ir.load_json(saved)
     sizes = list(type_.shape)
     static = all(isinstance(size, tir.IntImm) for size in sizes)
     return (tuple(size.value for size in sizes) if static else None), str(type_.dtype)

@@ -5,15 +5,18 @@ it was, and changes nothing when run again.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import tvm
 from tvm.ir.transform import PassContext, module_pass
 
 from ...errors import TunerError, warn
+from ..read import as_module
 from .builtin_rules import BATCH_NORM, CHANNEL_SHUFFLE
 from .flatten import flatten_tuple_args
 from .fuse import fuse_scopes
 from .inference import infer
+from .minimize import minimize_layout_transforms, weigher
 from .rules import IGNORED, Mismatch, Rule, Scope
 from .shuffle import channel_shuffle
 from .type_transforms import insert_type_transforms
@@ -24,6 +27,7 @@ __all__ = [
     "FlattenTupleArgs",
     "FuseScopes",
     "InsertTypeTransforms",
+    "MinimizeLayoutTransforms",
     "Mismatch",
     "Rule",
     "Scope",
@@ -85,9 +89,23 @@ class FuseScopes:
         return program.mod
 
 
+@module_pass(opt_level=0)
+class MinimizeLayoutTransforms:
+    """Replace the layout transforms of each region by the cheapest set.
+
+    `weights` is "bytes", "counts" or a CostModel.
+    """
+
+    def __init__(self, weights: Any = "bytes") -> None:
+        self.weigh = weigher(weights)
+
+    def transform_module(self, mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
+        return minimize_layout_transforms(Program(infer(mod)), self.weigh).mod
+
+
 def prepare(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
     """The type-checked module that the tuner reads, and a line for each thing done to get it."""
-    program, converted = insert_type_transforms(mod)
+    program, converted = insert_type_transforms(as_module(mod))
     program, flattened = flatten_tuple_args(program)
     program, outcome = fuse_scopes(program, list(_RULES.values()))
     lines = []

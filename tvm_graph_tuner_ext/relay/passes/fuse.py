@@ -1,7 +1,7 @@
 """FuseScopes: each valid scope becomes its rule's op, or a composite function."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,8 +13,8 @@ from tvm import relay
 from .inference import infer
 from .kinds import Value, convert, leaf_types
 from .rules import ROLE_ATTR, Matcher, Mismatch, Rule, Scope
-from .scopes import Instance, arguments, check, find_instances, is_settled
-from .walk import Dag, Program, dag_of, post_order, rebuild
+from .scopes import Instance, check, find_instances, is_settled
+from .walk import Dag, Program, arguments, dag_of, post_order, rebuild, users_in
 
 
 @dataclass
@@ -35,6 +35,7 @@ def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, Outco
     fuser = _Fuser(program, Matcher(rules))
     for name, function in program.functions.items():
         if fusions := fuser.valid_fusions(program.dags[name]):
+            fuser.in_main = name.name_hint == "main"
             fuser.functions[name] = fuser.rewrite(function, program.dags[name], fusions)
     if fuser.functions:
         program = Program(infer(program.with_functions(fuser.functions)))
@@ -47,7 +48,7 @@ class _Fuser:
         self.outcome = Outcome()
         self.functions: dict[relay.GlobalVar, relay.Function] = {}
         self.taken = {name.name_hint for name in program.mod.get_global_vars()}
-        self.numbers = count()
+        self.numbers, self.in_main = count(), False
 
     def _refuse(self, instance: Instance, reason: object) -> None:
         self.outcome.diagnostics.append(f"scope {instance.name!r} stays as it is: {reason}")
@@ -56,11 +57,7 @@ class _Fuser:
         instances = find_instances(dag, self.matcher)
         if not instances:
             return []
-        users = defaultdict(list)
-        for node, parts in dag.items():
-            for part in parts:
-                users[part].append(node)
-        fusions = []
+        users, fusions = users_in(dag), []
         for instance in instances:
             if not is_settled(instance, dag):
                 try:
@@ -105,9 +102,11 @@ class _Fuser:
         return convert([Value(result, _result_type(fusion.scope))], types)
 
     def _composite(self, function: relay.Function, rule: Rule) -> relay.GlobalVar:
+        attrs = {"Composite": rule.name, ROLE_ATTR: rule.role}
         # `relay.build` cannot call a local function, but it inlines a global one that is so
-        # marked and is called once.
-        attrs = {"Composite": rule.name, ROLE_ATTR: rule.role, "Inline": tvm.tir.const(1)}
+        # marked and has one call. Outside main the VM is needed anyway.
+        if self.in_main:
+            attrs["Inline"] = tvm.tir.const(1)
         names = (re.sub(r"\W", "_", f"{rule.name}_{number}") for number in self.numbers)
         name = relay.GlobalVar(next(name for name in names if name not in self.taken))
         self.functions[name] = function.with_attr(attrs)

@@ -7,7 +7,7 @@ import tvm
 from tvm import relay
 
 from .rules import IGNORED, Matcher, Mismatch, Ports, Rule, Scope
-from .walk import Dag, dag_of, is_sealed, op_name
+from .walk import Dag, arguments, op_name, sealed_nodes
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 _ALREADY_FUSED = ("nn.batch_norm", "graph_tuner.channel_shuffle")
@@ -32,12 +32,8 @@ def _is_leaf(node: relay.Expr) -> bool:
     return isinstance(node, relay.Var | relay.Constant)
 
 
-def arguments(dag: Dag, node: relay.Expr) -> list[relay.Expr]:
-    return dag[node][1:] if isinstance(node, relay.Call) else dag[node]
-
-
 def find_instances(dag: Dag, matcher: Matcher) -> list[Instance]:
-    sealed = {n for f in dag if isinstance(f, relay.Function) and is_sealed(f) for n in dag_of(f)}
+    sealed = sealed_nodes(dag)
     instances: dict[str, Instance] = {}
     owner: dict[relay.Expr, Instance] = {}
     for node, parts in dag.items():

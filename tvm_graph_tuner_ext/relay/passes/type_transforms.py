@@ -155,7 +155,7 @@ class _Mender:
 
     def _op_result(self, call: relay.Call, types: list[relay.Type]) -> relay.Type | None:
         attrs = [] if call.attrs is None else [call.attrs]
-        key = (call.op, *map(tvm.ir.structural_hash, [*attrs, *types]))
+        key = (call.op, *map(tvm.ir.save_json, [*attrs, *types]))
         if key not in self.op_results:
             self.op_results[key] = result_type(call, types)
         return self.op_results[key]

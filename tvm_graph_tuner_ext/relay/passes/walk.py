@@ -62,7 +62,7 @@ def post_order(roots: Iterable[T], children: Callable[[T], list[T]]) -> dict[T, 
     """Everything below `roots` with its children, children first. Cycles are cut."""
     order: dict[T, list[T]] = {}
     seen: set[T] = set()
-    stack: list[tuple[T, list[T] | None]] = [(root, None) for root in roots][::-1]
+    stack: list[tuple[T, list[T] | None]] = [(root, None) for root in reversed([*roots])]
     while stack:
         node, below = stack.pop()
         if below is not None:
@@ -77,6 +77,19 @@ def post_order(roots: Iterable[T], children: Callable[[T], list[T]]) -> dict[T, 
 
 def dag_of(root: relay.Expr) -> Dag:
     return post_order([root], operands)
+
+
+def arguments(dag: Dag, node: relay.Expr) -> list[relay.Expr]:
+    """A node's operands, less its callee."""
+    return dag[node][1:] if isinstance(node, relay.Call) else dag[node]
+
+
+def users_in(dag: Dag) -> Dag:
+    users: Dag = {node: [] for node in dag}
+    for node, parts in dag.items():
+        for part in parts:
+            users[part].append(node)
+    return users
 
 
 def unwind(steps: Steps[T]) -> T:
@@ -116,6 +129,11 @@ def op_name(node: relay.Expr) -> str | None:
 def is_sealed(function: relay.Function) -> bool:
     """Whether a function is one unit to the compiler, whose inside is no longer ours."""
     return any(key in (function.attrs or ()) for key in ("Primitive", "Composite", "Compiler"))
+
+
+def sealed_nodes(dag: Dag) -> Dag:
+    functions = [node for node in dag if isinstance(node, relay.Function) and is_sealed(node)]
+    return post_order(functions, dag.__getitem__)
 
 
 class Program:
