@@ -1,7 +1,7 @@
 """Writes low-level TIR statement by statement, for whichever TVM the subclass belongs to.
 
 Expressions are TVM's own, or Python numbers where the value is known, and combine with the usual
-operators. Arrays are indexed as flat, whatever their shape.
+operators. Arrays are flat.
 """
 
 import math
@@ -21,7 +21,6 @@ _SMALLEST_SCRATCH = 512
 
 class Array(NamedTuple):
     buffer: Any
-    rank: int = 1
     start: int = 0
 
 
@@ -79,6 +78,8 @@ class Builder(ABC):
             yield start
             self._emit(self.finish())
             return
+        if isinstance(extent, int) and not parallel:
+            extent = self._hidden_zero + extent
         counter = self.tir.Var("i", "int32")
         yield counter + start
         kind = self.tir.ForKind.PARALLEL if parallel else self.tir.ForKind.SERIAL
@@ -89,13 +90,15 @@ class Builder(ABC):
     def parallel(self, *extents: int) -> Iterator[list[Expr]]:
         """A nest of loops, whose iterations the threads share in consecutive runs."""
         total = math.prod(extents)
-        # TVM drops a loop of one iteration, and would then mix up the registers of a concat's parts.
+        # TVM drops a loop of one iteration, and then mixes up the registers of a concat's parts.
         with self.loop(max(total, 2), parallel=True) as item, self.when(total > 1 or item < 1):
             self._cell = self.register(self._zero)
             self._scratch, self._used = (
                 self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global"),
                 0,
             )
+            # With every trip count known, LLVM unrolls for a long time and to no purpose.
+            self._hidden_zero = self.index(self.index(item) // MOST_ELEMENTS)
             indices = []
             for extent in extents:
                 total //= extent
@@ -171,7 +174,7 @@ class Builder(ABC):
 
     def _indices(self, array: Array, index: Expr, lanes: int) -> list[Expr]:
         first = index + array.start if array.start else index
-        return [*[self._zero] * (array.rank - 1), self.ramp(first, 1, lanes)]
+        return [self.ramp(first, 1, lanes)]
 
     def prefetch(self, array: Array, index: Expr) -> None:
         """Ask for a cache line. It may lie past the array's end."""

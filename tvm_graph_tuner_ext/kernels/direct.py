@@ -134,30 +134,27 @@ def _stage(
 
 def _input_offsets(
     b: Builder, w: Workload, data: View, origin: Expr, pixel: Expr, size: int
-) -> list[Expr]:
-    """Where the window of each pixel of a tile starts."""
+) -> tuple[Expr, list[Expr]]:
+    """Where the windows of a tile's pixels start: a common part, and each one's own."""
     width = w.out_shape[3]
     across, down = w.strides[1] * data.block, w.strides[0] * data.shape[3] * data.block
-    if down == across * width:
-        start = b.index(origin + pixel * across)
-        return [start + i * across for i in range(size)]
-    return [
-        b.index(origin + (pixel + i) * across + b.div(pixel + i, width) * (down - across * width))
-        for i in range(size)
-    ]
+    start, gap = b.index(origin + pixel * across), down - across * width
+    if gap == 0:
+        return start, [i * across for i in range(size)]
+    return start, [b.index(b.div(pixel + i, width) * gap + i * across) for i in range(size)]
 
 
 def _multiply(
     b: Builder,
     g: Geometry,
     data: View,
-    rows: list[Expr],
+    offsets: tuple[Expr, list[Expr]],
     weight: Array,
     panel: Expr,
     ahead: tuple[Expr, int],
 ) -> Accumulators:
     """One tile's sums. As tile i of n in `ahead`, it fetches that share of the next panel."""
-    w, unroll = g.workload, g.unroll
+    w, unroll, (origin, rows) = g.workload, g.unroll, offsets
     height, width = w.window
     steps, first = g.steps, 0
     if w.groups > 1:
@@ -176,10 +173,10 @@ def _multiply(
     sums = Accumulators(b, len(rows), g.config["vectors"], g.config["lanes"])
     across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
     with b.loop(steps) as step, b.loop(height) as y, b.loop(width // taps) as x:
-        at = b.index(data.offset(0, (first + step) * unroll) + y * down + x * across)
+        at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
         count = b.index((step * height + y) * (width // taps) + x)
         prefetch_share(b, weight, following, count, fetch)
-        base, inputs = b.index(start + count * run), [b.index(row + at) for row in rows]
+        base, inputs = b.index(start + count * run), [at + row for row in rows]
         for i in range(taps * unroll):
             offset = i // unroll * across + i % unroll
             sums.update(data.array, [row + offset for row in inputs], weight, base + i * g.width)

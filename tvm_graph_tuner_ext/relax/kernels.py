@@ -1,5 +1,6 @@
 """Our kernels under today's TVM: as modules of their own, and as calls in Relax."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,11 +39,13 @@ def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
     shapes = [shape for kernel in kernels for shape in argument_shapes(kernel)]
     shapes.append(result_shape(*kernels))
     buffers = [tirx.decl_buffer(shape, "float32", f"arg{i}") for i, shape in enumerate(shapes)]
-    *arguments, out = (Array(buffer, len(shape)) for buffer, shape in zip(buffers, shapes))
+    flat = [tirx.decl_buffer((math.prod(shape),), "float32") for shape in shapes]
+    views = [tirx.DeclBuffer(v, data=tirx.buffer_data(whole)) for v, whole in zip(flat, buffers)]
+    *arguments, out = map(Array, flat)
     builder = _Builder(tirx)
     families.emit(builder, kernels, arguments, out)
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE, "s_tir": True}
-    return tirx.PrimFunc(buffers, builder.finish()).with_attr(attrs)
+    return tirx.PrimFunc(buffers, tirx.stmt_seq(*views, builder.finish())).with_attr(attrs)
 
 
 def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:

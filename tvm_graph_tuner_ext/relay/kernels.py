@@ -13,7 +13,7 @@ from ..kernels.builder import Array, Builder, Expr, Stmt
 from ..kernels.packing import argument_shapes, check_arguments, result_shape
 from ..kernels.spec import Config, Kernel, Task
 
-OP_PREFIX = "graph_tuner."
+OP_PREFIX = "graph_tuner.kernel."
 
 
 class _Builder(Builder):
@@ -35,7 +35,7 @@ class _Builder(Builder):
 
 def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
     builder = _Builder(tir)
-    *arguments, out = (Array(buffer, len(buffer.shape)) for buffer in buffers)
+    *arguments, out = (Array(buffer.get_flattened_buffer()) for buffer in buffers)
     families.emit(builder, kernels, arguments, out)
     return builder.finish()
 
@@ -46,8 +46,8 @@ def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Mod
     buffers = [tir.decl_buffer(shape, "float32", f"arg{i}") for i, shape in enumerate(shapes)]
     function = tir.PrimFunc(buffers, _body([kernel], buffers))
     function = function.with_attr({"global_symbol": "main", "tir.noalias": True})
-    # The code is low-level already, so of TVM's lowering it needs next to nothing.
-    module = tir.transform.FlattenBuffer()(tvm.IRModule({"main": function}))
+    # The code is low-level already, so it skips nearly all of the lowering.
+    module = tir.transform.Simplify()(tvm.IRModule({"main": function}))
     target = tvm.target.Target(target, target.host or target)
     return tvm.get_global_func("driver.tir_to_runtime")({target: module}, target.host)
 
@@ -106,6 +106,6 @@ def _compute(attrs: Any, inputs: Sequence[te.Tensor], out_type: relay.Type) -> l
 def _strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> relay.op.OpStrategy:
     strategy = relay.op.OpStrategy()
     strategy.add_implementation(
-        _compute, lambda attrs, outs, target: te.create_schedule(outs[0].op), OP_PREFIX + "kernel"
+        _compute, lambda attrs, outs, target: te.create_schedule(outs[0].op), OP_PREFIX + "extern"
     )
     return strategy
