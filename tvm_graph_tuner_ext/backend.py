@@ -31,7 +31,7 @@ class Backend(Protocol):
 
     def read(self, module: Any, params: Params | None) -> Graph: ...
 
-    def write(self, graph: Graph) -> Any:
+    def write(self, graph: Graph, info: TargetInfo) -> Any:
         """The module for a graph that was read, or lowered from one (see planning.lowering)."""
 
     def evaluate(self, node: Node, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]: ...

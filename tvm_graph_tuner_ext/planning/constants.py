@@ -20,6 +20,7 @@ _FLOAT_OPS: dict[str, Callable[..., np.ndarray]] = {
     "negative": np.negative,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "isnan": np.isnan,
 }
 
 
@@ -68,6 +69,8 @@ class Constants:
             return [args[0].reshape(self._graph.shape(node.outputs[0]))]
         if node.op == "transpose":
             return [args[0].transpose(node.attrs["axes"] or None)]
+        if node.op == "where":
+            return [np.where(*args)]
         if node.op in _FLOAT_OPS and args[0].dtype.kind == "f":
             with np.errstate(all="ignore"):
                 return [_FLOAT_OPS[node.op](*args)]

@@ -117,7 +117,9 @@ class Plan:
     def apply(self, mod: Any, params: Params | None = None) -> Any:
         """A new module with the plan's kernels and transforms, and the params as constants."""
         backend, net = load_backend(), self._network(mod, params)
-        return backend.bind(mod, params) if self.untuned else backend.write(self.lower(net))
+        if self.untuned:
+            return backend.bind(mod, params)
+        return backend.write(self.lower(net), load_toolchain().target(self.target))
 
     def build(self, mod: Any, params: Params | None = None) -> Any:
         """What relay.build returns, or a VM executable for control flow, calls and Relax."""
@@ -173,6 +175,11 @@ class Plan:
         from ..report.text import describe
 
         return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ..report import page_of
+
+        return page_of(self, whole_page=False)
 
 
 def read_network(mod: Any, params: Params | None, opt_out_ops: Any) -> tuple[Network, list[str]]:

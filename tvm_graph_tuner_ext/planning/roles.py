@@ -109,6 +109,7 @@ _TABLE = {
     nn.relu nn.leaky_relu clip cast copy negative abs sign round floor ceil trunc
     sigmoid tanh exp log log2 log10 sqrt rsqrt erf fast_exp fast_tanh fast_erf
     sin cos tan sinh cosh asin acos atan asinh acosh atanh zeros_like ones_like
+    atan2 log_add_exp nn.gelu nn.gelu_tanh nn.selu nn.softplus
     """: ELEMENTWISE,
     """
     nn.max_pool2d nn.avg_pool2d nn.global_max_pool2d nn.global_avg_pool2d

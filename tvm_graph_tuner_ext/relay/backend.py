@@ -16,13 +16,13 @@ from ..kernels.spec import Candidate, Config, Kernel, Workload
 from ..planning.graph import Graph
 from ..planning.layouts import Shape, Transform, is_layout, logical_shape
 from ..toolchain import TargetInfo, link
-from . import kernels, passes, records, templates
-from .context import offline
+from . import kernels, passes, records, rewrite, templates
+from .context import offline, pass_context
 from .read import as_module, check_op_names, read
-from .rewrite import evaluate, write
+from .rewrite import evaluate
 from .toolchain import load_module, tvm_target
 
-__all__ = ["check_op_names", "evaluate", "read", "write"]
+__all__ = ["check_op_names", "evaluate", "read"]
 
 template_proposals = templates.proposals
 
@@ -40,12 +40,16 @@ def prepare(module: Any) -> tuple[Any, list[str]]:
     return passes.prepare(as_module(module))
 
 
+def write(graph: Graph, info: TargetInfo) -> Any:
+    return rewrite.write(graph)
+
+
 def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
     return tvm.transform.module_pass(lambda module, _: rewrite(module), opt_level=0, name=name)
 
 
 def build(graph: Graph, info: TargetInfo) -> Any:
-    return _compile(write(graph), graph.origin.needs_vm, info, _DISABLED)
+    return _compile(write(graph, info), graph.origin.needs_vm, info, _DISABLED)
 
 
 def bind(module: Any, params: Params | None) -> Any:
@@ -69,7 +73,7 @@ def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
 
 def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
     try:
-        with offline(), tvm.transform.PassContext(opt_level=3):
+        with offline(), pass_context():
             module, _ = relay.optimize(bind(module, params), tvm_target(info))
     except tvm.TVMError:
         module = bind(module, params)
@@ -99,7 +103,7 @@ def transforms_in(module: Any) -> list[Transform]:
 
 def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
     relay.backend.te_compiler.get().clear()
-    with offline(), tvm.transform.PassContext(opt_level=3, disabled_pass=disabled):
+    with offline(), pass_context(disabled):
         return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
 
 

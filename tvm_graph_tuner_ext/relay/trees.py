@@ -1,25 +1,14 @@
-"""Nested tuples, as Python lists, and their flat leaves."""
+"""Relay's tuples and tuple types, as trees."""
 
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from tvm import ir, relay, tir
 
 from ..planning.graph import Type
+from ..planning.trees import joined, leaves, parts, shaped
 
-
-def leaves(tree: Any) -> list[Any]:
-    return [leaf for item in tree for leaf in leaves(item)] if isinstance(tree, list) else [tree]
-
-
-def shaped(tree: Any, items: Sequence[Any]) -> Any:
-    """`items`, nested like `tree`."""
-
-    def fill(part: Any, rest: Iterator[Any]) -> Any:
-        return [fill(item, rest) for item in part] if isinstance(part, list) else next(rest)
-
-    return fill(tree, iter(items))
+__all__ = ["leaves", "pack", "shaped", "type_tree", "unpack"]
 
 
 def type_tree(type_: Any) -> Any:
@@ -43,14 +32,8 @@ def _tensor_type(saved: str) -> Type:
 
 
 def pack(tree: Any) -> Any:
-    """The expression for a tree of expressions."""
-    return relay.Tuple([pack(item) for item in tree]) if isinstance(tree, list) else tree
+    return joined(tree, relay.Tuple)
 
 
 def unpack(expr: Any, tree: Any) -> list[Any]:
-    """The leaves of an expression that is nested like `tree`."""
-    if not isinstance(tree, list):
-        return [expr]
-    return [
-        leaf for i, item in enumerate(tree) for leaf in unpack(relay.TupleGetItem(expr, i), item)
-    ]
+    return parts(expr, tree, relay.TupleGetItem)

@@ -1,0 +1,115 @@
+"""The `Backend` of apache-tvm 0.27."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..backend import Params
+from ..errors import warn
+from ..files import PathLike, write_text
+from ..kernels import packing
+from ..kernels.spec import Candidate, Config, Cpu, Kernel, Workload
+from ..planning.graph import Graph
+from ..planning.layouts import Shape, Transform
+from ..planning.network import Network
+from ..toolchain import TargetInfo, link
+from . import kernels
+from .modules import bind, entry_name
+from .ops import check_op_names
+from .read import FIELD, read
+from .rewrite import arrays_of, evaluate, write
+from .schedules import DefaultSchedules
+from .toolchain import load_module, tvm_target
+
+__all__ = ["bind", "check_op_names", "evaluate", "read", "write"]
+
+export = link
+
+
+def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
+    from .onnx_import import import_model  # it needs the onnx package
+
+    return import_model(model, shapes), {}
+
+
+def prepare(module: Any) -> tuple[Any, list[str]]:
+    return module, []  # the reader does it all
+
+
+def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
+    return tvm.transform.module_pass(lambda module, _: rewrite(module), opt_level=0, name=name)
+
+
+def build(graph: Graph, info: TargetInfo) -> Any:
+    return relax.build(DefaultSchedules(info)(_with_main(write(graph, info))), tvm_target(info))
+
+
+def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
+    module = relax.transform.LambdaLift()(_with_main(bind(module, params)))
+    return relax.build(module, tvm_target(info))
+
+
+def _with_main(module: Any) -> Any:
+    """A library's entry always answers to main, whatever else it is called."""
+    name = entry_name(module)
+    if name == "main" and "global_symbol" in module[name].attrs:
+        return module
+    if name == "main":
+        module[name] = module[name].with_attr("global_symbol", name)
+        return module
+    builder, entry = relax.BlockBuilder(module), module[name]
+    variables = [relax.Var(var.name, var.ty) for var in entry.params]
+    with builder.function("main", variables, pure=entry.is_pure):
+        builder.emit_func_output(relax.Call(module.get_global_var(name), variables))
+    return builder.get()
+
+
+def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
+    """Those that are written: TVM's default build adds none."""
+    return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
+
+
+def load_model(
+    path: PathLike, inputs: Mapping[str, np.ndarray]
+) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    main = relax.VirtualMachine(load_module(path), tvm.cpu())["main"]
+    args: list[Any] = []
+    for name, array in inputs.items():
+        fields, holder = list(map(int, name.rstrip("'").split(FIELD)[1:])), args
+        for depth in range(len(fields)):
+            if not any(fields[depth:]):  # the first leaf of a tuple
+                holder.append([])
+            holder = holder[-1]
+        holder.append(None if array is None else tvm.runtime.tensor(array))
+    return lambda: main(*args), arrays_of(main(*args))
+
+
+def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
+    shapes = [*packing.argument_shapes(kernel), packing.result_shape(kernel)]
+    return kernels.compile_kernel(kernel, tvm_target(info)), [(s, "float32") for s in shapes]
+
+
+def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
+    return None
+
+
+def template_proposals(
+    workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+) -> list[Config]:
+    return []
+
+
+def read_records(
+    log: Any, info: TargetInfo, workloads: Iterable[Workload]
+) -> dict[Workload, list[Candidate]]:
+    warn("autotvm logs need Relay, so the records go unused; tune with a budget instead")
+    return {}
+
+
+def write_records(
+    path: PathLike, entries: Iterable[tuple[Workload, Config, float]], info: TargetInfo
+) -> None:
+    write_text(path, "")
