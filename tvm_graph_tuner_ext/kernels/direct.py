@@ -6,7 +6,7 @@ The weights of one tile's channels form a panel.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,9 +15,17 @@ from ..planning.layouts import Shape
 from .builder import LINE, Array, Builder, Expr
 from .gemm import Accumulators, Tiles, largest_divisor, prefetch_share
 from .spec import Config, Workload
-from .tensors import Output, View, ceil_div, channel_block, share, stage_rows
+from .tensors import Output, View, ceil_div, channel_block, copy_floats, share, stage_rows
 
-KNOBS = {"vectors": 16, "pixels": 32, "unroll": 16, "chunks": 1 << 16, "splits": 1 << 10}
+KNOBS = {
+    "vectors": 16,
+    "pixels": 32,
+    "unroll": 16,
+    "chunks": 1 << 16,
+    "splits": 1 << 10,
+    "gather": 1,
+}
+_INPUT_AHEAD = 32  # channels
 
 
 @dataclass(frozen=True)
@@ -37,14 +45,29 @@ class Geometry:
     @cached_property
     def unroll(self) -> int:
         """The input channels of a step. They are neighbours in memory, and in one group."""
-        block = channel_block(self.config.in_layout, self.workload.shape[1])
+        layout = "NHWC" if self.config["gather"] else self.config.in_layout
+        block = channel_block(layout, self.workload.shape[1])
         return largest_divisor(
             math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
         )
 
     @cached_property
+    def taps(self) -> int:
+        """Of a step. With few channels in it, as in a first layer, it takes a row of the window."""
+        width = self.workload.window[1]
+        return width if width * self.unroll <= self.config["unroll"] else 1
+
+    @cached_property
     def tiles(self) -> Tiles:
         return Tiles(math.prod(self.workload.out_shape[2:]), self.config["pixels"])
+
+    @cached_property
+    def chunks(self) -> int:
+        return min(self.config["chunks"], self.tiles.count)
+
+    @cached_property
+    def splits(self) -> int:
+        return min(self.config["splits"], self.panels)
 
     @cached_property
     def spans(self) -> list[tuple[int, int]]:
@@ -62,7 +85,11 @@ class Geometry:
 
 
 def supports(workload: Workload, config: Config) -> bool:
-    return workload.op == "conv2d"
+    return workload.op == "conv2d" and (is_pointwise(workload) or not config["gather"])
+
+
+def is_pointwise(workload: Workload) -> bool:
+    return workload.window == (1, 1) and not any(workload.padding)
 
 
 def weight_shape(workload: Workload, config: Config) -> Shape:
@@ -88,12 +115,16 @@ def emit(
     b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
 ) -> None:
     g = Geometry(workload, config)
-    chunks, splits = min(config["chunks"], g.tiles.count), min(config["splits"], g.panels)
+    chunks, splits = g.chunks, g.splits
     with b.parallel(workload.shape[0], splits, chunks) as (image, split, chunk):
         first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
         first_panel, panels = share(b, g.panels, splits, split)
         origin = b.index(data.offset(image, 0))
-        if any(workload.padding):
+        reader = workload
+        if config["gather"]:
+            data, origin = _gather(b, g, data, origin, first_tile, tiles)
+            reader = replace(workload, strides=(1, 1), shape=data.shape)
+        elif any(workload.padding):
             data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
         with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
             ahead = (tile, g.tiles.count // chunks)
@@ -104,12 +135,31 @@ def emit(
                 if out.takes_vectors(lanes):
                     for offset in range(0, g.width, min(LINE, max(lanes, out.view.block))):
                         out.prefetch(image, panel * g.width + offset, pixel, size)
-                rows = _input_offsets(b, workload, data, origin, pixel, size)
+                rows = _input_offsets(b, reader, data, origin, pixel, size)
                 sums = _multiply(b, g, data, rows, weight, panel, ahead)
                 for v in range(config["vectors"]):
                     _store(image, panel * g.width + v * lanes, pixel, sums.column(v), lanes)
 
             g.tiles.visit(b, first_tile + tile, write)
+
+
+def _gather(
+    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
+) -> tuple[View, Expr]:
+    """Copy the pixels that a chunk reads, as NHWC. Returns them, and where pixel 0 would be."""
+    w = g.workload
+    # An odd number of lines apart, the pixels of a tile fall in different sets of the cache.
+    size = (ceil_div(w.shape[1], LINE) | 1) * LINE
+    most = ceil_div(g.tiles.count, g.chunks) * g.tiles.size
+    gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
+    first = b.index(g.tiles.start(b, first_tile))
+    count = b.index(g.tiles.start(b, first_tile + tiles) - first)
+    with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
+        start, (own,) = _input_offsets(b, w, data, origin + plane * data.plane, first + i, 1)
+        target = b.index(i * size + plane * data.block)
+        source = (data.array, start + own)
+        copy_floats(b, gathered.array, target, data.block, g.config["lanes"], source)
+    return gathered, b.index(first * -size)
 
 
 def _stage(
@@ -163,8 +213,7 @@ def _multiply(
         if steps > per_group:
             last = b.div(b.min((panel + 1) * g.width, w.channels) - 1, size)
             steps = b.index((last + 1) * per_group - first)
-    # With few channels in a step, as in a first layer, a row of the window is unrolled too.
-    taps = width if width * unroll <= g.config["unroll"] else 1
+    taps = g.taps
     run = taps * unroll * g.width
     runs = g.steps * height * width // taps
     start = b.index(panel * (runs * run))
@@ -177,7 +226,25 @@ def _multiply(
         count = b.index((step * height + y) * (width // taps) + x)
         prefetch_share(b, weight, following, count, fetch)
         base, inputs = b.index(start + count * run), [at + row for row in rows]
+        if w.window == (1, 1) and w.groups == 1:
+            _prefetch_input(b, data, step * unroll, origin, rows, unroll)
         for i in range(taps * unroll):
             offset = i // unroll * across + i % unroll
             sums.update(data.array, [row + offset for row in inputs], weight, base + i * g.width)
     return sums
+
+
+def _prefetch_input(
+    b: Builder, data: View, channel: Expr, origin: Expr, rows: list[Expr], unroll: int
+) -> None:
+    """Ask for the tile's later channels, then the next tile's, which the CPU cannot foresee."""
+    channels = data.shape[1]
+    if data.block == channels or channels < 2 * _INPUT_AHEAD or unroll < 4:
+        return
+    ahead = ceil_div(_INPUT_AHEAD, data.block) * data.block
+    wrap = rows[-1] + data.block - channels // data.block * data.plane
+    start = origin + data.offset(0, channel + ahead)
+    start = b.index(start + b.tir.Select(channel + ahead < channels, b.integer(0), b.integer(wrap)))
+    packed = isinstance(rows[-1], int) and rows[-1] < LINE * (len(rows) - 1)
+    for row in range(0, rows[-1] + LINE, LINE) if packed else rows:
+        b.prefetch(data.array, start + row)

@@ -47,8 +47,9 @@ def fault(workload: Workload, config: Config) -> str | None:
     if knobs.keys() != limits.keys():
         return f"its knobs must be {', '.join(limits)}"
     for name, value in knobs.items():
-        if type(value) is not int or not 1 <= value <= limits[name]:
-            return f"{name} must be a whole number from 1 to {limits[name]}"
+        least = int(limits[name] > 1)  # a knob that goes up to 1 is a switch
+        if type(value) is not int or not least <= value <= limits[name]:
+            return f"{name} must be a whole number from {least} to {limits[name]}"
     if knobs["lanes"].bit_count() != 1:
         return "lanes must be a power of two"
     if knobs.get("vectors", 1) * knobs.get("pixels", 1) > _MOST_ACCUMULATORS:

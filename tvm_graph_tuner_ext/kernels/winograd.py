@@ -100,6 +100,10 @@ class Geometry:
         return min(self.config["chunks"], self.tiles.count)
 
     @cached_property
+    def splits(self) -> int:
+        return min(self.config["splits"], self.groups)
+
+    @cached_property
     def capacity(self) -> int:
         """The Winograd tiles of the longest chunk."""
         return min(ceil_div(self.tiles.count, self.chunks) * self.tiles.size, self.tiles.total)
@@ -141,10 +145,9 @@ def emit(
     b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
 ) -> None:
     g = Geometry(workload, config)
-    splits = min(config["splits"], g.groups)
-    with b.parallel(workload.shape[0], splits, g.chunks) as (image, split, chunk):
+    with b.parallel(workload.shape[0], g.splits, g.chunks) as (image, split, chunk):
         first_tile, tiles = share(b, g.tiles.count, g.chunks, chunk)
-        first_group, groups = share(b, g.groups, splits, split)
+        first_group, groups = share(b, g.groups, g.splits, split)
         first = b.index(g.tiles.start(b, first_tile))
         count = b.index(g.tiles.start(b, first_tile + tiles) - first)
         inputs = b.allocate(g.points * g.stride(g.depth))
