@@ -5,12 +5,14 @@ import importlib.util
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 
+from .cost.samples import Trial
 from .errors import TunerError, WrongTVM, one_line, warn
 from .files import PathLike, replacing
 from .hardware import this_machine
@@ -49,24 +51,23 @@ class Toolchain(Protocol):
     def tensor(self, array: np.ndarray, device: Any = None) -> Any:
         """A copy of the array on the device, by default this CPU."""
 
-    def compile_transform(
-        self, transform: Transform, info: TargetInfo, name: str = "transform", plain: bool = False
-    ) -> Any:
-        """A module with the function `name(source, result)`, scheduled as in a built model.
+    def compile_transform(self, transform: Transform, info: TargetInfo) -> Any:
+        """A module with the function `transform(source, result)`, scheduled as in a built model."""
 
-        On CUDA, `plain` asks for one thread per element, even where tiles would be used.
-        """
+    def compile_trials(self, trials: Mapping[str, Trial], info: TargetInfo) -> Any:
+        """One module with a function of each name. To compile sooner, they check no arguments."""
 
     def export(self, module: Any, path: PathLike, info: TargetInfo) -> None:
         """Link a module, or what a model's build returned, into a shared library, atomically."""
 
-    def write_kernel(
-        self, transform: Transform, info: TargetInfo, stem: Path, plain: bool
-    ) -> tuple[Path, str]:
+    def write_kernel(self, trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
         """Write a transform for a bundle's runner, and return the file and its function's symbol.
 
         The file is an object or, for CUDA, source with a function `(source, result)` to launch it.
         """
+
+    def idle_function(self) -> Any:
+        """A function that takes any arguments and does nothing, to time the cost of a call."""
 
     def load_module(self, path: PathLike) -> Any: ...
 

@@ -133,8 +133,10 @@ def _export(
 def _fit(samples: Any, folder: Path) -> tuple[dict[str, Any], list[str]]:
     from ..cost.model import CostModel
     from ..cost.summary import summarise
+    from ..report import leave_page
 
     model = CostModel(samples)
     model.save(folder)
+    leave_page(model, folder)
     result, lines = summarise(model)
     return {"profile": str(folder), **result}, [*lines, f"Saved in    {folder}"]

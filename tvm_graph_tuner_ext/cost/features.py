@@ -1,92 +1,104 @@
-"""What makes one transform dearer per byte than another, as columns of numbers."""
-
-from collections.abc import Sequence
-from functools import cache
+"""What explains a transform's time. Changing a column needs a new version of model.json."""
 
 import numpy as np
 
-from ..planning.layouts import PLAIN, Transform, block_of
+from .access import LINE, PAGE, VECTOR, Access
 
-_LINE = 64  # bytes in a cache line
-_WAY = 4096  # addresses this far apart compete for one set of a level 1 cache
-_VECTOR = 16  # TVM's CPU schedule vectorises the result's last axis in pieces of this length
-_USUAL_CACHES = (32 << 10, 1 << 20, 16 << 20)
-_CHANNEL = PLAIN.index("C")
+_TLB_PAGES = 64
+_TILE = 8
 
 
-class _Side:
-    """One end of many transforms: where the logical axes N, C, H and W lie in memory."""
-
-    def __init__(self, shapes: np.ndarray, layouts: list[str]) -> None:
-        table = np.array([_layout_row(layout) for layout in layouts])
-        order, self.block = table[:, :4], table[:, 4]
-        rows = np.arange(len(shapes))
-        width = np.maximum(self.block, 1)
-        sizes = shapes.copy()
-        sizes[:, _CHANNEL] //= width
-        self.extents = np.take_along_axis(sizes, order, axis=1)
-        inner = np.cumprod(self.extents[:, ::-1], axis=1)[:, ::-1] // self.extents
-        self.strides = np.empty_like(sizes)
-        np.put_along_axis(self.strides, order, inner * width[:, None], axis=1)
-        self.last = np.where(self.block > 0, self.block, self.extents[:, 3])
-        # The axis that moves fastest, passing over those of length 1.
-        moving = np.where(sizes > 1, self.strides, np.iinfo(np.int64).max).argmin(axis=1)
-        self.axis = np.where(self.block > 1, _CHANNEL, moving)
-        self.run = np.where(self.block > 1, self.block, sizes[rows, self.axis])
-        self.kind = np.where(self.block > 0, 2, order[:, 3] == _CHANNEL)
-
-
-def features(transforms: Sequence[Transform], caches: Sequence[int] = ()) -> np.ndarray:
-    """A row for each transform. Changing a column needs a new version of model.json."""
-    shapes = np.array([t.shape for t in transforms], dtype=np.int64)
-    rows, elements = np.arange(len(shapes)), shapes.prod(axis=1)
-    nbytes = np.array([t.nbytes for t in transforms])
-    item, pixels = nbytes // elements, shapes[:, 2] * shapes[:, 3]
-    src = _Side(shapes, [t.src for t in transforms])
-    dst = _Side(shapes, [t.dst for t in transforms])
-
-    # Elements that are neighbours on both sides, and so move as one.
-    spatial = (src.axis != _CHANNEL) & (src.axis == dst.axis)
-    shared = np.where(src.axis == dst.axis, np.gcd(src.run, dst.run), 1)
-    shared = np.where(spatial | ((src.run == dst.run) & (shared > 1)), elements, shared)
+def amounts(a: Access) -> np.ndarray:
+    """Amounts of work whose times add up. The first two are the call and the tensor's bytes."""
+    src, dst, n = a.src, a.dst, a.elements
+    first, second, last = a.caches
+    vector = np.minimum(dst.run, VECTOR)
+    side = np.maximum(_TILE // a.shared, 1)  # of the tiles that the Relax schedule transposes
+    runs = [np.where(s.along_channels, s.run, a.pixels) for s in (src, dst)]
+    tile = (
+        np.minimum(np.where(a.strided, np.minimum(*runs), np.maximum(*runs) // a.shared), side)
+        * side
+    )
+    again = a.nbytes * (a.visits - 1)  # read anew if the lines do not stay in a cache
     columns = [
-        nbytes,
-        np.searchsorted(caches or _USUAL_CACHES, 2 * nbytes),
-        item,
-        *shapes.T,
-        pixels,
-        shared,
-        shared * item,
+        np.ones(len(n)),
+        a.nbytes,
+        # Bytes that come from beyond each cache.
+        *(a.nbytes * _beyond(2 * a.nbytes, size) for size in (second, last, last / 4)),
+        *(again * _beyond(a.pressure, size, 4) for size in (first, 2 * first, second)),
+        *(again * _beyond(a.pressure, size) for size in (second, last)),
+        a.nbytes * a.visits * _beyond(a.pages, _TLB_PAGES, 4),
+        a.nbytes
+        * _beyond(2 * a.nbytes, second)
+        * a.sweeps
+        * np.sqrt(a.stride / a.piece)
+        * (a.stride > LINE),
+        # Elements, by how they are gathered.
+        n * a.strided,
+        a.nbytes * ~a.copy,
+        n * a.strided * a.ragged * dst.along_channels,
+        n * a.irregular,
+        n * a.irregular * ~a.ragged,
+        n * a.irregular * a.ragged * (dst.run % src.run > 0),
+        n * a.irregular * ~_power_of_two(src.run),
+        n * a.contiguous * a.ragged,
+        n * a.contiguous * ~_power_of_two(vector),
+        n * ~a.contiguous * a.ragged,
+        n * ~a.contiguous * (dst.last == 1),
+        # Turns of the inner loops.
+        n * a.contiguous * ~a.copy / vector,
+        n / dst.run,
+        n / dst.row,
+        n * ~a.copy / a.shared / tile,
+        n * ~a.copy * ~_power_of_two(tile * a.shared),
+    ]
+    return np.column_stack(columns)
+
+
+def features(a: Access) -> np.ndarray:
+    """Columns for the trees."""
+    src, dst = a.src, a.dst
+    columns = [
+        a.nbytes,
+        np.searchsorted(a.caches, 2 * a.nbytes),  # the cache level that holds both tensors
+        a.item,
+        a.elements,
+        a.pixels,
+        *a.shapes.T,
+        a.copy,
+        a.strided + 2 * a.irregular,
+        a.shared,
+        a.shared * a.item,
         dst.run / src.run,  # the direction: gathering into longer runs, or scattering from them
-        np.maximum(src.run, dst.run) % np.minimum(src.run, dst.run) == 0,
         src.kind * 3 + dst.kind,
-        dst.last % _VECTOR,
-        dst.last % _VECTOR / dst.last,  # the share left to scalar code
-        dst.last * np.where(dst.block > 0, shapes[:, 3], 1),
+        np.maximum(src.run, dst.run) % np.minimum(src.run, dst.run) == 0,
+        np.where(a.ragged, 0, np.minimum(dst.run, VECTOR)),
+        dst.last % VECTOR,
+        dst.last % VECTOR / dst.last,
+        dst.row,
         dst.extents[:, 0] * dst.extents[:, 1],  # what threads share out
+        *(a.piece, a.stride, a.places, a.visits, a.footprint, a.pages, a.alignment, a.pressure),
+        a.sweeps * a.stride * a.pixels,
     ]
     for side, other in ((src, dst), (dst, src)):
-        # Walking along the other side's fastest axis jumps through this side's memory.
-        jump = side.strides[rows, other.axis] * item
-        streams = np.where(shared == elements, 1, np.maximum(other.run // shared, 1))
-        alignment = np.minimum(jump & -jump, _WAY)
+        jump = side.jump(other) * a.item
+        alignment = np.minimum(jump & -jump, PAGE)
         columns += [
-            side.kind,
-            side.block,
-            side.last,
-            side.run * item,
+            *(side.kind, side.block, side.last, side.run, side.run * a.item),
             side.run & -side.run,
-            side.run & (side.run - 1) == 0,
+            _power_of_two(side.run),
             jump,
             alignment,
-            streams,
-            streams * np.maximum(alignment, _LINE) / _WAY,  # lines that compete for a cache set
-            side.run * pixels * item,  # what is swept before a line is met again
+            other.run / a.shared * np.maximum(alignment, LINE),
         ]
     return np.column_stack(columns).astype(np.float32)
 
 
-@cache
-def _layout_row(layout: str) -> tuple[int, ...]:
-    block = block_of(layout) or 0
-    return (*map(PLAIN.index, layout[:4]), block)
+def _beyond(size: np.ndarray, capacity: float, sharpness: int = 2) -> np.ndarray:
+    """A smooth step from 0 to 1 as `size` outgrows `capacity`."""
+    ratio = (size / capacity) ** sharpness
+    return ratio / (1 + ratio)
+
+
+def _power_of_two(n: np.ndarray) -> np.ndarray:
+    return n & (n - 1) == 0

@@ -13,7 +13,7 @@ from ..hardware import this_machine
 from ..measure.transforms import transform_list
 from ..planning.layouts import Transform, block_of
 from ..toolchain import TargetInfo, installed_ir
-from .regression import Baseline, HeldOutError, Regression, cross_validate, read_trees
+from .regression import HeldOutError, Predictions, Regression, cross_validate, read_trees
 from .samples import Samples, Trial, corrupt, label
 from .stock_records import read_records
 
@@ -54,8 +54,7 @@ class CostModel:
                 f"{sum(flags)} of {len(flags)} transforms, such as {transforms[flags.index(True)]},"
                 " are unlike any that the cost model has seen; measure them, or profile for longer"
             )
-        seconds = self._regression.predict(transforms).tolist()
-        return [0.0 if t.src == t.dst else value for t, value in zip(transforms, seconds)]
+        return self._regression.predict(transforms)
 
     def out_of_range(self, transforms: Iterable[Transform]) -> list[bool]:
         """For each, whether its size, block, dtype or kinds of layout are new to the model."""
@@ -71,9 +70,14 @@ class CostModel:
         return [t.src != t.dst and not familiar(t) for t in transform_list(transforms)]
 
     @cached_property
+    def held_out(self) -> dict[Transform, Predictions]:
+        """For each sample, what a fit that had not seen its shape predicts."""
+        return cross_validate(self._timings, _caches(self.samples))
+
+    @cached_property
     def error(self) -> HeldOutError | None:
         """The model's error on shapes held out from it; None if it knows only one shape."""
-        return cross_validate(self._timings, _caches(self.samples))
+        return HeldOutError.of(self.held_out, self._timings) if self.held_out else None
 
     def check(self, info: TargetInfo, threads: int) -> bool:
         """Whether the model suits this target and thread count. If not, warns, naming both."""
@@ -89,11 +93,11 @@ class CostModel:
     def save(self, folder: PathLike) -> None:
         """Write samples.json and model.json."""
         self.samples.save(folder)
-        baseline, trees = self._regression.baseline, self._regression.trees
+        trees = self._regression.trees
         fit = {
             "timings": _timings_digest(self.samples),
             "error": self.error and self.error._asdict(),
-            "baseline": baseline._asdict(),
+            "rates": self._regression.rates,
             "trees": trees and trees.save_raw("json").decode(),
         }
         body = {"checksum": _digest(fit), "fit": fit}
@@ -115,7 +119,7 @@ class CostModel:
             if fit["timings"] != _timings_digest(samples):
                 return cls(samples)
             trees = fit["trees"] and read_trees(fit["trees"])
-            model = cls(samples, Regression(Baseline(**fit["baseline"]), trees, _caches(samples)))
+            model = cls(samples, Regression(tuple(fit["rates"]), trees, _caches(samples)))
             model.error = fit["error"] and HeldOutError(**fit["error"])
         except (KeyError, TypeError, ValueError) as error:
             raise corrupt(path, error) from error
@@ -125,6 +129,11 @@ class CostModel:
         return (
             f"<CostModel of {len(self._timings)} transforms on {self.setup or 'unknown hardware'}>"
         )
+
+    def _repr_html_(self) -> str:
+        from ..report import page_of
+
+        return page_of(self, whole_page=False)
 
 
 def _caches(samples: Samples) -> tuple[int, ...]:

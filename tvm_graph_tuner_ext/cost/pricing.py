@@ -11,7 +11,7 @@ from ..measure.worker import TrialFailed
 from ..planning.layouts import Transform
 from ..toolchain import TargetInfo, installed_ir
 from .model import CostModel
-from .regression import Baseline
+from .regression import GUESS
 from .shipped import shipped_model
 
 TransformCost = CostModel | Callable[[Transform], float] | None
@@ -98,8 +98,7 @@ class Pricer:
         if self._timer and (measured := self._timer.measured):
             self._fitted = self._fitted or CostModel.fit(measured, measured.values())
             return self._fitted.predict(transforms, quiet=True)
-        guesses = Baseline().predict(transforms).tolist()
-        return [0.0 if t.src == t.dst else guess for t, guess in zip(transforms, guesses)]
+        return GUESS.predict(transforms)
 
 
 def _ask(cost: Callable[[Transform], float], transform: Transform) -> float:

@@ -26,9 +26,10 @@ def summarise(model: CostModel) -> tuple[dict[str, Any], list[str]]:
         f"Error       {f'{error} on unseen shapes' if error else 'unknown: too few shapes'}",
     ]
     if "share_of_copy" in result:
+        launch, copy = result["launch_seconds"] * 1e6, result["copy_bandwidth"] / 1e9
+        lines.append(f"Device      a launch takes {launch:.1f} us; a copy moves {copy:.0f} GB/s")
         lines.append(
-            f"Device      a launch takes {result['launch_seconds'] * 1e6:.1f} us; large transforms "
-            f"reach {result['share_of_copy']:.0%} of a copy's {result['copy_bandwidth'] / 1e9:.0f} GB/s"
+            f"Bandwidth   large transforms reach {result['share_of_copy']:.0%} of a copy's"
         )
     if "plain_over_default" in result:
         lines.append(f"Plain       takes {result['plain_over_default']:.2f}x as long, on average")

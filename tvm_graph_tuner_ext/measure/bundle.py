@@ -52,7 +52,7 @@ def export_bundle(
         kernels, rows = [], []
         for trial in itertools.islice(trials(info), limit or _MOST_KERNELS):
             stem = Path(scratch) / f"k{len(chosen)}"
-            path, symbol = toolchain.write_kernel(trial.transform, info, stem, trial.is_plain)
+            path, symbol = toolchain.write_kernel(trial, info, stem)
             kernels.append((path.name, symbol))
             rows.append(_table_row(symbol, trial.transform))
             chosen.append(trial)

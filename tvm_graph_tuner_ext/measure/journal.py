@@ -14,6 +14,7 @@ from ..files import PathLike
 
 Report = Callable[[str, float | None], None]
 
+_SAVE_SECONDS = 0.5  # the most that a kill -9 loses
 _HOPELESS = 5  # failures, with no success, that end the job
 
 
@@ -28,6 +29,7 @@ class Journal:
         self._lock = threading.Lock()
         self._handed_out: set[Trial] = set()
         self._returned: list[Trial] = []
+        self._unsaved, self._saved_at = False, 0.0
 
     def __enter__(self) -> "Journal":
         try:
@@ -49,12 +51,16 @@ class Journal:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._claim)
+        try:
+            if self._unsaved:
+                self.samples.save(self.folder)
+        finally:
+            os.close(self._claim)
 
     def begin(self, setup: Setup, trials: Iterator[Trial]) -> None:
         """Start the clock."""
         self._continue_with(setup)
-        self._trials = trials
+        self._trials = filter(self._new, trials)
         self._started = time.monotonic() - self.samples.seconds_spent
 
     def adopt(self, samples: Samples) -> None:
@@ -86,12 +92,11 @@ class Journal:
         """The next trial. Follow it with `record`, `fail` or `give_back`."""
         with self._lock:
             count = len(self.samples.repeats) + len(self.samples.failures) + len(self._handed_out)
-            if self.finished or count == self._limit:
+            if self.finished or (self._limit is not None and count >= self._limit):
                 return None
-            trial = (
-                self._returned.pop() if self._returned else next(filter(self._new, self._trials))
-            )
-            self._handed_out.add(trial)
+            trial = self._returned.pop() if self._returned else next(self._trials, None)
+            if trial:
+                self._handed_out.add(trial)
             return trial
 
     def give_back(self, trial: Trial) -> None:
@@ -100,6 +105,7 @@ class Journal:
             self._returned.append(trial)
 
     def record(self, trial: Trial, repeats: list[float]) -> None:
+        """A trial may be recorded again, with more repeats."""
         with self._lock:
             self.samples.add(trial, repeats)
             self._save(trial)
@@ -119,7 +125,11 @@ class Journal:
         return trial not in self.samples.repeats and trial not in self.samples.failures
 
     def _save(self, trial: Trial) -> None:
-        self._handed_out.remove(trial)
-        self.samples.seconds_spent = time.monotonic() - self._started
-        self.samples.save(self.folder)
+        self._handed_out.discard(trial)
+        now = time.monotonic()
+        self.samples.seconds_spent = now - self._started
+        self._unsaved = now < self._saved_at + _SAVE_SECONDS
+        if not self._unsaved:
+            self.samples.save(self.folder)
+            self._saved_at = now
         self._report(f"Measured {len(self.samples.repeats)} transforms", self._seconds_left)

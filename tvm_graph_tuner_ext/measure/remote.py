@@ -168,7 +168,7 @@ def _trial(row: list[Any]) -> list[float]:
     session, info = _board["session"], _board["info"]
     name = f"{uuid.uuid4().hex}.so"  # a board would find a name that it knows already loaded
     with tempfile.TemporaryDirectory() as folder:
-        built = toolchain.compile_transform(trial.transform, info, plain=trial.is_plain)
+        built = toolchain.compile_trials({"transform": trial}, info)
         toolchain.export(built, Path(folder) / name, info)
         session.upload(str(Path(folder) / name))
     module = session.load_module(name)

@@ -64,10 +64,8 @@ def _layout(rng: random.Random, kind: str, channels: int) -> str:
 
 
 def _popularity(block: int) -> float:
-    """Kernels favour blocks of a vector or a few."""
-    if block in (8, 16, 32):
-        return 8
-    return 3 if block in (4, 64) else 1 if block < 64 else 0.5
+    """Kernels favour blocks of a vector or a few; a count of channels has many other divisors."""
+    return {8: 8, 16: 8, 32: 8, 4: 3, 64: 3, 1: 1, 2: 1}.get(block, 0.5 if block < 64 else 0.25)
 
 
 def _pick(rng: random.Random, weights: dict[T, float]) -> T:

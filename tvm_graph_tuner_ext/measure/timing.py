@@ -1,6 +1,6 @@
 """Checking and timing one compiled transform, on whatever device holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,13 +33,24 @@ def describe_gpu(device: Any) -> Machine:
 
 
 def check_and_time(
-    module: Any, name: str, transform: Transform, device: Any, tensor: Callable[..., Any]
+    module: Any,
+    name: str,
+    transform: Transform,
+    device: Any,
+    tensor: Callable[..., Any],
+    repeats: int = REPEATS,
 ) -> list[float]:
     """Seconds per run in each repeat, by the device's own clock. A wrong result is an error."""
     source, expected = example(transform)
     arguments = tensor(source, device), tensor(np.zeros_like(expected), device)
-    timer = module.time_evaluator(name, device, number=1, repeat=REPEATS, min_repeat_ms=REPEAT_MS)
-    repeats = [float(seconds) for seconds in timer(*arguments).results]
+    seconds = time_function(module, name, device, arguments, repeats)
     if not np.array_equal(arguments[1].numpy(), expected):
         raise TunerError(f"the kernel for {transform} does not give numpy's result")
-    return repeats
+    return seconds
+
+
+def time_function(
+    module: Any, name: str, device: Any, arguments: Sequence[Any], repeats: int
+) -> list[float]:
+    timer = module.time_evaluator(name, device, number=1, repeat=repeats, min_repeat_ms=REPEAT_MS)
+    return [float(seconds) for seconds in timer(*arguments).results]

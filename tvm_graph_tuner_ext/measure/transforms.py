@@ -67,24 +67,20 @@ class TransformTimer:
         """The stored time, or else a new one. Raises TrialFailed."""
         seconds = self.known(transform)
         if seconds is None:
-            seconds = self.measured[transform] = min(time_here(self.worker, transform, self.info))
+            seconds = self.measured[transform] = self._time(transform)
             self._store.append({"transform": astuple(transform), "seconds": seconds})
         return seconds
 
-
-def time_here(
-    worker: Worker, transform: Transform, info: TargetInfo, plain: bool = False
-) -> list[float]:
-    """The seconds of each repeat of a fresh measurement."""
-    require_native(info)
-    arguments = astuple(transform), astuple(info), plain
-    try:
-        return worker.call(f"{__name__}:_trial", *arguments, timeout=trial_seconds(transform))
-    except TrialFailed as error:
-        raise TrialFailed(f"cannot measure {transform}: {error}", error.timed_out) from error
+    def _time(self, transform: Transform) -> float:
+        require_native(self.info)
+        call = f"{__name__}:_trial", astuple(transform), astuple(self.info)
+        try:
+            return min(self.worker.call(*call, timeout=trial_seconds(transform)))
+        except TrialFailed as error:
+            raise TrialFailed(f"cannot measure {transform}: {error}", error.timed_out) from error
 
 
-def _trial(fields: list[Any], target: list[Any], plain: bool) -> list[float]:
+def _trial(fields: list[Any], target: list[Any]) -> list[float]:
     toolchain, transform, info = load_toolchain(), Transform(*fields), TargetInfo(*target)
-    module = toolchain.compile_transform(transform, info, plain=plain)
+    module = toolchain.compile_transform(transform, info)
     return check_and_time(module, "transform", transform, toolchain.device(info), toolchain.tensor)

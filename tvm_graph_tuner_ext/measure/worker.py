@@ -33,7 +33,7 @@ class Worker:
     """Runs functions in a child whose TVM uses `threads` threads. One call at a time."""
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
+        self.threads, self.interrupted = threads, False
         self._child: _Child | None = None
 
     def __enter__(self) -> "Worker":
@@ -61,6 +61,7 @@ class Worker:
 
     def interrupt(self) -> None:
         """From another thread, make the call in progress fail."""
+        self.interrupted = True
         if child := self._child:
             child.process.kill()
 

@@ -1,5 +1,6 @@
 """The `Toolchain` of apache-tvm 0.27."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ..cost.samples import Trial
 from ..files import PathLike
 from ..planning.layouts import Transform
 from ..targets import TargetInfo, describe
@@ -41,17 +43,21 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.runtime.tensor(array, device or tvm.cpu(0))
 
 
-def write_kernel(
-    transform: Transform, info: TargetInfo, stem: Path, plain: bool
-) -> tuple[Path, str]:
-    module = compile_transform(transform, info, stem.name, plain)
+def write_kernel(trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+    module = compile_trials({stem.name: trial}, info)
     if info.kind == "cuda":
         path, source = stem.with_suffix(".cu"), module.imports[0].inspect_source("cuda")
-        path.write_text(with_launcher(source, stem.name, cuda_func(transform, plain)))
+        path.write_text(
+            with_launcher(source, stem.name, cuda_func(trial.transform, trial.is_plain))
+        )
         return path, stem.name
     path = stem.with_suffix(".o")
     module.write_to_file(str(path))
     return path, f"__tvm_ffi_{stem.name}"
+
+
+def idle_function() -> Any:
+    return tvm.get_global_func("testing.nop")
 
 
 def load_module(path: PathLike) -> tvm.runtime.Module:
@@ -64,8 +70,18 @@ def connect_tracker(host: str, port: int) -> Any:
     return rpc.connect_tracker(host, port)
 
 
-def compile_transform(
-    transform: Transform, info: TargetInfo, name: str = "transform", plain: bool = False
-) -> tvm.runtime.Module:
-    function = transform_func(transform, info, plain).with_attr("global_symbol", name)
-    return tvm.tirx.build(tvm.IRModule({name: function}), tvm_target(info))
+def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
+    return _compile({"transform": Trial(transform)}, info, checks=True)
+
+
+def compile_trials(trials: Mapping[str, Trial], info: TargetInfo) -> tvm.runtime.Module:
+    return _compile(trials, info, checks=False)
+
+
+def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm.runtime.Module:
+    functions = {
+        symbol: transform_func(t.transform, info, t.is_plain).with_attr("global_symbol", symbol)
+        for symbol, t in trials.items()
+    }
+    with tvm.transform.PassContext(config={"tirx.disable_assert": not checks}):
+        return tvm.tirx.build(tvm.IRModule(functions), tvm_target(info))

@@ -1,5 +1,6 @@
 """The `Toolchain` of TVM 0.19."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import tvm
 from tvm import relay, rpc, te, topi
 
+from ..cost.samples import Trial
 from ..errors import WrongTVM
 from ..files import PathLike
 from ..planning.layouts import Transform
@@ -44,24 +46,35 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.nd.array(array, device or tvm.cpu(0))
 
 
-def write_kernel(
-    transform: Transform, info: TargetInfo, stem: Path, plain: bool
-) -> tuple[Path, str]:
+def write_kernel(trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
     path = stem.with_suffix(".o")
-    compile_transform(transform, info, stem.name).save(str(path))
+    compile_trials({stem.name: trial}, info).save(str(path))
     return path, stem.name
+
+
+def idle_function() -> Any:
+    return tvm.get_global_func("testing.nop")
 
 
 def load_module(path: PathLike) -> tvm.runtime.Module:
     return tvm.runtime.load_module(str(path))
 
 
-def compile_transform(
-    transform: Transform, info: TargetInfo, name: str = "transform", plain: bool = False
-) -> tvm.runtime.Module:
-    # The compute and schedule that relay.build picks, without the time of its graph passes.
-    with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3):
-        source = te.placeholder(transform.src_shape, transform.dtype, "source")
-        result = topi.layout_transform(source, transform.src, transform.dst)
-        schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
-        return tvm.build(schedule, [source, result], tvm.target.Target(chosen, chosen), name=name)
+def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
+    return _compile({"transform": Trial(transform)}, info, checks=True)
+
+
+def compile_trials(trials: Mapping[str, Trial], info: TargetInfo) -> tvm.runtime.Module:
+    return _compile(trials, info, checks=False)
+
+
+def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm.runtime.Module:
+    """The compute and schedule that relay.build picks, without the time of its graph passes."""
+    functions, config = tvm.IRModule(), {"tir.disable_assert": not checks}
+    with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3, config=config):
+        for symbol, (transform, _) in trials.items():
+            source = te.placeholder(transform.src_shape, transform.dtype, "source")
+            result = topi.layout_transform(source, transform.src, transform.dst)
+            schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
+            functions.update(tvm.lower(schedule, [source, result], name=symbol))
+        return tvm.build(functions, target=tvm.target.Target(chosen, chosen))
