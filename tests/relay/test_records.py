@@ -58,7 +58,9 @@ def test_windows_text_blank_lines_and_comments(tmp_path):
     assert read(tmp_path / "log") == [(16, 1.0), (8, 2.0)]
 
 
-@pytest.mark.parametrize("damage", [line([1.0])[:200], "x" * (3 * logs.MAX_LINE), "[]", "7"])
+@pytest.mark.parametrize(
+    "damage", [line([1.0])[:200], "x" * (3 * logs.MAX_LINE), "[]", "7", line(["n/a"])], ids=range(5)
+)
 def test_damaged_line_is_skipped_and_located(tmp_path, damage):
     (tmp_path / "cut.log").write_text(line([2.0]) + "\n" + damage)
     with pytest.warns(TunerWarning, match=r"cut\.log, line 3: .* record$"):
@@ -74,7 +76,7 @@ def test_unreadable_logs_are_one_line_errors(tmp_path):
 
 
 def test_bad_trials_are_never_chosen():
-    bad = [line(costs) for costs in ([math.nan], [0.0], [-1.0], [], ["x"], [1e9], [1.0, math.nan])]
+    bad = [line(costs) for costs in ([math.nan], [0.0], [-1.0], [], [1e9], [1.0, math.nan])]
     bad += [line([0.1], error=4), line([0.1], ic=5), line([0.1], oc=64), line([0.1], ow=0)]
     other = line([0.1], task=("softmax.x86", ("TENSOR", (1, 8), "float32")))
     assert read_lines(*bad, other, line([3.0], oc=4)) == [(4, 3.0)]

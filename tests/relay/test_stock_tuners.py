@@ -97,6 +97,7 @@ def test_mistakes_are_one_line_runtime_errors(tmp_path):
     shapes, records = {"data": (1, 8, 8, 8)}, records_for(mod)
     tuner = make(mod, params, records)
     (tmp_path / "empty").touch()
+    caller = GRAPHS["global_call"]()[0]["main"]
     price = tuner.benchmark_layout_transform
     mistakes = {
         "call run": tuner.write_opt_sch2record_file,
@@ -108,6 +109,8 @@ def test_mistakes_are_one_line_runtime_errors(tmp_path):
         "none of the target_ops": lambda: make(mod, params, records, ops=["nn.dense"]),
         "did you mean 'data'": lambda: DPTuner(mod, {"date": (1,)}, [], [CONV2D], TARGET, **QUIET),
         "pass a Function": lambda: DPTuner(mod["main"].body, shapes, [], [CONV2D], TARGET, **QUIET),
+        "pass the IRModule": lambda: DPTuner(caller, shapes, [], [CONV2D], TARGET, **QUIET),
+        "positive whole": lambda: DPTuner(mod, {"data": (-1, 8)}, [], [CONV2D], TARGET, **QUIET),
         "call tune": lambda: DPTuner(mod, shapes, [], [CONV2D], "llvm -device=arm_cpu", **QUIET),
     }
     for message, mistake in mistakes.items():

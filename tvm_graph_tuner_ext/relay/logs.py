@@ -64,9 +64,9 @@ def stream(records: Records) -> Iterator[Record]:
         )
 
 
-def frozen(value: Any) -> Any:
+def _frozen(value: Any) -> Any:
     """JSON's lists as the tuples that autotvm compares and hashes."""
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+    return tuple(map(_frozen, value)) if type(value) is list else value
 
 
 def _is_pair(item: Any) -> bool:
@@ -98,11 +98,11 @@ def _from_file(file: IO[Any], name: str) -> Iterator[Record]:
             row = json.loads(line)
             row = row if "input" in row else _upgraded(row)
             if row["input"] != written:  # a log holds long runs of one task
-                task = (row["input"][1], *frozen(row["input"][2]))
+                task = (row["input"][1], *_frozen(row["input"][2]))
                 hash(task)
                 written = row["input"]
             costs, error, total, timestamp = row["result"]
-            result = (tuple(costs), error, total, timestamp)
+            result = (tuple(map(float, costs)), int(error), total, timestamp)
             record = Record(str(row["input"][0]), task, row["config"], result)
         except _MALFORMED:
             bad, first_bad = bad + 1, first_bad or number

@@ -79,7 +79,7 @@ def read_trials(
             levels[key], pools[key] = level, {}
         group = config and (config.kernel, config.in_layout, config.out_layout)
         pool = pools[key].setdefault(group, {})
-        trial = pool.setdefault(config or knobs, Trial(config, record))
+        trial = pool.get(config or knobs) or pool.setdefault(config or knobs, Trial(config, record))
         trial.total += seconds * len(record.result[0])
         trial.repeats += len(record.result[0])
         if len(pool) > 2 * _FOLLOWED:

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..kernels.spec import MATRIX, Config, Workload
 from ..planning.layouts import PLAIN, blocked
-from .logs import frozen
 
 CONV = "conv2d_NCHWc.x86"
 CONV_INT8 = "conv2d_NCHWc_int8.x86"
@@ -103,7 +102,8 @@ def fits_groups(task: tuple, knobs: Iterable[tuple[str, Any]]) -> bool:
 def knobs_of(entity: dict[str, Any] | None) -> tuple[tuple[str, Any], ...] | None:
     """The (name, value) pairs of a config entity in JSON form, or None if it is malformed."""
     try:
-        knobs = tuple((name, frozen(value)) for name, _, value in (entity or {})["entity"])
+        rows = (entity or {})["entity"]
+        knobs = tuple([(name, tuple(v) if type(v) is list else v) for name, _, v in rows])
         hash(knobs)
     except (ValueError, TypeError, LookupError):
         return None

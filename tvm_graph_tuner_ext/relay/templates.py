@@ -16,6 +16,7 @@ from tvm.topi import x86
 
 from ..kernels.spec import Config, Kernel, Task, Workload
 from ..planning.layouts import Shape, physical_shape
+from .context import pass_context
 from .tasks import CONV, CONV_INT8, DENSE_NOPACK, DENSE_PACK, DEPTHWISE, INT8_GROUP, entity_of
 from .template_configs import default, proposals, templates_for
 
@@ -58,7 +59,7 @@ def compile_kernel(
     with target:
         out = _compute(workload, config, inputs)
         schedule = _schedule(config, [out])
-    with tvm.transform.PassContext(opt_level=3):
+    with pass_context():
         return tvm.build(schedule, [*inputs, out], target, name="main"), arguments
 
 

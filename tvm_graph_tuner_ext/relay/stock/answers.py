@@ -72,7 +72,7 @@ class Answers:
             winner, ops = self._winner(site), self._ops[site.call]
             if len(site.queries) == 1:
                 picked = choice[ops[0]].candidate if ops else None
-                answers.append(self._record(winner, picked and picked.config))
+                answers.append(self._record(winner, picked.config if picked else None))
                 continue
             for query in (*site.queries[:-1], winner):
                 trials = self._trials[query.task]

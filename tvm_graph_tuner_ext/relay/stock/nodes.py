@@ -43,6 +43,8 @@ def infer_types(mod: tvm.IRModule) -> tvm.IRModule:
     except tvm.TVMError as error:
         cause = one_line(error)
         raise StockError(f"the graph's types do not agree; check the shapes ({cause})") from error
+    except ValueError as error:  # a Function that was taken out of its module
+        raise StockError("the graph calls a function that it lacks; pass the IRModule") from error
 
 
 def expr2graph(

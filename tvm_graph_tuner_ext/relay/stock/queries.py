@@ -161,7 +161,7 @@ def _parts(expr: Any) -> list[Any]:
             return [expr.op, *expr.args]
         return [arg for i, arg in enumerate(expr.args) if i != _TYPE_ONLY.get(expr.op.name)]
     if isinstance(expr, relay.TupleGetItem):
-        path = []
+        path: list[int] = []
         while isinstance(expr, relay.TupleGetItem) or (path and isinstance(expr, relay.Tuple)):
             if isinstance(expr, relay.Tuple):
                 expr = expr.fields[path.pop()]

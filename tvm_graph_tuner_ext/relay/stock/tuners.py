@@ -19,7 +19,7 @@ from ...planning.plan import Plan
 from ...planning.roles import OPT_OUT_OP
 from ...planning.workloads import CONV, DENSE
 from ...solvers import SolverError
-from ...toolchain import load_toolchain
+from ...toolchain import TargetInfo, load_toolchain
 from ..logs import Record, Records
 from ..read import check_op_names
 from ..records import write_records
@@ -45,6 +45,12 @@ class BaseGraphTuner:
     `autotvm.apply_graph_best`. Parameters that `input_shapes` does not name count as weights.
     `max_sch_num` bounds the layout pairs per conv. The tuner looks through `opt_out_ops`.
     """
+
+    _info: TargetInfo
+    _target: Any
+    _journal: Journal
+    _answers: Answers
+    _problem: PropagatedProblem
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ own build follows: they plan on what TVM's first passes leave.
 """
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -44,12 +45,9 @@ def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.
                 raise StockError(problem)
             warn(problem)
     dtypes = {name: getattr(types[name], "dtype", dtype) for name in types if name in input_shapes}
-    changed = {
-        name: input_shapes[name]
-        for name in dtypes
-        if not isinstance(types[name], relay.TupleType)
-        and types[name] != relay.TensorType(tuple(map(int, input_shapes[name])), dtypes[name])
-    }
+    tensors = (name for name in dtypes if not isinstance(types[name], relay.TupleType))
+    shapes = {name: _shape(name, input_shapes[name]) for name in tensors}
+    changed = {n: s for n, s in shapes.items() if types[n] != relay.TensorType(s, dtypes[n])}
     if changed:
         untyped = relay.Function(main.params, main.body, attrs=main.attrs)
         mod.update_func(mod.get_global_var("main"), rebound(untyped, changed, dtypes))
@@ -108,6 +106,13 @@ class CompilerPlan(Plan):
 
 def _as_written(layer: Layer) -> Layer:
     return replace(layer, kernel=None, placed=False)
+
+
+def _shape(name: str, sizes: Any) -> tuple[int, ...]:
+    with suppress(TypeError, ValueError):
+        if all(int(size) > 0 for size in sizes):
+            return tuple(map(int, sizes))
+    raise StockError(f"the shape of {name!r} is {sizes!r}; give positive whole numbers")
 
 
 def _own(model: Any) -> tvm.IRModule:
