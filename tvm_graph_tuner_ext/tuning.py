@@ -25,6 +25,7 @@ from .planning.plan import Plan, read_network
 from .planning.problem import LayoutProblem, Option
 from .planning.refine import refine
 from .planning.roles import OPT_OUT_OP
+from .report import leave_page
 from .solvers import METHODS
 from .toolchain import TargetInfo, find_compiler, load_toolchain
 
@@ -110,6 +111,7 @@ def tune(
                 shutil.move(library, path)
             plan.save(folder / "plan.json")
             backend.write_records(folder / "kernels.log", search.log_entries(), info)
+            leave_page(plan, folder)
     for note in plan.notes:
         logger.info("%s", note)
     return plan

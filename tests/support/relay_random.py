@@ -2,9 +2,7 @@
 
 import random
 
-from tvm import relay
-
-from .relay_graphs import Net
+from .relay_graphs import Net, relay
 
 
 def shape_of(expr):
@@ -106,5 +104,5 @@ def random_graph(seed, steps=9):
         x = values[-1] if rng.random() < 0.85 else rng.choice(values)
         values.append((conv if step % 4 == 0 else rng.choice(moves))(x, shape_of(x)))
     mod, params = net.finish(relay.Tuple([values[-1], rng.choice(values[1:])]))
-    used = {var.name_hint for var in mod["main"].params}
+    used = {getattr(var, "name", None) or var.name_hint for var in mod["main"].params}
     return mod, {name: value for name, value in params.items() if name in used}

@@ -10,10 +10,11 @@ from .. import __version__
 from ..errors import TunerError, TunerWarning, one_line
 from .doctor import doctor
 from .profile import profile
+from .report import report
 from .tune import tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (tune, profile, doctor):
+for command in (tune, profile, report, doctor):
     app.command()(command)
 
 

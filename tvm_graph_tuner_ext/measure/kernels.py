@@ -88,9 +88,11 @@ def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold
     arrays = [np.ones(shape, dtype) for shape, dtype in types]
     warm = [tensor(array) for array in arrays]
     function(*warm)
+    # A call from Python costs about as much as a small kernel, and a model does not pay it.
+    overhead = _call_overhead(len(warm))
     runs = min(max(round(_TIMED_SECONDS / _time(function, warm)), 3), 15)
     if not kernel.task.workload.has_weight:
-        return statistics.median(_time(function, warm) for _ in range(runs))
+        return _net([_time(function, warm) for _ in range(runs)], overhead)
     count = min(runs, 16 * _MB // arrays[1].nbytes + 1)
     copies = [[warm[0], tensor(arrays[1]), *warm[2:]] for _ in range(count)]
     times: list[float] = []
@@ -98,7 +100,19 @@ def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold
         _sweep_buffer(cold)[::64].max()  # pushes the copies out of the caches
         function(*warm)  # brings the activations back, and wakes the threads
         times += [_time(function, arguments) for arguments in copies]
-    return statistics.median(times)
+    return _net(times, overhead)
+
+
+def _net(times: list[float], overhead: float) -> float:
+    return max(statistics.median(times) - overhead, 0.1 * min(times))
+
+
+@cache
+def _call_overhead(count: int) -> float:
+    """The time of a call with `count` tensors to a function that does nothing."""
+    nothing = load_toolchain().idle_function()
+    arguments = [load_toolchain().tensor(np.ones(1, "float32"))] * count
+    return statistics.median(_time(nothing, arguments) for _ in range(200))
 
 
 def _time(function: Any, arguments: list[Any]) -> float:

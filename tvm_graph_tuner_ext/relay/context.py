@@ -1,9 +1,17 @@
 """The context in which Relay compiles for us."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import tvm
 from tvm import autotvm
+
+
+def pass_context(disabled: Sequence[str] = ()) -> tvm.transform.PassContext:
+    # LLVM merges common subexpressions by itself, and LLVM 22 rejects the debug information that
+    # TVM's own merging leaves on vectors and floats (as in a linear resize2d).
+    config = {"tir.disable_cse_tir": True}
+    return tvm.transform.PassContext(opt_level=3, disabled_pass=list(disabled), config=config)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def as_module(model: Any) -> Any:
         raise TunerError("the module has no function named main; name its entry point main")
     if not isinstance(model["main"], relay.Function):
         raise TunerError("main is not a Relay function; for Relax, install the relax extra")
-    return tvm.IRModule(dict(model.functions.items()), dict(model.type_definitions.items()))
+    return tvm.IRModule(dict(model.functions.items()), model.type_definitions)
 
 
 def typed(module: Any) -> Any:

@@ -10,7 +10,7 @@ from tvm import relay
 from ..planning.graph import Graph, Node
 from ..planning.layouts import Shape
 from . import kernels, templates
-from .context import offline
+from .context import offline, pass_context
 from .read import Origin, Source
 from .trees import leaves, pack, shaped, unpack
 
@@ -57,7 +57,7 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run one node on constants."""
     results = _emit(node, [relay.Constant(tvm.nd.array(array)) for array in arrays], ())
     module = tvm.IRModule.from_expr(relay.Tuple(results))
-    with offline():
+    with offline(), pass_context(["FoldConstant"]):
         outputs = relay.create_executor("graph", module, tvm.cpu(), "llvm").evaluate()()
     return [output.numpy() for output in outputs]
 

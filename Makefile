@@ -1,0 +1,39 @@
+# The two TVMs cannot share an environment, so each gets its own.
+PYTHON ?= python3
+RELAY := .venv-relay/bin
+RELAX := .venv-relax/bin
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test lint test-relay test-relax tools
+
+demo: .venv-relay/installed
+	$(RELAY)/tvm-graph-tuner tune resnet-18 -o out/resnet-18 --budget 45
+
+test: lint test-relay test-relax
+
+lint: .venv-relay/installed-test
+	$(RELAY)/ruff check .
+	$(RELAY)/ruff format --check .
+	$(RELAY)/mypy
+
+test-relay: .venv-relay/installed-test tools
+	$(RELAY)/python $(PYTEST)
+
+test-relax: .venv-relax/installed-test tools
+	$(RELAX)/python $(PYTEST) tests/relax tests/both
+
+# qemu and a browser. Where they cannot be installed, their tests are skipped.
+tools: .venv-relay/installed-test .venv-relax/installed-test
+	-.ci/emulation $(RELAY)/python
+	-.ci/emulation $(RELAX)/python
+	-.ci/browser
+
+.PRECIOUS: .venv-%/installed
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv-%/installed-test: .venv-%/installed
+	.venv-$*/bin/pip install --quiet --editable ".[$*,test]"
+	touch $@

@@ -1,0 +1,149 @@
+"""tvm-graph-tuner tune and doctor, as a user runs them."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import tvm_graph_tuner_ext as gt
+from tests.support import onnx_nets
+from tests.support.checks import assert_close, run_built
+from tvm_graph_tuner_ext import cli
+from tvm_graph_tuner_ext.measure.store import cache_folder
+from tvm_graph_tuner_ext.onnx_models import BUILT_IN, load_onnx
+from tvm_graph_tuner_ext.toolchain import installed_ir
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "tvm_graph_tuner_ext"]
+RUN_ALONE = """
+import sys
+import numpy as np
+import tvm
+
+sys.modules["tvm_graph_tuner_ext"] = None
+library, image = tvm.runtime.load_module("model.so"), np.load("image.npy")
+if sys.argv[1] == "relay":
+    from tvm.contrib.graph_executor import GraphModule
+
+    model = GraphModule(library["default"](tvm.cpu()))
+    model.run(image=image)
+    output = model.get_output(0)
+else:
+    from tvm import relax
+
+    output = relax.VirtualMachine(library, tvm.cpu())["main"](tvm.runtime.tensor(image))
+np.save("output.npy", output.numpy())
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command in this process: its exit status or message, and what it printed."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tvm-graph-tuner", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, capsys.readouterr().out
+
+    return call
+
+
+def stored_trials():
+    paths = cache_folder().glob("kernels-*.jsonl")
+    return [line for path in paths for line in path.read_text().split("\n")[1:-1]]
+
+
+def test_a_killed_run_resumes_and_delivers(tmp_path, run):
+    model = onnx_nets.conv_net(tmp_path / "net.onnx", batch="n")
+    arguments = [
+        "tune",
+        model,
+        "-o",
+        tmp_path,
+        "--input-shape",
+        "image=2,8,12,12",
+        "--threads",
+        "1",
+    ]
+    with subprocess.Popen([*COMMAND, *arguments], cwd=ROOT, stderr=subprocess.PIPE) as process:
+        while len(stored_trials()) < 4 and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    before = stored_trials()
+
+    status, printed = run(*arguments, "--budget", "8")
+    assert status == 0
+    assert all(word in printed for word in ("untuned", "speed-up", "kernel time", "proved"))
+    assert stored_trials()[: len(before)] == before
+    configs = [json.dumps(json.loads(line)["entry"]["config"]) for line in stored_trials()]
+    tasks = [json.dumps(json.loads(line)["entry"]["task"]) for line in stored_trials()]
+    assert list(zip(tasks, configs)).count((tasks[0], configs[0])) <= 3  # a finalist at most
+
+    image = np.random.default_rng(1).normal(size=(2, 8, 12, 12)).astype("float32")
+    np.save(tmp_path / "image.npy", image)
+    subprocess.run([sys.executable, "-c", RUN_ALONE, installed_ir()], cwd=tmp_path, check=True)
+    expected = onnx_nets.reference(model, {"image": image})
+    assert_close([np.load(tmp_path / "output.npy")], expected)
+    plan = gt.Plan.load(tmp_path / "plan.json")
+    assert plan.untuned == (plan.timing.untuned < plan.timing.tuned)
+    built = plan.build(*gt.load_model(model, {"image": image.shape}))
+    assert_close(run_built(built, {"image": image}), expected)
+    assert (tmp_path / "report.html").exists() and (tmp_path / "kernels.log").exists()
+
+
+def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
+    model = onnx_nets.save(tmp_path / "net.onnx", [helper.make_node("Relu", ["image"], ["y"])])
+    status, printed = run("tune", model, "-o", tmp_path, "--budget", "0")
+    assert status == 0 and "nothing to tune" in printed
+    assert (tmp_path / "model.so").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.onnx", "no such model file: missing.onnx"),
+        ("resnet18", "did you mean 'resnet-18'"),
+        ("cut.onnx", "cannot read cut.onnx as ONNX"),
+        ("empty.onnx", "holds no ONNX graph"),
+        ("odd.onnx", "Frobnicate"),
+        ("dynamic.onnx", "(batch); fix it, as in --input-shape image=1,8,12,12"),
+        ("dynamic.onnx --input-shape data=1,8,12,12", "its inputs are image"),
+        ("dynamic.onnx --input-shape image=1,8", "has 4 axes"),
+        ("dynamic.onnx --input-shape 1,8,12,12", "NAME=1,3,224,224"),
+        ("net.onnx --target cuda", "tune supports llvm"),
+        ("net.onnx --threads 0", "positive"),
+        ("net.onnx -o net.onnx/out", "cannot write"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, monkeypatch, run, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("cut.onnx").write_bytes(Path(onnx_nets.conv_net("net.onnx")).read_bytes()[:5000])
+    Path("empty.onnx").touch()
+    onnx_nets.conv_net("dynamic.onnx", batch="batch")
+    onnx_nets.save("odd.onnx", [helper.make_node("Frobnicate", ["image"], ["y"])])
+    status, _ = run("tune", "-o", "out", *arguments.split())
+    assert status.startswith("error: ") and message in status and "\n" not in status
+
+
+@pytest.mark.parametrize(("name", "convs"), list(zip(BUILT_IN, (20, 52))))
+def test_built_in_models(name, convs):
+    model = load_onnx(name)
+    assert [node.op_type for node in model.graph.node].count("Conv") == convs
+    assert model == load_onnx(name)
+    image = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype("float32")
+    (logits,) = onnx_nets.reference(model.SerializeToString(), {"input": image})
+    assert logits.shape == (1, 1000) and 0.01 < logits.std() < 100
+
+
+def test_doctor(run):
+    status, printed = run("doctor")
+    assert status == 0 and f"({installed_ir()})" in printed and "aarch64" in printed

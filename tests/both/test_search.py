@@ -1,0 +1,150 @@
+"""The search and the final check, on a made-up clock with made-up kernel times."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tvm_graph_tuner_ext as gt
+from tests.support import onnx_nets
+from tests.support.checks import assert_close, inputs_of, run_built
+from tvm_graph_tuner_ext import delivery
+from tvm_graph_tuner_ext.backend import load_backend
+from tvm_graph_tuner_ext.kernels.spec import Config, Task
+from tvm_graph_tuner_ext.measure.models import Comparison, mismatch
+from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
+from tvm_graph_tuner_ext.toolchain import installed_ir
+
+TRIAL = 0.5
+
+
+class Bench:
+    """Stands in for the worker. Each trial takes TRIAL seconds of a clock of its own."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.trials, self.patch = 0.0, [], monkeypatch
+        self.crashes = lambda config: False
+        self.verdict = Comparison([1.0, 2.0], None)
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(Worker, "start", lambda worker: None)
+        monkeypatch.setattr(Worker, "call", self.call)
+        monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
+        monkeypatch.setattr(delivery, "_build_untuned", lambda *a: a[-1].write_text("untuned"))
+
+    def call(self, function, *args, timeout):
+        if function.endswith("_compare"):
+            self.now += args[-1]
+            return self.verdict
+        workload, config = Task.from_json(args[0]).workload, Config.from_json(args[1])
+        self.now += TRIAL
+        self.trials.append((workload, config))
+        if self.crashes(config):
+            raise TrialFailed("the process died")
+        return workload.flops * (5e-12 if config.kernel == "winograd" else 2e-11)
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    return Bench(monkeypatch)
+
+
+@pytest.fixture
+def tune(tmp_path):
+    def call(widths=(16, 128), budget=20, **options):
+        model = gt.load_model(onnx_nets.conv_net(tmp_path / "net.onnx", widths))
+        return gt.tune(*model, budget=budget, transform_cost=lambda t: 1e-6, threads=1, **options)
+
+    return call
+
+
+def kernels(plan):
+    return [layer.kernel for layer in plan.layers if layer.kernel]
+
+
+def test_the_budget_is_kept_and_goes_where_the_time_is(bench, tune):
+    plan = tune()
+    assert 0.85 * 20 <= bench.now <= 1.05 * 20
+    assert plan.spent["measuring"] == pytest.approx(bench.now)
+    channels = [workload.channels for workload, _ in bench.trials]
+    assert channels.count(128) > 3 * channels.count(16) > 0
+    assert kernels(plan)[1].source == "measured"
+
+
+def test_stored_trials_count_against_the_budget(bench, tune):
+    first, count = tune(), len(bench.trials)
+    assert tune().cost <= first.cost and len(bench.trials) <= count + 3
+    assert [k.source for k in kernels(tune(budget=0))][1] == "measured"
+    tune(budget=30)
+    assert len(bench.trials) > count + 8
+
+
+def test_a_second_model_spends_its_budget_on_what_is_new(bench, tune):
+    tune(budget=40)
+    bench.trials.clear()
+    tune(widths=(16, 128, 64), budget=15)
+    channels = [workload.channels for workload, _ in bench.trials]
+    assert channels.count(64) >= 15 and len(channels) - channels.count(64) <= 3
+
+
+def test_a_kernel_that_crashes_is_tried_once_and_never_chosen(bench, tune):
+    bench.crashes = lambda config: config.kernel == "winograd"
+    tune()
+    plan = tune(budget=30)
+    crashed = [trial for trial in bench.trials if bench.crashes(trial[1])]
+    assert crashed and len(crashed) == len(set(crashed))
+    assert not any(bench.crashes(kernel.config) for kernel in kernels(plan))
+
+
+def test_winograd_can_be_turned_off(bench, tune):
+    assert kernels(tune())[1].config.kernel == "winograd"
+    assert "winograd" not in [kernel.config.kernel for kernel in kernels(tune(winograd=False))]
+
+
+def test_a_budget_of_zero_measures_nothing(bench, tune):
+    plan = tune(budget=0)
+    assert not bench.trials and plan.timing is None and len(kernels(plan)) == 2
+
+
+@pytest.mark.skipif(installed_ir() != "relay", reason="only Relay has autotvm")
+def test_the_kernel_log_feeds_autotvm_and_a_later_run(bench, tune, tmp_path):
+    from tvm import autotvm
+
+    tune(output=tmp_path)
+    records = list(autotvm.record.load_from_file(str(tmp_path / "kernels.log")))
+    assert {inp.task.args[1][1][0] for inp, _ in records} == {16, 128}
+    assert {k.source for k in kernels(tune(budget=0, records=records))} == {"record"}
+
+
+@pytest.mark.filterwarnings("ignore:the untuned model is delivered")
+@pytest.mark.parametrize(
+    ("verdict", "delivered"),
+    [
+        (Comparison([1.0, 2.0], None), "tuned"),
+        (Comparison([2.0, 1.0], None), "untuned"),
+        (Comparison([1.0, 2.0], "output 0 differs"), "untuned"),
+    ],
+)
+def test_the_slower_or_wrong_model_is_never_delivered(bench, tune, tmp_path, verdict, delivered):
+    bench.verdict = verdict
+    plan = tune(widths=(16,), budget=3, output=tmp_path)
+    assert (tmp_path / "model.so").read_text() == delivered
+    assert gt.Plan.load(tmp_path / "plan.json").untuned == plan.untuned == (delivered == "untuned")
+
+
+def test_a_plan_that_lost_builds_the_untuned_model(tune, tmp_path):
+    plan = replace(tune(widths=(16,), budget=0), untuned=True)
+    mod, params = gt.load_model(tmp_path / "net.onnx")
+    assert str(plan.apply(mod, params)) == str(load_backend().bind(mod, params))
+    inputs = inputs_of(mod, params)
+    expected = onnx_nets.reference(str(tmp_path / "net.onnx"), inputs)
+    assert_close(run_built(plan.build(mod, params), inputs), expected)
+
+
+def test_what_counts_as_a_mismatch():
+    x = np.array([1.0, -100.0, np.nan, np.inf], "float32")
+    assert mismatch([x + np.float32(0.05)], [x]) is None
+    assert "output 0" in mismatch([x + np.float32(0.2)], [x])
+    assert "output 0" in mismatch([np.nan_to_num(x)], [x])
+    assert "shapes" in mismatch([x[:2]], [x])
+    assert "output 0" in mismatch([np.arange(4)], [np.arange(4)[::-1]])

@@ -1,0 +1,35 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import tvm_graph_tuner_ext as gt
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "plan-v1-relay.json"
+
+
+def test_version_1_opens_whole(tmp_path):
+    plan = gt.Plan.load(FIXTURE)
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text()) == json.loads(FIXTURE.read_text())
+    assert gt.Plan.load(tmp_path / "plan.json") == plan
+    assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
+    kernels = sum(layer.kernel is not None for layer in plan.layers)
+    assert len(str(plan).splitlines()) == 7 + kernels + len(plan.transforms)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:900], "corrupt"),
+        (lambda text: "[]", "not a plan"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade"),
+        (lambda text: text.replace('"layers"', '"levels"'), "no field 'layers'"),
+        (lambda text: text.replace('"NCHW', '"NCW'), "unknown layout"),
+        (lambda text: text.replace('"readers": [', '"readers": [999,'), "does not have"),
+    ],
+)
+def test_a_damaged_plan_is_refused(tmp_path, damage, message):
+    (tmp_path / "plan.json").write_text(damage(FIXTURE.read_text()))
+    with pytest.raises(gt.TunerError, match=message):
+        gt.Plan.load(tmp_path / "plan.json")
