@@ -103,6 +103,13 @@ def test_operands_and_attributes_follow_the_layout():
     assert_same_results(mod, result, executor="graph")
 
 
+def test_a_broadcast_input_is_transformed_in_place_of_the_larger_operand():
+    mod = module(back(lt(a) * relay.var("rows", tensor(6, 4))))
+    result = minimized(mod)
+    assert [t.checked_type.concrete_shape for t in transforms(result)] == [(1, 4, 1, 6)]
+    assert_same_results(mod, result, executor="graph")
+
+
 def test_a_channel_shuffle_follows_into_a_block():
     blocked = relay.var("x", tensor(1, 3, 2, 2, 2))
     mod = module(lt(passes.channel_shuffle(lt(blocked, "NCHW2c", "NCHW"), 2), "NCHW", "NCHW2c"))

@@ -6,10 +6,12 @@ from onnx import helper, numpy_helper
 from tvm import relay
 
 from tests.support.pass_checks import (
+    STATISTICS,
     apply,
     assert_close,
     assert_same_results,
     at,
+    batch_norm,
     calls,
     inputs_for,
     module,
@@ -18,7 +20,7 @@ from tests.support.pass_checks import (
     tensor,
     unchanged,
 )
-from tvm_graph_tuner_ext import TunerError, TunerWarning
+from tvm_graph_tuner_ext import TunerError, TunerWarning, tune
 from tvm_graph_tuner_ext.planning.layouts import to_layout
 from tvm_graph_tuner_ext.relay import passes
 from tvm_graph_tuner_ext.relay.passes import IGNORED, FuseScopes, Mismatch, Rule, prepare
@@ -26,7 +28,6 @@ from tvm_graph_tuner_ext.relay.passes import IGNORED, FuseScopes, Mismatch, Rule
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
 SHUFFLE = "graph_tuner.channel_shuffle"
 x = relay.var("x", tensor(1, 4, 4, 4))
-STATISTICS = ("gamma", "beta", "mean", "variance")
 
 
 def imported(nodes, weights, shape, freeze):
@@ -85,26 +86,6 @@ def test_a_scope_that_the_importer_folded_is_left_in_silence(epsilon_is_weight):
     assert unchanged(mod, FuseScopes(strict=True)(mod))
 
 
-def batch_norm(data, scope, vector=(4,), swap=lambda: False, prefix=lambda: "", **changes):
-    """Every child by name. A change gives a child another op, or another name."""
-    made = {name: relay.var(name + scope, tensor(*vector)) for name in STATISTICS}
-    made |= {"x": data, "add/y": named(relay.const(0.1), scope + "add/y")}
-    for child, op, *inputs in [
-        ("add", relay.add, "variance", "add/y"),
-        ("Rsqrt", relay.rsqrt, "add"),
-        ("mul", relay.multiply, "Rsqrt", "gamma"),
-        ("mul_1", relay.multiply, "x", "mul"),
-        ("mul_2", relay.multiply, "mean", "mul"),
-        ("sub", relay.subtract, "beta", "mul_2"),
-        ("add_1", relay.add, "mul_1", "sub"),
-    ]:
-        change = changes.get(child, op)
-        name, op = (change, op) if isinstance(change, str) else (prefix() + scope + child, change)
-        args = [made[i] for i in (inputs[::-1] if child != "sub" and swap() else inputs)]
-        made[child] = named(op(*args), name)
-    return made
-
-
 @pytest.mark.parametrize(
     "scope, count",
     [
@@ -115,6 +96,15 @@ def batch_norm(data, scope, vector=(4,), swap=lambda: False, prefix=lambda: "", 
 def test_which_names_match(scope, count):
     fused = FuseScopes()(module(batch_norm(x, scope)["add_1"]))
     assert len(calls(fused, "nn.batch_norm")) == count
+
+
+def test_a_fused_batch_norm_folds_into_the_conv_before_it():
+    weight = relay.const(np.ones((4, 4, 1, 1), "float32"))
+    mod = module(batch_norm(relay.nn.conv2d(x, weight), "bn/", (4, 1, 1))["add_1"])
+    params = {name: array for name, array in inputs_for(mod).items() if name != "x"}
+    plan = tune(mod, params, "llvm", budget=0, transform_cost=lambda transform: 1e-6)
+    assert [layer.op for layer in plan.layers] == ["nn.conv2d", "add"]
+    assert "FuseScopes: fused 1 batch norm" in plan.notes
 
 
 def test_the_outermost_match_wins():

@@ -173,7 +173,7 @@ def test_other_type_errors_take_one_line_and_leave_tvm_as_it_was():
     with pytest.raises(TunerError, match="^the module does not type-check: [^\n]+$"):
         prepare(module(a + relay.var("longer", tensor(4))))
     assert tvm.get_global_func("diagnostics.OverrideRenderer", allow_missing=True) is None
-    with pytest.raises(TunerError, match="expected a Relay IRModule"):
+    with pytest.raises(TunerError, match="expected an IRModule"):
         prepare(a)
 
 

@@ -7,6 +7,8 @@ from tvm import relay
 from tvm_graph_tuner_ext.relay.passes.inference import infer
 from tvm_graph_tuner_ext.relay.passes.walk import dag_of, op_name
 
+STATISTICS = ("gamma", "beta", "mean", "variance")
+
 
 def tensor(*shape, dtype="float32"):
     return relay.TensorType(shape, dtype)
@@ -36,6 +38,26 @@ def named(expr, name):
     if isinstance(expr, relay.Constant):
         return relay.Constant(expr.data, span)
     return relay.Call(expr.op, expr.args, expr.attrs, span=span)
+
+
+def batch_norm(data, scope, vector=(4,), swap=lambda: False, prefix=lambda: "", **changes):
+    """Every child by name. A change gives a child another op, or another name."""
+    made = {name: relay.var(name + scope, tensor(*vector)) for name in STATISTICS}
+    made |= {"x": data, "add/y": named(relay.const(0.1), scope + "add/y")}
+    for child, op, *inputs in [
+        ("add", relay.add, "variance", "add/y"),
+        ("Rsqrt", relay.rsqrt, "add"),
+        ("mul", relay.multiply, "Rsqrt", "gamma"),
+        ("mul_1", relay.multiply, "x", "mul"),
+        ("mul_2", relay.multiply, "mean", "mul"),
+        ("sub", relay.subtract, "beta", "mul_2"),
+        ("add_1", relay.add, "mul_1", "sub"),
+    ]:
+        change = changes.get(child, op)
+        name, op = (change, op) if isinstance(change, str) else (prefix() + scope + child, change)
+        args = [made[i] for i in (inputs[::-1] if child != "sub" and swap() else inputs)]
+        made[child] = named(op(*args), name)
+    return made
 
 
 def calls(mod, op, function="main"):

@@ -11,7 +11,6 @@ import tvm
 from tvm.ir.transform import PassContext, module_pass
 
 from ...errors import TunerError, warn
-from ..read import as_module
 from .builtin_rules import BATCH_NORM, CHANNEL_SHUFFLE
 from .flatten import flatten_tuple_args
 from .fuse import fuse_scopes
@@ -105,7 +104,7 @@ class MinimizeLayoutTransforms:
 
 def prepare(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
     """The type-checked module that the tuner reads, and a line for each thing done to get it."""
-    program, converted = insert_type_transforms(as_module(mod))
+    program, converted = insert_type_transforms(mod)
     program, flattened = flatten_tuple_args(program)
     program, outcome = fuse_scopes(program, list(_RULES.values()))
     lines = []

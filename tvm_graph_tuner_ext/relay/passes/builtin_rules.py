@@ -13,7 +13,7 @@ from .walk import op_name
 def _args(node: relay.Expr, op: str, what: str) -> list[relay.Expr]:
     if op_name(node) != op:
         raise Mismatch(f"{what} is {op_name(node) or 'no operator'}, not {op}")
-    return list(node.args)
+    return node.args[:]
 
 
 def _other(node: relay.Expr, op: str, operand: relay.Expr, what: str) -> relay.Expr:

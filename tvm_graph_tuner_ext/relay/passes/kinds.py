@@ -13,6 +13,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from ..trees import type_tree
 from .walk import Steps, each, unwind
 
 
@@ -52,6 +53,8 @@ def kind_of(types: Types) -> Kind:
 
 
 def dims(tensor: relay.TensorType) -> list[int | None]:
+    if (static := type_tree(tensor)[0]) is not None:
+        return list(static)
     return [int(size) if isinstance(size, tvm.tir.IntImm) else None for size in tensor.shape]
 
 

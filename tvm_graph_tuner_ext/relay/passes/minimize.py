@@ -9,7 +9,7 @@ from tvm import relay
 
 from ...errors import TunerError
 from ...planning.graph import Graph
-from ...planning.layouts import Transform
+from ...planning.layouts import PLAIN, Transform
 from ...planning.lowering import lower
 from ...planning.network import Network
 from ...planning.problem import LayoutProblem, Option, conversions, default_options
@@ -152,4 +152,20 @@ def _solve(problem: LayoutProblem, prices: dict[Transform, float]) -> list[Optio
         solution = solve(numbers, "mincut")
     except NotACut:  # more than two layouts
         solution = solve(numbers, "auto")
-    return [row[k] for row, k in zip(problem.options, solution.choice)]
+    choice = [row[k] for row, k in zip(problem.options, solution.choice)]
+    _sink(problem, choice)
+    return choice
+
+
+def _sink(problem: LayoutProblem, choice: list[Option]) -> None:
+    """After a moved op, put a transform as late as is free, so that it splits no fusion."""
+    net = problem.net
+    for i, (op, row) in enumerate(zip(net.ops, problem.options)):
+        values = [use.value for use in op.uses if use.written]
+        if len(row) != 2 or len(values) != 1 or len(op.node.outputs) != 1:
+            continue
+        source = net.producers.get(values[0])
+        moved = source is not None and choice[source] == row[1] != problem.options[source][0]
+        if moved and net.consumers[values[0]] == [i]:
+            ends = {net.transform(v, PLAIN, PLAIN) for v in (values[0], *op.node.outputs)}
+            choice[i] = row[1] if len(ends) == 1 else choice[i]

@@ -96,7 +96,7 @@ class Regions:
                     region.outputs.append(node)
             else:
                 name = f"input_{len(self.all)}_{len(region.inputs)}"
-                region.inputs[node] = relay.Var(name, node.checked_type)
+                region.inputs[node] = relay.Var(name, _widened(node.checked_type))
             # Even an input's readers are one region, as they may share a transform of it.
             if node in region.members or (self._rank(node) or 0) >= 4:
                 pending += filter(self._is_flexible, self._users[node])
@@ -117,6 +117,9 @@ class Regions:
         """The function with the `chosen` regions taken from `by`, a rewrite of `as_function`."""
         inputs = [value for region in self.all for value in region.inputs]
         same = dict(zip(by.params[:], inputs))
+        for var, value in same.items():
+            if added := (self._rank_of(var) or 0) - (self._rank(value) or 0):
+                same[var] = relay.expand_dims(value, 0, added)
         outputs = [(region, output) for region in self.all for output in region.outputs]
         spelled = defaultdict(list)
         for (region, output), value in zip(outputs, by.body.fields[:]):
@@ -141,6 +144,14 @@ class Regions:
             else:
                 new[node] = rebuild(node, old, parts)
         return new[root]
+
+
+def _widened(of: relay.Type) -> relay.Type:
+    """A broadcast operand needs all four axes to be transformed; a vector is only reshaped."""
+    shape = of.concrete_shape if isinstance(of, relay.TensorType) else ()
+    if len(shape) >= 4 or sum(size > 1 for size in shape) < 2:
+        return of
+    return relay.TensorType((1,) * (4 - len(shape)) + shape, of.dtype)
 
 
 def _as_axes(node: relay.Expr) -> tuple[int, ...] | None:

@@ -61,7 +61,7 @@ def _leaf_child(leaf: relay.Expr, instance: Instance, user: str, matcher: Matche
     """
     name = name_of(leaf)
     # The importers name a weight "<its first user>.<its own name>".
-    names = [getattr(leaf, "name_hint", name), name]
+    names = [leaf.name_hint, name] if isinstance(leaf, relay.Var) else [name]
     names += [name[at + 1 :] for at, letter in enumerate(name) if letter == "."]
     for place in filter(None, map(matcher.place, names)):
         declared = place.child in instance.rule.known_children
@@ -77,7 +77,7 @@ def is_settled(instance: Instance, dag: Dag) -> bool:
     if len(calls) == 1 and op_name(calls[0]) in _ALREADY_FUSED:
         return True
     if any(all(isinstance(a, relay.Constant) for a in arguments(dag, call)) for call in calls):
-        return False
+        return False  # folding would not have left this
     ported = {child for child, _ in rule.inputs or {}}
     if not present <= rule.known_children or not ported - present:
         return False

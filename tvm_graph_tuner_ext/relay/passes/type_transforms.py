@@ -42,7 +42,8 @@ def insert_type_transforms(mod: tvm.IRModule) -> tuple[Program, int]:
     """A type-checked program, and the number of calls whose arguments were converted."""
     try:
         program = Program(infer(mod))
-        calls = (n for dag in program.dags.values() for n in dag if isinstance(n, relay.Call))
+        unary = (n for dag in program.dags.values() for n, parts in dag.items() if len(parts) == 2)
+        calls = (node for node in unary if isinstance(node, relay.Call))
         if not any(_passes_tuple_on(call, call.checked_type) for call in calls):
             return program, 0
     except TunerError:
