@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backend import load_backend
-from ..planning.graph import Graph
+from ..backend import Call, load_backend
+from ..planning.graph import Type
 from .worker import Worker
 
 TOLERANCE = 1e-3  # of an output's range
@@ -21,20 +21,31 @@ class Comparison(NamedTuple):
     mismatch: str | None  # how the first library's outputs differ from the last's
 
 
-def compare(worker: Worker, libraries: Sequence[Path], graph: Graph, seconds: float) -> Comparison:
-    """Run exported models of `graph` on the same random inputs, for about `seconds`."""
-    types = {name: graph.values[value][:2] for name, value in graph.inputs.items()}
+def compare(
+    worker: Worker, libraries: Sequence[Path], types: Mapping[str, Type], seconds: float
+) -> Comparison:
+    """Run exported models on the same random inputs, for about `seconds`."""
     paths = list(map(str, libraries))
     return Comparison(*worker.call(f"{__name__}:_compare", paths, types, seconds, timeout=3600))
 
 
-def example_inputs(types: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Seeded inputs. Integers are 0 or 1, which is safe as an index or a mask."""
+def profile_ops(library: Path, types: Mapping[str, Type], threads: int, runs: int) -> list[Call]:
+    """Each kernel that an exported model runs, in order, with its median time."""
+    with Worker(threads) as worker:
+        return [
+            Call(*row) for row in worker.call(f"{__name__}:_profile", str(library), types, runs)
+        ]
+
+
+def example_inputs(types: Mapping[str, Any]) -> dict[str, Any]:
+    """Seeded inputs. Integers are 0 or 1, safe as an index or a mask. Objects are None."""
     rng = np.random.default_rng(0)
     return {
         name: np.asarray(
             rng.uniform(-1, 1, shape) if "float" in dtype else rng.integers(0, 2, shape), dtype
         )
+        if dtype
+        else None
         for name, (shape, dtype) in types.items()
     }
 
@@ -71,3 +82,12 @@ def _compare(paths: list[str], types: dict[str, Any], seconds: float) -> Compari
         if all(row[-1] > _LONG_RUN for row in times):
             break
     return Comparison(list(map(statistics.median, times)), mismatch(outputs[0], outputs[-1]))
+
+
+def _profile(path: str, types: dict[str, Any], runs: int) -> list[Call]:
+    trace = load_backend().load_tracer(path, example_inputs(types))
+    traces = [trace() for _ in range(runs + 1)][1:]  # the first run pays for page faults
+    return [
+        calls[0]._replace(seconds=statistics.median(call.seconds for call in calls))
+        for calls in zip(*traces)
+    ]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
@@ -19,12 +18,13 @@ from ..toolchain import TargetInfo, link
 from . import kernels
 from .modules import bind, entry_name
 from .ops import check_op_names
-from .read import FIELD, read
-from .rewrite import arrays_of, evaluate, write
+from .read import read
+from .rewrite import evaluate, write
+from .running import load_model, load_tracer
 from .schedules import DefaultSchedules
-from .toolchain import load_module, tvm_target
+from .toolchain import tvm_target
 
-__all__ = ["bind", "check_op_names", "evaluate", "read", "write"]
+__all__ = ["bind", "check_op_names", "evaluate", "load_model", "load_tracer", "read", "write"]
 
 export = link
 
@@ -70,21 +70,6 @@ def _with_main(module: Any) -> Any:
 def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
     """Those that are written: TVM's default build adds none."""
     return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
-
-
-def load_model(
-    path: PathLike, inputs: Mapping[str, np.ndarray]
-) -> tuple[Callable[[], Any], list[np.ndarray]]:
-    main = relax.VirtualMachine(load_module(path), tvm.cpu())["main"]
-    args: list[Any] = []
-    for name, array in inputs.items():
-        fields, holder = list(map(int, name.rstrip("'").split(FIELD)[1:])), args
-        for depth in range(len(fields)):
-            if not any(fields[depth:]):  # the first leaf of a tuple
-                holder.append([])
-            holder = holder[-1]
-        holder.append(None if array is None else tvm.runtime.tensor(array))
-    return lambda: main(*args), arrays_of(main(*args))
 
 
 def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:

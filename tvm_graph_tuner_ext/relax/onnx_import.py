@@ -15,9 +15,9 @@ from ..planning.layouts import Shape
 from .modules import constant, type_tree
 
 # The ops that exporters compute shapes, pads and scales with, and the most numbers in one.
-_ARITHMETIC = frozenset(
+_ARITHMETIC = (
     """Add Sub Mul Div Mod Neg Floor Ceil Sqrt Min Max Equal Less Greater Not Where Cast Gather
-    Slice Concat Squeeze Unsqueeze Reshape Transpose ReduceProd""".split()
+    Slice Concat Squeeze Unsqueeze Reshape Transpose ReduceProd"""
 )
 _SHORT = 64
 
@@ -29,7 +29,7 @@ class _Importer(ONNXGraphImporter):
         given = [x for x in inputs if x is not None]
         if op_name == "Shape" and (shape := type_tree(given[0].ty)[0]) is not None:
             return constant(np.array(shape[attrs.get("start", 0) : attrs.get("end")], "int64"))
-        if op_name in _ARITHMETIC and all(map(_is_short_constant, given)):
+        if op_name in _ARITHMETIC.split() and all(map(_is_short_constant, given)):
             names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
             options = {name: value for name, value in attrs.items() if name != "tvm_custom"}
             node = onnx.helper.make_node(op_name, names, ["y"], **options)

@@ -71,10 +71,7 @@ def describe(op: str, attrs: Attrs, literals: tuple[Any, ...]) -> tuple[str, Att
         widths = attrs["pad_width"]
         pairs = tuple(zip(widths[::2], widths[1::2]))
         return name, attrs | {"pad_width": pairs, "zeros": attrs["pad_value"] == 0}
-    if any(
-        isinstance(x, tuple) and any(y is not None for y in x) or not isinstance(x, tuple | None)
-        for x in literals
-    ):
+    if any(set(x) != {None} if isinstance(x, tuple) else x is not None for x in literals):
         attrs = attrs | {"literals": literals}
     # These differ from Relay's ops of the same name, so they keep their prefix and are fixed.
     if (

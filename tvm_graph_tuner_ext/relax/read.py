@@ -123,9 +123,8 @@ class _Reader:
                 raise _Unreadable("has an If whose branches differ in structure")
             inputs = [*self._values(self._leaf(value.cond)), *true, *false]
             return shaped(types, self._add("if", inputs, leaves(types)))
-        if isinstance(value, relax.Function):
-            if not _is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value)):
-                raise _Unreadable("has a local function that cannot be inlined")
+        if isinstance(value, relax.Function) and (not _is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value))):
+            raise _Unreadable("has a local function that cannot be inlined")
         return self._leaf(value)
 
     def _leaf(self, expr: Any) -> Any:
@@ -196,17 +195,15 @@ class _Reader:
 
     def _recognise(self, op: str, origin: Origin) -> int | None:
         call, inputs, shape = origin.expr, _inputs(origin), origin.result[0]
+        found = None
         if op == "relax.layout_transform":
-            if moved := recognise.relayout(
-                call.attrs.index_map, self.graph.shape(inputs[0]), shape
-            ):
-                return self._add(moved[0], inputs, [origin.result], moved[1])[0]
+            found = recognise.relayout(call.attrs.index_map, self.graph.shape(inputs[0]), shape)
         elif op == "relax.call_tir" and isinstance(call.args[0], relax.GlobalVar):
-            if found := recognise.primitive(call, self.module[call.args[0]]):
-                name, attrs, number = found
-                inputs += [] if number is None else [self.idioms.scalar(number)]
-                return self._add(name, inputs, [origin.result], attrs)[0]
-        return None
+            found = recognise.primitive(call, self.module[call.args[0]])
+        if found is None:
+            return None
+        inputs += [] if found.operand is None else [self.idioms.scalar(found.operand)]
+        return self._add(found.op, inputs, [origin.result], found.attrs)[0]
 
     def _add(self, op: str, inputs: list[int], *args: Any, **details: Any) -> tuple[int, ...]:
         return self._note_readers(inputs, self.graph.add_node(op, inputs, *args, **details))

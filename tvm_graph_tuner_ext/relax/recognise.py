@@ -4,7 +4,7 @@ Each is a guess that counts only if building the guessed op gives the same code.
 """
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -12,13 +12,19 @@ import tvm_ffi
 from tvm import tirx, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
-from ..planning.layouts import PLAIN, Shape, block_of, blocked, fits, logical_shape
+from ..planning.layouts import PLAIN, Shape, block_of, blocked, logical_shape
 from ..planning.roles import Attrs
 from .modules import type_tree
 
 
-def primitive(call: Any, function: Any) -> tuple[str, Attrs, np.ndarray | None] | None:
-    """The op that a call_tir runs, its attributes, and a last operand that is in its code."""
+class Found(NamedTuple):
+    op: str
+    attrs: Attrs
+    operand: np.ndarray | None = None  # a last one, which was written into the code
+
+
+def primitive(call: Any, function: Any) -> Found | None:
+    """The op that a call_tir runs."""
     op, args = str(call.args[0].name_hint).rstrip("0123456789"), list(call.args[1].fields)
     if op not in ("maximum", "minimum", "pad") or (store := _only_store(function)) is None:
         return None
@@ -30,11 +36,11 @@ def primitive(call: Any, function: Any) -> tuple[str, Attrs, np.ndarray | None] 
 
     try:
         if op != "pad" and len(args) == 2:
-            return (op, {}, None) if is_same(getattr(topi, op)) else None
+            return Found(op, {}) if is_same(getattr(topi, op)) else None
         (shape, dtype), (out, _) = type_tree(args[0].ty), type_tree(call.ty)
         if op != "pad":
             bound = store.value.b.value
-            return (op, {}, np.array(bound, dtype)) if is_same(getattr(topi, op), bound) else None
+            return Found(op, {}, np.array(bound, dtype)) if is_same(getattr(topi, op), bound) else None
         _, load, fill = store.value.args
         before = [i.b.value if isinstance(i, tirx.Sub) else 0 for i in load.indices]
         after = [total - size - first for total, size, first in zip(out, shape, before)]
@@ -43,7 +49,7 @@ def primitive(call: Any, function: Any) -> tuple[str, Attrs, np.ndarray | None] 
     except (AttributeError, TypeError, ValueError, IndexError):  # other code under such a name
         return None
     attrs = {"pad_width": tuple(zip(before, after)), "pad_mode": "constant"}
-    return "nn.pad", attrs | {"pad_value": float(fill.value), "zeros": fill.value == 0}, None
+    return Found("nn.pad", attrs | {"pad_value": float(fill.value), "zeros": fill.value == 0})
 
 
 def _only_store(function: Any) -> Any:
@@ -53,17 +59,16 @@ def _only_store(function: Any) -> Any:
     return statement
 
 
-def relayout(index_map: Any, shape: Shape, out: Shape) -> tuple[str, Attrs] | None:
+def relayout(index_map: Any, shape: Shape, out: Shape) -> Found | None:
     """The transpose or layout_transform that an index map makes of a tensor."""
     axes = {var: axis for axis, var in enumerate(index_map.initial_indices)}
     order = tuple(axes.get(index, -1) for index in index_map.final_indices)
     if sorted(order) == list(range(len(shape))):
-        return "transpose", {"axes": order}
+        return Found("transpose", {"axes": order})
     for src, dst in itertools.product(_layouts(shape), _layouts(out)):
         logical = logical_shape(shape, src)
-        if fits(logical, dst) and logical == logical_shape(out, dst):
-            if _maps(index_map, src, dst):
-                return "layout_transform", {"src_layout": src, "dst_layout": dst}
+        if logical == logical_shape(out, dst) and _maps(index_map, src, dst):
+            return Found("layout_transform", {"src_layout": src, "dst_layout": dst})
     return None
 
 

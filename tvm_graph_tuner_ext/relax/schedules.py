@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from ..targets import TargetInfo
@@ -104,9 +105,9 @@ def _steps(loops: list[_Loop]) -> int:
     return math.prod(loop.extent or _UNKNOWN_EXTENT for loop in loops)
 
 
-def _nodes(root: Any) -> list[Any]:
+def _nodes(root: Any, kind: type = tvm.ir.Expr) -> list[Any]:
     found: list[Any] = []
-    tirx.stmt_functor.post_order_visit(root, found.append)
+    tvm_ffi.structural_walk(root, (kind, found.append))
     return found
 
 
@@ -125,8 +126,8 @@ def _is_worth_inlining(sch: Any, block: Any) -> bool:
     for reader in readers:
         if _steps(sum(_loops(sch, reader), [])) > _steps(spatial):
             return False
-        nodes = _nodes(sch.get(reader).body)
-        loads += sum(isinstance(n, tvm.ir.TensorLoad) and n.source.same_as(result) for n in nodes)
+        reads = _nodes(sch.get(reader).body, tvm.ir.TensorLoad)
+        loads += sum(read.source.same_as(result) for read in reads)
     nodes = _nodes(stage.body)
     is_cheap = len(nodes) <= _LARGEST_COPY and not any(isinstance(n, tvm.ir.Call) for n in nodes)
     return loads == 1 or is_cheap
@@ -144,7 +145,7 @@ def _split_rows(sch: Any, block: Any, lanes: int) -> None:
     if not reduced or len(stage.writes) != 1:
         return
     last = [read.region[-1].min for read in stage.reads if read.region]
-    if spatial and any(spatial[-1].index in set(_nodes(tirx.Evaluate(index))) for index in last):
+    if spatial and any(spatial[-1].index in set(_nodes(index)) for index in last):
         return
     width = _divisor(reduced[-1].extent, 4 * lanes, lanes)
     if 1 < width < _steps(reduced):
