@@ -1,0 +1,123 @@
+"""The graph in a report: what is folded, where it is drawn, and the reasons that it gives."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.support.plans import A, B, conv, kernel, move, op, plan_of
+from tvm_graph_tuner_ext import TunerError
+from tvm_graph_tuner_ext.report import diagram
+from tvm_graph_tuner_ext.report.boxes import boxes_of
+from tvm_graph_tuner_ext.report.steps import duration, steps_of, why_not_fastest
+
+
+def outline(layers, conversions=()):
+    boxes = boxes_of(plan_of(layers, conversions))
+    names = ["+".join(x.op.removeprefix("nn.") for x in b.layers) or b.kind for b in boxes]
+    return [(name, *map(boxes.index, box.inputs)) for name, box in zip(names, boxes)]
+
+
+def test_a_residual_add_joins_the_longer_branch():
+    layers = [conv(), conv(0), op("nn.relu", 1), conv(2), conv(0), op("add", 3, 4)]
+    assert outline([*layers, op("nn.relu", 5)]) == [
+        ("input",),
+        ("conv2d", 0),
+        ("conv2d+relu", 1),
+        ("conv2d", 1),
+        ("conv2d+add+relu", 2, 3),
+        ("output", 4),
+    ]
+
+
+def test_swish_folds_but_nothing_folds_across_a_transform():
+    layers = [conv(), op("sigmoid", 0), op("multiply", 0, 1), op("nn.relu", 2, layout=B)]
+    assert outline(layers, [move(A, B, 2, 3), move(B, "NCHW", 3, 4)]) == [
+        ("input",),
+        ("conv2d+sigmoid+multiply", 0),
+        ("transform", 1),
+        ("relu", 2),
+        ("transform", 3),
+        ("output", 4),
+    ]
+
+
+def test_shared_and_written_transforms_are_drawn_once():
+    layers = [op("layout_transform", layout=B), conv(0), conv(0), op("concatenate", 1, 2)]
+    conversions = [move("NCHW", B, None, 0), move(B, A, 0, 1, 2)]
+    assert outline(layers, conversions)[1:5] == [
+        ("transform", 0),
+        ("transform", 1),
+        ("conv2d", 2),
+        ("conv2d", 2),
+    ]
+    steps = steps_of(boxes_of(plan_of(layers, conversions)))
+    assert [step.conversions for step in steps] == [conversions, []]
+
+
+def random_plan(rng):
+    layers, conversions = [], []
+    for i in range(rng.randint(1, 40)):
+        inputs = tuple(rng.sample(range(max(0, i - 5), i), min(i, rng.choice([0, 1, 1, 1, 2, 3]))))
+        layers.append(rng.choice([conv(*inputs), op("add", *inputs), op("concatenate", *inputs)]))
+        conversions += [move(A, B, j, i) for j in inputs if rng.random() < 0.2]
+    return plan_of(layers, conversions)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_graph_is_drawn_whole_with_no_overlap(seed):
+    plan = random_plan(random.Random(seed))
+    boxes = boxes_of(plan)
+    assert sum(len(box.layers) for box in boxes) == len(plan.layers)
+    assert sum(box.kind == "transform" for box in boxes) == len(plan.conversions)
+    total = sum(step.seconds for step in steps_of(boxes))
+    assert total == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
+
+    columns, left_out = diagram.columns_of(boxes)
+    assert [p.box for c in columns for p in c.boxes if not p.repeated] == boxes and not left_out
+    assert sum(len(c.edges) for c in columns) == sum(len(box.inputs) for box in boxes)
+    for column in columns:
+        for a, b in itertools.combinations(column.boxes, 2):
+            assert a.y != b.y or abs(a.x - b.x) >= (a.width + b.width) / 2
+            assert a.box not in b.box.inputs or a.y < b.y
+
+
+def test_a_deep_chain_stands_in_columns_of_like_height():
+    columns, _ = diagram.columns_of(boxes_of(plan_of([conv(), *map(conv, range(99))])))
+    sizes = [len(column.boxes) for column in columns]
+    assert len(sizes) > 3 and max(sizes) - min(sizes) <= 1
+
+
+@pytest.mark.parametrize("inputs", [lambda i: [i], lambda i: [0], lambda i: {0, i}])
+def test_deep_wide_and_tangled_graphs_stop_at_the_limit(inputs):
+    boxes = boxes_of(plan_of([conv(), *(conv(*inputs(i)) for i in range(5000))]))
+    columns, left_out = diagram.columns_of(boxes)
+    drawn = sum(not placed.repeated for column in columns for placed in column.boxes)
+    assert 50 < drawn <= diagram.MAX_POINTS and drawn + left_out == len(boxes)
+
+
+def test_layers_out_of_order_are_refused():
+    with pytest.raises(TunerError, match="out of order"):
+        boxes_of(plan_of([conv(1), conv(0)]))
+
+
+def reason(fastest, conversions=(), more=(), optimal=True):
+    plan = plan_of([conv(), conv(0, fastest=fastest), conv(1), *more], conversions)
+    return why_not_fastest(next(box for box in boxes_of(plan) if box.number == 2), optimal)
+
+
+def test_reasons_name_the_layouts_that_clash():
+    assert reason(kernel()) is None and reason(kernel(B, B)) is None  # a tie
+    assert reason(kernel(B, A, 9e-5)).startswith(
+        "It would save 10.0 µs, but reads NCHW16c, where its input is NCHW8c. Transforms"
+    )
+    assert "but writes NCHW16c, where what follows takes NCHW8c." in reason(kernel(A, B, 9e-5))
+    assert "no cheaper plan" in reason(kernel(B, A, 9e-5), optimal=False)
+    # Another reader already pays for a copy of the input, so only the output clashes.
+    shared = reason(kernel(B, B, 9e-5), [move(A, B, 0, 3)], [conv(0, chosen=kernel(B))])
+    assert "reads" not in shared and "writes NCHW16c" in shared
+
+
+def test_durations_keep_three_digits():
+    texts = [duration(s) for s in (0, 1.234e-6, 9.9996e-4, 0.01234, 2)]
+    assert texts == ["0.00 µs", "1.23 µs", "1.00 ms", "12.3 ms", "2000 ms"]

@@ -1,0 +1,112 @@
+"""Where the boxes go. A deep network is cut into columns that stand side by side."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import ceil
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from grandalf.graphs import Edge, Vertex, graph_core
+from grandalf.layouts import SugiyamaLayout, VertexViewer
+
+from .boxes import Box
+
+MAX_POINTS = 2000  # boxes, and bends of the edges that pass them
+MAX_ACROSS = 100  # such points in one row
+HEIGHT = 30
+_WIDTHS = {"layer": 124, "transform": 124, "input": 64, "output": 64}
+_GAP_X, _GAP_Y, _MARGIN = 10, 13, 4
+_PAGE = 1170  # the width that the columns aim to fill
+_FEWEST_ROWS, _MOST_ROWS = 5, 30
+
+
+class Placed(NamedTuple):
+    box: Box
+    x: float  # of its centre
+    y: float
+    width: int
+    repeated: bool  # it ended the column before
+
+
+@dataclass
+class Column:
+    width: float
+    height: float
+    boxes: list[Placed]
+    edges: list[str]  # SVG paths
+
+
+def columns_of(boxes: list[Box]) -> tuple[list[Column], int]:
+    """The columns, and how many boxes past the size limit were left out."""
+    rows, across = _rows(boxes)
+    shown = list(rows)
+    depth = max(rows.values())
+    widest = max(across.values()) * (_WIDTHS["layer"] + _GAP_X) + 2 * _GAP_X
+    abreast = max(1, _PAGE // widest)
+    count = min(abreast * ceil(depth / (abreast * _MOST_ROWS)), ceil(depth / _FEWEST_ROWS))
+    narrows, cuts = _narrows(shown), {0, len(shown) - 1}
+    for k in range(1, count):
+        cuts.add(min(narrows, key=lambda i: abs(rows[shown[i]] - k * depth / count)))
+    spans = list(pairwise(sorted(cuts)))
+    return [_column(shown[a : b + 1], repeats=a > 0) for a, b in spans], len(boxes) - len(shown)
+
+
+def _rows(boxes: list[Box]) -> tuple[dict[Box, int], dict[int, int]]:
+    """The row of each box, as far as the limits allow, and the number of boxes in each row."""
+    rows: dict[Box, int] = {}
+    across: dict[int, int] = {}
+    points, total = [0] * len(boxes), 0
+    for box in boxes:
+        row = max((rows[source] + 1 for source in box.inputs), default=0)
+        passed = [row, *(r for source in box.inputs for r in range(rows[source] + 1, row))]
+        total += len(passed)
+        for r in passed:
+            points[r] += 1
+        if total > MAX_POINTS or max(points[r] for r in passed) > MAX_ACROSS:
+            break
+        rows[box], across[row] = row, across.get(row, 0) + 1
+    return rows, across
+
+
+def _narrows(boxes: list[Box]) -> list[int]:
+    """The places of the boxes that every path from an earlier box to a later one goes through."""
+    place = {box: i for i, box in enumerate(boxes)}
+    furthest = [max((place.get(r, 0) for r in box.readers), default=0) for box in boxes]
+    return [i for i, reach in enumerate([0, *accumulate(furthest[:-1], max)]) if reach <= i]
+
+
+def _column(boxes: list[Box], repeats: bool) -> Column:
+    vertices = {box: Vertex(box) for box in boxes}
+    for box, vertex in vertices.items():
+        vertex.view = VertexViewer(_WIDTHS[box.kind], HEIGHT)
+    routes: list[list[tuple[float, float]]] = []
+    edges = [Edge(vertices[source], vertices[box]) for box in boxes[1:] for source in box.inputs]
+    for edge in edges:
+        edge.view = SimpleNamespace(setpath=routes.append)
+    layout = SugiyamaLayout(graph_core(list(vertices.values()), edges))
+    layout.xspace, layout.yspace, layout.dw = _GAP_X, _GAP_Y, 2
+    layout.init_all(roots=[vertices[boxes[0]]], inverted_edges=[])
+    layout.draw()
+
+    views = [vertex.view for vertex in vertices.values()]
+    xs = [x for route in routes for x, _ in route]
+    xs += [view.xy[0] + side * view.w / 2 for view in views for side in (-1, 1)]
+    left, bottom = min(xs) - _MARGIN, max(view.xy[1] for view in views) + HEIGHT / 2
+    placed = [
+        Placed(box, view.xy[0] - left, view.xy[1] + _MARGIN, view.w, repeats and box is boxes[0])
+        for box, view in zip(boxes, views)
+    ]
+    paths = [_path([(x - left, y + _MARGIN) for x, y in route]) for route in routes]
+    return Column(max(xs) - left + _MARGIN, bottom + 2 * _MARGIN, placed, paths)
+
+
+def _path(centres: list[tuple[float, float]]) -> str:
+    """Straight down beside the boxes, and curved between the rows, so that it crosses no box."""
+    steps = [f"M{centres[0][0]:.0f} {centres[0][1]:.0f}"]
+    for (x0, y0), (x1, y1) in pairwise(centres):
+        middle = (y0 + y1) / 2
+        steps.append(
+            f"V{y0 + HEIGHT / 2:.0f}C{x0:.0f} {middle + 2:.0f} {x1:.0f} {middle - 2:.0f} "
+            f"{x1:.0f} {y1 - HEIGHT / 2:.0f}"
+        )
+    return "".join(steps)

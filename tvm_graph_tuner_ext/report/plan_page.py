@@ -1,0 +1,84 @@
+"""The page of a plan."""
+
+from collections import Counter
+from itertools import cycle
+
+from ..kernels.spec import MATRIX
+from ..planning.layouts import block_of
+from ..planning.plan import Layer, Plan
+from . import plots
+from .boxes import Box, boxes_of
+from .diagram import HEIGHT, columns_of
+from .html import render
+from .steps import SOURCES, duration, steps_of, why_not_fastest
+from .text import summary_rows
+
+MAX_ROWS = 500  # of a table, and bars of the plot
+
+# The usual layouts have one colour in every report.
+_COLOURS = {
+    "NCHW": "#fbdf9d",
+    "NHWC": "#f6c6dc",
+    "NCHW4c": "#d9cdf3",
+    "NCHW8c": "#b9dcf7",
+    "NCHW16c": "#b5e3c4",
+    "NCHW32c": "#f9c9a6",
+}
+_MORE_COLOURS = ["#a8e2e0", "#dde79f", "#b8c0f0", "#e0c9b2", "#e6b6ef", "#9fc7b4", "#f3b1ab"]
+
+
+def plan_page(plan: Plan, whole_page: bool = True) -> str:
+    boxes = boxes_of(plan)
+    columns, left_out = columns_of(boxes)
+    every_step = steps_of(boxes)
+    slowest = {step.box for step in sorted(every_step, key=lambda s: -s.seconds)[:MAX_ROWS]}
+    steps = [step for step in every_step if step.box in slowest]
+    reasons = {box: why_not_fastest(box, plan.optimal) for box in boxes if box.layers}
+    places = {id(box.conversion): box for box in boxes if box.conversion}
+    dearest = sorted(plan.conversions, key=lambda c: -c.seconds)[:MAX_ROWS]
+    return render(
+        "plan.html",
+        whole_page,
+        plan=plan,
+        summary=summary_rows(plan),
+        columns=columns,
+        box_height=HEIGHT,
+        left_out=left_out,
+        colours=_colours(plan),
+        steps=steps,
+        step_count=len(every_step),
+        times=plots.layer_times(steps) if steps else None,
+        reasons={box: reason for box, reason in reasons.items() if reason},
+        transforms=[(c, places.get(id(c))) for c in dearest],
+        sources=SOURCES,
+        duration=duration,
+        caption=_caption,
+        followers=_followers,
+    )
+
+
+def _colours(plan: Plan) -> dict[str, str]:
+    names = {layer.layout for layer in plan.layers}
+    names.update(c.transform.src for c in plan.conversions)
+    names.update(layer.kernel.config.in_layout for layer in plan.layers if layer.kernel)
+    layouts = [name for name in names if name and name != MATRIX]
+    more = cycle(_MORE_COLOURS)
+    ordered = sorted(layouts, key=lambda name: (block_of(name) or 0, name))
+    return {name: _COLOURS.get(name) or next(more) for name in ordered}
+
+
+def _caption(layer: Layer) -> str:
+    """An op in a few letters, as in "conv 3×3/2, 64"."""
+    name, workload = layer.op.rpartition(".")[2].removesuffix("2d"), layer.workload
+    if workload is None:
+        return name
+    if workload.op == "conv2d" or workload.op.endswith("pool2d"):
+        stride = f"/{workload.strides[0]}" if workload.strides[0] > 1 else ""
+        name = "dwconv" if workload.is_depthwise else name
+        name += f" {'×'.join(map(str, workload.window))}{stride}"
+    return f"{name}, {workload.channels}" if workload.has_weight else name
+
+
+def _followers(box: Box) -> str:
+    counts = Counter(_caption(layer) for layer in box.layers[1:])
+    return ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())

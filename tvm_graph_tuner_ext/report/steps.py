@@ -1,0 +1,74 @@
+"""What each layer costs, and why it does not run its fastest kernel."""
+
+from typing import NamedTuple
+
+from ..kernels.spec import Candidate
+from ..planning.plan import Conversion
+from .boxes import Box
+
+SOURCES = {"record": "from the log", "default": "estimated"}
+
+
+class Step(NamedTuple):
+    """A layer or an output, with the transforms that it is the first to read."""
+
+    box: Box
+    kernel: Candidate | None
+    conversions: list[Conversion]
+
+    @property
+    def seconds(self) -> float:
+        return sum(part.seconds for part in (self.kernel, *self.conversions) if part)
+
+
+def steps_of(boxes: list[Box]) -> list[Step]:
+    """Those that have a time, in order."""
+    steps = []
+    waiting: list[Conversion] = []
+    for box in boxes:
+        if box.conversion:
+            waiting.append(box.conversion)
+            continue
+        kernel = box.layers[0].kernel if box.layers else None
+        if kernel or waiting:
+            steps.append(Step(box, kernel, waiting))
+        waiting = []
+    return steps
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds * 1e6, "µs") if seconds < 0.9995e-3 else (seconds * 1e3, "ms")
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f} {unit}"
+
+
+def why_not_fastest(box: Box, optimal: bool) -> str | None:
+    """None if no kernel is faster than the layer's."""
+    chosen, fastest = box.layers[0].kernel, box.layers[0].fastest
+    if chosen is None or fastest is None or fastest.seconds >= chosen.seconds:
+        return None
+    reads, writes = fastest.config.in_layout, fastest.config.out_layout
+    clashes = []
+    if reads != chosen.config.in_layout and reads not in (held := _offered(box, chosen)):
+        clashes.append(f"reads {reads}, where its input is {held[0]}")
+    if writes != chosen.config.out_layout:
+        wanted = sorted({str(r.layout) if r.conversion else str(box.layout) for r in box.readers})
+        if wanted != [writes]:
+            clashes.append(f"writes {writes}, where what follows takes {' and '.join(wanted)}")
+        elif len(box.inputs) > 1:
+            clashes.append(f"writes {writes}, where it is fused with a tensor in {box.layout}")
+    clash = ", and ".join(clashes) or f"runs {reads} to {writes}"
+    verdict = (
+        "Transforms, or other kernels around it, would cost at least that."
+        if optimal
+        else "The solver found no cheaper plan that uses it."
+    )
+    return f"It would save {duration(chosen.seconds - fastest.seconds)}, but {clash}. {verdict}"
+
+
+def _offered(box: Box, chosen: Candidate) -> list[str]:
+    """The layouts in which the plan holds a layer's first input, its producer's first."""
+    source = box.inputs[0]
+    held = source.conversion.transform.src if source.conversion else chosen.config.in_layout
+    producer = source.inputs[0] if source.conversion else source
+    copies = [r.conversion.transform for r in producer.readers if r.conversion]
+    return [held, *(t.dst for t in copies if t.src == held)]
