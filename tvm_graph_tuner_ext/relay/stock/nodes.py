@@ -43,8 +43,6 @@ def infer_types(mod: tvm.IRModule) -> tvm.IRModule:
     except tvm.TVMError as error:
         cause = one_line(error)
         raise StockError(f"the graph's types do not agree; check the shapes ({cause})") from error
-    except ValueError as error:  # a Function that was taken out of its module
-        raise StockError("the graph calls a function that it lacks; pass the IRModule") from error
 
 
 def expr2graph(
@@ -61,7 +59,7 @@ def expr2graph(
     own: its variable stands for its value.
     """
     target, targets = tvm.target.Target(tvm_target), op_names(target_ops)
-    order = _post_order(expr)
+    order = post_order(expr)
     lets = [node for node in order if isinstance(node, relay.Let)]
     meanings = {let.var: let.value for let in lets} | {let: let.body for let in lets}
 
@@ -108,7 +106,7 @@ def expr2graph(
 _NOT_NODES = (tvm.ir.Op, relay.Function, relay.GlobalVar)
 
 
-def _post_order(expr: relay.Expr) -> list[relay.Expr]:
+def post_order(expr: relay.Expr) -> list[relay.Expr]:
     order: list[relay.Expr] = []
     relay.analysis.post_order_visit(expr, order.append)
     return order
@@ -119,4 +117,4 @@ def _typed(expr: relay.Expr, order: list[relay.Expr]) -> list[relay.Expr]:
     if expr._checked_type_ is not None:
         return order
     main = infer_types(tvm.IRModule.from_expr(expr))["main"]
-    return _post_order(main if isinstance(expr, relay.Function) else main.body)
+    return post_order(main if isinstance(expr, relay.Function) else main.body)

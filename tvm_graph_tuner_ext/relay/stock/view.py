@@ -23,7 +23,7 @@ from ...toolchain import load_toolchain
 from ..context import offline
 from ..read import Origin, Reader, as_module, read
 from ..trees import leaves, shaped
-from .nodes import StockError, infer_types, rebound
+from .nodes import StockError, infer_types, post_order, rebound
 from .queries import Site, sites
 
 _ORDERED_FUNCTIONS = 4  # a larger module keeps its functions in a table ordered by address
@@ -33,6 +33,9 @@ def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.
     """A module of our own whose inputs have these shapes. `dtype` is for those with none."""
     if not isinstance(graph, tvm.IRModule | relay.Function):
         raise StockError(f"the graph is a {type(graph).__name__}; pass a Function or an IRModule")
+    nodes = post_order(graph) if isinstance(graph, relay.Function) else ()
+    if any(isinstance(node, relay.GlobalVar) for node in nodes):
+        raise StockError("the function calls others of its module; pass the IRModule")
     mod = _own(graph)
     main = mod["main"]
     types = {str(param.name_hint): param.type_annotation for param in main.params}
