@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from .planning.layouts import Shape, Transform
 from .toolchain import TargetInfo, load_toolchain
 
 Params = Mapping[str, Any]
+
+
+class Call(NamedTuple):
+    """One kernel of a running model."""
+
+    name: str
+    shapes: list[list[int]]  # of its arguments, the result last
+    seconds: float
 
 
 class Backend(Protocol):
@@ -61,6 +69,11 @@ class Backend(Protocol):
         self, path: PathLike, inputs: Mapping[str, np.ndarray]
     ) -> tuple[Callable[[], Any], list[np.ndarray]]:
         """A function that runs an exported model on `inputs`, and the flattened outputs."""
+
+    def load_tracer(
+        self, path: PathLike, inputs: Mapping[str, np.ndarray]
+    ) -> Callable[[], list[Call]]:
+        """A function that runs an exported model once, and times each kernel in it."""
 
     # Single kernels. Only Relay has templates and records.
 

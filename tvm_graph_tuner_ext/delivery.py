@@ -48,11 +48,11 @@ def check(
     progress: Progress,
 ) -> None:
     """Time `library` against the untuned model, which replaces it if it is wrong or slower."""
-    info, untuned = load_toolchain().target(plan.target), library.with_name("untuned.so")
+    info, untuned = plan.target_here(), library.with_name("untuned.so")
     progress("Compiling the untuned model", None)
     started, libraries = time.monotonic(), [library, untuned]
     try:
-        _build_untuned(model, graph, info, untuned)
+        build_untuned_library(model, graph, info, untuned)
     except Exception as error:
         warn(f"TVM cannot build the untuned model ({one_line(error)}), so outputs go unchecked")
         libraries.pop()
@@ -61,7 +61,7 @@ def check(
     progress("Checking and timing the model", seconds)
     started = time.monotonic()
     try:
-        times, mismatch = compare(worker, libraries, graph, seconds)
+        times, mismatch = compare(worker, libraries, plan.inputs, seconds)
     except TrialFailed as error:
         plan.notes.append(f"the model did not run on random inputs ({error}), so it is unchecked")
         warn(plan.notes[-1])
@@ -79,7 +79,7 @@ def check(
         untuned.replace(library)
 
 
-def _build_untuned(
+def build_untuned_library(
     model: tuple[Any, Params | None], graph: Graph, info: TargetInfo, path: Path
 ) -> None:
     digest = _digest(graph, info)

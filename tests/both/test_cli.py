@@ -99,6 +99,9 @@ def test_a_killed_run_resumes_and_delivers(tmp_path, run):
     assert_close(run_built(built, {"image": image}), expected)
     assert (tmp_path / "report.html").exists() and (tmp_path / "kernels.log").exists()
 
+    status, printed = run("ops", tmp_path, "--runs", "2")
+    assert status == 0 and "2x16x12x12" in printed and "planned" in printed
+
 
 def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
     model = onnx_nets.save(tmp_path / "net.onnx", [helper.make_node("Relu", ["image"], ["y"])])

@@ -30,7 +30,9 @@ class Bench:
         monkeypatch.setattr(Worker, "start", lambda worker: None)
         monkeypatch.setattr(Worker, "call", self.call)
         monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
-        monkeypatch.setattr(delivery, "_build_untuned", lambda *a: a[-1].write_text("untuned"))
+        monkeypatch.setattr(
+            delivery, "build_untuned_library", lambda *a: a[-1].write_text("untuned")
+        )
 
     def call(self, function, *args, timeout):
         if function.endswith("_compare"):

@@ -16,6 +16,7 @@ from tests.support.records import TARGET, conv_records, conv_tasks
 from tests.support.relay_built import built_transforms
 from tests.support.relay_graphs import Net, data
 from tvm_graph_tuner_ext.planning import graph as graph_module
+from tvm_graph_tuner_ext.planning import problem
 from tvm_graph_tuner_ext.planning.roles import RULES
 from tvm_graph_tuner_ext.relay.backend import transforms_in
 
@@ -145,6 +146,12 @@ def test_a_graph_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(graph_module, "MAX_NODES", 5)
     with pytest.raises(gt.TunerError, match="over 5 operators"):
         untimed(*graphs.chain())
+
+
+def test_too_many_candidates_are_refused(monkeypatch):
+    monkeypatch.setattr(problem, "MAX_CANDIDATES", 3)
+    with pytest.raises(gt.TunerError, match="4 pairs of layouts"):
+        tune(*graphs.single())
 
 
 # Opt-out operators

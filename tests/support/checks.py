@@ -96,8 +96,7 @@ def run_built(built, inputs):
 
 
 def inputs_of(mod, params):
-    graph = read_network(mod, params, ())[0].graph
-    return example_inputs({name: graph.values[v][:2] for name, v in graph.inputs.items()})
+    return example_inputs(read_network(mod, params, ())[0].graph.input_types())
 
 
 def assert_close(outputs, references):

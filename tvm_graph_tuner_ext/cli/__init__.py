@@ -9,12 +9,13 @@ import typer
 from .. import __version__
 from ..errors import TunerError, TunerWarning, one_line
 from .doctor import doctor
+from .ops import ops
 from .profile import profile
 from .report import report
 from .tune import tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (tune, profile, report, doctor):
+for command in (tune, ops, profile, report, doctor):
     app.command()(command)
 
 

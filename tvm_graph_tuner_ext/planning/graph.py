@@ -107,6 +107,9 @@ class Graph:
         assert shape is not None
         return shape
 
+    def input_types(self) -> dict[str, Type]:
+        return {name: self.values[value][:2] for name, value in self.inputs.items()}
+
     def is_data(self, node: Node) -> bool:
         return any(self.values[value].is_data for value in node.outputs)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backend import Params, load_backend
-from ..errors import TunerError
+from ..errors import TunerError, WrongTVM
 from ..files import PathLike
 from ..kernels.spec import Candidate, Cpu, Workload
-from ..toolchain import load_toolchain
-from .graph import Graph
+from ..toolchain import TargetInfo, load_toolchain
+from .graph import Graph, Type
 from .idioms import simplify
 from .layouts import Shape, Transform
 from .lowering import lower
@@ -61,6 +61,7 @@ class Plan:
     target: str
     cpu: Cpu
     opt_out_ops: tuple[str, ...]
+    inputs: dict[str, Type]
     layers: list[Layer]
     conversions: list[Conversion]
     cost: float
@@ -99,7 +100,8 @@ class Plan:
             placed.append(Conversion(t, *prices[t], *ends))
         s = solved.solution
         identity = net.graph.fingerprint(), load_toolchain().name, target, cpu, net.opt_out_ops
-        return Plan(*identity, layers, placed, s.cost, s.lower_bound, s.optimal, s.method)
+        proof = s.cost, s.lower_bound, s.optimal, s.method
+        return Plan(*identity, net.graph.input_types(), layers, placed, *proof)
 
     @property
     def transforms(self) -> list[Transform]:
@@ -116,15 +118,14 @@ class Plan:
 
     def apply(self, mod: Any, params: Params | None = None) -> Any:
         """A new module with the plan's kernels and transforms, and the params as constants."""
-        backend, net = load_backend(), self._network(mod, params)
+        backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
         if self.untuned:
             return backend.bind(mod, params)
-        return backend.write(self.lower(net), load_toolchain().target(self.target))
+        return backend.write(self.lower(net), info)
 
     def build(self, mod: Any, params: Params | None = None) -> Any:
         """What relay.build returns, or a VM executable for control flow, calls and Relax."""
-        backend, net = load_backend(), self._network(mod, params)
-        info = load_toolchain().target(self.target)
+        backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
         if self.untuned:
             return backend.build_untuned(mod, params, info)
         return backend.build(self.lower(net), info)
@@ -138,9 +139,13 @@ class Plan:
         choice = [Option(x.layout if x.placed else None, x.kernel) for x in self.layers]
         return lower(net, choice, self.cpu, load_backend().evaluate)
 
-    def _network(self, mod: Any, params: Params | None) -> Network:
+    def target_here(self) -> TargetInfo:
+        """The plan's target under the installed TVM, which must have the plan's IR."""
         if self.ir != (ir := load_toolchain().name):
-            raise TunerError(f"the plan is for {self.ir}, but this TVM has {ir}; tune again here")
+            raise WrongTVM(f"the plan is for {self.ir}, but this TVM has {ir}; tune again here")
+        return load_toolchain().target(self.target)
+
+    def _network(self, mod: Any, params: Params | None) -> Network:
         net, _ = read_network(mod, params, self.opt_out_ops)
         if net.graph.fingerprint() != self.fingerprint:
             raise TunerError(

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import TunerError
 from ..files import PathLike, read_document, write_document
 from ..kernels.spec import MATRIX, Candidate, Config, Cpu, Task
-from .layouts import Transform, block_of
+from .layouts import Shape, Transform, block_of
 from .plan import Conversion, Layer, Plan, Timing
 
 VERSION = 1
@@ -38,6 +38,10 @@ def load(path: PathLike) -> Plan:
     return plan
 
 
+def _shape(sizes: Any) -> Shape | None:
+    return None if sizes is None else tuple(map(int, sizes))
+
+
 def _layout(name: Any) -> Any:
     if name not in (None, MATRIX):
         block_of(name)  # refuses anything else
@@ -53,9 +57,8 @@ def _candidate(row: Any) -> Candidate | None:
 
 
 def _layer(row: dict[str, Any]) -> Layer:
-    shape = None if row["shape"] is None else tuple(map(int, row["shape"]))
     workload = row["workload"] and Task.from_json({**row["workload"], "epilogue": []}).workload
-    head = str(row["op"]), str(row["name"]), tuple(map(int, row["inputs"])), shape
+    head = str(row["op"]), str(row["name"]), tuple(map(int, row["inputs"])), _shape(row["shape"])
     kernels = workload, _candidate(row["kernel"]), _candidate(row["fastest"])
     return Layer(*head, _layout(row["layout"]), bool(row["placed"]), *kernels)
 
@@ -79,6 +82,9 @@ _READERS: dict[str, Any] = {
     **dict.fromkeys(["optimal", "untuned"], bool),
     "cpu": lambda row: Cpu(**{name: int(number) for name, number in row.items()}),
     "opt_out_ops": lambda names: tuple(map(str, names)),
+    "inputs": lambda row: {
+        name: (_shape(shape), str(dtype)) for name, (shape, dtype) in row.items()
+    },
     "layers": lambda rows: list(map(_layer, rows)),
     "conversions": lambda rows: list(map(_conversion, rows)),
     "notes": lambda lines: list(map(str, lines)),

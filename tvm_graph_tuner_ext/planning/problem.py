@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import TunerError
 from ..kernels.spec import Candidate
 from ..solvers import Problem, Solution, solve
 from .fusion import fusion_ties
 from .layouts import Transform
 from .network import Network, Op, Use, operand_layout
+
+MAX_CANDIDATES = 4096  # for one op; an edge between two such ops takes 128 MB
 
 
 class Option(NamedTuple):
@@ -68,6 +71,11 @@ def default_options(
         best: dict[tuple[str, str], Candidate] = {}
         for candidate in sorted(candidates.get(i, ()), key=lambda c: c.seconds):
             best.setdefault((candidate.config.in_layout, candidate.config.out_layout), candidate)
+        if len(best) > MAX_CANDIDATES:
+            raise TunerError(
+                f"{op.workload} has candidates for {len(best):,} pairs of layouts, and the limit "
+                f"is {MAX_CANDIDATES:,}; keep fewer block sizes in the log"
+            )
         options.append([Option(op.written and pair[1], c) for pair, c in best.items()])
         layouts.update(layout for pair in best if op.written for layout in pair)
     for op, row in zip(net.ops, options):

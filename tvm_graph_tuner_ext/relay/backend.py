@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relay
-from tvm.contrib import graph_executor
 from tvm.runtime import vm
 
 from ..backend import Params
@@ -20,9 +18,10 @@ from . import kernels, passes, records, rewrite, templates
 from .context import offline, pass_context
 from .read import as_module, check_op_names, read
 from .rewrite import evaluate
-from .toolchain import load_module, tvm_target
+from .running import load_model, load_tracer
+from .toolchain import tvm_target
 
-__all__ = ["check_op_names", "evaluate", "read"]
+__all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
 
 template_proposals = templates.proposals
 
@@ -109,28 +108,6 @@ def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str])
 
 def export(built: Any, path: PathLike, info: TargetInfo) -> None:
     link(built.mod if isinstance(built, vm.Executable) else built, path, info)
-
-
-def load_model(
-    path: PathLike, inputs: Mapping[str, np.ndarray]
-) -> tuple[Callable[[], Any], list[np.ndarray]]:
-    library = load_module(path)
-    if any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules]):
-        machine = vm.VirtualMachine(library, tvm.cpu())
-        machine.set_input("main", *inputs.values())
-        return machine.run, _arrays(machine.run())
-    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
-    for name, array in inputs.items():
-        if executor.get_input_index(name) >= 0:  # the compiler drops an unused input
-            executor.set_input(name, array)
-    executor.run()
-    return executor.run, [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
-
-
-def _arrays(result: Any) -> list[np.ndarray]:
-    if isinstance(result, tvm.nd.NDArray):
-        return [result.numpy()]
-    return [array for item in result for array in _arrays(item)]
 
 
 def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:

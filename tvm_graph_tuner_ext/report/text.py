@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from ..backend import Call
 from ..planning.plan import Plan
 
 _SOURCES = {"record": "from the log", "default": "untimed"}
@@ -55,6 +56,19 @@ def describe(plan: Plan) -> str:
     header = ("step", "layouts", "time", "source", "kernel")
     table = _columns([header, *(row for _, row in sorted(steps))]) if steps else []
     return "\n".join([summary(plan), "", *table]).rstrip()
+
+
+def ops_table(calls: Sequence[Call], plan: Plan) -> str:
+    """The kernels of a running model, and their sum against the plan's cost."""
+    total = sum(call.seconds for call in calls)
+    rows = [("kernel", "input", "output", "time", "share")]
+    for name, shapes, seconds in calls:
+        ends = ["x".join(map(str, shape)) for shape in shapes] or [""]
+        rows.append((name, ends[0], ends[-1], milliseconds(seconds), f"{seconds / total:.1%}"))
+    rows += [
+        (name, "", "", milliseconds(s), "") for name, s in (("sum", total), ("planned", plan.cost))
+    ]
+    return "\n".join(_columns(rows))
 
 
 def _tally(sources: Iterable[str]) -> str:

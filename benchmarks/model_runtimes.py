@@ -1,0 +1,129 @@
+"""The child processes of benchmarks.models: export a model, build a baseline, or serve timings."""
+
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tvm_graph_tuner_ext.onnx_models import BUILT_IN, load_model, load_onnx
+
+ROUND_SECONDS = 0.2
+
+
+def export(model, path):
+    from tests.support import zoo
+
+    onnx.save(load_onnx(model) if model in BUILT_IN else zoo.load(model), path)
+
+
+def build(kind, model, library, *logs):
+    import tvm
+    from tvm import autotvm, relay
+
+    from tvm_graph_tuner_ext import OPT_OUT_OP
+    from tvm_graph_tuner_ext.delivery import build_untuned_library
+    from tvm_graph_tuner_ext.planning.plan import read_network
+    from tvm_graph_tuner_ext.toolchain import load_toolchain
+
+    toolchain, (mod, params) = load_toolchain(), load_model(model)
+    info, graph = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0].graph
+    if kind == "untuned":
+        return build_untuned_library((mod, params), graph, info, Path(library))
+    target = toolchain.tvm_target(info)
+    records = [record for log in logs for record in autotvm.record.load_from_file(log)]
+    logging.getLogger("autotvm").setLevel(logging.ERROR)
+    if kind == "stock":
+        shapes = {name: shape for name, (shape, _) in graph.input_types().items()}
+        context = stock_choice(mod, shapes, records, target)
+    else:
+        context = autotvm.apply_history_best(records)
+    with context, tvm.transform.PassContext(opt_level=3):
+        toolchain.export(relay.build(mod, target), library, info)
+
+
+def stock_choice(mod, shapes, records, target):
+    """The stock DPTuner's picks, with our cost model pricing its transforms (it takes minutes)."""
+    from tvm import autotvm, relay
+    from tvm.autotvm.graph_tuner import DPTuner
+
+    import tvm_graph_tuner_ext as gt
+    from tests.support.records import layout_record
+    from tvm_graph_tuner_ext.cost.pricing import Pricer
+    from tvm_graph_tuner_ext.hardware import default_threads
+    from tvm_graph_tuner_ext.planning.layouts import logical_shape
+    from tvm_graph_tuner_ext.toolchain import load_toolchain
+
+    pricer = Pricer(None, load_toolchain().target(), default_threads())
+    with tempfile.TemporaryDirectory() as scratch:
+        quiet = dict(verbose=False, log_file=f"{scratch}/tuner.log")
+        tuner = DPTuner(mod["main"], shapes, records, [relay.op.get("nn.conv2d")], target, **quiet)
+        asked = set()
+
+        def note(*call):
+            data, src, dst = call[-1]
+            if src != dst:
+                asked.add(gt.Transform(logical_shape(tuple(map(int, data.shape)), src), src, dst))
+
+        tuner._iterate_layout_transform(note)
+        prices = pricer.prices(asked).items()
+        known = [
+            layout_record(t.src_shape, t.src, t.dst, p.seconds, target=str(target))
+            for t, p in prices
+        ]
+        tuner.benchmark_layout_transform(layout_records=known, infer_layout=True)
+        tuner.run()
+        tuner.write_opt_sch2record_file(f"{scratch}/best.log")
+        return autotvm.apply_graph_best(list(autotvm.record.load_from_file(f"{scratch}/best.log")))
+
+
+def load(name, path, inputs):
+    """A function that runs the model, and its output."""
+    threads = int(os.environ["TVM_NUM_THREADS"])
+    if name == "onnxruntime":
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return lambda: session.run(None, inputs), session.run(None, inputs)[0]
+    if name == "openvino":
+        sys.modules["openvino_telemetry"] = None  # it then falls back on a silent stub
+        import openvino
+
+        config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+        config["INFERENCE_PRECISION_HINT"] = "f32"
+        request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+        output = request.infer(inputs)[0]
+        return lambda: request.infer(share_outputs=True), output
+    from tvm_graph_tuner_ext.backend import load_backend
+
+    run, outputs = load_backend().load_model(path, inputs)
+    return run, outputs[0]
+
+
+def serve(name, path, model, output_file):
+    """Answer each line of input with the median seconds of a short burst of runs."""
+    (image,) = onnx.load(model).graph.input
+    shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
+    run, output = load(name, path, {image.name: np.random.default_rng(0).random(shape, "float32")})
+    np.save(output_file, output)
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        run()
+        times = []
+        while len(times) < 3 or sum(times) < ROUND_SECONDS:
+            started = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - started)
+        print(statistics.median(times), flush=True)
+
+
+if __name__ == "__main__":
+    {"export": export, "build": build, "serve": serve}[sys.argv[1]](*sys.argv[2:])
