@@ -77,4 +77,4 @@ def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm
             result = topi.layout_transform(source, transform.src, transform.dst)
             schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
             functions.update(tvm.lower(schedule, [source, result], name=symbol))
-        return tvm.build(functions, target=tvm.target.Target(chosen, chosen))
+        return tvm.build({tvm.target.Target(chosen, chosen): functions})

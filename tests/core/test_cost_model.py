@@ -1,0 +1,185 @@
+import json
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.support.profiles import INFO, made_up_samples, made_up_seconds, some_transforms
+from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
+from tvm_graph_tuner_ext.cost import shipped
+from tvm_graph_tuner_ext.cost.samples import Samples, Trial
+from tvm_graph_tuner_ext.cost.summary import gpu_figures
+from tvm_graph_tuner_ext.hardware import Machine, this_machine
+from tvm_graph_tuner_ext.toolchain import installed_ir
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+T = Transform((1, 64, 56, 56), "NCHW8c", "NCHW16c")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return CostModel(made_up_samples(150))
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save(tmp_path)
+    return tmp_path
+
+
+def test_the_sample_is_well_spread():
+    sample = some_transforms(400)
+    assert sample[:50] == some_transforms(50)
+    assert {t.dtype for t in sample} == {"float32", "float16", "int8"}
+    assert len({(t.src[:4] + t.src[-1], t.dst[:4] + t.dst[-1]) for t in sample}) == 7
+    assert min(t.nbytes for t in sample) < 2**10 and max(t.nbytes for t in sample) > 2**25
+    assert any(n > 1 and h != w and h % 2 for n, _, h, w in (t.shape for t in sample))
+
+
+def test_it_learns_what_the_stock_formula_cannot(model):
+    unseen = some_transforms(100, seed=1)
+    ratios = np.divide(model.predict(unseen, quiet=True), list(map(made_up_seconds, unseen)))
+    assert np.median(abs(ratios - 1)) < 0.1
+    assert model.error.median < 0.1 < 0.3 < model.error.stock_median
+
+
+def test_the_error_is_of_shapes_held_out():
+    transforms = [
+        replace(T, shape=(1, 64, n, n), dst=f"NCHW{b}c") for n in range(5, 45) for b in (2, 4)
+    ]
+    noise = np.repeat(np.random.default_rng(0).lognormal(0, 1, 40), 2)
+    assert CostModel.fit(transforms, noise * 1e-5).error.median > 0.3
+
+
+def test_nothing_and_no_change_cost_nothing(model):
+    assert model.predict([]) == []
+    assert model.predict([replace(T, dst=T.src)]) == [0]
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 8])
+def test_a_handful_of_samples_scales_with_size(count):
+    transforms = [replace(T, shape=(1, 64, 56, 50 + i)) for i in range(count)]
+    few = CostModel.fit(transforms, [t.nbytes * 1e-10 for t in transforms])
+    large = replace(T, shape=(4, 64, 56, 56), dst="NHWC")
+    assert few.predict([large], quiet=True) == pytest.approx([large.nbytes * 1e-10], rel=0.02)
+    assert (few.error is None) == (count == 1)
+
+
+def test_requests_unlike_the_samples_are_flagged(model):
+    odd = [replace(T, shape=(999, 64, 999, 56)), replace(T, dtype="int64"), replace(T, dst="HWCN")]
+    assert model.out_of_range([T, *odd]) == [False, True, True, True]
+    with pytest.warns(TunerWarning, match="3 of 4 transforms"):
+        assert all(0 < seconds < math.inf for seconds in model.predict([T, *odd]))
+
+
+@pytest.mark.parametrize("seconds", [[], [0], [-1], [math.nan], [math.inf], ["1"], [1, 2]])
+def test_bad_timings_are_refused(seconds):
+    with pytest.raises(TunerError):
+        CostModel.fit([T], seconds)
+
+
+def test_a_saved_model_predicts_the_same(model, folder):
+    loaded = CostModel.load(folder)
+    assert (loaded.predict([T]), loaded.error) == (model.predict([T]), model.error)
+    assert loaded.setup == model.setup
+
+
+def test_samples_newer_than_the_fit_are_refitted(folder):
+    Samples(None, {Trial(T): [1.0]}).save(folder)
+    assert CostModel.load(folder).predict([T]) == pytest.approx([1.0])
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("samples.json", '"version": 1', '"version": 2', "upgrade"),
+        ("model.json", '"version": 1', '"version": 2', "upgrade"),
+        ("samples.json", '"samples": [', '"samples": ', "corrupt"),
+        ("samples.json", '"samples"', '"other"', "corrupt.*no 'samples'"),
+        ("samples.json", '"default",[', '"default",[-', "corrupt"),
+        ("samples.json", '"threads": 1', '"threads": "1"', "corrupt"),
+        ("samples.json", '"NHWC"', '"NHWW"', "corrupt"),
+        ("model.json", "left_children", "left_childr", "corrupt.*checksum"),
+    ],
+)
+def test_a_damaged_profile_is_refused(folder, name, old, new, message):
+    (folder / name).write_text((folder / name).read_text().replace(old, new))
+    with pytest.raises(TunerError, match=f"{name}.*{message}"):
+        CostModel.load(folder)
+
+
+def test_version_1_opens():
+    old = CostModel.load(FIXTURES / "profile-v1")
+    fit = json.loads((FIXTURES / "profile-v1/model.json").read_text())["fit"]
+    assert (old.setup.ir, old.setup.threads, old.error._asdict()) == ("relay", 1, fit["error"])
+    assert old.predict([T], quiet=True) == pytest.approx([7.714e-05], rel=1e-4)
+
+
+def test_other_hardware_or_threads_warn_naming_both(model):
+    assert model.check(INFO, 1)
+    with pytest.warns(TunerWarning, match="1 thread.*4 threads"):
+        assert not model.check(INFO, 4)
+    with pytest.warns(TunerWarning, match="Abacus") as caught:
+        CostModel(made_up_samples(2, Machine("Abacus", "x86_64", 1))).check(INFO, 1)
+    assert str(this_machine()) in str(caught[0].message)
+
+
+def test_a_shipped_profile_is_chosen_by_hardware(folder, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path_factory.mktemp("profiles"))
+    made_up_samples(2, Machine("Abacus", "x86_64", 1)).save(shipped.FOLDER / "a")
+    shutil.copytree(folder, shipped.FOLDER / "b")
+    find, ir = shipped.shipped_model.__wrapped__, installed_ir() or "relay"
+    assert find(INFO, 1, ir).setup.device == this_machine()
+    assert (
+        find(INFO, 2, ir) is find(replace(INFO, lanes=16), 1, ir) is find(INFO, 1, "other") is None
+    )
+
+
+def test_shipped_profiles_are_whole_and_from_real_hardware():
+    profiles = [Samples.load(path) for path in shipped.FOLDER.iterdir()]
+    assert len(profiles) >= 4
+    for samples in profiles:
+        assert len(samples.repeats) > 200 and not samples.failures
+        assert samples.setup.device.name != "Emulator"
+
+
+def stock_record(args, seconds, error_no=0, name="layout_transform"):
+    given = SimpleNamespace(task=SimpleNamespace(workload=(name, *args)))
+    return given, SimpleNamespace(costs=(seconds,), error_no=error_no)
+
+
+def test_it_fits_stock_records_as_pairs_or_as_a_log(tmp_path):
+    args = (("TENSOR", T.src_shape, "float32"), T.src, T.dst)
+    records = [
+        stock_record(args, 1e-4),
+        stock_record(args, 1e-9, error_no=4),
+        stock_record(args, 1e-9, name="dense_pack.x86"),
+        stock_record((args[0], T.src, "NCHW4c"), 1e10),
+        stock_record((args[0], T.src, "NCHW7c"), 1e-9),
+    ]
+    rows = [
+        {
+            "input": ["llvm", i.task.workload[0], i.task.workload[1:]],
+            "result": [r.costs, r.error_no],
+        }
+        for i, r in records
+    ]
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
+    for source in records, dict(enumerate(records)), tmp_path / "log":
+        assert CostModel.fit(source).samples.timings() == {T: 1e-4}
+    for bad in records[1:], tmp_path / "missing", [T], 3:
+        with pytest.raises(TunerError):
+            CostModel.fit(bad)
+
+
+def test_gpu_bandwidth_is_net_of_the_launch():
+    large = replace(T, shape=(1, 64, 1024, 512))
+    copy, launch = replace(large, dst=large.src), Transform((1, 1, 1, 1), "NCHW", "NCHW")
+    times = {Trial(launch): 1, Trial(copy): 3, Trial(large): 5, Trial(large, "plain"): 15}
+    assert gpu_figures(Samples(None, {trial: [s] for trial, s in times.items()})) == pytest.approx(
+        dict(launch_seconds=1, copy_bandwidth=large.nbytes, share_of_copy=0.5, plain_over_default=3)
+    )

@@ -1,0 +1,63 @@
+import math
+
+import pytest
+
+from tests.support.profiles import INFO
+from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
+from tvm_graph_tuner_ext.cost.pricing import Price, Pricer
+from tvm_graph_tuner_ext.measure.worker import TrialFailed
+
+A, B, BROKEN = (Transform((1, 64, 56, 56), "NCHW", f"NCHW{block}c") for block in (4, 8, 16))
+
+
+class Timer:
+    def __init__(self):
+        self.measured, self.calls = {}, 0
+        self.known = self.measured.get
+
+    def measure(self, transform):
+        self.calls += 1
+        if transform == BROKEN:
+            raise TrialFailed("it crashed")
+        self.measured[transform] = 2.0
+
+
+def test_a_callable_is_the_last_word():
+    timer = Timer()
+    timer.measure(A)
+    pricer = Pricer(lambda t: 5 if t == A else math.inf, INFO, 1, timer)
+    assert not pricer.measure([A, B], math.inf)
+    assert pricer.prices([A, B]) == {A: Price(5, "given"), B: Price(math.inf, "given")}
+
+
+@pytest.mark.parametrize("answer", [None, -1, math.nan, "1", [1, 2]])
+def test_a_callable_must_give_seconds(answer):
+    with pytest.raises(TunerError, match="transform_cost gave"):
+        Pricer(lambda _: answer, INFO, 1).prices([A])
+
+
+def test_a_path_is_not_a_cost():
+    with pytest.raises(TunerError, match=r"CostModel\.load"):
+        Pricer("profile/", INFO, 1)
+
+
+def test_measurements_replace_predictions_until_the_deadline():
+    pricer = Pricer(CostModel.fit([B], [1.0]), INFO, 1, Timer())
+    assert not pricer.measure([A], deadline=0)
+    assert pricer.measure([A], math.inf)
+    assert not pricer.measure([A], math.inf)
+    assert pricer.prices([A, B]) == {A: (2, "measured"), B: (pytest.approx(1), "predicted")}
+
+
+def test_without_a_model_the_run_fits_its_own():
+    pricer = Pricer(None, INFO, 1, Timer())
+    assert 0 < pricer.prices([B])[B].seconds < 1e-3
+    pricer.measure([A], math.inf)
+    assert pricer.prices([B])[B] == (pytest.approx(2), "predicted")
+
+
+def test_a_failed_measurement_warns_and_is_not_repeated():
+    pricer = Pricer(None, INFO, 1, timer := Timer())
+    with pytest.warns(TunerWarning, match="it crashed"):
+        assert not pricer.measure([BROKEN, BROKEN], math.inf)
+    assert (timer.calls, pricer.prices([BROKEN])[BROKEN].source) == (1, "predicted")

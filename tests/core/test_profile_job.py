@@ -1,0 +1,139 @@
+import shutil
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from tests.support.profiles import made_up_samples, some_transforms
+from tvm_graph_tuner_ext import Transform, TunerError, TunerWarning
+from tvm_graph_tuner_ext.cli.profile import profile
+from tvm_graph_tuner_ext.cli.progress import progress_display
+from tvm_graph_tuner_ext.cost.samples import Samples, Trial
+from tvm_graph_tuner_ext.measure import tracker
+from tvm_graph_tuner_ext.measure.journal import Journal
+from tvm_graph_tuner_ext.measure.results import read_results
+
+SETUP = made_up_samples(0).setup
+TRIALS = [Trial(transform) for transform in some_transforms(9)]
+
+
+def journal_in(folder, budget=60, limit=None):
+    return Journal(folder, budget, limit, lambda *_: None)
+
+
+def invoke(*args):
+    app = typer.Typer()
+    app.command()(profile)
+    return CliRunner().invoke(app, list(map(str, args)))
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "fixtures/bundle-v1", tmp_path / "bundle")
+
+
+def test_a_returned_trial_is_handed_out_again(tmp_path):
+    with journal_in(tmp_path, limit=2) as journal:
+        journal.begin(SETUP, iter(TRIALS))
+        assert [journal.take() for _ in range(3)] == [*TRIALS[:2], None]
+        journal.give_back(TRIALS[0])
+        assert journal.take() == TRIALS[0]
+
+
+def test_the_budget_counts_earlier_runs(tmp_path):
+    replace(made_up_samples(2), seconds_spent=100).save(tmp_path)
+    for budget, expected in (100, None), (1000, TRIALS[2]):
+        with journal_in(tmp_path, budget) as journal:
+            journal.begin(SETUP, iter(TRIALS))
+            assert journal.take() == expected
+
+
+def test_a_folder_has_one_job_and_one_setup(tmp_path):
+    made_up_samples(2).save(tmp_path)
+    with journal_in(tmp_path) as journal:
+        with pytest.raises(TunerError, match="another job"), journal_in(tmp_path):
+            pass
+        with pytest.raises(TunerError, match="differs .* in threads"):
+            journal.begin(replace(SETUP, threads=2), iter(TRIALS))
+    assert len(Samples.load(tmp_path).repeats) == 2
+
+
+def test_a_target_on_which_nothing_runs_ends_the_job(tmp_path):
+    with journal_in(tmp_path) as journal, pytest.raises(TunerError, match="Illegal instruction"):
+        journal.begin(SETUP, iter(TRIALS))
+        while trial := journal.take():
+            journal.fail(trial, "Illegal instruction")
+
+
+def test_version_1_of_a_bundle_opens(bundle):
+    samples = read_results(bundle)
+    assert str(samples.setup.device) == "AMD EPYC (family 25 model 1), x86_64, 2 cores"
+    assert len(samples.repeats) == 4
+    assert (
+        samples.timings()[Transform((1, 144, 15, 26), "NCHW", "NCHW16c", "float16")] == 3.1902e-05
+    )
+
+
+def test_results_cut_short_are_used_with_a_warning(bundle):
+    (bundle / "results.jsonl").write_bytes((bundle / "results.jsonl").read_bytes()[:-9])
+    with pytest.warns(TunerWarning, match="3 of 4"):
+        assert len(read_results(bundle).repeats) == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"bundle": "', '"bundle": "x'), ('"kernel": 1', '"kernel": -1'), ("[7", "[-7")],
+)
+def test_damaged_results_are_refused(bundle, old, new):
+    (bundle / "results.jsonl").write_text((bundle / "results.jsonl").read_text().replace(old, new))
+    with pytest.raises(TunerError, match="corrupt, or does not go with"):
+        read_results(bundle)
+
+
+def test_a_failed_kernel_is_reported_with_status_3(bundle, tmp_path):
+    lines = (bundle / "results.jsonl").read_text().splitlines()
+    (bundle / "results.jsonl").write_text(
+        "\n".join([*lines[:-1], '{"kernel": 3, "failure": "bad"}'])
+    )
+    result = invoke("--import", bundle, "-o", tmp_path / "out")
+    assert result.exit_code == 3
+    assert "1x276x64x64 int8 NCHW46c -> NCHW23c: bad" in result.stdout
+    assert (tmp_path / "out/model.json").exists()
+
+
+@pytest.mark.parametrize(
+    "args",
+    ["", "-o x --key k", "-o x --export y", "-o x --budget nan", "-o x --import y --threads 2"],
+)
+def test_bad_usage_has_status_2(args):
+    assert invoke(*args.split()).exit_code == 2
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_a_closed_or_silent_tracker_is_an_error(listening, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracker, "_SECONDS", 0.1)
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if listening:
+            port.listen()
+        address = f"127.0.0.1:{port.getsockname()[1]}"
+        result = invoke("--tracker", address, "--key", "pi", "-o", tmp_path / "out")
+    assert f"cannot reach an RPC tracker at {address}" in str(result.exception)
+    assert not (tmp_path / "out").exists()
+
+
+def test_without_a_terminal_progress_is_a_few_plain_lines(capsys):
+    with progress_display() as report:
+        for message, left in [
+            ("Read", None),
+            ("Read", None),
+            ("[b]1", 61),
+            ("2", 60),
+            ("End", None),
+        ]:
+            report(message, left)
+    lines = [line.partition("] ")[2] for line in capsys.readouterr().err.splitlines()]
+    assert lines == ["Read", "[b]1 (1:01 left)", "End"]
