@@ -66,10 +66,12 @@ def size(nodes):
 def twin(budget):
     runs, transforms = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"] = scratch  # one fresh store, which all three share
-        for style in STYLES:
-            mod, params = written_as(style, channels=64, size=56, blocks=4)
-            plan = gt.tune(mod, params, budget=budget, output=Path(scratch, style))
+        os.environ["XDG_CACHE_HOME"] = scratch
+        nets = {style: written_as(style, channels=64, size=56) for style in STYLES}
+        # One search fills a fresh store, so that its luck is the same for all three.
+        gt.tune(*nets["nchw"], budget=budget)
+        for style, (mod, params) in nets.items():
+            plan = gt.tune(mod, params, budget=0, output=Path(scratch, style))
             shape = mod["main"].params[0].checked_type.concrete_shape
             data = np.random.default_rng(0).random(shape, "float32")
             library = Path(scratch, style, "model.so")
