@@ -58,8 +58,8 @@ def prepare_toulbar2(problem, limit):
         network.AddFunction(list(pair), integers(matrix))
 
     def run():
-        choice = network.Solve(timeLimit=limit)[0]
-        return dict(cost=problem.evaluate(choice), optimal=network.Limit is None)
+        choice, cost, _ = network.Solve(timeLimit=limit)
+        return dict(cost=problem.evaluate(choice), optimal=network.GetDDualBound() >= cost)
 
     return run
 
