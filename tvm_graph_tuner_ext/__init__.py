@@ -14,6 +14,7 @@ _HOMES = {
     "register_role": "planning.roles",
     "measure_transforms": "measure.transforms",
     "CostModel": "cost.model",
+    "BaseGraphTuner": "stock",
     "DPTuner": "stock",
     "PBQPTuner": "stock",
     "TunerError": "errors",

@@ -11,6 +11,7 @@ from .files import PathLike
 from .kernels.spec import Candidate, Config, Cpu, Kernel, Workload
 from .planning.graph import Graph, Node
 from .planning.layouts import Shape, Transform
+from .planning.network import Network
 from .toolchain import TargetInfo, load_toolchain
 
 Params = Mapping[str, Any]
@@ -38,6 +39,11 @@ class Backend(Protocol):
         """The module after the passes that clear the way, and a line for each that changed it."""
 
     def read(self, module: Any, params: Params | None) -> Graph: ...
+
+    def compiler_view(
+        self, module: Any, params: Params | None, info: TargetInfo, opt_out_ops: Collection[str]
+    ) -> Network:
+        """The network that the drop-in tuners plan on. Only Relay has them, and this."""
 
     def write(self, graph: Graph, info: TargetInfo) -> Any:
         """The module for a graph that was read, or lowered from one (see planning.lowering)."""

@@ -145,7 +145,11 @@ def cpu_target(target: Any) -> TargetInfo:
 
 
 def _usable_budget(budget: Any, info: TargetInfo) -> float:
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+    if (
+        isinstance(budget, bool)
+        or not isinstance(budget, Real)
+        or not 0 <= float(budget) < math.inf
+    ):
         raise TunerError(f"the budget is {budget!r}; give seconds, zero or more")
     if budget and not info.native:
         warn(f"this machine cannot run code for {info}, so nothing is measured; tune on the device")

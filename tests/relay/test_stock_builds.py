@@ -2,9 +2,10 @@
 
 import pytest
 
+from tests.support import checks
 from tests.support.relay_graphs import GRAPHS, NEEDS_VM
 from tests.support.stock_tuning import assert_untuned_numbers, build_with, records_for, tuned
-from tvm_graph_tuner_ext import PBQPTuner
+from tvm_graph_tuner_ext import PBQPTuner, Plan
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
 
@@ -24,3 +25,9 @@ def test_log_builds_as_priced(name, tmp_path):
     outputs, transforms = build_with(log, mod, params, vm)
     assert transforms == sorted(exact.plan.transforms)
     assert_untuned_numbers(outputs, mod, params, vm)
+
+
+def test_a_saved_plan_of_a_tuner_still_applies(tmp_path):
+    mod, params = GRAPHS["batch_norm"]()
+    tuned(mod, params, records_for(mod)).plan.save(tmp_path / "plan.json")
+    checks.assert_untuned_numbers(Plan.load(tmp_path / "plan.json"), mod, params)

@@ -3,7 +3,7 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,7 +48,9 @@ def tune(
         with progress_display() as progress:
             progress("Importing the model", None)
             mod, params = load_model(model, shapes)
-            extras = dict(threads=threads, winograd=winograd, output=output, progress=progress)
+            extras: dict[str, Any] = dict(
+                threads=threads, winograd=winograd, output=output, progress=progress
+            )
             plan = tuning.tune(mod, params, info, records or None, budget, transform_cost, **extras)
     except KeyboardInterrupt:
         print("interrupted; measurements are kept, and the same command resumes", file=sys.stderr)

@@ -31,6 +31,12 @@ class Layer:
     kernel: Candidate | None = None
     fastest: Candidate | None = None  # the kernel that would win if transforms were free
 
+    @property
+    def option(self) -> Option:
+        if self.kernel and not self.workload:
+            return Option()  # its weight is data, which only TVM's own build can pack
+        return Option(self.layout if self.placed else None, self.kernel)
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -72,6 +78,8 @@ class Plan:
     timing: Timing | None = None
     # The untuned model won the final check, so it is what `apply` and `build` give.
     untuned: bool = False
+    # Made by DPTuner or PBQPTuner, on the graph as TVM's own first passes leave it.
+    drop_in: bool = False
     spent: dict[str, float] = field(default_factory=dict)  # seconds of tuning, by activity
 
     @staticmethod
@@ -90,9 +98,8 @@ class Plan:
             sources = [net.producers.get(use.value) for use in op.uses]
             inputs = tuple(dict.fromkeys(j for j in sources if j is not None))
             fastest = min(candidates.get(i, ()), key=lambda c: c.seconds, default=None)
-            layout = option.layout or op.written, option.layout is not None
-            kernels = op.workload, option.candidate, fastest
-            layers.append(Layer(op.node.op, op.node.name, inputs, shape, *layout, *kernels))
+            head = op.node.op, op.node.name, inputs, shape, option.layout or op.written
+            layers.append(Layer(*head, bool(option.layout), op.workload, option.candidate, fastest))
             if op.transform:
                 placed.append(Conversion(op.transform, *prices[op.transform], sources[0], (i,)))
         for (value, t), readers in conversions(net, solved.choice).items():
@@ -136,7 +143,7 @@ class Plan:
 
     def lower(self, net: Network) -> Graph:
         """The graph that runs, for the network that the plan was made from."""
-        choice = [Option(x.layout if x.placed else None, x.kernel) for x in self.layers]
+        choice = [layer.option for layer in self.layers]
         return lower(net, choice, self.cpu, load_backend().evaluate)
 
     def target_here(self) -> TargetInfo:
@@ -146,7 +153,10 @@ class Plan:
         return load_toolchain().target(self.target)
 
     def _network(self, mod: Any, params: Params | None) -> Network:
-        net, _ = read_network(mod, params, self.opt_out_ops)
+        if self.drop_in:
+            net = load_backend().compiler_view(mod, params, self.target_here(), self.opt_out_ops)
+        else:
+            net, _ = read_network(mod, params, self.opt_out_ops)
         if net.graph.fingerprint() != self.fingerprint:
             raise TunerError(
                 "the plan was made for another graph; pass the model, shapes and params that "

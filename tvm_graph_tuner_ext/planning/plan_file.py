@@ -79,7 +79,7 @@ def _timing(row: Any) -> Timing | None:
 _READERS: dict[str, Any] = {
     **dict.fromkeys(["fingerprint", "ir", "target", "method"], str),
     **dict.fromkeys(["cost", "lower_bound"], float),
-    **dict.fromkeys(["optimal", "untuned"], bool),
+    **dict.fromkeys(["optimal", "untuned", "drop_in"], bool),
     "cpu": lambda row: Cpu(**{name: int(number) for name, number in row.items()}),
     "opt_out_ops": lambda names: tuple(map(str, names)),
     "inputs": lambda row: {

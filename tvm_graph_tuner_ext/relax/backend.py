@@ -16,7 +16,8 @@ from ..planning.layouts import Shape, Transform
 from ..planning.network import Network
 from ..toolchain import TargetInfo, link
 from . import kernels
-from .modules import bind, entry_name
+from .branches import lift_branches
+from .modules import bind, entry_name, without
 from .ops import check_op_names
 from .read import read
 from .rewrite import evaluate, write
@@ -49,7 +50,7 @@ def build(graph: Graph, info: TargetInfo) -> Any:
 
 def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
     module = relax.transform.LambdaLift()(_with_main(bind(module, params)))
-    return relax.build(module, tvm_target(info))
+    return relax.build(lift_branches(module), tvm_target(info))
 
 
 def _with_main(module: Any) -> Any:
@@ -60,10 +61,11 @@ def _with_main(module: Any) -> Any:
     if name == "main":
         module[name] = module[name].with_attr("global_symbol", name)
         return module
-    builder, entry = relax.BlockBuilder(module), module[name]
+    builder, entry = relax.BlockBuilder(without(module, name)), module[name]
+    callee = builder.add_func(entry, name)  # a name that was set by hand has no type yet
     variables = [relax.Var(var.name, var.ty) for var in entry.params]
     with builder.function("main", variables, pure=entry.is_pure):
-        builder.emit_func_output(relax.Call(module.get_global_var(name), variables))
+        builder.emit_func_output(relax.Call(callee, variables))
     return builder.get()
 
 

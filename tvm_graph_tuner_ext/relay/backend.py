@@ -1,6 +1,6 @@
 """The `Backend` of TVM 0.19."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import tvm
@@ -13,12 +13,15 @@ from ..kernels import packing
 from ..kernels.spec import Candidate, Config, Kernel, Workload
 from ..planning.graph import Graph
 from ..planning.layouts import Shape, Transform, is_layout, logical_shape
+from ..planning.network import Network
 from ..toolchain import TargetInfo, link
 from . import kernels, passes, records, rewrite, templates
 from .context import offline, pass_context
+from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, read
 from .rewrite import evaluate
 from .running import load_model, load_tracer
+from .stock import view
 from .toolchain import tvm_target
 
 __all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
@@ -43,6 +46,12 @@ def write(graph: Graph, info: TargetInfo) -> Any:
     return rewrite.write(graph)
 
 
+def compiler_view(
+    module: Any, params: Params | None, info: TargetInfo, opt_out_ops: Collection[str]
+) -> Network:
+    return view.compiler_view(module, params or {}, tvm_target(info), opt_out_ops)[0]
+
+
 def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
     return tvm.transform.module_pass(lambda module, _: rewrite(module), opt_level=0, name=name)
 
@@ -52,7 +61,7 @@ def build(graph: Graph, info: TargetInfo) -> Any:
 
 
 def bind(module: Any, params: Params | None) -> Any:
-    module = passes.InsertTypeTransforms()(as_module(module))
+    module = insert_type_transforms(as_module(module))[0].mod
     arrays = {
         name: value.data if isinstance(value, relay.Constant) else value
         for name, value in (params or {}).items()

@@ -184,8 +184,9 @@ class Reader:
         if isinstance(expr, relay.TupleGetItem):
             return (yield expr.tuple_value, frame)[expr.index]
         if isinstance(expr, relay.If):
-            parts = yield from self._each([expr.cond, expr.true_branch, expr.false_branch], frame)
-            return self._branch(*parts, type_tree(expr.checked_type))
+            parts = [expr.cond, expr.true_branch, expr.false_branch]
+            condition, true, false = yield from self._each(parts, frame)
+            return self._branch(condition, true, false, type_tree(expr.checked_type))
         if isinstance(expr, relay.Function):
             return _Closure(expr, frame)
         if isinstance(expr, relay.GlobalVar):

@@ -29,7 +29,7 @@ from .nodes import StockError
 from .propagation import PropagatedProblem
 from .runners import RunnerTimer
 from .transform_costs import TransformCosts
-from .view import CompilerPlan, compiler_view, with_inputs
+from .view import compiler_view, with_inputs
 
 
 class _Result(NamedTuple):
@@ -176,8 +176,9 @@ class BaseGraphTuner:
             raise StockError(str(error)) from error
         cpu = Cpu(info.lanes, info.registers, resolve_threads(None))
         plan = Plan.of(self._problem.net, solved, self._answers.candidates, prices, str(info), cpu)
+        plan.drop_in = True
         records = self._answers.records(solved.choice)
-        self._result = _Result(CompilerPlan(**vars(plan)), records, list(map(as_pair, records)))
+        self._result = _Result(plan, records, list(map(as_pair, records)))
         proof = "optimal" if plan.optimal else f"no plan is below {plan.lower_bound * 1e3:.3f} ms"
         self._journal.log(logging.INFO, f"Chose a plan of {plan.cost * 1e3:.3f} ms ({proof}).")
 

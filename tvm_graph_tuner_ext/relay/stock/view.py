@@ -14,12 +14,10 @@ from tvm import relay
 
 from ...backend import Params
 from ...errors import suggest, warn
-from ...planning.graph import Graph, Node
+from ...planning.graph import Node
 from ...planning.network import Network, Op, Use
 from ...planning.orientation import named_layouts
-from ...planning.plan import Layer, Plan
 from ...planning.workloads import CONV
-from ...toolchain import load_toolchain
 from ..context import offline
 from ..read import Origin, Reader, as_module, read
 from ..trees import leaves, shaped
@@ -90,25 +88,6 @@ def compiler_view(
         )
     bound = [param for param in typed["main"].params if param.name_hint in params]
     return _Network(graph, opt_out_ops), sites(functions, bound, target)
-
-
-class CompilerPlan(Plan):
-    """A plan on the compiler's view of a model."""
-
-    def lower(self, net: Network) -> Graph:
-        # Only TVM's own build can pack a weight at run time.
-        layers = [x if x.workload or not x.kernel else _as_written(x) for x in self.layers]
-        return Plan.lower(replace(self, layers=layers), net)
-
-    def _network(self, mod: Any, params: Params | None) -> Network:
-        toolchain = load_toolchain()
-        target = toolchain.tvm_target(toolchain.target(self.target))
-        net, _ = compiler_view(_own(mod), params or {}, target, self.opt_out_ops)
-        return net if net.graph.fingerprint() == self.fingerprint else super()._network(mod, params)
-
-
-def _as_written(layer: Layer) -> Layer:
-    return replace(layer, kernel=None, placed=False)
 
 
 def _shape(name: str, sizes: Any) -> tuple[int, ...]:
