@@ -58,7 +58,8 @@ def test_a_crash_or_a_hang_costs_one_call():
 def test_a_hung_child_dies_with_its_killed_parent(tmp_path):
     script = (
         "import sys; from tvm_graph_tuner_ext.measure.worker import Worker; w = Worker(1)\n"
-        f"print(w.call('{TRIALS}:identity')['pid'], flush=True); w.call('{TRIALS}:hang', sys.argv[1])"
+        f"print(w.call('{TRIALS}:identity')['pid'], flush=True)\n"
+        f"w.call('{TRIALS}:hang', sys.argv[1])"
     )
     command, root = [sys.executable, "-c", script, tmp_path / "hung"], Path(__file__).parents[2]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root) as parent:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relay, rpc, te, topi
+from tvm.driver.build_module import schedule_to_module
 
 from ..cost.samples import Trial
 from ..errors import WrongTVM
@@ -76,5 +77,5 @@ def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm
             source = te.placeholder(transform.src_shape, transform.dtype, "source")
             result = topi.layout_transform(source, transform.src, transform.dst)
             schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
-            functions.update(tvm.lower(schedule, [source, result], name=symbol))
+            functions.update(schedule_to_module(schedule, [source, result], symbol))
         return tvm.build({tvm.target.Target(chosen, chosen): functions})
