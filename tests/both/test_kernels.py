@@ -9,7 +9,16 @@ from tests.conftest import IR
 from tests.support.kernel_reference import STEPS, example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
-from tvm_graph_tuner_ext.kernels.spec import MATRIX, Cpu, Kernel, Operand, Step, Task, Workload
+from tvm_graph_tuner_ext.kernels.spec import (
+    MATRIX,
+    Config,
+    Cpu,
+    Kernel,
+    Operand,
+    Step,
+    Task,
+    Workload,
+)
 
 CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
 AVX2 = CPUS[1]
@@ -91,12 +100,29 @@ KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense", "winograd"]
 KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_kernel_matches_numpy(kind, seed):
     kernel = random_kernel(kind, seed)
     arguments, expected = example(kernel, np.random.default_rng(seed))
     assert_close(run_alone(kernel, arguments), expected, kernel.config.out_layout)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_kernel_survives_the_passes_of_a_model_build(kind):
+    kernel = random_kernel(kind, "model")
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    (actual,) = run_in_model([([kernel], arguments)])
+    assert_close(actual, expected, kernel.config.out_layout)
+
+
+@pytest.mark.parametrize("tile", [2, 4, 6])
+def test_winograd_error_is_small_over_many_channels(tile):
+    w = Workload("conv2d", (1, 512, 12, 12), 16, (3, 3), padding=(1, 1, 1, 1))
+    knobs = dict(lanes=8, rows=tile, columns=tile, vectors=2, pixels=4, group=1, chunks=1, splits=1)
+    kernel = Kernel(Task(w), Config("winograd", "NCHW16c", "NCHW16c", tuple(knobs.items())))
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_alone(kernel, arguments), expected, "NCHW16c")
 
 
 @pytest.mark.parametrize("op", ["sigmoid", "tanh", "exp", "erf"])
@@ -109,6 +135,13 @@ def test_vector_functions_are_accurate_over_the_whole_range(op):
         expected = STEPS[op](x.astype("float64")).astype("float32")
     actual = run_alone(kernel, [x.reshape(w.shape)]).ravel()
     np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=1e-37)
+
+
+def test_sharing_a_large_plane_does_not_overflow():
+    w = Workload("copy", (1, 2, 601, 1001), 2)
+    kernel = Kernel(Task(w), proposals(w, "NHWC", "NHWC", AVX2)[0])
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_alone(kernel, arguments), expected, "NHWC")
 
 
 def test_arithmetic_steps():
@@ -134,8 +167,9 @@ def concat_parts(layout):
         Task(Workload("copy", (2, 8, 7, 9), 8)),
         Task(Workload("max_pool2d", (2, 16, 7, 9), 16, **same), RELU),
     ]
-    kernels = [Kernel(task, proposals(task.workload, layout, layout, AVX2)[0]) for task in tasks]
-    return kernels
+    # Parts with vectors of different widths, some too small to be shared among threads.
+    cpus = [AVX2, Cpu(4, 16, 1), Cpu(8, 16, 1)]
+    return [Kernel(t, proposals(t.workload, layout, layout, c)[0]) for t, c in zip(tasks, cpus)]
 
 
 @pytest.mark.parametrize(

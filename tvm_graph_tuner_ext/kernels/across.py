@@ -7,6 +7,7 @@ from .spec import Config, Workload
 from .tensors import Output, View, ceil_div, copy_floats, share, vector_width
 
 KNOBS = {"chunks": 1 << 16}
+_PIXELS = 64  # of a chunk, whose lines stay in the first cache from one vector to the next
 _LRN_PIXELS = 16  # squared together, so that the stores have landed before they are read
 
 
@@ -22,10 +23,8 @@ def emit(
         _emit_planes(b, workload, config, data, out)
         return
     pixels = math.prod(workload.shape[2:])
-    chunks = config["chunks"]
-    if workload.op == "lrn" or data.block == workload.channels:
-        chunks = max(chunks, ceil_div(pixels, _LRN_PIXELS))
-    chunks = min(chunks, pixels)
+    most = _LRN_PIXELS if workload.op == "lrn" or data.block == workload.channels else _PIXELS
+    chunks = min(ceil_div(pixels, most * config["chunks"]) * config["chunks"], pixels)
     lanes = vector_width(config["lanes"], data.block)
     with b.parallel(workload.shape[0], chunks) as (image, chunk):
         first, count = share(b, pixels, chunks, chunk)

@@ -54,7 +54,7 @@ class Builder(ABC):
         """Give a buffer `size` elements, whatever its shape says."""
 
     @abstractmethod
-    def _prefetch(self, address: Expr) -> Expr: ...
+    def _prefetch(self, address: Expr, locality: int) -> Expr: ...
 
     def finish(self) -> Stmt:
         """Close the innermost block."""
@@ -176,9 +176,10 @@ class Builder(ABC):
         first = index + array.start if array.start else index
         return [self.ramp(first, 1, lanes)]
 
-    def prefetch(self, array: Array, index: Expr) -> None:
-        """Ask for a cache line. It may lie past the array's end."""
-        self._emit(self.tir.Evaluate(self._prefetch(self.tir.address_of(self.load(array, index)))))
+    def prefetch(self, array: Array, index: Expr, soon: bool = True) -> None:
+        """Ask for a line in the first cache, or else the second. It may lie past the array."""
+        address = self.tir.address_of(self.load(array, index))
+        self._emit(self.tir.Evaluate(self._prefetch(address, 3 if soon else 2)))
 
     def integer(self, value: Expr) -> Expr:
         return self.tir.IntImm("int32", value) if isinstance(value, int) else value

@@ -14,7 +14,7 @@ from .tensors import as_image, ceil_div, channel_block, vector_width
 
 NEAR_CACHE = 96 << 10  # floats that can be counted on to stay in a core's own caches
 _FIRST_CACHE = 6 << 10
-_LAST_CACHE = 1 << 20  # one layer's share of it
+_LAST_CACHE = 1 << 19  # one layer's share of it
 _HERTZ = 3.1e9
 _CALL = 3000  # cycles
 _FROM_CACHE, _FROM_MEMORY = 0.25, 1.1  # cycles a float, from the last cache and from memory
@@ -26,20 +26,25 @@ def estimate(workload: Workload, config: Config, cpu: Cpu) -> float:
     w = as_image(workload)
     model = {"direct": _direct, "winograd": _winograd}.get(config.kernel, _streaming)
     cycles, items = model(w, config, cpu)
-    return (cycles * ceil_div(items, cpu.threads) / items + _CALL) / _HERTZ
+    return (cycles * _imbalance(items, cpu.threads) / cpu.threads + _CALL) / _HERTZ
 
 
 def _overlapped(first: float, second: float) -> float:
     return max(first, second) + 0.25 * min(first, second)
 
 
+def _imbalance(units: int, threads: int) -> float:
+    return ceil_div(units, threads) * threads / units if threads else 1.0
+
+
 def _product(tiles: Tiles, vectors: int, depth: float, panel: float) -> float:
     """Cycles to multiply every tile by one panel of `panel` floats."""
     total = 0.0
     for size, count in ((tiles.size, tiles.full), (tiles.size - 1, tiles.count - tiles.full)):
-        weights = 2.2 * vectors if panel > _FIRST_CACHE else 0
-        step = max(size * vectors / 2, (size + vectors) / 1.7, weights, 4.3) + 0.02 * (
-            size + vectors
+        loads = (size + vectors) / 1.5
+        # Weights that overflow the first cache come from the second, at half the rate.
+        step = (
+            max(size * vectors / 2, loads, 4.3) + (0.1 if panel > _FIRST_CACHE else 0.05) * vectors
         )
         total += count * (depth * step + size * vectors + 20)
     return total
@@ -56,7 +61,7 @@ def _stores(w: Workload, config: Config) -> float:
 
 def _weights(size: int, passes: int) -> float:
     again = (passes - 1) * _FROM_CACHE if size > NEAR_CACHE else 0
-    return size * (again + (_FROM_MEMORY if size > _LAST_CACHE else 2 * _FROM_CACHE))
+    return size * (again + (_FROM_MEMORY if size > _LAST_CACHE else 3 * _FROM_CACHE))
 
 
 def _direct(w: Workload, config: Config, cpu: Cpu) -> tuple[float, int]:
@@ -66,7 +71,9 @@ def _direct(w: Workload, config: Config, cpu: Cpu) -> tuple[float, int]:
     depth = depth // g.panels
     compute = batch * g.panels * _product(g.tiles, config["vectors"], depth, depth * g.width)
     compute *= 1 + 0.25 / (g.unroll * g.taps)
-    compute *= ceil_div(g.panels, splits) * splits / g.panels
+    compute *= _imbalance(g.panels, splits) * _imbalance(
+        g.tiles.count, min(chunks, cpu.threads // splits)
+    )
     inputs, block = math.prod(w.shape), channel_block(config.in_layout, w.shape[1])
     if config["gather"]:
         inputs //= math.prod(w.strides)
@@ -85,7 +92,9 @@ def _winograd(w: Workload, config: Config, cpu: Cpu) -> tuple[float, int]:
     g, batch, lanes = winograd.Geometry(w, config), w.shape[0], config["lanes"]
     splits, panels = g.splits, g.groups * g.group
     compute = panels * g.points * _product(g.tiles, config["vectors"], g.inputs, g.inputs * g.width)
-    compute *= 1.04 * ceil_div(g.groups, splits) * splits / g.groups
+    compute *= 1 + 0.15 / g.tiles.size + 0.1 / ceil_div(g.tiles.count, g.chunks)
+    compute *= _imbalance(g.groups, splits)
+    compute *= _imbalance(g.tiles.count, min(g.chunks, cpu.threads // splits))
     vectors = g.tiles.total * g.points / lanes
     compute += vectors * (4.0 * g.depth * splits + 2.5 * panels * g.width)
     if g.staged:

@@ -81,4 +81,4 @@ class Accumulators:
 def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:
     """Ask for the `step`th run of `size` floats from `start`."""
     for offset in range(0, size, LINE):
-        b.prefetch(array, start + step * size + offset)
+        b.prefetch(array, start + step * size + offset, soon=False)

@@ -16,7 +16,7 @@ from .tensors import as_image, ceil_div, channel_block
 __all__ = ["VERSION", "estimate", "neighbours", "proposals", "relayout"]
 
 # Goes up whenever a config's code or packed weight changes, which voids stored timings.
-VERSION = 3
+VERSION = 4
 _HOPELESS = 1.6  # times the best estimate
 _REPEAT = 1.08  # the handicap of a config for each one of its kind that is ahead of it
 
@@ -45,11 +45,11 @@ def _proposals(workload: Workload, in_layout: str, out_layout: str, cpu: Cpu) ->
         ]
         configs += [make("winograd", knobs) for knobs in _winograd(w, cpu)]
     elif kernel == "window":
-        sizes = (Tiles(w.out_shape[3], limit).size for limit in (8, 5, 12))
+        sizes = (Tiles(w.out_shape[3], limit).size for limit in (8, 5, 10))
         configs = [make(kernel, {"pixels": size, "chunks": cpu.threads}) for size in sizes]
         configs.append(make(kernel, {**dict(configs[0].knobs[1:]), "chunks": 1}))
     else:
-        configs = [make(kernel, {"chunks": cpu.threads * n}) for n in (1, 4)]
+        configs = [make(kernel, {"chunks": cpu.threads})]
     return _ranked(workload, [c for c in dict.fromkeys(configs) if not fault(workload, c)], cpu)
 
 

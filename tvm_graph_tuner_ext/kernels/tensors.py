@@ -40,8 +40,13 @@ def share(b: Builder, total: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
     """The start and length of one of `parts` nearly equal runs."""
     if total % parts == 0:
         return b.index(part * (total // parts)), total // parts
-    start = b.index(b.div(part * total, parts))
-    return start, b.index(b.div((part + 1) * total, parts) - start)
+
+    def boundary(index: Expr) -> Expr:
+        wide = b.tir.Cast("int64", b.integer(index)) * total  # the product may pass 32 bits
+        return b.index(b.tir.Cast("int32", b.div(wide, parts)))
+
+    start = boundary(part)
+    return start, b.index(boundary(part + 1) - start)
 
 
 @dataclass(frozen=True)

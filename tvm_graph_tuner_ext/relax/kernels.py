@@ -31,8 +31,8 @@ class _Builder(Builder):
         view = tirx.DeclBuffer(buffer, data=tirx.buffer_data(memory))
         return tirx.stmt_seq(tirx.AllocBuffer(memory), view, body)
 
-    def _prefetch(self, address: Expr) -> Expr:
-        return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1)
+    def _prefetch(self, address: Expr, locality: int) -> Expr:
+        return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1)
 
 
 def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:

@@ -29,8 +29,8 @@ class _Builder(Builder):
     def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
         return tir.Allocate(buffer.data, buffer.dtype, [size], tir.const(1, "bool"), body)
 
-    def _prefetch(self, address: Expr) -> Expr:
-        return tir.call_intrin("int32", "tir.prefetch", address, 0, 3, 1)
+    def _prefetch(self, address: Expr, locality: int) -> Expr:
+        return tir.call_intrin("int32", "tir.prefetch", address, 0, locality, 1)
 
 
 def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
