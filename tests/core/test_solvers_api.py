@@ -16,7 +16,6 @@ from tvm_graph_tuner_ext.solvers import (
     Solution,
     SolverError,
     TooLarge,
-    min_marginals,
     solve,
 )
 
@@ -39,7 +38,6 @@ def test_a_small_problem(method):
 def test_an_empty_problem(method):
     solution = solve(Problem(), method)
     assert (solution.choice, solution.cost, solution.optimal) == ([], 0, True)
-    assert min_marginals(Problem()) == []
 
 
 @every_method

@@ -15,7 +15,7 @@ from tests.support.problems import (
     random_problem,
     shared_transforms,
 )
-from tvm_graph_tuner_ext.solvers import Infeasible, Problem, milp, min_marginals, solve
+from tvm_graph_tuner_ext.solvers import Infeasible, Problem, milp, solve
 from tvm_graph_tuner_ext.solvers.nesting import nest_demands
 
 SEEDS = range(120)
@@ -152,18 +152,3 @@ def test_infeasibility_that_no_single_edge_shows(method):
         solve(problem, method)
     with pytest.raises(Infeasible, match="infeasible"):
         heuristic(problem)
-
-
-def test_min_marginals_are_exact_or_else_lower_bounds():
-    for seed in SEEDS:
-        problem = random_problem(seed, 6)
-        costs = all_costs(problem)
-        if costs.min() == INF:
-            with pytest.raises(Infeasible):
-                min_marginals(problem)
-            continue
-        bounds = min_marginals(problem, max_states=1)
-        for v, marginal in enumerate(min_marginals(problem)):
-            truth = np.moveaxis(costs, v, 0).reshape(len(marginal), -1).min(axis=1)
-            assert marginal == close(truth)
-            assert (bounds[v] <= truth + 1e-11 * np.abs(truth)).all()

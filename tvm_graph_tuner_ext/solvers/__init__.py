@@ -1,7 +1,6 @@
 """Solvers for pairwise cost minimisation: numbers in, numbers out. Nothing here needs TVM."""
 
 from .errors import Infeasible, NotACut, SolverError, TooLarge
-from .marginals import min_marginals
 from .methods import METHODS, solve
 from .problem import Problem, Solution
 
@@ -13,6 +12,5 @@ __all__ = [
     "Solution",
     "SolverError",
     "TooLarge",
-    "min_marginals",
     "solve",
 ]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import Infeasible, TooLarge
-from .groups import Groups, singletons
+from .groups import singletons
 from .order import Order, Scope
 from .problem import Problem, Solution, conclude
 
@@ -16,11 +16,10 @@ class _Factor(NamedTuple):
 
     scope: Scope
     table: np.ndarray
-    source: int | None = None  # the variable whose elimination left it
 
 
 class Elimination:
-    """Eliminates every variable, and keeps what the two ways back need."""
+    """Eliminates every variable, and keeps what the way back needs."""
 
     def __init__(self, problem: Problem, order: Order) -> None:
         if order.obstacle:
@@ -42,36 +41,21 @@ class Elimination:
         for v, scope in self._scopes.items():
             best = self._table(v).min(axis=0)
             if scope:
-                self._buckets[next(iter(scope))].append(_Factor(scope, best, v))
+                self._buckets[next(iter(scope))].append(_Factor(scope, best))
             else:
                 totals.append(best)
-        self._optimum = math.fsum(totals)
-        if self._optimum == math.inf:
+        if math.fsum(totals) == math.inf:
             raise Infeasible
 
     def solution(self) -> Solution:
         choice = [0] * len(self._costs)
         for v in reversed(self._scopes):
             costs = self._costs[v]
-            for scope, table, _ in self._buckets[v]:
+            for scope, table in self._buckets[v]:
                 at = [g.labels if u == v else g.labels[choice[u]] for u, g in scope.items()]
                 costs = costs + table[tuple(at)]
             choice[v] = int(costs.argmin())
         return conclude(self._problem, choice, "dp")
-
-    def min_marginals(self) -> list[np.ndarray]:
-        marginals = list(self._costs)
-        outside: dict[int, np.ndarray] = {}  # the best total, for each state of a variable's scope
-        for v in reversed(self._scopes):
-            table = self._table(v)
-            best = table.min(axis=0)
-            table = table - np.where(best < math.inf, best, 0)
-            table += outside.pop(v, self._optimum)
-            marginals[v] = table.reshape(len(table), -1).min(axis=1)
-            for scope, _, source in self._buckets[v]:
-                if source is not None:
-                    outside[source] = _project(table, self._axes(v), scope)
-        return marginals
 
     def _axes(self, v: int) -> Scope:
         return {v: singletons(len(self._costs[v])), **self._scopes[v]}
@@ -87,25 +71,9 @@ class Elimination:
                 f"dp has no memory for a table of {math.prod(shape):,} states; use method 'auto'"
             ) from None
         total.T[...] = self._costs[v]
-        for scope, table, _ in self._buckets[v]:
+        for scope, table in self._buckets[v]:
             for axis, (u, groups) in enumerate(scope.items()):
                 if groups is not axes[u]:
                     table = table.take(groups.labels[axes[u].member], axis)
             total += table.reshape([size if u in scope else 1 for u, size in zip(axes, shape)])
         return total
-
-
-def _project(table: np.ndarray, axes: Scope, scope: Scope) -> np.ndarray:
-    """The minima of `table` for each state of `scope`, which has fewer axes and coarser groups."""
-    table = table.min(axis=tuple(axis for axis, u in enumerate(axes) if u not in scope))
-    for axis, (u, groups) in enumerate(scope.items()):
-        if groups is not axes[u]:
-            table = _merge(table, axis, axes[u], groups)
-    return table
-
-
-def _merge(table: np.ndarray, axis: int, fine: Groups, coarse: Groups) -> np.ndarray:
-    labels = coarse.labels[fine.member]
-    by_label = labels.argsort()
-    starts = labels[by_label].searchsorted(np.arange(coarse.count))
-    return np.minimum.reduceat(table.take(by_label, axis), starts, axis)
