@@ -7,7 +7,11 @@ Conv weights are named w0, w1, ... in order of creation and all hold different v
 
 import numpy as np
 import tvm
-from tvm import relay
+
+try:
+    from tvm import relay
+except ImportError:  # today's TVM builds the same graphs in Relax
+    from . import relax_dialect as relay
 
 GRAPHS = {}
 NEEDS_VM = {"global_call", "if_else"}  # the graph executor cannot run calls or control flow

@@ -105,7 +105,9 @@ def _stacked(r: Idioms, node: Node, shape: Shape) -> int | None:
 def _lrn(r: Idioms, node: Node, shape: Shape) -> int | None:
     """ONNX's LRN comes as a 3-D average of squares."""
     x, divisor = node.inputs
-    found = r.behind(divisor, "power", "add", "multiply", "reshape", "nn.avg_pool3d", "reshape", "multiply")
+    found = r.behind(
+        divisor, "power", "add", "multiply", "reshape", "nn.avg_pool3d", "reshape", "multiply"
+    )
     if not found or len(shape) != 4 or r.dtype(x) != "float32" or found[-1].inputs != (x, x):
         return None
     beta, bias, alpha = (r.number(step.inputs[1]) for step in found[:3])

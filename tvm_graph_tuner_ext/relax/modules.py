@@ -132,9 +132,9 @@ def bind(model: Any, params: Mapping[str, Any] | None) -> Any:
     bindings = relax.BindingBlock([relax.VarBinding(*pair) for pair in values.items()])
     body = relax.SeqExpr([bindings, *function.body.blocks], function.body.body)
     variables = [var for var in function.params if var not in values]
-    others = without(module, entry)
-    others[entry] = with_body(function, variables, relax.BlockBuilder().normalize(body))
-    return relax.transform.CanonicalizeBindings()(others)
+    builder = relax.BlockBuilder(without(module, entry))
+    builder.add_func(with_body(function, variables, builder.normalize(body)), entry)
+    return relax.transform.CanonicalizeBindings()(builder.get())
 
 
 def without(module: Any, name: str) -> Any:

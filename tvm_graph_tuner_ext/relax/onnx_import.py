@@ -15,10 +15,10 @@ from ..planning.layouts import Shape
 from .modules import constant, type_tree
 
 # The ops that exporters compute shapes, pads and scales with, and the most numbers in one.
-_ARITHMETIC = (
-    """Add Sub Mul Div Mod Neg Floor Ceil Sqrt Min Max Equal Less Greater Not Where Cast Gather
-    Slice Concat Squeeze Unsqueeze Reshape Transpose ReduceProd"""
-)
+_ARITHMETIC = """
+    Add Sub Mul Div Mod Neg Floor Ceil Sqrt Min Max Equal Less Greater Not Where Cast Gather
+    Slice Concat Squeeze Unsqueeze Reshape Transpose ReduceProd
+"""
 _SHORT = 64
 
 

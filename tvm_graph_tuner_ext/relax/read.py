@@ -103,14 +103,15 @@ class _Reader:
         return self._leaf(sequence.body)
 
     def _binding(self, binding: Any) -> _Steps:
-        value = binding.value
         if isinstance(binding.var.ty, tvm.ir.PrimType):
             raise _Unreadable("computes a scalar that is no tensor")  # shapes may refer to it
-        if isinstance(binding, relax.MatchCast):
-            operand, types = self._leaf(value), type_tree(binding.ty)
-            if not _defines_symbols(binding):
-                return operand
-            return self._in_order(Origin(binding, [operand], types), writes=False)
+        tree = yield from self._value(binding)
+        if isinstance(binding, relax.MatchCast) and _defines_symbols(binding):
+            return self._in_order(Origin(binding, [tree], type_tree(binding.ty)), writes=False)
+        return tree
+
+    def _value(self, binding: Any) -> _Steps:
+        value = binding.value
         if isinstance(value, relax.Call):
             return (yield from self._call(value))
         if isinstance(value, relax.If):
@@ -123,7 +124,9 @@ class _Reader:
                 raise _Unreadable("has an If whose branches differ in structure")
             inputs = [*self._values(self._leaf(value.cond)), *true, *false]
             return shaped(types, self._add("if", inputs, leaves(types)))
-        if isinstance(value, relax.Function) and (not _is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value))):
+        if isinstance(value, relax.Function) and (
+            not _is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value))
+        ):
             raise _Unreadable("has a local function that cannot be inlined")
         return self._leaf(value)
 

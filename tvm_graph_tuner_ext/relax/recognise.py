@@ -40,7 +40,9 @@ def primitive(call: Any, function: Any) -> Found | None:
         (shape, dtype), (out, _) = type_tree(args[0].ty), type_tree(call.ty)
         if op != "pad":
             bound = store.value.b.value
-            return Found(op, {}, np.array(bound, dtype)) if is_same(getattr(topi, op), bound) else None
+            return (
+                Found(op, {}, np.array(bound, dtype)) if is_same(getattr(topi, op), bound) else None
+            )
         _, load, fill = store.value.args
         before = [i.b.value if isinstance(i, tirx.Sub) else 0 for i in load.indices]
         after = [total - size - first for total, size, first in zip(out, shape, before)]

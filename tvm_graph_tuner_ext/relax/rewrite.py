@@ -14,6 +14,7 @@ from ..planning.layouts import Transform, logical_shape
 from ..planning.trees import joined, leaves, parts, shaped
 from ..targets import TargetInfo
 from . import kernels, modules, ops
+from .branches import lift_branches
 from .read import Origin, Source
 from .transforms import transform_func
 
@@ -36,12 +37,12 @@ def write(graph: Graph, info: TargetInfo) -> Any:
     builder.begin_scope(variables)
     body = _Writer(graph, builder, info).body(source)
     builder.end_scope()
+    builder.add_func(modules.with_body(entry, variables, body), name)
     module = builder.get()
     for var, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc) and var.name_hint not in source.module:
             module[var] = _in_root_block(function)
-    module[name] = modules.with_body(entry, variables, body)
-    module = relax.transform.ConvertToDataflow(min_size=1)(module)
+    module = relax.transform.ConvertToDataflow(min_size=1)(lift_branches(module))
     return relax.transform.DeadCodeElimination([name])(module)
 
 

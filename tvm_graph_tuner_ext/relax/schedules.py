@@ -42,6 +42,7 @@ def DefaultSchedules(target: Any = None) -> Any:
         relax.transform.LegalizeOps(),
         relax.transform.AnnotateTIROpPattern(),
         relax.transform.FuseOps(),
+        tvm.transform.module_pass(_release_empty_groups, opt_level=0),
         relax.transform.FuseTIR(),
         relax.transform.RewriteDataflowReshape(),  # it no longer knows a scheduled reshape
         relax.transform.DeadCodeElimination(),
@@ -53,6 +54,17 @@ def DefaultSchedules(target: Any = None) -> Any:
             return tvm.transform.Sequential(steps)(module)
 
     return tvm.transform.module_pass(run, opt_level=0, name="DefaultSchedules")
+
+
+def _release_empty_groups(module: Any, _: Any) -> Any:
+    """FuseOps also groups mere tuple accesses, on which FuseTIR fails."""
+    module = module.clone()
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function) and "Primitive" in function.attrs:
+            bindings = (binding for block in function.body.blocks for binding in block.bindings)
+            if not any(isinstance(binding.value, relax.Call) for binding in bindings):
+                module[name] = function.without_attr("Primitive")
+    return module
 
 
 def schedule(function: Any, info: TargetInfo) -> Any:
