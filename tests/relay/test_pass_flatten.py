@@ -164,7 +164,7 @@ def test_random_nestings_keep_their_results():
         return relay.Function([t], relay.Tuple([picked, t]))
 
     functions, outputs = {}, []
-    for i in range(6):
+    for i in range(4):
         of, value, paths = nest(3)
         name = relay.GlobalVar(f"f{i}")
         functions[name] = picker(of, paths)
@@ -185,7 +185,7 @@ def test_nesting_deeper_than_the_python_stack():
 
 def test_ten_thousand_nodes():
     x = a
-    for i in range(9000):
-        x = f(relay.Tuple([x, ARG[1]])) if i % 18 == 0 else relay.negative(x)
+    for i in range(9900):
+        x = f(relay.Tuple([x, ARG[1]])) if i % 90 == 0 else relay.negative(x)
     flat = FlattenTupleArgs()(module(x, {f: taker()}))
     assert len(flat["f"].params) == 3

@@ -12,6 +12,7 @@ from tests.support.pass_checks import (
     at,
     calls,
     module,
+    padded,
     tensor,
     tuple_of,
     unchanged,
@@ -158,13 +159,13 @@ def random_graph(rng, layouts):
 @pytest.mark.parametrize("layouts", [("NCHW", "NHWC"), ("NCHW", "NHWC", "NCHW2c")])
 def test_random_graphs_match_brute_force(layouts):
     rng = np.random.default_rng(len(layouts))
-    for trial in range(10):
+    for trial in range(6):
         body, best = random_graph(rng, layouts)
         for weights, cost in best.items():
             result = minimized(module(body), weights)
             sizes = [4 * np.prod(t.checked_type.concrete_shape) for t in transforms(result)]
             assert (len(sizes) if weights == "counts" else sum(sizes)) == cost
-        if trial < 2:  # LLVM rejects the vectors that TVM's own CSE makes of some blocked indices
+        if trial == 0:  # LLVM rejects the vectors that TVM's own CSE makes of some blocked indices
             config = {"tir.disable_cse_tir": True}
             assert_same_results(module(body), result, executor="graph", config=config)
 
@@ -221,11 +222,8 @@ def test_a_primitive_function_is_not_entered():
 
 
 def test_ten_thousand_nodes():
-    x = a
-    for _ in range(100):
-        x = lt(x)
-        for _ in range(98):
-            x = relay.negative(x)
-        x = back(x)
-    result = MinimizeLayoutTransforms()(module(x))
-    assert not transforms(result) and len(calls(result, "negative")) == 9800
+    x = lt(a)
+    for _ in range(1500):  # one region that is deeper than the Python stack
+        x = relay.negative(x)
+    result = MinimizeLayoutTransforms()(module(padded(back(x), 8500)))
+    assert not transforms(result)

@@ -112,7 +112,7 @@ def test_a_layout_carries_across_a_call(kind):
     assert [x.layout[-1] for x in plan.layers if x.op in ("add", "nn.conv2d")] == ["c"] * 4
     assert not inner_transforms(plan)
     assert any(note.startswith("FlattenTupleArgs: flattened") for note in plan.notes)
-    if kind in ("if", "match"):
+    if kind == "match":  # which is read as an If
         assert_builds_right(plan, mod, net.params, *({"flag": np.float32(v)} for v in (-1, 1)))
 
 

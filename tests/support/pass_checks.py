@@ -60,6 +60,15 @@ def batch_norm(data, scope, vector=(4,), swap=lambda: False, prefix=lambda: "", 
     return made
 
 
+def padded(expr, nodes):
+    """`expr` under a long chain of an op that no pass touches."""
+    like = relay.reverse(expr, 0)
+    op, attrs = like.op, like.attrs
+    for _ in range(nodes):
+        expr = relay.Call(op, [expr], attrs)
+    return expr
+
+
 def calls(mod, op, function="main"):
     return [node for node in dag_of(mod[function]) if op_name(node) == op]
 
