@@ -102,6 +102,7 @@ def test_samples_newer_than_the_fit_are_refitted(folder):
         ("samples.json", '"samples"', '"other"', "corrupt.*no 'samples'"),
         ("samples.json", '"default",[', '"default",[-', "corrupt"),
         ("samples.json", '"threads": 1', '"threads": "1"', "corrupt"),
+        ("samples.json", '"default"', '"Default"', "corrupt.*schedule"),
         ("samples.json", '"NHWC"', '"NHWW"', "corrupt"),
         ("model.json", "left_children", "left_childr", "corrupt.*checksum"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,10 +35,10 @@ class Trial(NamedTuple):
 
     @staticmethod
     def from_json(row: list[Any]) -> "Trial":
-        shape, *names = row
-        if len(names) != 4 or not all(isinstance(name, str) for name in names):
-            raise ValueError(f"bad row {row!r}")
-        return Trial(Transform(shape, *names[:3]), names[3])
+        shape, src, dst, dtype, schedule = row
+        if schedule not in (DEFAULT, PLAIN_SCHEDULE) or not re.fullmatch(r"[a-z0-9_]+", dtype):
+            raise ValueError(f"unknown dtype or schedule in {row!r}")
+        return Trial(Transform(shape, src, dst, dtype), schedule)
 
 
 @dataclass(frozen=True)

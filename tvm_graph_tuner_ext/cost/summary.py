@@ -13,7 +13,7 @@ _LARGE = 16 << 20  # bytes of a tensor whose transform is bound by memory, not b
 def summarise(model: CostModel) -> tuple[dict[str, Any], list[str]]:
     samples, error = model.samples, model.error
     failures = [f"{trial.transform}: {why}" for trial, why in samples.failures.items()]
-    result = {
+    result: dict[str, Any] = {
         "setup": samples.setup and asdict(samples.setup),
         "samples": len(samples.repeats),
         "failures": failures,
@@ -40,7 +40,7 @@ def gpu_figures(samples: Samples) -> dict[str, float]:
     """Figures from the reference kernels of a CUDA profile. Bandwidths are net of the launch."""
     best = {trial: min(repeats) for trial, repeats in samples.repeats.items()}
     copies = sorted((t.nbytes, seconds) for (t, _), seconds in best.items() if t.src == t.dst)
-    figures = {}
+    figures: dict[str, float] = {}
     if len(copies) >= 2 and copies[-1][1] > (launch := copies[0][1]):
         copy = 2 * copies[-1][0] / (copies[-1][1] - launch)  # each byte is read and written
         figures.update(launch_seconds=launch, copy_bandwidth=copy)
