@@ -82,6 +82,7 @@ UNTUNED = dict(
         (replace(small_plan(), **UNTUNED), "TVM's choice"),
         (small_plan(optimal=False, lower_bound=5e-4), "no plan costs under 500 µs"),
         (plan_of([op("nn.softmax", layout=None)], notes=["nothing to tune"]), "Nothing to tune."),
+        (plan_of([conv(chosen=kernel(seconds=0.0, source="default"))]), "less 1 untimed"),
         (plan_of([]), "0 transforms"),
         (plan_of([], [move("NCHW", "NHWC", None, 0)]), "from the input to the output"),
     ],

@@ -41,6 +41,7 @@ def plan_page(plan: Plan, whole_page: bool = True) -> str:
         whole_page,
         plan=plan,
         summary=summary_rows(plan),
+        untimed=sum(not layer.kernel.seconds for layer in plan.layers if layer.kernel),
         columns=columns,
         box_height=HEIGHT,
         left_out=left_out,
