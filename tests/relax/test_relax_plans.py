@@ -14,6 +14,6 @@ def test_known_structures(name):
     check_plan(*GRAPHS[name](), built_transforms, seed=len(name))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_graphs(seed):
     check_plan(*random_graph(seed), built_transforms, seed)

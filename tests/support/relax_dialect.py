@@ -9,7 +9,7 @@ from tvm.relax import op
 Tuple, TupleGetItem, If, const = relax.Tuple, relax.TupleGetItem, relax.If, relax.const
 add, subtract, multiply, maximum, greater = op.add, op.subtract, op.multiply, op.maximum, op.greater
 sigmoid, tanh, clip, right_shift, cast = op.sigmoid, op.tanh, op.clip, op.right_shift, op.astype
-reshape, transpose, concatenate, split = op.reshape, op.permute_dims, op.concat, op.split
+reshape, transpose, concatenate = op.reshape, op.permute_dims, op.concat
 
 
 def var(name, shape, dtype="float32"):
@@ -48,13 +48,20 @@ def expand_dims(x, axis, count):
     return op.expand_dims(x, list(range(axis, axis + count)))
 
 
+def split(x, cuts, axis):
+    return [x] if cuts == 1 else op.split(x, cuts, axis)
+
+
 def strided_slice(x, begin, end, strides, axes):
     return op.strided_slice(x, axes, begin, end, strides)
 
 
 def layout_transform(x, src, dst):
     order = [src.index(axis) for axis in dst]
-    return op.layout_transform(x, tvm.tirx.IndexMap.from_func(lambda *i: [i[a] for a in order], 4))
+    call = op.layout_transform(
+        var("x", (1,) * 4), tvm.tirx.IndexMap.from_func(lambda *i: [i[a] for a in order], 4)
+    )
+    return relax.Call(call.op, [x], call.attrs)  # the op's own function needs a typed operand
 
 
 def _upsampling(x, high, wide):

@@ -10,13 +10,12 @@ from tvm import relax
 from tvm.ir import is_prim_var
 
 
-def _returnable(branch: Any) -> Any:
-    """The machine keeps no register for what a void call gives."""
-    if branch.ty != relax.TupleType([]):
-        return branch
-    result = relax.Var("nothing", branch.ty)
-    last = relax.BindingBlock([relax.VarBinding(result, relax.Tuple([]))])
-    return relax.BlockBuilder().normalize(relax.SeqExpr([*branch.blocks, last], result))
+def _giving(result: Any, branch: Any) -> Any:
+    """`branch` with another result."""
+    builder = relax.BlockBuilder()
+    var = relax.Var("result", builder.normalize(result).ty)
+    last = relax.BindingBlock([relax.VarBinding(var, result)])
+    return builder.normalize(relax.SeqExpr([*builder.normalize(branch).blocks, last], var))
 
 
 def lift_branches(module: Any) -> Any:
@@ -27,14 +26,16 @@ def lift_branches(module: Any) -> Any:
         if not branch.blocks:
             return branch
         variables = [v for v in relax.analysis.free_vars(branch) if not is_prim_var(v)]
-        branch = _returnable(branch)
+        # The machine also fails on a function that returns nothing.
+        is_void = branch.ty == relax.TupleType([])
+        body = _giving(relax.Tuple([relax.const(0)]), branch) if is_void else branch
         is_pure = not relax.analysis.contains_impure_call(branch)
-        function = relax.Function(variables, branch, is_pure=is_pure)
+        function = relax.Function(variables, body, is_pure=is_pure)
         if relax.analysis.free_symbolic_vars(function):
             return branch
         waiting.append(builder.add_func(relax.utils.copy_with_new_vars(function), "branch"))
-        call = relax.Call(waiting[-1], variables)
-        return _returnable(relax.BlockBuilder().normalize(relax.SeqExpr([], call)))
+        call = relax.SeqExpr([], relax.Call(waiting[-1], variables))
+        return _giving(relax.Tuple([]), call) if is_void else call
 
     def rebound(binding: Any) -> Any:
         value = binding.value

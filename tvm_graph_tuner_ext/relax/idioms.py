@@ -112,7 +112,11 @@ def _lrn(r: Idioms, node: Node, shape: Shape) -> int | None:
         return None
     beta, bias, alpha = (r.number(step.inputs[1]) for step in found[:3])
     pool, size = found[4], found[4].attrs["pool_size"][0]
-    expected = {"pool_size": (size, 1, 1), "padding": (size // 2, 0, 0) * 2, "layout": "NCDHW"}
+    expected: Attrs = {
+        "pool_size": (size, 1, 1),
+        "padding": (size // 2, 0, 0) * 2,
+        "layout": "NCDHW",
+    }
     expected |= {"strides": (1, 1, 1), "dilation": (1, 1, 1), "count_include_pad": True}
     shapes = [r.graph.values[v].shape for v in (x, *found[3].outputs, *pool.inputs, *pool.outputs)]
     if shapes != [shape] * 2 + [(shape[0], 1, *shape[1:])] * 2 or None in (beta, bias, alpha):

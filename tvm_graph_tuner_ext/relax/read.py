@@ -24,8 +24,20 @@ from .modules import type_tree
 FIELD = ", field "
 
 # Ops that are not described by their attributes, or that must reach the compiler.
-_SEALED = ("call_", "invoke_", "make_closure", "builtin.", "memory.", "vm.", "ccl.", "dist.")
-_SEALED += ("grad.", "hint_on_device", "to_vdevice", "inspect.")
+_SEALED = (
+    "call_",
+    "invoke_",
+    "make_closure",
+    "builtin.",
+    "memory.",
+    "vm.",
+    "ccl.",
+    "dist.",
+    "grad.",
+    "hint_on_device",
+    "to_vdevice",
+    "inspect.",
+)
 _IN_PLACE = ("relax.call_tir_inplace", "relax.call_inplace_packed")
 _ONLY_READ = ("relax.print", "relax.assert_op")
 

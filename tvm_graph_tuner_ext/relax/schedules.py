@@ -168,7 +168,8 @@ def _tile(sch: Any, block: Any, lanes: int) -> None:
     spatial, reduced = _loops(sch, block)
     if not spatial:
         return
-    outer, inner = [(loop.handle, loop.extent or _UNKNOWN_EXTENT) for loop in spatial], []
+    outer = [(loop.handle, loop.extent or _UNKNOWN_EXTENT) for loop in spatial]
+    inner: list[Any] = []
 
     def take(position: int, part: int) -> Any:
         handle, extent = outer[position]
