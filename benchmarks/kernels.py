@@ -1,11 +1,21 @@
-"""GFLOP/s of our kernels on typical layers, with bias and ReLU, and weights not in the near caches.
+"""GFLOP/s of our kernels on typical layers, with bias and ReLU, and with weights from memory.
 
     python benchmarks/kernels.py --threads 1 --proposals 3
 
 It prints the first proposal, which runs when nothing is measured, and the best of those timed.
 """
 
-from tvm_graph_tuner_ext.kernels.spec import Operand, Step, Workload
+import argparse
+import math
+import os
+import tempfile
+
+from tvm_graph_tuner_ext.hardware import this_machine
+from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import MATRIX, Cpu, Kernel, Operand, Step, Task, Workload
+from tvm_graph_tuner_ext.measure.kernels import KernelTimer
+from tvm_graph_tuner_ext.measure.worker import Worker
+from tvm_graph_tuner_ext.toolchain import load_toolchain
 
 BIAS_RELU = (
     Step("add", (Operand("step", 0), Operand("channel", 0))),
@@ -31,3 +41,32 @@ WORKLOADS = [
     conv(144, 56, 144, 3, groups=144),
     Workload("dense", (128, 768), 768),
 ]
+
+
+def layout(workload, channels):
+    return MATRIX if workload.op == "dense" else "NCHW" if channels % 16 else "NCHW16c"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--proposals", type=int, default=3, help="to time for each layer")
+    options = parser.parse_args()
+    info = load_toolchain().target()
+    cpu = Cpu(info.lanes, info.registers, options.threads)
+    print(f"{this_machine()}; {cpu.threads} thread(s); GFLOP/s count a direct conv's operations")
+    with tempfile.TemporaryDirectory() as store, Worker(cpu.threads) as worker:
+        os.environ["XDG_CACHE_HOME"] = store  # so that no earlier timing is reused
+        timer = KernelTimer(info, cpu.threads, worker, cold=True)
+        for w in WORKLOADS:
+            task = Task(w, BIAS_RELU)
+            configs = proposals(w, layout(w, w.shape[1]), layout(w, w.channels), cpu)
+            for config in configs[: options.proposals]:
+                timer.measure(Kernel(task, config), math.inf)
+            rates = {c: w.flops / min(times) / 1e9 for c, times in timer.results[task].items()}
+            best = max(rates, key=rates.get)
+            print(f"{w!s:42} first {rates[configs[0]]:4.0f}  best {rates[best]:4.0f}  {best}")
+
+
+if __name__ == "__main__":
+    main()

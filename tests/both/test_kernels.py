@@ -8,6 +8,7 @@ import pytest
 from tests.conftest import IR
 from tests.support.kernel_reference import STEPS, example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
+from tvm_graph_tuner_ext.kernels.direct import Geometry
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 from tvm_graph_tuner_ext.kernels.spec import (
     MATRIX,
@@ -114,6 +115,18 @@ def test_random_kernel_survives_the_passes_of_a_model_build(kind):
     arguments, expected = example(kernel, np.random.default_rng(0))
     (actual,) = run_in_model([([kernel], arguments)])
     assert_close(actual, expected, kernel.config.out_layout)
+
+
+@pytest.mark.parametrize(
+    "size, vectors, layout", [(34, 5, "NCHW8c"), (20, 3, "NHWC"), (26, 2, "NCHW8c")]
+)
+def test_groups_that_end_inside_a_vector(size, vectors, layout):
+    w = Workload("conv2d", (1, 24, 5, 5), 4 * size, groups=4)
+    knobs = dict(lanes=8, vectors=vectors, pixels=2, unroll=4, chunks=2, splits=1, gather=0)
+    kernel = Kernel(Task(w, RESIDUAL), Config("direct", layout, layout, tuple(knobs.items())))
+    assert Geometry(w, kernel.config).per_group
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_in_model([([kernel], arguments)])[0], expected, layout)
 
 
 @pytest.mark.parametrize("tile", [2, 4, 6])

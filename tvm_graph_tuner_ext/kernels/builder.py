@@ -79,7 +79,8 @@ class Builder(ABC):
             self._emit(self.finish())
             return
         if isinstance(extent, int) and not parallel:
-            extent = self._hidden_zero + extent
+            # With every trip count known, LLVM unrolls for a long time and to no purpose.
+            extent = self.hidden_zero + extent
         counter = self.tir.Var("i", "int32")
         yield counter + start
         kind = self.tir.ForKind.PARALLEL if parallel else self.tir.ForKind.SERIAL
@@ -97,8 +98,8 @@ class Builder(ABC):
                 self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global"),
                 0,
             )
-            # With every trip count known, LLVM unrolls for a long time and to no purpose.
-            self._hidden_zero = self.index(self.index(item) // MOST_ELEMENTS)
+            # A zero that LLVM cannot see through.
+            self.hidden_zero = self.index(self.index(item) // MOST_ELEMENTS)
             indices = []
             for extent in extents:
                 total //= extent

@@ -6,16 +6,16 @@ The weights of one tile's channels form a panel.
 """
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
 from ..planning.layouts import Shape
 from .builder import LINE, Array, Builder, Expr
-from .gemm import Accumulators, Tiles, largest_divisor, prefetch_share
+from .direct_geometry import Geometry, Span
+from .gemm import Accumulators, prefetch_share
 from .spec import Config, Workload
-from .tensors import Output, View, ceil_div, channel_block, copy_floats, share, stage_rows
+from .tensors import Output, View, ceil_div, copy_floats, share, stage_rows
 
 KNOBS = {
     "vectors": 16,
@@ -25,63 +25,8 @@ KNOBS = {
     "splits": 1 << 10,
     "gather": 1,
 }
+_FEW_WEIGHTS = 4096  # stay in the first cache
 _INPUT_AHEAD = 32  # channels
-
-
-@dataclass(frozen=True)
-class Geometry:
-    workload: Workload
-    config: Config
-
-    @cached_property
-    def width(self) -> int:
-        """The output channels of a panel."""
-        return self.config["vectors"] * self.config["lanes"]
-
-    @cached_property
-    def panels(self) -> int:
-        return ceil_div(self.workload.channels, self.width)
-
-    @cached_property
-    def unroll(self) -> int:
-        """The input channels of a step. They are neighbours in memory, and in one group."""
-        layout = "NHWC" if self.config["gather"] else self.config.in_layout
-        block = channel_block(layout, self.workload.shape[1])
-        return largest_divisor(
-            math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
-        )
-
-    @cached_property
-    def taps(self) -> int:
-        """Of a step. With few channels in it, as in a first layer, it takes a row of the window."""
-        width = self.workload.window[1]
-        return width if width * self.unroll <= self.config["unroll"] else 1
-
-    @cached_property
-    def tiles(self) -> Tiles:
-        return Tiles(math.prod(self.workload.out_shape[2:]), self.config["pixels"])
-
-    @cached_property
-    def chunks(self) -> int:
-        return min(self.config["chunks"], self.tiles.count)
-
-    @cached_property
-    def splits(self) -> int:
-        return min(self.config["splits"], self.panels)
-
-    @cached_property
-    def spans(self) -> list[tuple[int, int]]:
-        """The first and last group of each panel, which reads the inputs of them all."""
-        channels = self.workload.channels
-        size = channels // self.workload.groups
-        starts = range(0, channels, self.width)
-        return [(c // size, (min(c + self.width, channels) - 1) // size) for c in starts]
-
-    @cached_property
-    def steps(self) -> int:
-        """Of the longest panel."""
-        groups = max(last - first + 1 for first, last in self.spans)
-        return groups * self.workload.weight_shape[1] // self.unroll
 
 
 def supports(workload: Workload, config: Config) -> bool:
@@ -102,12 +47,12 @@ def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
     packed = np.zeros(weight_shape(workload, config), np.float32)
     weight = weight.reshape(workload.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
     steps, size = len(weight), workload.channels // workload.groups
-    for panel, (first, last) in enumerate(g.spans):
-        base = panel * g.width
+    for panel, (base, first, last) in enumerate(g.spans):
         for i, group in enumerate(range(first, last + 1)):
             low, high = max(base, group * size), min(base + g.width, (group + 1) * size)
             part = packed[panel, i * steps : (i + 1) * steps]
-            part[..., low - base : high - base] = weight[..., low:high]
+            if low < high:
+                part[..., low - base : high - base] = weight[..., low:high]
     return packed
 
 
@@ -115,7 +60,7 @@ def emit(
     b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
 ) -> None:
     g = Geometry(workload, config)
-    chunks, splits = g.chunks, g.splits
+    chunks, splits, lanes = g.chunks, g.splits, config["lanes"]
     with b.parallel(workload.shape[0], splits, chunks) as (image, split, chunk):
         first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
         first_panel, panels = share(b, g.panels, splits, split)
@@ -127,18 +72,21 @@ def emit(
         elif any(workload.padding):
             data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
         with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
-            ahead = (tile, g.tiles.count // chunks)
+            span = g.locate(b, panel)
 
             def write(pixel: Expr, size: int) -> None:
-                _store = out.store if workload.channels % g.width == 0 else out.store_clipped
-                lanes = config["lanes"]
                 if out.takes_vectors(lanes):
                     for offset in range(0, g.width, min(LINE, max(lanes, out.view.block))):
-                        out.prefetch(image, panel * g.width + offset, pixel, size)
+                        out.prefetch(image, span.channel + offset, pixel, size)
                 rows = _input_offsets(b, reader, data, origin, pixel, size)
-                sums = _multiply(b, g, data, rows, weight, panel, ahead)
+                sums = _multiply(b, g, data, rows, weight, panel, span, tile)
                 for v in range(config["vectors"]):
-                    _store(image, panel * g.width + v * lanes, pixel, sums.column(v), lanes)
+                    to = out
+                    if g.per_group and v == 0:
+                        to = replace(out, keep=span.first * (out.channels // workload.groups))
+                    inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
+                    store = to.store if inside else to.store_clipped
+                    store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
 
             g.tiles.visit(b, first_tile + tile, write)
 
@@ -191,7 +139,13 @@ def _input_offsets(
     start, gap = b.index(origin + pixel * across), down - across * width
     if gap == 0:
         return start, [i * across for i in range(size)]
-    return start, [b.index(b.div(pixel + i, width) * gap + i * across) for i in range(size)]
+    row = b.index(b.div(pixel, width))
+    start, column = b.index(start + row * gap), b.index(pixel - row * width)
+    if width < size:
+        wraps = [b.div(column + i, width) for i in range(1, size)]
+    else:
+        wraps = [b.tir.Cast("int32", column + i >= width) for i in range(1, size)]
+    return start, [0, *(b.index(n * gap + i * across) for i, n in enumerate(wraps, 1))]
 
 
 def _multiply(
@@ -201,35 +155,36 @@ def _multiply(
     offsets: tuple[Expr, list[Expr]],
     weight: Array,
     panel: Expr,
-    ahead: tuple[Expr, int],
+    span: Span,
+    tile: Expr,
 ) -> Accumulators:
-    """One tile's sums. As tile i of n in `ahead`, it fetches that share of the next panel."""
+    """One tile's sums. Each tile of a chunk fetches a share of the next panel."""
     w, unroll, (origin, rows) = g.workload, g.unroll, offsets
     height, width = w.window
-    steps, first = g.steps, 0
-    if w.groups > 1:
-        size, per_group = w.channels // w.groups, w.weight_shape[1] // unroll
-        first = b.index(b.div(panel * g.width, size) * per_group)
-        if steps > per_group:
-            last = b.div(b.min((panel + 1) * g.width, w.channels) - 1, size)
-            steps = b.index((last + 1) * per_group - first)
+    steps, per_group = g.steps, w.weight_shape[1] // unroll
+    first = b.index(span.first * per_group)
+    if steps > per_group:
+        steps = b.index((span.last + 1) * per_group - first)
     taps = g.taps
+    height, width = (1 if taps > width else height), ceil_div(width, taps)
     run = taps * unroll * g.width
-    runs = g.steps * height * width // taps
+    runs = g.steps * height * width
     start = b.index(panel * (runs * run))
-    fetch = ceil_div(run, ahead[1])
-    following = b.index(start + runs * run + ahead[0] * (runs * fetch))
+    fetch = ceil_div(run, g.tiles.count // g.chunks)
+    following = b.index(start + runs * run + tile * (runs * fetch))
     sums = Accumulators(b, len(rows), g.config["vectors"], g.config["lanes"])
     across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
-    with b.loop(steps) as step, b.loop(height) as y, b.loop(width // taps) as x:
+    with b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
-        count = b.index((step * height + y) * (width // taps) + x)
-        prefetch_share(b, weight, following, count, fetch)
+        count = b.index((step * height + y) * width + x)
+        if g.panels * runs * run > _FEW_WEIGHTS:
+            prefetch_share(b, weight, following, count, fetch)
         base, inputs = b.index(start + count * run), [at + row for row in rows]
         if w.window == (1, 1) and w.groups == 1:
             _prefetch_input(b, data, step * unroll, origin, rows, unroll)
         for i in range(taps * unroll):
-            offset = i // unroll * across + i % unroll
+            below, beside = divmod(i // unroll, w.window[1])
+            offset = below * down + beside * across + i % unroll
             sums.update(data.array, [row + offset for row in inputs], weight, base + i * g.width)
     return sums
 

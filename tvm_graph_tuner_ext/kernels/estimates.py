@@ -46,7 +46,7 @@ def _product(tiles: Tiles, vectors: int, depth: float, panel: float) -> float:
         step = (
             max(size * vectors / 2, loads, 4.3) + (0.1 if panel > _FIRST_CACHE else 0.05) * vectors
         )
-        total += count * (depth * step + size * vectors + 20)
+        total += count * (depth * step + size * (vectors + 1.5) + 14)
     return total
 
 
@@ -67,7 +67,7 @@ def _weights(size: int, passes: int) -> float:
 def _direct(w: Workload, config: Config, cpu: Cpu) -> tuple[float, int]:
     g, batch = direct.Geometry(w, config), w.shape[0]
     chunks, splits = g.chunks, g.splits
-    depth = sum(last - first + 1 for first, last in g.spans) * math.prod(w.weight_shape[1:])
+    depth = sum(last - first + 1 for _, first, last in g.spans) * math.prod(w.weight_shape[1:])
     depth = depth // g.panels
     compute = batch * g.panels * _product(g.tiles, config["vectors"], depth, depth * g.width)
     compute *= 1 + 0.25 / (g.unroll * g.taps)

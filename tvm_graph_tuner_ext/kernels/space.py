@@ -16,7 +16,7 @@ from .tensors import as_image, ceil_div, channel_block
 __all__ = ["VERSION", "estimate", "neighbours", "proposals", "relayout"]
 
 # Goes up whenever a config's code or packed weight changes, which voids stored timings.
-VERSION = 4
+VERSION = 5
 _HOPELESS = 1.6  # times the best estimate
 _REPEAT = 1.08  # the handicap of a config for each one of its kind that is ahead of it
 
@@ -76,10 +76,10 @@ def _most_pixels(vectors: int, cpu: Cpu) -> int:
     return max((p for p in sizes if vectors * p + min(vectors, p) < cpu.registers), default=0)
 
 
-def _register_tiles(rows: int, channels: int, cpu: Cpu) -> list[tuple[int, int]]:
+def _register_tiles(w: Workload, rows: int, cpu: Cpu) -> list[tuple[int, int]]:
     """Pairs of vectors and pixels."""
-    counts = [1, 2, 3, 4] + [6, 8] * (rows < 3)
-    counts = sorted({min(count, ceil_div(channels, cpu.lanes)) for count in counts})
+    counts = [1, 2, 3, 4] + [5] * (w.groups > 1) + [6, 8] * (rows < 3)
+    counts = sorted({min(count, ceil_div(w.channels, cpu.lanes)) for count in counts})
     return [(count, Tiles(rows, _most_pixels(count, cpu)).size) for count in counts]
 
 
@@ -97,9 +97,7 @@ def _direct(w: Workload, block: int, cpu: Cpu) -> Iterator[Knobs]:
     # A longer step gains a little, and takes longer to compile.
     unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
     gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
-    for (vectors, pixels), part in itertools.product(
-        _register_tiles(rows, w.channels, cpu), (2, 6)
-    ):
+    for (vectors, pixels), part in itertools.product(_register_tiles(w, rows, cpu), (2, 6)):
         chunks = ceil_div(inputs * part // (math.prod(w.strides) if gather else 1), NEAR_CACHE)
         for division in _divisions(w, cpu, chunks, ceil_div(rows, pixels)):
             yield {
@@ -130,7 +128,7 @@ def _winograd(w: Workload, cpu: Cpu) -> Iterator[Knobs]:
         tiles = ceil_div(w.out_shape[2], rows) * ceil_div(w.out_shape[3], columns)
         points = (rows + taps[0] - 1) * (columns + taps[1] - 1)
         inputs = w.shape[1] * math.prod(w.strides)
-        for vectors, pixels in _register_tiles(tiles, w.channels, cpu)[-3:]:
+        for vectors, pixels in _register_tiles(w, tiles, cpu)[-3:]:
             width = vectors * cpu.lanes
             fitting = max(NEAR_CACHE // (points * (inputs + width) * pixels), 1)
             count = ceil_div(tiles, pixels)

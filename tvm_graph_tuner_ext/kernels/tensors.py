@@ -83,6 +83,7 @@ class Output:
     channels: int
     steps: Sequence[Step]
     arguments: Sequence[Array | View]  # a View for each "tensor"
+    keep: Expr = None  # channels below this one stay as they are
 
     def store(
         self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
@@ -165,6 +166,8 @@ class Output:
             else b.let(b.splat(b.load(argument, channel, channels), lanes // channels))
             for argument in self.arguments
         ]
+        if self.keep is not None:
+            lane = b.let(b.ramp(b.index(channel - self.keep), 1, lanes))
         for i, value in enumerate(values):
 
             def load(operand: Operand, i: int = i) -> Expr:
@@ -174,7 +177,12 @@ class Output:
                 return held
 
             result = apply_steps(b, self.steps, value, lanes, load)
-            b.store(self.view.array, start + i * self.view.block, result, lanes)
+            at = start + i * self.view.block
+            if self.keep is not None:
+                # Or LLVM would make a masked store of this, which is slow on AMD.
+                old = b.load(self.view.array, at + b.hidden_zero, lanes)
+                result = b.tir.Select(lane >= 0, result, old)
+            b.store(self.view.array, at, result, lanes)
 
 
 def copy_floats(

@@ -10,17 +10,16 @@ original ones at each phase of the stride.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from ..planning.layouts import Shape
 from . import cook_toom
-from .builder import LINE, Array, Builder, Expr
-from .gemm import Accumulators, Tiles, largest_divisor, prefetch_share
+from .builder import Array, Builder, Expr
+from .gemm import Accumulators, largest_divisor, prefetch_share
 from .spec import Config, Workload
-from .tensors import Output, View, ceil_div, channel_block, copy_floats, share
+from .tensors import Output, View, ceil_div, copy_floats, share
+from .winograd_geometry import Geometry
 
 KNOBS = {
     "rows": 6,
@@ -32,88 +31,6 @@ KNOBS = {
     "splits": 1 << 10,
 }
 _UNROLL = 4
-
-
-@dataclass(frozen=True)
-class Geometry:
-    workload: Workload
-    config: Config
-
-    @cached_property
-    def tile(self) -> Shape:
-        return self.config["rows"], self.config["columns"]
-
-    @cached_property
-    def window(self) -> Shape:
-        return tuple(map(ceil_div, self.workload.window, self.workload.strides))
-
-    @cached_property
-    def patch(self) -> Shape:
-        """The input of a tile, which is also the shape of its transform."""
-        return tuple(size + taps - 1 for size, taps in zip(self.tile, self.window))
-
-    @cached_property
-    def points(self) -> int:
-        return math.prod(self.patch)
-
-    @cached_property
-    def grid(self) -> Shape:
-        return tuple(map(ceil_div, self.workload.out_shape[2:], self.tile))
-
-    @cached_property
-    def inputs(self) -> int:
-        return self.workload.shape[1] * math.prod(self.workload.strides)
-
-    @cached_property
-    def staged(self) -> bool:
-        """Whether the input must be copied to get vectors over its channels."""
-        lanes, channels = self.config["lanes"], self.workload.shape[1]
-        block = channel_block(self.config.in_layout, channels)
-        return self.workload.strides != (1, 1) or not (
-            block % lanes == 0 or lanes < block == channels
-        )
-
-    @cached_property
-    def depth(self) -> int:
-        """The floats of a tile at one point."""
-        return ceil_div(self.inputs, self.config["lanes"]) * self.config["lanes"]
-
-    @cached_property
-    def width(self) -> int:
-        return self.config["vectors"] * self.config["lanes"]
-
-    @cached_property
-    def groups(self) -> int:
-        return ceil_div(self.workload.channels, self.width) // self.group
-
-    @cached_property
-    def group(self) -> int:
-        return largest_divisor(ceil_div(self.workload.channels, self.width), self.config["group"])
-
-    @cached_property
-    def tiles(self) -> Tiles:
-        """Register tiles, whose rows are Winograd tiles."""
-        return Tiles(math.prod(self.grid), self.config["pixels"])
-
-    @cached_property
-    def chunks(self) -> int:
-        return min(self.config["chunks"], self.tiles.count)
-
-    @cached_property
-    def splits(self) -> int:
-        return min(self.config["splits"], self.groups)
-
-    @cached_property
-    def capacity(self) -> int:
-        """The Winograd tiles of the longest chunk."""
-        return min(ceil_div(self.tiles.count, self.chunks) * self.tiles.size, self.tiles.total)
-
-    def stride(self, floats: int) -> int:
-        """From one point to the next: an odd number of lines, to spread over the cache's sets."""
-        return (ceil_div(self.capacity * floats, LINE) | 1) * LINE
-
-    def matrices(self, axis: int) -> cook_toom.Matrices:
-        return cook_toom.matrices(self.tile[axis], self.window[axis])
 
 
 def supports(workload: Workload, config: Config) -> bool:

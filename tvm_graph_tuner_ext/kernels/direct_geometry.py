@@ -1,0 +1,115 @@
+"""How a direct conv is cut into panels, tiles and chunks."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from .builder import Builder, Expr
+from .gemm import Tiles, largest_divisor
+from .spec import Config, Workload
+from .tensors import ceil_div, channel_block
+
+
+class Span(NamedTuple):
+    """A panel's first output channel, and the first and last group whose inputs it reads."""
+
+    channel: Expr
+    first: Expr
+    last: Expr
+
+
+@dataclass(frozen=True)
+class Geometry:
+    workload: Workload
+    config: Config
+
+    @cached_property
+    def width(self) -> int:
+        """The output channels of a panel."""
+        return self.config["vectors"] * self.config["lanes"]
+
+    @cached_property
+    def panels(self) -> int:
+        return len(self.spans)
+
+    @cached_property
+    def unroll(self) -> int:
+        """The input channels of a step. They are neighbours in memory, and in one group."""
+        layout = "NHWC" if self.config["gather"] else self.config.in_layout
+        block = channel_block(layout, self.workload.shape[1])
+        return largest_divisor(
+            math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
+        )
+
+    @cached_property
+    def taps(self) -> int:
+        """Of a step. With few channels in it, as in a first layer, it takes a row or them all."""
+        window = self.workload.window
+        fitting = (
+            n for n in (math.prod(window), window[1]) if n * self.unroll <= self.config["unroll"]
+        )
+        return next(fitting, 1)
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return Tiles(math.prod(self.workload.out_shape[2:]), self.config["pixels"])
+
+    @cached_property
+    def chunks(self) -> int:
+        return min(self.config["chunks"], self.tiles.count)
+
+    @cached_property
+    def splits(self) -> int:
+        return min(self.config["splits"], self.panels)
+
+    @cached_property
+    def per_group(self) -> int:
+        """The panels of a group if each has its own, else 0. It is whichever is less work.
+
+        A group's first vector may begin in the group before, so one thread must write both.
+        """
+        w, lanes = self.workload, self.config["lanes"]
+        size, block = w.channels // w.groups, channel_block(self.config.out_layout, w.channels)
+        if block % lanes or self.config["splits"] > 1 or size < lanes:
+            return 0
+        count = max(
+            ceil_div(start % lanes + size, self.width) for start in range(0, w.channels, size)
+        )
+        shared = sum(span.last - span.first + 1 for span in self._even_spans())
+        return count if count * w.groups < shared else 0
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        if not self.per_group:
+            return self._even_spans()
+        size, lanes = self.workload.channels // self.workload.groups, self.config["lanes"]
+        panels = itertools.product(range(self.workload.groups), range(self.per_group))
+        return [Span(g * size // lanes * lanes + i * self.width, g, g) for g, i in panels]
+
+    def _even_spans(self) -> list[Span]:
+        channels = self.workload.channels
+        size = channels // self.workload.groups
+        starts = range(0, channels, self.width)
+        return [Span(c, c // size, (min(c + self.width, channels) - 1) // size) for c in starts]
+
+    def locate(self, b: Builder, panel: Expr) -> Span:
+        """An entry of `spans`, at run time."""
+        w, lanes = self.workload, self.config["lanes"]
+        size = w.channels // w.groups
+        if self.per_group:
+            group = b.index(b.div(panel, self.per_group))
+            channel = b.div(group * size, lanes) * lanes + b.mod(panel, self.per_group) * self.width
+            return Span(b.index(channel), group, group)
+        channel = b.index(panel * self.width)
+        if w.groups == 1:
+            return Span(channel, 0, 0)
+        last = b.div(b.min(channel + self.width, w.channels) - 1, size)
+        return Span(channel, b.index(b.div(channel, size)), b.index(last))
+
+    @cached_property
+    def steps(self) -> int:
+        """Of the longest panel."""
+        groups = max(span.last - span.first + 1 for span in self.spans)
+        return groups * self.workload.weight_shape[1] // self.unroll
