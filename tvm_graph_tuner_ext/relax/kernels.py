@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 
 from ..kernels import families
 from ..kernels.builder import Array, Builder, Expr, Stmt
@@ -45,7 +45,9 @@ def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
     builder = _Builder(tirx)
     families.emit(builder, kernels, arguments, out)
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE, "s_tir": True}
-    return tirx.PrimFunc(buffers, tirx.stmt_seq(*views, builder.finish())).with_attr(attrs)
+    # Relax's analyses expect a root block.
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*views, builder.finish()))
+    return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
 
 
 def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:
