@@ -55,6 +55,13 @@ def test_shared_and_written_transforms_are_drawn_once():
     assert [step.conversions for step in steps] == [conversions, []]
 
 
+def test_a_transform_counts_with_its_reader_when_folding_reorders_layers():
+    layers = [conv(), conv(0), conv(1), conv(0), op("add", 2, 3)]
+    conversion = move(A, B, 1, 2)
+    steps = steps_of(boxes_of(plan_of(layers, [conversion])))
+    assert [(len(s.box.layers), s.conversions) for s in steps[2:]] == [(1, []), (2, [conversion])]
+
+
 def random_plan(rng):
     layers, conversions = [], []
     for i in range(rng.randint(1, 40)):

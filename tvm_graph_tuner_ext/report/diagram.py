@@ -17,7 +17,7 @@ HEIGHT = 30
 _WIDTHS = {"layer": 124, "transform": 124, "input": 64, "output": 64}
 _GAP_X, _GAP_Y, _MARGIN = 10, 13, 4
 _PAGE = 1170  # the width that the columns aim to fill
-_FEWEST_ROWS, _MOST_ROWS = 5, 30
+_FEWEST_ROWS, _MOST_ROWS = 12, 30
 
 
 class Placed(NamedTuple):

@@ -83,7 +83,8 @@ def bandwidth_by_size(timings: Mapping[Transform, float], caches: Sequence[int])
         groups[" → ".join(ends)].append((t.nbytes, bandwidth(t, seconds)))
     with _axes(7.1, 4.2) as axes:
         for label, points in sorted(groups.items()):
-            axes.scatter(*zip(*points), s=9, alpha=0.75, lw=0, label=label)
+            sizes, rates = zip(*points)
+            axes.scatter(sizes, rates, s=9, alpha=0.75, lw=0, label=label)
         axes.set(xscale="log", yscale="log", xlabel="size of the tensor", ylabel="GB/s")
         axes.xaxis.set(major_formatter=EngFormatter("B"), minor_formatter=NullFormatter())
         axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())

@@ -24,15 +24,14 @@ class Step(NamedTuple):
 def steps_of(boxes: list[Box]) -> list[Step]:
     """Those that have a time, in order."""
     steps = []
-    waiting: list[Conversion] = []
+    uncounted: dict[Box, list[Conversion]] = {}
     for box in boxes:
-        if box.conversion:
-            waiting.append(box.conversion)
-            continue
+        before = [c for source in box.inputs for c in uncounted.pop(source, ())]
         kernel = box.layers[0].kernel if box.layers else None
-        if kernel or waiting:
-            steps.append(Step(box, kernel, waiting))
-        waiting = []
+        if box.conversion:
+            uncounted[box] = [*before, box.conversion]
+        elif kernel or before:
+            steps.append(Step(box, kernel, before))
     return steps
 
 
