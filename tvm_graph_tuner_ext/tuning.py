@@ -103,9 +103,8 @@ def tune(
             delivery.build_library(plan, net, info, library)
             plan.spent["compiling"] = time.monotonic() - started
         if budget:
-            delivery.check(
-                plan, (mod, params), net.graph, library, worker, 0.7 * checking, progress
-            )
+            seconds = min(0.7 * checking, 4)
+            delivery.check(plan, (mod, params), net.graph, library, worker, seconds, progress)
         if folder:
             with replacing(folder / "model.so") as path:
                 shutil.move(library, path)
@@ -128,10 +127,10 @@ def _search(
 
 
 def _checking_seconds(budget: float, search: Search) -> float:
-    """The part of the budget that is kept for timing the whole model."""
+    """The part of the budget that is kept for the final check. Untuned, a model may be 50x slower."""
     if not budget:
         return 0.0
-    return min(0.15 * budget, 2 + 60 * sum(study.seconds() for study in search.studies))
+    return min(0.15 * budget, 2 + 120 * sum(study.seconds() for study in search.studies))
 
 
 def cpu_target(target: Any) -> TargetInfo:
@@ -182,7 +181,7 @@ def _remarks(net: Network, plan: Plan, warn_of_gaps: bool) -> list[str]:
         notes.append(f"{unpacked} conv2d left untuned, as with weights that are not in params")
     untimed = {str(x.workload): x for x in layers if not x.kernel or x.kernel.source == "default"}
     if untimed:
-        notes.append(f"{len(untimed)} workloads have no timing and run a default schedule")
+        notes.append(f"workloads with no timing, which run a default schedule: {len(untimed)}")
         if warn_of_gaps:
             warn(
                 f"no record for {'; '.join(untimed)}: a default schedule serves; tune with a budget"

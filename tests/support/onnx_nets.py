@@ -6,11 +6,11 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 
-def save(path, nodes, weights=(), batch=1):
+def save(path, nodes, weights=(), batch=1, opset=13):
     image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (batch, 8, 12, 12))
     output = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
     graph = helper.make_graph(nodes, "net", [image], [output], list(weights))
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
     onnx.save(model, path)
     return str(path)
 

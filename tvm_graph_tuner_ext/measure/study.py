@@ -13,8 +13,9 @@ from ..planning.useful import Pair
 
 _OPENING = 4  # proposals timed before any other layouts are
 _PROPOSALS = 20
-_FINALISTS, _FINAL_TIMINGS = 3, 3
+_FINALISTS, _RUNNERS_UP, _FINAL_TIMINGS = 3, 8, 3
 _CLOSE = 1.15  # a config this near the best may be ahead of it but for noise
+_UNLUCKY = 1.6  # a shared host can slow every run of one trial by this much
 _DOUBT = 1.03  # a prediction must beat a measurement by this much
 
 
@@ -103,6 +104,7 @@ class Study:
         worthwhile = not own or best_template < _CLOSE * own[0].seconds
         sources: list[Iterator[Config]] = [
             self._untried(self._proposals(focus)[:_PROPOSALS]),
+            self._finalists(measured),
             self._untried(self._moved(own[0].config, unseen) if own else ()),
             self._untried(near),
             self._finalists(measured),
@@ -113,10 +115,15 @@ class Study:
         return next(itertools.chain(*sources[start:], *sources[:start]), None)
 
     def _finalists(self, measured: list[Candidate]) -> Iterator[Config]:
-        close = [
-            c.config for c in measured[:_FINALISTS] if c.seconds < _CLOSE * measured[0].seconds
-        ]
-        due = (c for c in close + self.chosen if len(self.results[c]) < _FINAL_TIMINGS)
+        """Configs to time again, which needs no compiling."""
+        wanted = dict.fromkeys(self.chosen, _FINAL_TIMINGS)
+        for rank, candidate in enumerate(measured[:_RUNNERS_UP]):
+            behind = candidate.seconds / measured[0].seconds
+            if rank < _FINALISTS and behind < _CLOSE:
+                wanted[candidate.config] = _FINAL_TIMINGS
+            elif behind < _UNLUCKY:
+                wanted.setdefault(candidate.config, 2)
+        due = (config for config, count in wanted.items() if len(self.results[config]) < count)
         return iter(sorted(due, key=lambda config: len(self.results[config])))
 
     def _templates(self, focus: Pair) -> list[Config]:

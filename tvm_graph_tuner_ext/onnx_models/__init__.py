@@ -1,5 +1,6 @@
 """Models that come as ONNX: files, and the built-in ones."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,15 +21,41 @@ def load_model(
     backend = load_backend()
     proto = load_onnx(model)
     shapes = _fix_shapes(proto.graph, input_shapes or {})
+    expected = _output_shapes(proto)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the importers' remarks are not for our users
-            return backend.import_onnx(proto, shapes)
+            mod, params = backend.import_onnx(proto, shapes)
     except Exception as error:  # each converter fails in its own way
         raise TunerError(
             f"TVM cannot import {model} ({one_line(error)}); export it with standard ONNX "
             "operators, or with another opset"
         ) from error
+    # The final check compares two builds of the import, so it cannot see a fault in the import.
+    graph = backend.read(mod, params)
+    for (name, shape), value in zip(expected.items(), graph.outputs):
+        found = graph.values[value].shape
+        if shape and found and math.prod(found) != math.prod(shape):
+            raise TunerError(
+                f"TVM imports {model} wrongly: the output {name!r} has the shape {found}, not "
+                f"{shape}; export it with another opset, such as 13"
+            )
+    return mod, params
+
+
+def _output_shapes(proto: Any) -> dict[str, Shape | None]:
+    """Each output's shape, where ONNX's own rules settle it."""
+    from onnx import shape_inference
+
+    for output in proto.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")  # what exporters declare is often stale
+    try:
+        outputs = shape_inference.infer_shapes(proto).graph.output
+    except Exception:  # as for a model over 2 GB
+        return {}
+    sizes = {o.name: tuple(d.dim_value for d in o.type.tensor_type.shape.dim) for o in outputs}
+    return {name: shape if all(shape) else None for name, shape in sizes.items()}
 
 
 def load_onnx(model: PathLike) -> Any:
@@ -44,7 +71,8 @@ def load_onnx(model: PathLike) -> Any:
 
         return NETWORKS[str(model)]()
     if not path.is_file():
-        cure = suggest(str(model), BUILT_IN) or f"; give an ONNX file, or {' or '.join(BUILT_IN)}"
+        nearest = "" if path.suffix else suggest(str(model), BUILT_IN)
+        cure = nearest or f"; give an ONNX file, or {' or '.join(BUILT_IN)}"
         raise TunerError(f"no such model file: {model}{cure}")
     try:
         proto = onnx.load(path, format="protobuf")
@@ -81,6 +109,5 @@ def _fix_shapes(graph: Any, given: Mapping[str, Shape]) -> dict[str, Shape]:
         del dims[:]
         for size in shapes[name]:
             dims.add().dim_value = size
-    if given:
-        del graph.value_info[:]  # inferred for the old shapes
+    del graph.value_info[:]  # it may be for other shapes
     return shapes

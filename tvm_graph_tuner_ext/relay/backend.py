@@ -34,8 +34,9 @@ _DISABLED = ["AlterOpLayout", "SimplifyExpr", "ForwardFoldScaleAxis", "BackwardF
 
 
 def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
-    with offline():
-        return relay.frontend.from_onnx(model, dict(shapes), freeze_params=True)
+    from .onnx_import import import_model  # it needs the onnx package
+
+    return import_model(model, shapes), {}
 
 
 def prepare(module: Any) -> tuple[Any, list[str]]:
