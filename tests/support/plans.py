@@ -27,6 +27,6 @@ def move(src, dst, producer, *readers, source="predicted"):
 
 
 def plan_of(layers, conversions=(), **fields):
-    head = "0" * 64, "relay", "llvm", Cpu(8, 16, 1), ("layout_transform",)
+    head = "0" * 64, "relay", "llvm", Cpu(8, 16, 1), ("layout_transform",), {}
     answer = dict(cost=1e-3, lower_bound=1e-3, optimal=True, method="dp")
     return Plan(*head, list(layers), list(conversions), **answer | fields)
