@@ -15,6 +15,7 @@ from .tensors import as_image, ceil_div, channel_block, vector_width
 NEAR_CACHE = 96 << 10  # floats that can be counted on to stay in a core's own caches
 _FIRST_CACHE = 6 << 10
 _LAST_CACHE = 1 << 19  # one layer's share of it
+_MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
 _HERTZ = 3.1e9
 _CALL = 3000  # cycles
 _FROM_CACHE, _FROM_MEMORY = 0.25, 1.1  # cycles a float, from the last cache and from memory
@@ -71,6 +72,8 @@ def _direct(w: Workload, config: Config, cpu: Cpu) -> tuple[float, int]:
     depth = depth // g.panels
     compute = batch * g.panels * _product(g.tiles, config["vectors"], depth, depth * g.width)
     compute *= 1 + 0.25 / (g.unroll * g.taps)
+    if g.tiles.size > _MOST_ADDRESSES and not direct.is_pointwise(w):
+        compute *= 1.15
     compute *= _imbalance(g.panels, splits) * _imbalance(
         g.tiles.count, min(chunks, cpu.threads // splits)
     )
