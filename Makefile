@@ -2,7 +2,7 @@
 PYTHON ?= python3
 RELAY := .venv-relay/bin
 RELAX := .venv-relax/bin
-PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 
 .PHONY: demo test lint test-relay test-relax tools
 

@@ -88,7 +88,9 @@ def tune(
         checking = _checking_seconds(budget, search)
         deadline = started + budget - checking
         if budget:
-            _search(search, net, pricer, deadline - 0.04 * budget, deadline, progress)
+            # Room for the last trials to end, and for the transforms.
+            margin = max(0.04 * budget, min(0.1 * budget, 2))
+            _search(search, net, pricer, deadline - margin, deadline, progress)
             progress("Measuring transforms", deadline - time.monotonic())
         candidates = search.candidates()
         solved, prices = refine(LayoutProblem.of(net, candidates), pricer, deadline, solver)
@@ -103,7 +105,7 @@ def tune(
             delivery.build_library(plan, net, info, library)
             plan.spent["compiling"] = time.monotonic() - started
         if budget:
-            seconds = min(0.7 * checking, 4)
+            seconds = min(max(0.7 * (budget - plan.spent["measuring"]), 0.3 * checking), 4)
             delivery.check(plan, (mod, params), net.graph, library, worker, seconds, progress)
         if folder:
             with replacing(folder / "model.so") as path:
@@ -127,7 +129,7 @@ def _search(
 
 
 def _checking_seconds(budget: float, search: Search) -> float:
-    """The part of the budget that is kept for the final check. Untuned, a model may be 50x slower."""
+    """The part of the budget kept for the final check. Untuned, a model may be 50x slower."""
     if not budget:
         return 0.0
     return min(0.15 * budget, 2 + 120 * sum(study.seconds() for study in search.studies))

@@ -12,6 +12,7 @@ from tests.support.checks import assert_close, inputs_of, run_built
 from tvm_graph_tuner_ext import delivery
 from tvm_graph_tuner_ext.backend import load_backend
 from tvm_graph_tuner_ext.kernels.spec import Config, Task
+from tvm_graph_tuner_ext.measure import kernels as kernel_timing
 from tvm_graph_tuner_ext.measure.models import Comparison, mismatch
 from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
 from tvm_graph_tuner_ext.toolchain import installed_ir
@@ -27,6 +28,7 @@ class Bench:
         self.crashes = lambda config: False
         self.verdict = Comparison([1.0, 2.0], None)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(kernel_timing, "usable_cores", lambda: 2)
         monkeypatch.setattr(Worker, "start", lambda worker: None)
         monkeypatch.setattr(Worker, "call", self.call)
         monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
@@ -38,6 +40,8 @@ class Bench:
         if function.endswith("_compare"):
             self.now += args[-1]
             return self.verdict
+        if function.endswith("_compile"):
+            return None
         workload, config = Task.from_json(args[0]).workload, Config.from_json(args[1])
         self.now += TRIAL
         self.trials.append((workload, config))
@@ -112,7 +116,7 @@ def test_a_budget_of_zero_measures_nothing(bench, tune):
 def test_the_kernel_log_feeds_autotvm_and_a_later_run(bench, tune, tmp_path):
     from tvm import autotvm
 
-    tune(output=tmp_path)
+    tune(budget=40, output=tmp_path)
     records = list(autotvm.record.load_from_file(str(tmp_path / "kernels.log")))
     assert {inp.task.args[1][1][0] for inp, _ in records} == {16, 128}
     assert {k.source for k in kernels(tune(budget=0, records=records))} == {"record"}

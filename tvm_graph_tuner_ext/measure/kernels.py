@@ -4,15 +4,17 @@ import math
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from ..backend import load_backend
-from ..hardware import this_machine
+from ..hardware import this_machine, usable_cores
 from ..kernels import space
 from ..kernels.spec import Config, Kernel, Task
 from ..toolchain import TargetInfo, load_toolchain
@@ -21,6 +23,7 @@ from .worker import TrialFailed, Worker
 
 _MB = 1 << 20
 _TIMED_SECONDS = 0.02
+_MOST_WORKERS = 4  # each takes some 400 MB
 
 
 def last_cache_bytes() -> int:
@@ -28,13 +31,16 @@ def last_cache_bytes() -> int:
 
 
 class KernelTimer:
-    """Times kernels in a worker and keeps each result in the store.
+    """Times kernels in workers and keeps each result in the store.
 
-    `cold` says that the model's weights overflow the last cache, so they come from memory.
+    `cold` says that the model's weights are too many to stay in the last cache between runs.
     """
 
     def __init__(self, info: TargetInfo, threads: int, worker: Worker, cold: bool) -> None:
-        self._info, self._worker, self._cold = info, worker, cold
+        self._info, self._cold = info, cold
+        extras = min(usable_cores(), _MOST_WORKERS) - 1
+        self._workers = [worker, *(Worker(threads) for _ in range(extras))]
+        self._homes: dict[Kernel, Worker] = {}  # the worker that holds a kernel's code
         self._store = Store(info, threads, "kernels", space.VERSION)
         # Every timing of each config; inf for one that failed.
         self.results: dict[Task, dict[Config, list[float]]] = defaultdict(dict)
@@ -44,24 +50,45 @@ class KernelTimer:
                 if entry["cold"] == cold or not Task.from_json(entry["task"]).workload.has_weight:
                     self._note(entry)
 
-    def measure(self, kernel: Kernel, deadline: float) -> None:
-        """One trial. If it is cut short at `deadline`, nothing is held against the kernel."""
+    @property
+    def width(self) -> int:
+        """The kernels that one call of `measure` compiles side by side."""
+        return len(self._workers)
+
+    def close(self) -> None:
+        for worker in self._workers[1:]:
+            worker.close()
+
+    def measure(self, kernels: Sequence[Kernel], deadline: float) -> None:
+        """Compile kernels at once, then time each alone. One cut at `deadline` is not blamed."""
+        workers = self._workers if kernels[1:] else [self._homes.get(kernels[0], self._workers[0])]
+        self._homes.update(zip(kernels, workers))
         started = time.monotonic()
-        request = kernel.task.to_json(), kernel.config.to_json()
-        entry: dict[str, Any] = {"task": request[0], "config": request[1], "cold": self._cold}
-        self._worker.start()
-        hung = 20 + kernel.task.workload.flops / 1e8
-        allowed = min(hung, deadline - time.monotonic())
+        with ThreadPoolExecutor(self.width) as pool:
+            errors = list(pool.map(partial(self._call, "_compile", deadline), kernels, workers))
+        compiling = (time.monotonic() - started) / len(kernels)
+        for kernel, worker, error in zip(kernels, workers, errors):
+            started = time.monotonic()
+            result = error or self._call("_trial", deadline, kernel, worker)
+            entry: dict[str, Any] = {"task": kernel.task.to_json(), "cold": self._cold}
+            entry.update(config=kernel.config.to_json(), seconds=result)
+            if isinstance(result, TrialFailed):
+                if result.timed_out and time.monotonic() >= deadline:
+                    continue
+                entry.update(seconds=None, error=str(result))
+            entry["spent"] = compiling + time.monotonic() - started
+            self._store.append(entry)
+            self._note(entry)
+
+    def _call(self, function: str, deadline: float, kernel: Kernel, worker: Worker) -> Any:
+        """The result of a function of this module in the worker, or else its TrialFailed."""
+        worker.start()
+        allowed = min(20 + kernel.task.workload.flops / 1e8, deadline - time.monotonic())
+        request = kernel.task.to_json(), kernel.config.to_json(), astuple(self._info), self._cold
         try:
-            arguments = *request, astuple(self._info), self._cold
-            entry["seconds"] = self._worker.call(f"{__name__}:_trial", *arguments, timeout=allowed)
+            return worker.call(f"{__name__}:{function}", *request, timeout=allowed)
         except TrialFailed as error:
-            if error.timed_out and allowed < hung:
-                return
-            entry.update(seconds=None, error=str(error))
-        entry["spent"] = time.monotonic() - started
-        self._store.append(entry)
-        self._note(entry)
+            return error
 
     def _note(self, entry: dict[str, Any]) -> None:
         task, config = Task.from_json(entry["task"]), Config.from_json(entry["config"])
@@ -79,6 +106,10 @@ def _compiled(kernel: Kernel, info: TargetInfo) -> tuple[Any, Any]:
 @cache
 def _sweep_buffer(cold: bool) -> np.ndarray:
     return np.ones(3 * last_cache_bytes() // 2 if cold else 4 * _MB, np.uint8)
+
+
+def _compile(task: dict[str, Any], config: dict[str, Any], target: list[Any], _: bool) -> None:
+    _compiled(Kernel(Task.from_json(task), Config.from_json(config)), TargetInfo(*target))
 
 
 def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold: bool) -> float:

@@ -25,7 +25,9 @@ def compare(
     worker: Worker, libraries: Sequence[Path], types: Mapping[str, Type], seconds: float
 ) -> Comparison:
     """Run exported models on the same random inputs, for about `seconds`."""
-    paths = list(map(str, libraries))
+    paths, started = list(map(str, libraries)), time.monotonic()
+    worker.start()
+    seconds = max(seconds - (time.monotonic() - started), seconds / 3)
     return Comparison(*worker.call(f"{__name__}:_compare", paths, types, seconds, timeout=3600))
 
 

@@ -33,6 +33,7 @@ class Study:
     pairs: list[Pair] = field(default_factory=list)
     ops: list[int] = field(default_factory=list)
     chosen: list[Config] = field(default_factory=list)  # by the latest plan
+    queued: list[Config] = field(default_factory=list)  # waiting for their first trial
 
     def measured(self) -> list[Candidate]:
         """Fastest first. Noise only ever adds time, so a config's best timing stands for it."""
@@ -81,15 +82,15 @@ class Study:
         """None when nothing is left that is likely to help."""
         measured = self.measured()
         focus = _pair(self.chosen[0]) if self.chosen else self.pairs[0]
-        own, turn = self._own(measured), sum(map(len, self.results.values()))
-        opening = self._proposals(self.pairs[0])[:_OPENING]
+        own, turn = self._own(measured), sum(map(len, self.results.values())) + len(self.queued)
+        opening = sorted(self._proposals(self.pairs[0])[:_OPENING], key=self._estimate)
         templates = self._templates(focus)
         # One template early, so that even a short run leaves a log for TVM's own tools.
         first_template = [] if any(c.is_template for c in self.results) else templates[:1]
-        urgent = [*opening[:1], *first_template, *opening[1:], *self.chosen]
+        urgent = [*opening[:2], *first_template, *opening[2:], *self.chosen]
         if own:
             urgent += self._moved(own[0].config, [focus])
-        if config := next(self._untried(urgent), None):
+        if config := self._first(self._untried(urgent)):
             return config
 
         here = [c for c in measured if _pair(c.config) == focus]
@@ -112,11 +113,14 @@ class Study:
         ]
         # The sources take turns, so that a short budget tries some of each.
         start = turn % len(sources)
-        return next(itertools.chain(*sources[start:], *sources[:start]), None)
+        return self._first(itertools.chain(*sources[start:], *sources[:start]))
+
+    def _first(self, configs: Iterable[Config]) -> Config | None:
+        return next((config for config in configs if config not in self.queued), None)
 
     def _finalists(self, measured: list[Candidate]) -> Iterator[Config]:
         """Configs to time again, which needs no compiling."""
-        wanted = dict.fromkeys(self.chosen, _FINAL_TIMINGS)
+        wanted = {config: _FINAL_TIMINGS for config in self.chosen if config in self.results}
         for rank, candidate in enumerate(measured[:_RUNNERS_UP]):
             behind = candidate.seconds / measured[0].seconds
             if rank < _FINALISTS and behind < _CLOSE:
@@ -153,9 +157,7 @@ class Study:
         return sorted(filter(None, moved), key=self._estimate)
 
     def _untried(self, configs: Iterable[Config]) -> Iterator[Config]:
-        return (
-            config for config in configs if config not in self.results and self._allowed(config)
-        )
+        return filter(self._allowed, (config for config in configs if config not in self.results))
 
     def _allowed(self, config: Config) -> bool:
         return self.winograd or config.kernel != "winograd"

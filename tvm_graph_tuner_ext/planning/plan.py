@@ -186,6 +186,10 @@ class Plan:
 
         return load(path)
 
+    def __repr__(self) -> str:
+        parts = f"{len(self.layers)} layers, {len(self.conversions)} transforms"
+        return f"<Plan: {parts}, {self.cost * 1e3:.3f} ms, optimal={self.optimal}>"
+
     def __str__(self) -> str:
         from ..report.text import describe
 
