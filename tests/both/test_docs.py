@@ -29,7 +29,8 @@ def test_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
+    prose = BLOCK.sub("", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -108,10 +108,17 @@ def test_a_plan_fits_other_weights_but_no_other_graph():
 def test_a_deep_network_needs_no_deep_stack():
     net, x = Net(), data(8, 4)
     weight = net.weight(8, 8, 1, 1)
-    for _ in range(sys.getrecursionlimit()):
+    for _ in range(400):
         x = net.block(x, 8, 8, k=1, weight=weight)
-    plan = untimed(*net.finish(x))
-    assert plan.optimal and len(plan.layers) == 2 * sys.getrecursionlimit()
+    model, limit = net.finish(x), sys.getrecursionlimit()
+    sys.setrecursionlimit(300)
+    try:
+        plan = untimed(*model)
+        applied = plan.apply(*model)
+    finally:
+        sys.setrecursionlimit(limit)
+    assert plan.optimal and len(plan.layers) == 800
+    assert Counter(transforms_in(applied)) == Counter(plan.transforms)
 
 
 def test_a_workload_with_no_record_is_named():

@@ -15,6 +15,7 @@ from tvm import relay
 from ..errors import TunerError, one_line, suggest
 from ..planning.constants import parameter
 from ..planning.graph import Graph
+from .attributes import op_attr, plain_attrs
 from .trees import leaves, shaped, type_tree
 
 
@@ -284,15 +285,15 @@ class Reader:
         return tree
 
     def _operator(self, op: str, origin: Origin) -> Any:
-        call, attrs = origin.expr, _plain_attrs(origin.expr.attrs)
+        call, attrs = origin.expr, plain_attrs(op, origin.expr.attrs)
         if op == "nn.pad":
             fill = self.graph.constants.get(origin.operands[1])
             literal = isinstance(call.args[1], relay.Constant)
             attrs["zeros"] = bool(fill and literal and not np.any(fill()))
         name = str(call.span.source_name.name) if isinstance(call.span, tvm.ir.Span) else ""
         # Random and debugging ops have effects, and annotations must reach the compiler.
-        opaque = _op_attr(op, "TOpIsStateful") or op.startswith(("annotation.", "on_device"))
-        pointwise = _op_attr(op, "TOpPattern") in (0, 1)
+        opaque = op_attr(op, "TOpIsStateful") or op.startswith(("annotation.", "on_device"))
+        pointwise = op_attr(op, "TOpPattern") in (0, 1)
         return self._node(op, origin, attrs, bool(opaque), name=name, pointwise=pointwise)
 
     def _node(
@@ -324,25 +325,3 @@ def _has_effects(expr: Any) -> bool:
     found: list[Any] = []
     relay.analysis.post_order_visit(expr, found.append)
     return any(isinstance(e, relay.RefCreate | relay.RefRead | relay.RefWrite) for e in found)
-
-
-def _op_attr(op: str, name: str) -> Any:
-    return _plain(tvm.ir.Op.get(op).get_attr(name))
-
-
-def _plain_attrs(attrs: Any) -> dict[str, Any]:
-    if attrs is None:
-        return {}
-    return {str(key): _plain(attrs[key]) for key in attrs.keys()}  # noqa: SIM118
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tvm.ir.Array):
-        return tuple(map(_plain, value))
-    if isinstance(value, str):
-        return "".join(value)  # not TVM's subclass of str
-    if isinstance(value, tvm.Object) and hasattr(value, "value"):  # a boxed number
-        return _plain(value.value)
-    if isinstance(value, tvm.Object):
-        return tvm.ir.save_json(value)
-    return value

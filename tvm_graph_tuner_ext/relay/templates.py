@@ -129,7 +129,7 @@ def _register() -> None:
     op.add_argument("data", "Tensor", "The input, in the config's layout.")
     op.add_argument("weight", "Tensor", "The packed weight.")
     op.set_attrs_type_key("DictAttrs")
-    op.add_type_rel("GraphTunerTemplate", _result_type)
+    op.add_type_rel(OP, _result_type)
     relay.op.register_pattern(OP, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE)
     relay.op.op.register_stateful(OP, False)
     relay.op.op.register_strategy(OP, tvm.target.override_native_generic_func(OP)(_strategy))
