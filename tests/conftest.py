@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("TOPHUB_LOCATION", "NONE")  # for the untuned builds that tests compare with
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "1000")  # idle threads would starve other tests
 
 
 def _installed_ir():

@@ -22,7 +22,7 @@ from .store import Store
 from .worker import TrialFailed, Worker
 
 _MB = 1 << 20
-_TIMED_SECONDS = 0.02
+_TIMED_SECONDS, _WARM_SECONDS = 0.02, 0.008
 _MOST_WORKERS = 4  # each takes some 400 MB
 
 
@@ -115,6 +115,22 @@ def _compile(task: dict[str, Any], config: dict[str, Any], target: list[Any], _:
 def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold: bool) -> float:
     kernel = Kernel(Task.from_json(task), Config.from_json(config))
     (_, function), types = _compiled(kernel, TargetInfo(*target))
+    try:
+        return _timed(function, types, kernel.task.workload.has_weight, cold)
+    finally:
+        _settle()
+
+
+def _settle() -> None:
+    """Wait until TVM's threads stop spinning, or they would slow the next worker's trial."""
+    for _ in range(500):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.0005:
+            return
+
+
+def _timed(function: Any, types: Any, has_weight: bool, cold: bool) -> float:
     tensor = load_toolchain().tensor
     arrays = [np.ones(shape, dtype) for shape, dtype in types]
     warm = [tensor(array) for array in arrays]
@@ -122,16 +138,24 @@ def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold
     # A call from Python costs about as much as a small kernel, and a model does not pay it.
     overhead = _call_overhead(len(warm))
     runs = min(max(round(_TIMED_SECONDS / _time(function, warm)), 3), 15)
-    if not kernel.task.workload.has_weight:
+    if not has_weight:
+        _warm_up(function, warm)
         return _net([_time(function, warm) for _ in range(runs)], overhead)
     count = min(runs, 16 * _MB // arrays[1].nbytes + 1)
     copies = [[warm[0], tensor(arrays[1]), *warm[2:]] for _ in range(count)]
     times: list[float] = []
     while len(times) < runs:
         _sweep_buffer(cold)[::64].max()  # pushes the copies out of the caches
-        function(*warm)  # brings the activations back, and wakes the threads
+        _warm_up(function, warm)
         times += [_time(function, arguments) for arguments in copies]
     return _net(times, overhead)
+
+
+def _warm_up(function: Any, arguments: list[Any]) -> None:
+    """Bring the activations back. Cores that were idle take some milliseconds to reach speed."""
+    until = time.perf_counter() + _WARM_SECONDS
+    while time.perf_counter() < until:
+        function(*arguments)
 
 
 def _net(times: list[float], overhead: float) -> float:

@@ -100,6 +100,7 @@ class _Child:
             "TVM_NUM_THREADS": str(threads),
             "TOPHUB_LOCATION": "NONE",
             "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads spin, which spoils timings
+            "TVM_THREAD_POOL_SPIN_COUNT": "20000",  # some 10 ms, not the default 150
             "TMPDIR": scratch,
         }
         self.process = subprocess.Popen(
