@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from tvm_graph_tuner_ext.backend import load_backend
 from tvm_graph_tuner_ext.onnx_models import BUILT_IN, load_model, load_onnx
 
 ROUND_SECONDS = 0.2
@@ -32,22 +33,21 @@ def build(kind, model, library, *logs):
     from tvm_graph_tuner_ext.toolchain import load_toolchain
 
     toolchain, (mod, params) = load_toolchain(), load_model(model)
-    info, graph = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0].graph
+    info, net = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0]
     if kind == "untuned":
-        return build_untuned_library((mod, params), graph, info, Path(library))
+        return build_untuned_library((mod, params), net.graph, info, Path(library))
     target = toolchain.tvm_target(info)
     records = [record for log in logs for record in autotvm.record.load_from_file(log)]
     logging.getLogger("autotvm").setLevel(logging.ERROR)
     if kind == "stock":
-        shapes = {name: shape for name, (shape, _) in graph.input_types().items()}
-        context = stock_choice(mod, shapes, records, target)
+        context = stock_choice(mod, net, records, target)
     else:
         context = autotvm.apply_history_best(records)
     with context, tvm.transform.PassContext(opt_level=3):
         toolchain.export(relay.build(mod, target), library, info)
 
 
-def stock_choice(mod, shapes, records, target):
+def stock_choice(mod, net, records, target):
     """The stock DPTuner's picks, with our cost model pricing its transforms (it takes minutes)."""
     from tvm import autotvm, relay
     from tvm.autotvm.graph_tuner import DPTuner
@@ -61,6 +61,16 @@ def stock_choice(mod, shapes, records, target):
 
     pricer = Pricer(None, load_toolchain().target(), default_threads())
     with tempfile.TemporaryDirectory() as scratch:
+        # It refuses a conv with no record, so give those TVM's default schedule.
+        backend, info = load_backend(), load_toolchain().target()
+        convs = {op.workload for op in net.ops if op.workload and op.workload.op == "conv2d"}
+        missing = convs - backend.read_records(records, info, convs).keys()
+        defaults = [
+            (w, c.config, 1.0) for w in missing for c in backend.untimed_candidates(w, info)
+        ]
+        backend.write_records(f"{scratch}/defaults.log", defaults, info)
+        records = [*records, *autotvm.record.load_from_file(f"{scratch}/defaults.log")]
+        shapes = {name: shape for name, (shape, _) in net.graph.input_types().items()}
         quiet = dict(verbose=False, log_file=f"{scratch}/tuner.log")
         tuner = DPTuner(mod["main"], shapes, records, [relay.op.get("nn.conv2d")], target, **quiet)
         asked = set()
@@ -102,8 +112,6 @@ def load(name, path, inputs):
         request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
         output = request.infer(inputs)[0]
         return lambda: request.infer(share_outputs=True), output
-    from tvm_graph_tuner_ext.backend import load_backend
-
     run, outputs = load_backend().load_model(path, inputs)
     return run, outputs[0]
 

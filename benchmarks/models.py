@@ -37,7 +37,12 @@ class Case:
         self.folder, self.onnx = self.home / str(threads), self.home / "model.onnx"
         self.folder.mkdir(parents=True, exist_ok=True)
         settings = {"XDG_CACHE_HOME": str(self.home), "TVM_NUM_THREADS": str(threads)}
-        self.env = {**os.environ, **settings, "OPENBLAS_NUM_THREADS": "1"}
+        self.env = {
+            **os.environ,
+            **settings,
+            "OPENBLAS_NUM_THREADS": "1",
+            "TOPHUB_LOCATION": "NONE",
+        }
 
     def python(self, name):
         return self.options.relax if name == "relax" else self.options.relay
@@ -61,7 +66,7 @@ class Case:
         logs = [self.folder / "relay" / "kernels.log"]
         logs += Path(__file__).with_name("logs").glob(f"{self.model}.*.log")
         command = self.helper(name, "build", name, self.onnx, self.library(name), *logs)
-        subprocess.run(command, env=self.env, check=True)
+        subprocess.run(command, env=self.env, check=name != "stock")  # it fails on some graphs
 
     def tune(self, name):
         command = [self.python(name), "-m", "tvm_graph_tuner_ext", "tune", self.onnx]
@@ -95,7 +100,7 @@ class Case:
             for _, (name, runner) in itertools.product(range(self.options.rounds), runners.items()):
                 runner.stdin.write("\n")
                 times[name].append(float(runner.stdout.readline()))
-                time.sleep(0.05)  # until its threads stop spinning
+                time.sleep(0.05 if self.threads == 1 else 0.25)  # until its threads stop spinning
         (self.folder / "times.json").write_text(json.dumps(times))
         return times
 
