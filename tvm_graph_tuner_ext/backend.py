@@ -28,6 +28,8 @@ class Call(NamedTuple):
 class Backend(Protocol):
     """No call changes a module or params that it is given."""
 
+    untuned_slowdown: float  # roughly, against tuned; it sets aside time for the final check
+
     # Reading and writing.
 
     def import_onnx(self, model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]: ...

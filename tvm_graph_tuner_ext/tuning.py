@@ -129,10 +129,11 @@ def _search(
 
 
 def _checking_seconds(budget: float, search: Search) -> float:
-    """The part of the budget kept for the final check. Untuned, a model may be 50x slower."""
+    """The part of the budget kept for the final check."""
     if not budget:
         return 0.0
-    return min(0.15 * budget, 2 + 120 * sum(study.seconds() for study in search.studies))
+    runs = 30 + 2 * load_backend().untuned_slowdown
+    return min(0.25 * budget, 2 + runs * sum(study.seconds() for study in search.studies))
 
 
 def cpu_target(target: Any) -> TargetInfo:

@@ -13,6 +13,7 @@ from ..planning.graph import Type
 from .worker import Worker
 
 TOLERANCE = 1e-3  # of an output's range
+_FEWEST_ROUNDS = 5
 _LONG_RUN = 0.5  # seconds; one timing is enough for such a model
 
 
@@ -72,7 +73,7 @@ def _compare(paths: list[str], types: dict[str, Any], seconds: float) -> Compari
     deadline, inputs = time.monotonic() + seconds, example_inputs(types)
     runs, outputs = zip(*(load_backend().load_model(path, inputs) for path in paths))
     times: list[list[float]] = [[] for _ in paths]
-    while not times[0] or (time.monotonic() < deadline and len(times[0]) < 2000):
+    while len(times[0]) < _FEWEST_ROUNDS or (time.monotonic() < deadline and len(times[0]) < 2000):
         for run, row in zip(runs, times):
             if row and row[-1] > _LONG_RUN:
                 continue

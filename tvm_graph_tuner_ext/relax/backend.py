@@ -27,6 +27,7 @@ from .toolchain import tvm_target
 
 __all__ = ["bind", "check_op_names", "evaluate", "load_model", "load_tracer", "read", "write"]
 
+untuned_slowdown = 60.0
 export = link
 
 

@@ -26,6 +26,7 @@ from .toolchain import tvm_target
 
 __all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
 
+untuned_slowdown = 3.0
 template_proposals = templates.proposals
 
 # The first would add transforms and the second merge them. The others are slow, and their work
