@@ -101,7 +101,14 @@ def load(name, path, inputs):
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
+        if threads > 1:  # as TVM and OpenVINO do; left free, two threads may share one core
+            first, *others = sorted(os.sched_getaffinity(0))[:threads]
+            cores = ";".join(str(core + 1) for core in others)
+            options.add_session_config_entry("session.intra_op_thread_affinities", cores)
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        if threads > 1:
+            os.sched_setaffinity(0, {first})
         return lambda: session.run(None, inputs), session.run(None, inputs)[0]
     if name == "openvino":
         sys.modules["openvino_telemetry"] = None  # it then falls back on a silent stub
