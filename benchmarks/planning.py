@@ -5,6 +5,7 @@ python -m benchmarks.planning
 Needs Relay.
 """
 
+import os
 import tempfile
 import time
 import warnings
@@ -36,6 +37,7 @@ def residual_network(blocks):
 
 
 def main():
+    os.environ["TOPHUB_LOCATION"] = "NONE"  # or TVM's task extraction goes to the network
     warnings.simplefilter("ignore", gt.TunerWarning)
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(zoo.load("resnet50"), f"{folder}/model.onnx")
