@@ -12,6 +12,7 @@ from ..kernels import families
 from ..kernels.builder import Array, Builder, Expr, Stmt
 from ..kernels.packing import argument_shapes, check_arguments, result_shape
 from ..kernels.spec import Config, Kernel, Task
+from .operators import declare
 
 OP_PREFIX = "graph_tuner.kernel."
 
@@ -71,13 +72,7 @@ def kernels_of(attrs: tvm.ir.DictAttrs) -> list[Kernel]:
 def _operator(kind: str) -> tvm.ir.Op:
     """One operator for each kind of kernel, since TVM names a built function after it."""
     name = OP_PREFIX + kind
-    tvm.ir.register_op_attr(name, "TOpIsStateful", False)
-    op = tvm.ir.Op.get(name)
-    op.set_num_inputs(1)
-    op.add_argument("arguments", "Tuple", "The kernels' arguments, one after another.")
-    op.set_attrs_type_key("DictAttrs")
-    op.add_type_rel(name, _result_type)
-    relay.op.register_pattern(name, relay.op.OpPattern.OPAQUE)
+    op = declare(name, {"arguments": "Tuple"}, _result_type, relay.op.OpPattern.OPAQUE)
     strategy = tvm.target.get_native_generic_func(f"{name}.strategy")
     strategy.set_default(_strategy)
     relay.op.op.register_strategy(name, strategy)

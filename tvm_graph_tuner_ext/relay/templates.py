@@ -17,6 +17,7 @@ from tvm.topi import x86
 from ..kernels.spec import Config, Kernel, Task, Workload
 from ..planning.layouts import Shape, physical_shape
 from .context import pass_context
+from .operators import declare
 from .tasks import CONV, CONV_INT8, DENSE_NOPACK, DENSE_PACK, DEPTHWISE, INT8_GROUP, entity_of
 from .template_configs import default, proposals, templates_for
 
@@ -123,15 +124,8 @@ def _strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> relay.op.O
 
 
 def _register() -> None:
-    relay.op.op.register(OP, "One of TVM's x86 templates, with its config.")
-    op = relay.op.get(OP)
-    op.set_num_inputs(2)
-    op.add_argument("data", "Tensor", "The input, in the config's layout.")
-    op.add_argument("weight", "Tensor", "The packed weight.")
-    op.set_attrs_type_key("DictAttrs")
-    op.add_type_rel(OP, _result_type)
-    relay.op.register_pattern(OP, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE)
-    relay.op.op.register_stateful(OP, False)
+    arguments = {"data": "Tensor", "weight": "Tensor"}
+    declare(OP, arguments, _result_type, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE)
     relay.op.op.register_strategy(OP, tvm.target.override_native_generic_func(OP)(_strategy))
 
 

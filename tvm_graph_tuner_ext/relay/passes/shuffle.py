@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from ...errors import TunerError
 from ...planning.layouts import PLAIN, block_of
+from ..operators import declare
 from .kinds import dims
 
 OP_NAME = "graph_tuner.channel_shuffle"
@@ -69,13 +70,8 @@ def _schedule(attrs: tvm.ir.DictAttrs, outs: Sequence[te.Tensor], target: Target
 
 
 def _register() -> None:
-    tvm.ir.register_op_attr(OP_NAME, "TOpIsStateful", False)
-    op = tvm.ir.Op.get(OP_NAME)
-    op.set_num_inputs(1)
-    op.add_argument("data", "Tensor", "The tensor whose channels are shuffled.")
-    op.set_attrs_type_key("DictAttrs")
-    op.add_type_rel(OP_NAME, _relation)
-    relay.op.register_pattern(OP_NAME, relay.op.OpPattern.OPAQUE)  # or it gets another's schedule
+    # Opaque, or it gets another op's schedule.
+    declare(OP_NAME, {"data": "Tensor"}, _relation, relay.op.OpPattern.OPAQUE)
     relay.op.register_compute(OP_NAME, _compute)
     relay.op.op.register_schedule(OP_NAME, _schedule)
     relay.op.op.register_shape_func(OP_NAME, False, relay.op._tensor.elemwise_shape_func)
