@@ -95,6 +95,21 @@ def run_built(built, inputs):
         return backend.load_model(Path(folder, "model.so"), inputs)[1]
 
 
+def kernels_built(monkeypatch):
+    """A list that gets the workload and config of each kernel in the graphs built from now on."""
+    backend, seen = load_backend(), []
+
+    def build(graph, info, real=backend.build):
+        for node in graph.nodes:
+            kernels = [node.attrs["kernel"]] if node.op == "template" else node.attrs.get("kernels")
+            seen.extend((k.task.workload, k.config) for k in kernels or ())
+        seen[:] = [pair for pair in seen if pair[0].op != "copy"]
+        return real(graph, info)
+
+    monkeypatch.setattr(backend, "build", build)
+    return seen
+
+
 def inputs_of(mod, params):
     return example_inputs(read_network(mod, params, ())[0].graph.input_types())
 
