@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from .backend import Params, load_backend
-from .errors import TunerError, one_line, warn
+from .errors import one_line, warn
 from .files import replacing
 from .hardware import this_machine
+from .isolation import compile_apart
 from .measure.models import compare
 from .measure.search import Progress
 from .measure.store import cache_folder
@@ -28,14 +29,7 @@ _WORTH_KEEPING, _KEPT = 8, 4
 
 def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> None:
     backend = load_backend()
-    try:
-        backend.export(backend.build(plan.lower(net), info), path, info)
-    except TunerError:
-        raise
-    except Exception as error:  # TVM raises many types
-        raise TunerError(
-            f"TVM cannot compile the model ({one_line(error)}); replace the operator that it names"
-        ) from error
+    compile_apart(lambda: backend.export(backend.build(plan.lower(net), info), path, info))
 
 
 def check(
@@ -88,7 +82,7 @@ def build_untuned_library(
         shutil.copyfile(kept, path)
         return
     started, backend = time.monotonic(), load_backend()
-    backend.export(backend.build_untuned(*model, info), path, info)
+    compile_apart(lambda: backend.export(backend.build_untuned(*model, info), path, info))
     if time.monotonic() - started > _WORTH_KEEPING and all(n.op != "opaque" for n in graph.nodes):
         with suppress(OSError):
             with replacing(kept) as scratch:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TunerError
+from ..isolation import cause_of_death
 
 _START_SECONDS = 300
 _BOOT = (
@@ -147,7 +148,5 @@ class _Child:
 
     def _cause_of_death(self) -> str:
         status = self.process.wait()
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         self._log.seek(0)
-        last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"the process died ({how})", *(line.strip()[:300] for line in last)])
+        return cause_of_death(status, self._log.read())

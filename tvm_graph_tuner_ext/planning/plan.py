@@ -7,6 +7,7 @@ from typing import Any
 from ..backend import Params, load_backend
 from ..errors import TunerError, WrongTVM
 from ..files import PathLike
+from ..isolation import compile_apart
 from ..kernels.spec import Candidate, Cpu, Workload
 from ..toolchain import TargetInfo, load_toolchain
 from .graph import Graph, Type
@@ -133,9 +134,17 @@ class Plan:
     def build(self, mod: Any, params: Params | None = None) -> Any:
         """What relay.build returns, or a VM executable for control flow, calls and Relax."""
         backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
-        if self.untuned:
-            return backend.build_untuned(mod, params, info)
-        return backend.build(self.lower(net), info)
+
+        def build() -> Any:
+            if self.untuned:
+                return backend.build_untuned(mod, params, info)
+            return backend.build(self.lower(net), info)
+
+        # What a build returns cannot leave its process. Only integer code has been seen to
+        # abort LLVM, so only that is worth compiling twice.
+        if any("int8" in value.dtype for value in net.graph.values):
+            compile_apart(build)
+        return build()
 
     def as_pass(self, params: Params | None = None) -> Any:
         """`apply` as a TVM pass, for a pipeline of one's own."""

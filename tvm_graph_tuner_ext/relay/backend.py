@@ -59,7 +59,11 @@ def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
 
 
 def build(graph: Graph, info: TargetInfo) -> Any:
-    return _compile(write(graph, info), graph.origin.needs_vm, info, _DISABLED)
+    # TVM's schedules for int8 convs work only once its own layout pass has blocked them.
+    convs = (node for node in graph.nodes if node.op in ("nn.conv2d", "qnn.conv2d"))
+    has_int8 = any("int8" in graph.values[node.inputs[0]].dtype for node in convs)
+    disabled = [name for name in _DISABLED if not (has_int8 and name == "AlterOpLayout")]
+    return _compile(write(graph, info), graph.origin.needs_vm, info, disabled)
 
 
 def bind(module: Any, params: Params | None) -> Any:

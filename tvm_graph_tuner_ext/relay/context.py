@@ -6,11 +6,13 @@ from contextlib import contextmanager
 import tvm
 from tvm import autotvm
 
+from .intrinsics import lowering_passes
+
 
 def pass_context(disabled: Sequence[str] = ()) -> tvm.transform.PassContext:
     # LLVM merges common subexpressions by itself, and LLVM 22 rejects the debug information that
     # TVM's own merging leaves on vectors and floats (as in a linear resize2d).
-    config = {"tir.disable_cse_tir": True}
+    config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": lowering_passes()}
     return tvm.transform.PassContext(opt_level=3, disabled_pass=list(disabled), config=config)
 
 
