@@ -14,6 +14,7 @@ test: lint test-relay test-relax
 lint: .venv-relay/installed-test
 	$(RELAY)/ruff check .
 	$(RELAY)/ruff format --check .
+	$(RELAY)/lint-imports
 	$(RELAY)/mypy
 
 test-relay: .venv-relay/installed-test tools

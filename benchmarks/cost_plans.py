@@ -18,16 +18,16 @@ import numpy as np
 
 import tvm_graph_tuner_ext as gt
 from tests.support import zoo
-from tvm_graph_tuner_ext.backend import load_backend
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.cli.progress import progress_display
-from tvm_graph_tuner_ext.cost.samples import Trial
+from tvm_graph_tuner_ext.core.configs import Cpu
+from tvm_graph_tuner_ext.core.layouts import blocked
+from tvm_graph_tuner_ext.core.samples import Trial
 from tvm_graph_tuner_ext.cost.shipped import shipped_model
-from tvm_graph_tuner_ext.kernels.spec import Cpu
-from tvm_graph_tuner_ext.measure.journal import Journal
-from tvm_graph_tuner_ext.measure.profile import profile_here
-from tvm_graph_tuner_ext.planning.layouts import blocked
-from tvm_graph_tuner_ext.planning.plan import read_network
-from tvm_graph_tuner_ext.toolchain import load_toolchain
+from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.search.journal import Journal
+from tvm_graph_tuner_ext.search.profile import profile_here
 
 MODELS = "resnet50", "squeezenet", "inception_v1", "shufflenet"
 INFO, BACKEND = load_toolchain().target(), load_backend()

@@ -16,7 +16,7 @@ from tvm import relay
 
 from tests.support import zoo
 from tvm_graph_tuner_ext import DPTuner
-from tvm_graph_tuner_ext.hardware import this_machine
+from tvm_graph_tuner_ext.core.hardware import this_machine
 
 LOG = Path(__file__).parent / "logs" / "resnet50.znver3.log"
 TARGET = "llvm -mcpu=znver3"

@@ -10,12 +10,13 @@ import math
 import os
 import tempfile
 
-from tvm_graph_tuner_ext.hardware import this_machine
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
+from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
+from tvm_graph_tuner_ext.devices.kernels import KernelTimer
+from tvm_graph_tuner_ext.devices.worker import Worker
 from tvm_graph_tuner_ext.kernels.space import proposals
-from tvm_graph_tuner_ext.kernels.spec import MATRIX, Cpu, Kernel, Operand, Step, Task, Workload
-from tvm_graph_tuner_ext.measure.kernels import KernelTimer
-from tvm_graph_tuner_ext.measure.worker import Worker
-from tvm_graph_tuner_ext.toolchain import load_toolchain
 
 BIAS_RELU = (
     Step("add", (Operand("step", 0), Operand("channel", 0))),

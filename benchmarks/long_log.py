@@ -16,9 +16,9 @@ from pathlib import Path
 
 import tvm
 
-from tvm_graph_tuner_ext.hardware import this_machine
-from tvm_graph_tuner_ext.relay import logs, tasks
-from tvm_graph_tuner_ext.relay.records import read_candidates
+from tvm_graph_tuner_ext.backends.relay import logs, tasks
+from tvm_graph_tuner_ext.backends.relay.records import read_candidates
+from tvm_graph_tuner_ext.core.hardware import this_machine
 
 LOG = Path(__file__).parent / "logs" / "resnet50.znver3.log"
 

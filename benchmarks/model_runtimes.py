@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tvm_graph_tuner_ext.backend import load_backend
-from tvm_graph_tuner_ext.onnx_models import BUILT_IN, load_model, load_onnx
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.onnx import BUILT_IN, load_model, load_onnx
 
 ROUND_SECONDS = 0.2
 
@@ -28,9 +28,9 @@ def build(kind, model, library, *logs):
     from tvm import autotvm, relay
 
     from tvm_graph_tuner_ext import OPT_OUT_OP
+    from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
     from tvm_graph_tuner_ext.delivery import build_untuned_library
-    from tvm_graph_tuner_ext.planning.plan import read_network
-    from tvm_graph_tuner_ext.toolchain import load_toolchain
+    from tvm_graph_tuner_ext.plan.plan import read_network
 
     toolchain, (mod, params) = load_toolchain(), load_model(model)
     info, net = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0]
@@ -54,10 +54,10 @@ def stock_choice(mod, net, records, target):
 
     import tvm_graph_tuner_ext as gt
     from tests.support.records import layout_record
-    from tvm_graph_tuner_ext.cost.pricing import Pricer
-    from tvm_graph_tuner_ext.hardware import default_threads
-    from tvm_graph_tuner_ext.planning.layouts import logical_shape
-    from tvm_graph_tuner_ext.toolchain import load_toolchain
+    from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+    from tvm_graph_tuner_ext.core.hardware import default_threads
+    from tvm_graph_tuner_ext.core.layouts import logical_shape
+    from tvm_graph_tuner_ext.search.pricing import Pricer
 
     pricer = Pricer(None, load_toolchain().target(), default_threads())
     with tempfile.TemporaryDirectory() as scratch:

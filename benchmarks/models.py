@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from tvm_graph_tuner_ext import Plan
-from tvm_graph_tuner_ext.hardware import this_machine
+from tvm_graph_tuner_ext.core.hardware import this_machine
 
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
 OURS, PEERS = ["relay", "relax"], ["onnxruntime", "openvino"]

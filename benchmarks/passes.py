@@ -20,9 +20,9 @@ from tvm import relay
 import tvm_graph_tuner_ext as gt
 from tests.support.exported_nets import STYLES, written_as
 from tests.support.pass_checks import at, batch_norm, module, tensor, tuple_of
-from tvm_graph_tuner_ext.backend import load_backend
-from tvm_graph_tuner_ext.hardware import this_machine
-from tvm_graph_tuner_ext.relay import passes
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.relay import passes
+from tvm_graph_tuner_ext.core.hardware import this_machine
 
 IMAGE = tensor(1, 4, 4, 4)
 TARGET = 1.03

@@ -18,7 +18,7 @@ import tvm_graph_tuner_ext as gt
 from tests.support import zoo
 from tests.support.records import TARGET, conv_records, conv_tasks
 from tests.support.relay_graphs import Net, data
-from tvm_graph_tuner_ext.hardware import this_machine
+from tvm_graph_tuner_ext.core.hardware import this_machine
 
 plan = partial(gt.tune, budget=0, transform_cost=lambda t: t.nbytes / 1e10)
 

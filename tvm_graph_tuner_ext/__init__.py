@@ -7,18 +7,18 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "tune": "tuning",
-    "load_model": "onnx_models",
-    "Plan": "planning.plan",
-    "Transform": "planning.layouts",
-    "OPT_OUT_OP": "planning.roles",
-    "register_role": "planning.roles",
-    "measure_transforms": "measure.transforms",
+    "load_model": "onnx",
+    "Plan": "plan.plan",
+    "Transform": "core.layouts",
+    "OPT_OUT_OP": "graph.roles",
+    "register_role": "graph.roles",
+    "measure_transforms": "devices.transforms",
     "CostModel": "cost.model",
     "BaseGraphTuner": "stock",
     "DPTuner": "stock",
     "PBQPTuner": "stock",
-    "TunerError": "errors",
-    "TunerWarning": "errors",
+    "TunerError": "core.errors",
+    "TunerWarning": "core.errors",
 }
 __all__ = list(_HOMES)
 

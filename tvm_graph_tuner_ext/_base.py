@@ -1,6 +1,6 @@
 """The constants of tvm.autotvm.graph_tuner._base. The tuners here use only OPT_OUT_OP."""
 
-from .planning.roles import OPT_OUT_OP
+from .graph.roles import OPT_OUT_OP
 
 __all__ = ["INVALID_LAYOUT_TIME", "MAX_OUTPUT_NODES", "OPT_OUT_OP"]
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Params, load_backend
-from .errors import one_line, warn
-from .files import replacing
-from .hardware import this_machine
-from .isolation import compile_apart
-from .measure.models import compare
-from .measure.search import Progress
-from .measure.store import cache_folder
-from .measure.worker import TrialFailed, Worker
-from .planning.graph import Graph
+from .backends.backend import Params, load_backend
+from .backends.toolchain import TargetInfo, load_toolchain
+from .core.errors import one_line, warn
+from .core.files import replacing
+from .core.hardware import this_machine
+from .core.isolation import compile_apart
+from .devices.models import compare
+from .devices.store import cache_folder
+from .devices.worker import TrialFailed, Worker
+from .graph.graph import Graph
+from .plan.plan import Conversion, Plan, Timing
 from .planning.network import Network
-from .planning.plan import Conversion, Plan, Timing
-from .toolchain import TargetInfo, load_toolchain
+from .search.search import Progress
 
 # An untuned build that took this many seconds is kept for the next run, and so many are kept.
 _WORTH_KEEPING, _KEPT = 8, 4

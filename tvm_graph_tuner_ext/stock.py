@@ -1,7 +1,7 @@
 """The stand-ins for the tuners of tvm.autotvm.graph_tuner, which only Relay has."""
 
-from .errors import WrongTVM
-from .toolchain import installed_ir
+from .backends.toolchain import installed_ir
+from .core.errors import WrongTVM
 
 if installed_ir() != "relay":
     raise WrongTVM(
@@ -9,6 +9,6 @@ if installed_ir() != "relay":
         'pip install ".[relay]" in a new environment, or call tune(), which also runs on Relax'
     )
 
-from .relay.stock.tuners import BaseGraphTuner, DPTuner, PBQPTuner
+from .drop_in.tuners import BaseGraphTuner, DPTuner, PBQPTuner
 
 __all__ = ["BaseGraphTuner", "DPTuner", "PBQPTuner"]

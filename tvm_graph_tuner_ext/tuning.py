@@ -11,23 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from . import delivery
-from .backend import Params, load_backend
-from .cost.pricing import Pricer, TransformCost
-from .errors import TunerError, warn
-from .files import PathLike, replacing
-from .hardware import resolve_threads
-from .kernels.spec import Cpu
-from .measure.search import Candidates, Progress, Search
-from .measure.transforms import TransformTimer
-from .measure.worker import Worker
+from .backends.backend import Params, load_backend
+from .backends.toolchain import TargetInfo, find_compiler, load_toolchain
+from .core.configs import Cpu
+from .core.errors import TunerError, warn
+from .core.files import PathLike, replacing
+from .core.hardware import resolve_threads
+from .devices.transforms import TransformTimer
+from .devices.worker import Worker
+from .graph.roles import OPT_OUT_OP
+from .plan.plan import Plan, read_network
 from .planning.network import Network
-from .planning.plan import Plan, read_network
 from .planning.problem import LayoutProblem, Option
-from .planning.refine import refine
-from .planning.roles import OPT_OUT_OP
 from .report import leave_page
+from .search.pricing import Pricer, TransformCost
+from .search.refine import refine
+from .search.search import Candidates, Progress, Search
 from .solvers import METHODS
-from .toolchain import TargetInfo, find_compiler, load_toolchain
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tvm_graph_tuner_ext.toolchain import installed_ir
+from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tutorials" / "README.md"]

@@ -8,18 +8,10 @@ import pytest
 from tests.conftest import IR
 from tests.support.kernel_reference import STEPS, example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
+from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
+from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
 from tvm_graph_tuner_ext.kernels.direct import Geometry
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
-from tvm_graph_tuner_ext.kernels.spec import (
-    MATRIX,
-    Config,
-    Cpu,
-    Kernel,
-    Operand,
-    Step,
-    Task,
-    Workload,
-)
 
 CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
 AVX2 = CPUS[1]

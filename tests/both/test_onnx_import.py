@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, run_built
-from tvm_graph_tuner_ext.backend import load_backend
+from tvm_graph_tuner_ext.backends.backend import load_backend
 
 
 def test_reductions_whose_axes_are_an_input(tmp_path):

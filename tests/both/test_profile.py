@@ -13,11 +13,11 @@ import pytest
 import tvm_graph_tuner_ext as gt
 from tests.support import qemu
 from tests.support.profiles import COMMAND, profile, rows, some_transforms, wait_until
-from tvm_graph_tuner_ext.measure import bundle, remote
-from tvm_graph_tuner_ext.measure.journal import Journal
-from tvm_graph_tuner_ext.measure.results import read_results
-from tvm_graph_tuner_ext.measure.tracker import Tracker
-from tvm_graph_tuner_ext.toolchain import load_toolchain
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.devices import bundle, remote
+from tvm_graph_tuner_ext.devices.results import read_results
+from tvm_graph_tuner_ext.devices.tracker import Tracker
+from tvm_graph_tuner_ext.search.journal import Journal
 
 TOOLS = load_toolchain()
 TRACKER = """

@@ -10,12 +10,13 @@ import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, run_built
 from tvm_graph_tuner_ext import delivery
-from tvm_graph_tuner_ext.backend import load_backend
-from tvm_graph_tuner_ext.kernels.spec import Config, Task
-from tvm_graph_tuner_ext.measure import kernels as kernel_timing
-from tvm_graph_tuner_ext.measure.models import Comparison, mismatch
-from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
-from tvm_graph_tuner_ext.toolchain import installed_ir
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.toolchain import installed_ir
+from tvm_graph_tuner_ext.core.configs import Config
+from tvm_graph_tuner_ext.core.workloads import Task
+from tvm_graph_tuner_ext.devices import kernels as kernel_timing
+from tvm_graph_tuner_ext.devices.models import Comparison, mismatch
+from tvm_graph_tuner_ext.devices.worker import TrialFailed, Worker
 
 TRIAL = 0.5
 

@@ -5,11 +5,11 @@ import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support import qemu
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.core.samples import Samples
 from tvm_graph_tuner_ext.cost import shipped
-from tvm_graph_tuner_ext.cost.samples import Samples
-from tvm_graph_tuner_ext.measure import transforms
-from tvm_graph_tuner_ext.measure.timing import check_and_time, example
-from tvm_graph_tuner_ext.toolchain import load_toolchain
+from tvm_graph_tuner_ext.devices import transforms
+from tvm_graph_tuner_ext.devices.timing import check_and_time, example
 
 TOOLS = load_toolchain()
 T = gt.Transform((1, 16, 5, 7), "NCHW", "NCHW8c")

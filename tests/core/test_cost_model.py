@@ -10,11 +10,11 @@ import pytest
 
 from tests.support.profiles import INFO, made_up_samples, made_up_seconds, some_transforms
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
+from tvm_graph_tuner_ext.backends.toolchain import installed_ir
+from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
+from tvm_graph_tuner_ext.core.samples import Samples, Trial
 from tvm_graph_tuner_ext.cost import shipped
-from tvm_graph_tuner_ext.cost.samples import Samples, Trial
 from tvm_graph_tuner_ext.cost.summary import gpu_figures
-from tvm_graph_tuner_ext.hardware import Machine, this_machine
-from tvm_graph_tuner_ext.toolchain import installed_ir
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 T = Transform((1, 64, 56, 56), "NCHW8c", "NCHW16c")

@@ -2,10 +2,11 @@ import os
 
 import pytest
 
-from tvm_graph_tuner_ext import TunerError, toolchain
-from tvm_graph_tuner_ext.errors import TunerWarning, WrongTVM
-from tvm_graph_tuner_ext.hardware import Machine, cpu_name, default_threads, resolve_threads
-from tvm_graph_tuner_ext.toolchain import TargetInfo, find_compiler
+from tvm_graph_tuner_ext import TunerError
+from tvm_graph_tuner_ext.backends import toolchain
+from tvm_graph_tuner_ext.backends.toolchain import TargetInfo, find_compiler
+from tvm_graph_tuner_ext.core.errors import TunerWarning, WrongTVM
+from tvm_graph_tuner_ext.core.hardware import Machine, cpu_name, default_threads, resolve_threads
 
 
 def test_threads_come_from_the_environment_or_the_cores(monkeypatch):

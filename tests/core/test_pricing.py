@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.profiles import INFO
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
-from tvm_graph_tuner_ext.cost.pricing import Price, Pricer
-from tvm_graph_tuner_ext.measure.worker import TrialFailed
+from tvm_graph_tuner_ext.devices.worker import TrialFailed
+from tvm_graph_tuner_ext.search.pricing import Price, Pricer
 
 A, B, BROKEN = (Transform((1, 64, 56, 56), "NCHW", f"NCHW{block}c") for block in (4, 8, 16))
 

@@ -11,10 +11,10 @@ from tests.support.profiles import made_up_samples, some_transforms
 from tvm_graph_tuner_ext import Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.cli.profile import profile
 from tvm_graph_tuner_ext.cli.progress import progress_display
-from tvm_graph_tuner_ext.cost.samples import Samples, Trial
-from tvm_graph_tuner_ext.measure import tracker
-from tvm_graph_tuner_ext.measure.journal import Journal
-from tvm_graph_tuner_ext.measure.results import read_results
+from tvm_graph_tuner_ext.core.samples import Samples, Trial
+from tvm_graph_tuner_ext.devices import tracker
+from tvm_graph_tuner_ext.devices.results import read_results
+from tvm_graph_tuner_ext.search.journal import Journal
 
 SETUP = made_up_samples(0).setup
 TRIALS = [Trial(transform) for transform in some_transforms(9)]

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from tvm_graph_tuner_ext import toolchain
-from tvm_graph_tuner_ext.errors import WrongTVM
+from tvm_graph_tuner_ext.backends import toolchain
+from tvm_graph_tuner_ext.core.errors import WrongTVM
 
 
 @pytest.mark.parametrize("ir", [None, "relax"])

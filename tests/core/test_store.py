@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.profiles import INFO
 from tvm_graph_tuner_ext import TunerWarning
-from tvm_graph_tuner_ext.measure.store import Store
+from tvm_graph_tuner_ext.devices.store import Store
 
 
 def test_entries_are_seen_only_under_their_own_key():

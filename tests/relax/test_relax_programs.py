@@ -17,10 +17,10 @@ from tests.support.checks import assert_close, check_plan, inputs_of, run_built
 from tests.support.relax_built import built_transforms, callees
 from tests.support.relax_dialect import var
 from tests.support.relay_graphs import GRAPHS
-from tvm_graph_tuner_ext.backend import load_backend
-from tvm_graph_tuner_ext.errors import TunerError, TunerWarning
-from tvm_graph_tuner_ext.relax.schedules import DefaultSchedules
-from tvm_graph_tuner_ext.toolchain import load_toolchain
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.relax.schedules import DefaultSchedules
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.core.errors import TunerError, TunerWarning
 
 SHAPE = (1, 8, 6, 6)
 IMAGE = relax.TensorType(SHAPE, "float32")

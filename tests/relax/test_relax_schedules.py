@@ -8,9 +8,9 @@ from tvm.relax import op
 
 from tests.support.checks import assert_close, inputs_of, run_built
 from tests.support.relax_dialect import Function, var
-from tvm_graph_tuner_ext.backend import load_backend
-from tvm_graph_tuner_ext.relax.schedules import DefaultSchedules
-from tvm_graph_tuner_ext.toolchain import load_toolchain
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.relax.schedules import DefaultSchedules
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 
 IMAGE, ROWS = var("image", (1, 16, 32, 32)), var("rows", (4, 64, 96))
 GAMMA, KERNEL = var("gamma", (96,)), var("kernel", (16, 16, 3, 3))

@@ -13,12 +13,12 @@ from tvm import relax
 
 from tests.support import qemu
 from tvm_graph_tuner_ext import Transform
-from tvm_graph_tuner_ext.cost.samples import Trial
-from tvm_graph_tuner_ext.measure.bundle import export_bundle
-from tvm_graph_tuner_ext.measure.timing import example
-from tvm_graph_tuner_ext.relax import toolchain
-from tvm_graph_tuner_ext.relax.transform_axes import axes_of, offsets
-from tvm_graph_tuner_ext.relax.transforms import transform_func
+from tvm_graph_tuner_ext.backends.relax import toolchain
+from tvm_graph_tuner_ext.backends.relax.transform_axes import axes_of, offsets
+from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
+from tvm_graph_tuner_ext.core.samples import Trial
+from tvm_graph_tuner_ext.devices.bundle import export_bundle
+from tvm_graph_tuner_ext.devices.timing import example
 
 CUDA = "cuda -arch=sm_80"
 AWKWARD = [

@@ -6,8 +6,8 @@ from tvm import relay
 import tvm_graph_tuner_ext as gt
 from tests.support import relay_graphs as graphs
 from tests.support.checks import assert_untuned_numbers
-from tvm_graph_tuner_ext.backend import load_backend
-from tvm_graph_tuner_ext.relay import context
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.relay import context
 
 VNNI = "llvm -mtriple=x86_64-linux-gnu -mcpu=cascadelake"
 

@@ -11,9 +11,9 @@ from tests.support.pass_checks import (
     tuple_of,
     unchanged,
 )
-from tvm_graph_tuner_ext.relay.passes import FlattenTupleArgs, prepare
-from tvm_graph_tuner_ext.relay.passes.inference import infer
-from tvm_graph_tuner_ext.relay.passes.walk import dag_of
+from tvm_graph_tuner_ext.backends.relay.passes import FlattenTupleArgs, prepare
+from tvm_graph_tuner_ext.backends.relay.passes.inference import infer
+from tvm_graph_tuner_ext.backends.relay.passes.walk import dag_of
 
 V = tensor(3)
 NESTED = tuple_of(V, tuple_of(V, V))

@@ -18,9 +18,9 @@ from tests.support.pass_checks import (
     unchanged,
 )
 from tvm_graph_tuner_ext import TunerError
-from tvm_graph_tuner_ext.planning.layouts import physical_shape
-from tvm_graph_tuner_ext.relay import passes
-from tvm_graph_tuner_ext.relay.passes import MinimizeLayoutTransforms, minimize
+from tvm_graph_tuner_ext.backends.relay import passes
+from tvm_graph_tuner_ext.backends.relay.passes import MinimizeLayoutTransforms, minimize
+from tvm_graph_tuner_ext.core.layouts import physical_shape
 
 SHAPE = (1, 4, 2, 6)
 a, b, c = (relay.var(name, tensor(*SHAPE)) for name in "abc")

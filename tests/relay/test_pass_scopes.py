@@ -22,9 +22,9 @@ from tests.support.pass_checks import (
     unchanged,
 )
 from tvm_graph_tuner_ext import TunerError, TunerWarning, tune
-from tvm_graph_tuner_ext.planning.layouts import to_layout
-from tvm_graph_tuner_ext.relay import passes
-from tvm_graph_tuner_ext.relay.passes import IGNORED, FuseScopes, Mismatch, Rule, prepare
+from tvm_graph_tuner_ext.backends.relay import passes
+from tvm_graph_tuner_ext.backends.relay.passes import IGNORED, FuseScopes, Mismatch, Rule, prepare
+from tvm_graph_tuner_ext.core.layouts import to_layout
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
 SHUFFLE = "graph_tuner.channel_shuffle"

@@ -21,8 +21,8 @@ from tests.support.pass_checks import (
     tuple_of,
 )
 from tests.support.relay_graphs import Net, data
-from tvm_graph_tuner_ext.relay import passes
-from tvm_graph_tuner_ext.relay.passes import MinimizeLayoutTransforms, Rule
+from tvm_graph_tuner_ext.backends.relay import passes
+from tvm_graph_tuner_ext.backends.relay.passes import MinimizeLayoutTransforms, Rule
 
 IMAGE = tensor(1, 16, 8, 8)
 flag = relay.var("flag", tensor())

@@ -16,7 +16,7 @@ from tests.support.pass_checks import (
     unchanged,
 )
 from tvm_graph_tuner_ext import TunerError
-from tvm_graph_tuner_ext.relay.passes import InsertTypeTransforms, prepare
+from tvm_graph_tuner_ext.backends.relay.passes import InsertTypeTransforms, prepare
 
 V, S, M = tensor(3), tensor(), tensor(2, 3)
 a, b, c = (relay.var(name, V) for name in "abc")

@@ -10,9 +10,10 @@ from tvm import autotvm
 
 from tests.support.records import TARGET
 from tvm_graph_tuner_ext import TunerError, TunerWarning
-from tvm_graph_tuner_ext.kernels.spec import Config, Workload
-from tvm_graph_tuner_ext.relay import logs, tasks, templates
-from tvm_graph_tuner_ext.relay.records import PER_LAYOUT_PAIR, read_candidates, write_log
+from tvm_graph_tuner_ext.backends.relay import logs, tasks, templates
+from tvm_graph_tuner_ext.backends.relay.records import PER_LAYOUT_PAIR, read_candidates, write_log
+from tvm_graph_tuner_ext.core.configs import Config
+from tvm_graph_tuner_ext.core.workloads import Workload
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
 

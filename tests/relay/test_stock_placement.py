@@ -18,7 +18,7 @@ from tests.support.stock_tuning import (
     tuned,
 )
 from tvm_graph_tuner_ext import TunerWarning
-from tvm_graph_tuner_ext.relay.backend import transforms_in
+from tvm_graph_tuner_ext.backends.relay.backend import transforms_in
 
 DENSE = relay.op.get("nn.dense")
 NO_PAD = (0, 0)

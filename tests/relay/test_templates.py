@@ -6,9 +6,10 @@ from tvm.contrib import graph_executor
 from tvm.topi.testing import conv2d_nchw_python
 
 from tests.support.records import TARGET
-from tvm_graph_tuner_ext.kernels.spec import MATRIX, Cpu, Kernel, Task, Workload
-from tvm_graph_tuner_ext.planning.layouts import from_layout, to_layout
-from tvm_graph_tuner_ext.relay import templates
+from tvm_graph_tuner_ext.backends.relay import templates
+from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
+from tvm_graph_tuner_ext.core.layouts import from_layout, to_layout
+from tvm_graph_tuner_ext.core.workloads import MATRIX, Task, Workload
 
 AVX2 = tvm.target.Target(TARGET)
 CPU = Cpu(lanes=8, registers=16, threads=1)

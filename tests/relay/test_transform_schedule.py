@@ -5,8 +5,8 @@ import tvm
 from tvm import relay
 
 from tvm_graph_tuner_ext import Transform
-from tvm_graph_tuner_ext.errors import WrongTVM
-from tvm_graph_tuner_ext.relay import toolchain
+from tvm_graph_tuner_ext.backends.relay import toolchain
+from tvm_graph_tuner_ext.core.errors import WrongTVM
 
 T = Transform((1, 32, 6, 20), "NCHW8c", "NCHW")
 

@@ -15,10 +15,10 @@ from tests.support.checks import assert_untuned_numbers, check_plan
 from tests.support.records import TARGET, conv_records, conv_tasks
 from tests.support.relay_built import built_transforms
 from tests.support.relay_graphs import Net, data
-from tvm_graph_tuner_ext.planning import graph as graph_module
+from tvm_graph_tuner_ext.backends.relay.backend import transforms_in
+from tvm_graph_tuner_ext.graph import graph as graph_module
+from tvm_graph_tuner_ext.graph.roles import RULES
 from tvm_graph_tuner_ext.planning import problem
-from tvm_graph_tuner_ext.planning.roles import RULES
-from tvm_graph_tuner_ext.relay.backend import transforms_in
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

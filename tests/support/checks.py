@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tvm_graph_tuner_ext.backend import load_backend
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.core.configs import Candidate, Cpu
+from tvm_graph_tuner_ext.core.layouts import fits
+from tvm_graph_tuner_ext.core.workloads import MATRIX
+from tvm_graph_tuner_ext.devices.models import example_inputs
 from tvm_graph_tuner_ext.kernels import space
-from tvm_graph_tuner_ext.kernels.spec import MATRIX, Candidate, Cpu
-from tvm_graph_tuner_ext.measure.models import example_inputs
+from tvm_graph_tuner_ext.plan.plan import Plan, read_network
 from tvm_graph_tuner_ext.planning.fusion import fusion_ties
-from tvm_graph_tuner_ext.planning.layouts import fits
-from tvm_graph_tuner_ext.planning.plan import Plan, read_network
 from tvm_graph_tuner_ext.planning.problem import LayoutProblem, conversions, default_options
-from tvm_graph_tuner_ext.toolchain import load_toolchain
 
 LAYOUTS = ["NCHW", "NHWC", "NCHW1c", "NCHW2c", "NCHW3c", "NCHW4c", "NCHW8c", "NCHW16c"]
 MOST_CHOICES = 30_000  # that brute force goes through

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
+from tvm_graph_tuner_ext.core.layouts import to_layout
+from tvm_graph_tuner_ext.core.workloads import MATRIX
 from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
-from tvm_graph_tuner_ext.kernels.spec import MATRIX
-from tvm_graph_tuner_ext.planning.layouts import to_layout
 
 STEPS = {
     "add": np.add,

@@ -10,13 +10,13 @@ if IR == "relay":
     from tvm import relay
     from tvm.contrib import graph_executor
 
-    from tvm_graph_tuner_ext.relay.kernels import call, compile_kernel
+    from tvm_graph_tuner_ext.backends.relay.kernels import call, compile_kernel
 
     tensor = tvm.nd.array
 else:
     from tvm import relax
 
-    from tvm_graph_tuner_ext.relax.kernels import call, compile_kernel
+    from tvm_graph_tuner_ext.backends.relax.kernels import call, compile_kernel
 
     tensor = tvm.runtime.tensor
 

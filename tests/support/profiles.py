@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 
-from tvm_graph_tuner_ext.cost.samples import Samples, Setup, Trial
-from tvm_graph_tuner_ext.hardware import this_machine
-from tvm_graph_tuner_ext.measure.sampling import sample_transforms
-from tvm_graph_tuner_ext.toolchain import TargetInfo, installed_ir
+from tvm_graph_tuner_ext.backends.toolchain import TargetInfo, installed_ir
+from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.core.samples import Samples, Setup, Trial
+from tvm_graph_tuner_ext.search.sampling import sample_transforms
 
 # Three lanes, so that no shipped profile matches.
 INFO = TargetInfo('{"kind": "llvm"}', "llvm", this_machine().arch, 3, 16, True)

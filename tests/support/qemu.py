@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tvm_graph_tuner_ext.files import replacing
+from tvm_graph_tuner_ext.core.files import replacing
 
 TARGET = "llvm -mtriple=aarch64-linux-gnu -mattr=+neon"
 COMPILER = "aarch64-linux-gnu-g++"

@@ -3,7 +3,7 @@
 import tvm
 from tvm import relay
 
-from tvm_graph_tuner_ext.relay.backend import transforms_in
+from tvm_graph_tuner_ext.backends.relay.backend import transforms_in
 
 
 def built_transforms(module):

@@ -8,7 +8,7 @@ from tvm.contrib import graph_executor
 from tests.support.records import CONV2D, TARGET, conv_records, rate_record
 from tests.support.relay_graphs import input_shapes, random_inputs
 from tvm_graph_tuner_ext import DPTuner
-from tvm_graph_tuner_ext.relay.backend import transforms_in
+from tvm_graph_tuner_ext.backends.relay.backend import transforms_in
 from tvm_graph_tuner_ext.utils import expr2graph
 
 QUIET = dict(verbose=False, log_file=None)

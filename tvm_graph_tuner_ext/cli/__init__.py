@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..errors import TunerError, TunerWarning, one_line
+from ..core.errors import TunerError, TunerWarning, one_line
 from .doctor import doctor
 from .ops import ops
 from .profile import profile

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import typer
 
 from .. import __version__
-from ..errors import TunerError
+from ..core.errors import TunerError
 
 
 def doctor() -> None:
     """Show the TVM, CPU and profiles found, and what to install for what is missing."""
+    from ..backends.toolchain import find_compiler, load_toolchain
+    from ..core.hardware import default_threads, this_machine
     from ..cost.shipped import shipped_model
-    from ..hardware import default_threads, this_machine
-    from ..measure.store import cache_folder
-    from ..toolchain import find_compiler, load_toolchain
+    from ..devices.store import cache_folder
 
     def show(label: str, find: Callable[[], object]) -> bool:
         try:

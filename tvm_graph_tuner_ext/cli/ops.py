@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import TunerError
+from ..core.errors import TunerError
 
 
 def ops(
@@ -13,10 +13,10 @@ def ops(
     runs: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 20,
 ) -> None:
     """Time each kernel of a tuned model as it runs in the whole model."""
-    from ..hardware import this_machine
-    from ..measure.models import profile_ops
-    from ..measure.transforms import require_native
-    from ..planning.plan import Plan
+    from ..core.hardware import this_machine
+    from ..devices.models import profile_ops
+    from ..devices.transforms import require_native
+    from ..plan.plan import Plan
     from ..report.text import ops_table
 
     plan, library = Plan.load(folder / "plan.json"), folder / "model.so"

@@ -67,7 +67,7 @@ def profile(
         if export:
             result, lines = _export(export, target, threads, budget, samples, report)
         else:
-            from ..measure.journal import Journal
+            from ..search.journal import Journal
 
             assert output is not None
             measure = _way_to_measure(target, threads, tracker, key, bundle)
@@ -89,10 +89,11 @@ def _way_to_measure(
     bundle: Path | None,
 ) -> Any:
     """A function that fills a journal. What can be refused at once is refused here."""
-    from ..hardware import resolve_threads
-    from ..measure import profile, remote, results, transforms
-    from ..measure.tracker import Tracker
-    from ..toolchain import load_toolchain
+    from ..backends.toolchain import load_toolchain
+    from ..core.hardware import resolve_threads
+    from ..devices import remote, results, transforms
+    from ..devices.tracker import Tracker
+    from ..search import profile
 
     if bundle:
         samples = results.read_results(bundle)
@@ -117,8 +118,8 @@ def _export(
     limit: int | None,
     report: Report,
 ) -> tuple[dict[str, Any], list[str]]:
-    from ..measure.bundle import export_bundle
-    from ..toolchain import load_toolchain
+    from ..backends.toolchain import load_toolchain
+    from ..devices.bundle import export_bundle
 
     info = load_toolchain().target(target)
     count, size = export_bundle(folder, info, threads, budget, limit, report)

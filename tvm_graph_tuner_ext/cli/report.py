@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import TunerError
-from ..files import write_text
+from ..core.errors import TunerError
+from ..core.files import write_text
 
 
 def report(
@@ -36,8 +36,9 @@ def report(
 
 
 def _load(source: Path) -> tuple[Any, Path]:
-    from ..cost import model, samples
-    from ..planning.plan import Plan
+    from ..core import samples
+    from ..cost import model
+    from ..plan.plan import Plan
 
     if source.is_dir():
         held = (source / name for name in ("plan.json", samples.FILE_NAME))

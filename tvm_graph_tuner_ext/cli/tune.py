@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import TunerError
+from ..core.errors import TunerError
 from .progress import progress_display
 
 
@@ -38,7 +38,7 @@ def tune(
     """Tune a model, and write model.so, plan.json, kernels.log and report.html."""
     from .. import tuning
     from ..cost.model import CostModel
-    from ..onnx_models import load_model
+    from ..onnx import load_model
     from ..report.text import summary
 
     shapes = dict(map(_parse_shape, input_shape or ()))

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ..planning.layouts import PLAIN, Transform, block_of
+from ..core.layouts import PLAIN, Transform, block_of
 
 LINE = 64  # bytes in a cache line
 PAGE = 4096  # addresses this far apart also compete for one set of a cache

@@ -7,14 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..errors import TunerError, warn
-from ..files import PathLike, read_document, write_document
-from ..hardware import this_machine
-from ..measure.transforms import transform_list
-from ..planning.layouts import Transform, block_of
-from ..toolchain import TargetInfo, installed_ir
+from ..backends.toolchain import TargetInfo, installed_ir
+from ..core.errors import TunerError, warn
+from ..core.files import PathLike, read_document, write_document
+from ..core.hardware import this_machine
+from ..core.layouts import Transform, block_of, transform_list
+from ..core.samples import Samples, Trial, corrupt, label
 from .regression import HeldOutError, Predictions, Regression, cross_validate, read_trees
-from .samples import Samples, Trial, corrupt, label
 from .stock_records import read_records
 
 FILE_NAME = "model.json"

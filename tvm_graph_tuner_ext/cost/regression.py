@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..planning.layouts import Transform
+from ..core.layouts import Transform
 from .access import Access
 from .features import amounts, features
 

@@ -3,9 +3,9 @@
 from functools import cache
 from pathlib import Path
 
-from ..toolchain import TargetInfo
+from ..backends.toolchain import TargetInfo
+from ..core.samples import FILE_NAME, Samples
 from .model import CostModel
-from .samples import FILE_NAME, Samples
 
 FOLDER = Path(__file__).parent / "profiles"
 

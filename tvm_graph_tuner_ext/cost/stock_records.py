@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import TunerError, warn
-from ..files import PathLike
-from ..planning.layouts import Transform, block_of, logical_shape
-from .samples import Samples, Trial
+from ..core.errors import TunerError, warn
+from ..core.files import PathLike
+from ..core.layouts import Transform, block_of, logical_shape
+from ..core.samples import Samples, Trial
 
 _IMPOSSIBLE = 1e8  # seconds; the stock tuner marks a failed transform with 1e9 or more
 

@@ -4,8 +4,8 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
+from ..core.samples import DEFAULT, Samples, Trial
 from .model import CostModel
-from .samples import DEFAULT, Samples, Trial
 
 _LARGE = 16 << 20  # bytes of a tensor whose transform is bound by memory, not by its launch
 

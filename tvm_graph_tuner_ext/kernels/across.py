@@ -2,8 +2,9 @@
 
 import math
 
+from ..core.configs import Config
+from ..core.workloads import Workload
 from .builder import Array, Builder, Expr
-from .spec import Config, Workload
 from .tensors import Output, View, ceil_div, copy_floats, share, vector_width
 
 KNOBS = {"chunks": 1 << 16}

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..planning.layouts import Shape
+from ..core.configs import Config
+from ..core.layouts import Shape
+from ..core.workloads import Workload
 from .builder import LINE, Array, Builder, Expr
 from .direct_geometry import Geometry, Span
 from .gemm import Accumulators, prefetch_share
-from .spec import Config, Workload
 from .tensors import Output, View, ceil_div, copy_floats, share, stage_rows
 
 KNOBS = {

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ..core.configs import Config
+from ..core.workloads import Workload
 from .builder import Builder, Expr
 from .gemm import Tiles, largest_divisor
-from .spec import Config, Workload
 from .tensors import ceil_div, channel_block
 
 

@@ -6,8 +6,8 @@ LLVM turns a vector exp, tanh or erf into one library call per lane, so they are
 import math
 from collections.abc import Callable, Sequence
 
+from ..core.workloads import Operand, Step
 from .builder import Builder, Expr, vector_type
-from .spec import Operand, Step
 
 
 def apply_steps(

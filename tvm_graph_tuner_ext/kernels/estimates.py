@@ -6,10 +6,11 @@ The constants describe a core with two multiply-add pipes. They rank configs; th
 import math
 from functools import lru_cache
 
+from ..core.configs import Config, Cpu
+from ..core.workloads import Workload
 from . import direct, window, winograd
 from .builder import LINE
 from .gemm import Tiles
-from .spec import Config, Cpu, Workload
 from .tensors import as_image, ceil_div, channel_block, vector_width
 
 NEAR_CACHE = 96 << 10  # floats that can be counted on to stay in a core's own caches

@@ -8,11 +8,12 @@ import math
 from collections.abc import Sequence
 from types import ModuleType
 
-from ..errors import TunerError, suggest
-from ..planning.layouts import PLAIN, Shape, fits, is_layout
+from ..core.configs import Config, Kernel
+from ..core.errors import TunerError, suggest
+from ..core.layouts import PLAIN, Shape, fits, is_layout
+from ..core.workloads import MATRIX, STEP_OPS, Task, Workload
 from . import across, direct, window, winograd
 from .builder import MOST_ELEMENTS, Array, Builder
-from .spec import MATRIX, STEP_OPS, Config, Kernel, Task, Workload
 from .tensors import Output, View, as_image, channel_block
 
 FAMILIES: dict[str, ModuleType] = {

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import TunerError
-from ..planning.layouts import Shape, physical_shape
+from ..core.configs import Config, Kernel
+from ..core.errors import TunerError
+from ..core.layouts import Shape, physical_shape
+from ..core.workloads import MATRIX, Workload
 from .families import family_of, joint_shape
-from .spec import MATRIX, Config, Kernel, Workload
 from .tensors import as_image
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
+from ..core.configs import Config, Cpu
+from ..core.workloads import Workload
 from . import direct, winograd
 from .estimates import NEAR_CACHE, estimate
 from .families import fault
 from .gemm import Tiles
-from .spec import Config, Cpu, Workload
 from .tensors import as_image, ceil_div, channel_block
 
 __all__ = ["VERSION", "estimate", "neighbours", "proposals", "relayout"]

@@ -7,10 +7,10 @@ A dense layer's matrix is an NHWC image with a pixel for each row.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..planning.layouts import PLAIN, Shape, block_of
+from ..core.layouts import PLAIN, Shape, block_of
+from ..core.workloads import MATRIX, Operand, Step, Workload
 from .builder import LINE, Array, Builder, Expr
 from .epilogue import apply_steps
-from .spec import MATRIX, Operand, Step, Workload
 
 
 def ceil_div(a: int, b: int) -> int:

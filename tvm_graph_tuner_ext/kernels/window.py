@@ -10,10 +10,11 @@ import math
 
 import numpy as np
 
-from ..planning.layouts import Shape
+from ..core.configs import Config
+from ..core.layouts import Shape
+from ..core.workloads import Workload
 from .builder import Array, Builder, Expr, Register
 from .gemm import Tiles
-from .spec import Config, Workload
 from .tensors import Output, View, ceil_div, channel_block, share, stage_rows, vector_width
 
 KNOBS = {"pixels": 32, "chunks": 1 << 16}

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..planning.layouts import Shape
+from ..core.configs import Config
+from ..core.layouts import Shape
+from ..core.workloads import Workload
 from . import cook_toom
 from .builder import Array, Builder, Expr
 from .gemm import Accumulators, largest_divisor, prefetch_share
-from .spec import Config, Workload
 from .tensors import Output, View, ceil_div, copy_floats, share
 from .winograd_geometry import Geometry
 

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..planning.layouts import Shape
+from ..core.configs import Config
+from ..core.layouts import Shape
+from ..core.workloads import Workload
 from . import cook_toom
 from .builder import LINE
 from .gemm import Tiles, largest_divisor
-from .spec import Config, Workload
 from .tensors import ceil_div, channel_block
 
 

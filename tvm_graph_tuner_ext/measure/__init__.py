@@ -1,1 +1,1 @@
-"""Timing kernels, transforms and models. Nothing here imports TVM."""
+"""Released import paths."""

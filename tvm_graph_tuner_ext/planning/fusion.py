@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..kernels.spec import STEP_OPS, Operand, Step, Task
+from ..core.workloads import STEP_OPS, Operand, Step, Task
+from ..graph.roles import ELEMENTWISE, RULES
 from .network import Network, Op, Use
-from .roles import ELEMENTWISE, RULES
 
 _LONGEST = 24  # keeps the search for chains linear
 

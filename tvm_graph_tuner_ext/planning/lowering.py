@@ -10,12 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.configs import Config, Cpu, Kernel
+from ..core.layouts import PLAIN, from_layout, physical_shape, to_layout
+from ..core.workloads import Task, Workload
+from ..graph.constants import Constants, Evaluator
+from ..graph.graph import Graph, Node, Type
 from ..kernels import packing, space
-from ..kernels.spec import Config, Cpu, Kernel, Task, Workload
-from .constants import Constants, Evaluator
 from .fusion import Fused, fuse
-from .graph import Graph, Node, Type
-from .layouts import PLAIN, from_layout, physical_shape, to_layout
 from .network import Network, Op, Use, operand_layout
 from .problem import Option, held_layout, needed_layout
 from .workloads import SHUFFLE

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import TunerError
-from ..kernels.spec import Workload
-from .graph import Graph, Node
-from .layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
+from ..core.errors import TunerError
+from ..core.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
+from ..core.workloads import Workload
+from ..graph.graph import Graph, Node
+from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES, Attrs, Move, Rule
 from .orientation import named_layouts, written_layouts
-from .roles import ELEMENTWISE, OPT_OUT_OP, RULES, Attrs, Move, Rule
 from .workloads import SHUFFLE, workload_of
 
 

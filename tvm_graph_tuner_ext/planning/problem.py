@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import TunerError
-from ..kernels.spec import Candidate
+from ..core.configs import Candidate
+from ..core.errors import TunerError
+from ..core.layouts import Transform
 from ..solvers import Problem, Solution, solve
 from .fusion import fusion_ties
-from .layouts import Transform
 from .network import Network, Op, Use, operand_layout
 
 MAX_CANDIDATES = 4096  # for one op; an edge between two such ops takes 128 MB

@@ -1,12 +1,9 @@
 """Which nodes a kernel can run, and as what workload."""
 
-from collections.abc import Sequence
-
-from ..kernels.spec import Workload
-from .graph import Graph, Node
-from .layouts import Shape, logical_shape
-
-CONV, DENSE, SHUFFLE = "nn.conv2d", "nn.dense", "graph_tuner.channel_shuffle"
+from ..core.layouts import Shape, logical_shape
+from ..core.workloads import Workload
+from ..graph.graph import Graph, Node
+from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
 
 _POOLS = {
     "nn.max_pool2d": "max_pool2d",
@@ -16,11 +13,6 @@ _POOLS = {
     "nn.adaptive_max_pool2d": "max_pool2d",
     "nn.adaptive_avg_pool2d": "avg_pool2d",
 }
-
-
-def four_sides(padding: Sequence[int]) -> Shape:
-    """Top, left, bottom and right, from one, two or four numbers."""
-    return tuple(padding) * (4 // len(padding))
 
 
 def workload_of(graph: Graph, node: Node, layout: str | None) -> Workload | None:

@@ -1,1 +1,1 @@
-"""The Relax backend (apache-tvm 0.27)."""
+"""Released import paths."""

@@ -1,1 +1,1 @@
-"""The Relay backend (TVM 0.19)."""
+"""Released import paths."""

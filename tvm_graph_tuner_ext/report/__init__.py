@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from ..errors import one_line, warn
-from ..files import write_text
+from ..core.errors import one_line, warn
+from ..core.files import write_text
 
 FILE_NAME = "report.html"
 
 
 def page_of(subject: Any, whole_page: bool = True) -> str:
     """The HTML of a Plan or a CostModel: a page, or a fragment for a notebook."""
-    from ..planning.plan import Plan
+    from ..plan.plan import Plan
     from .plan_page import plan_page
 
     if isinstance(subject, Plan):

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from ..errors import TunerError
-from ..planning.plan import Conversion, Layer, Plan
-from ..planning.roles import ELEMENTWISE, RULES
+from ..core.errors import TunerError
+from ..graph.roles import ELEMENTWISE, RULES
+from ..plan.plan import Conversion, Layer, Plan
 
 _PER_CHANNEL = ("nn.bias_add", "nn.batch_norm", "nn.prelu")
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import cycle
 
-from ..kernels.spec import MATRIX
-from ..planning.layouts import block_of
-from ..planning.plan import Layer, Plan
+from ..core.layouts import block_of
+from ..core.workloads import MATRIX
+from ..plan.plan import Layer, Plan
 from . import plots
 from .boxes import Box, boxes_of
 from .diagram import HEIGHT, columns_of

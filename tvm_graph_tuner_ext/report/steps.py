@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..kernels.spec import Candidate
-from ..planning.plan import Conversion
+from ..core.configs import Candidate
+from ..plan.plan import Conversion
 from .boxes import Box
 
 SOURCES = {"record": "from the log", "default": "estimated"}

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ..backend import Call
-from ..planning.plan import Plan
+from ..backends.backend import Call
+from ..plan.plan import Plan
 
 _SOURCES = {"record": "from the log", "default": "untimed"}
 

@@ -3,8 +3,8 @@
 # Nothing here traces a build, but TVM's tests of these helpers import this name.
 from tvm.autotvm.graph_tuner.utils.traverse_graph import _replace_device_with_tracing
 
-from ..relay.stock.ancestry import get_direct_ancestor, get_in_nodes, get_out_nodes
-from ..relay.stock.nodes import expr2graph
+from ..backends.relay.stock.ancestry import get_direct_ancestor, get_in_nodes, get_out_nodes
+from ..backends.relay.stock.nodes import expr2graph
 
 __all__ = [
     "_replace_device_with_tracing",

@@ -1,6 +1,6 @@
 """An import path of the stock tuner."""
 
-from ..relay.stock.ancestry import has_multiple_inputs, is_boundary_node, is_skipped_node
-from ..relay.stock.nodes import bind_inputs
+from ..backends.relay.stock.ancestry import has_multiple_inputs, is_boundary_node, is_skipped_node
+from ..backends.relay.stock.nodes import bind_inputs
 
 __all__ = ["bind_inputs", "has_multiple_inputs", "is_boundary_node", "is_skipped_node"]

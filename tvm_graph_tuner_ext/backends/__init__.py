@@ -1,0 +1,1 @@
+"""The two TVMs, behind the protocols in backend.py and toolchain.py."""

@@ -1,0 +1,112 @@
+"""What the tuner needs from a graph IR. The modules relay.backend and relax.backend provide it."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from ..core.configs import Candidate, Config, Cpu, Kernel
+from ..core.files import PathLike
+from ..core.layouts import Shape, Transform
+from ..core.workloads import Workload
+from ..graph.graph import Graph, Node
+from ..planning.network import Network
+from .toolchain import TargetInfo, load_toolchain
+
+Params = Mapping[str, Any]
+
+
+class Call(NamedTuple):
+    """One kernel of a running model."""
+
+    name: str
+    shapes: list[list[int]]  # of its arguments, the result last
+    seconds: float
+
+
+class Backend(Protocol):
+    """No call changes a module or params that it is given."""
+
+    untuned_slowdown: float  # roughly, against tuned; it sets aside time for the final check
+
+    # Reading and writing.
+
+    def import_onnx(self, model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]: ...
+
+    def check_op_names(self, ops: Collection[Any]) -> tuple[str, ...]:
+        """The Graph's names for a user's ops. An unknown one is an error."""
+
+    def prepare(self, module: Any) -> tuple[Any, list[str]]:
+        """The module after the passes that clear the way, and a line for each that changed it."""
+
+    def read(self, module: Any, params: Params | None) -> Graph: ...
+
+    def compiler_view(
+        self, module: Any, params: Params | None, info: TargetInfo, opt_out_ops: Collection[str]
+    ) -> Network:
+        """The network that the drop-in tuners plan on. Only Relay has them, and this."""
+
+    def write(self, graph: Graph, info: TargetInfo) -> Any:
+        """The module for a graph that was read, or lowered from one (see planning.lowering)."""
+
+    def evaluate(self, node: Node, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]: ...
+
+    def as_pass(self, rewrite: Callable[[Any], Any], name: str) -> Any:
+        """A TVM module pass."""
+
+    # Whole models.
+
+    def build(self, graph: Graph, info: TargetInfo) -> Any:
+        """Compile a lowered graph, adding no transform and removing none."""
+
+    def bind(self, module: Any, params: Params | None) -> Any:
+        """The module with its params as constants."""
+
+    def build_untuned(self, module: Any, params: Params | None, info: TargetInfo) -> Any:
+        """Compile as TVM does without this package."""
+
+    def untuned_transforms(
+        self, module: Any, params: Params | None, info: TargetInfo
+    ) -> list[Transform]:
+        """The activation transforms that `build_untuned` makes."""
+
+    def export(self, built: Any, path: PathLike, info: TargetInfo) -> None: ...
+
+    def load_model(
+        self, path: PathLike, inputs: Mapping[str, np.ndarray]
+    ) -> tuple[Callable[[], Any], list[np.ndarray]]:
+        """A function that runs an exported model on `inputs`, and the flattened outputs."""
+
+    def load_tracer(
+        self, path: PathLike, inputs: Mapping[str, np.ndarray]
+    ) -> Callable[[], list[Call]]:
+        """A function that runs an exported model once, and times each kernel in it."""
+
+    # Single kernels. Only Relay has templates and records.
+
+    def compile_kernel(
+        self, kernel: Kernel, info: TargetInfo
+    ) -> tuple[Any, list[tuple[Shape, str]]]:
+        """A module with the function "main", and the types of its arguments, the result last."""
+
+    def untimed_candidates(self, workload: Workload, info: TargetInfo) -> list[Candidate] | None:
+        """How TVM runs a workload that has no timing; None if our own kernels should."""
+
+    def template_proposals(
+        self, workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+    ) -> list[Config]: ...
+
+    def read_records(
+        self, records: Any, info: TargetInfo, workloads: Iterable[Workload]
+    ) -> dict[Workload, list[Candidate]]: ...
+
+    def write_records(
+        self, path: PathLike, entries: Iterable[tuple[Workload, Config, float]], info: TargetInfo
+    ) -> None: ...
+
+
+@cache
+def load_backend() -> Backend:
+    return cast(Backend, import_module(f"{__package__}.{load_toolchain().name}.backend"))

@@ -1,0 +1,104 @@
+"""The `Backend` of apache-tvm 0.27."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ...core.configs import Candidate, Config, Cpu, Kernel
+from ...core.errors import warn
+from ...core.files import PathLike, write_text
+from ...core.layouts import Shape, Transform
+from ...core.workloads import Workload
+from ...graph.graph import Graph
+from ...kernels import packing
+from ...planning.network import Network
+from ..backend import Params
+from ..toolchain import TargetInfo, link
+from . import kernels
+from .branches import lift_branches
+from .modules import bind, entry_name, without
+from .ops import check_op_names
+from .read import read
+from .rewrite import evaluate, write
+from .running import load_model, load_tracer
+from .schedules import DefaultSchedules
+from .toolchain import tvm_target
+
+__all__ = ["bind", "check_op_names", "evaluate", "load_model", "load_tracer", "read", "write"]
+
+untuned_slowdown = 60.0
+export = link
+
+
+def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
+    from .onnx_import import import_model  # it needs the onnx package
+
+    return import_model(model, shapes), {}
+
+
+def prepare(module: Any) -> tuple[Any, list[str]]:
+    return module, []  # the reader does it all
+
+
+def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
+    return tvm.transform.module_pass(lambda module, _: rewrite(module), opt_level=0, name=name)
+
+
+def build(graph: Graph, info: TargetInfo) -> Any:
+    return relax.build(DefaultSchedules(info)(_with_main(write(graph, info))), tvm_target(info))
+
+
+def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
+    module = relax.transform.LambdaLift()(_with_main(bind(module, params)))
+    return relax.build(lift_branches(module), tvm_target(info))
+
+
+def _with_main(module: Any) -> Any:
+    """A library's entry always answers to main, whatever else it is called."""
+    name = entry_name(module)
+    if name == "main" and "global_symbol" in module[name].attrs:
+        return module
+    if name == "main":
+        module[name] = module[name].with_attr("global_symbol", name)
+        return module
+    builder, entry = relax.BlockBuilder(without(module, name)), module[name]
+    callee = builder.add_func(entry, name)  # a name that was set by hand has no type yet
+    variables = [relax.Var(var.name, var.ty) for var in entry.params]
+    with builder.function("main", variables, pure=entry.is_pure):
+        builder.emit_func_output(relax.Call(callee, variables))
+    return builder.get()
+
+
+def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
+    """Those that are written: TVM's default build adds none."""
+    return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
+
+
+def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
+    shapes = [*packing.argument_shapes(kernel), packing.result_shape(kernel)]
+    return kernels.compile_kernel(kernel, tvm_target(info)), [(s, "float32") for s in shapes]
+
+
+def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
+    return None
+
+
+def template_proposals(
+    workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+) -> list[Config]:
+    return []
+
+
+def read_records(
+    log: Any, info: TargetInfo, workloads: Iterable[Workload]
+) -> dict[Workload, list[Candidate]]:
+    warn("autotvm logs need Relay, so the records go unused; tune with a budget instead")
+    return {}
+
+
+def write_records(
+    path: PathLike, entries: Iterable[tuple[Workload, Config, float]], info: TargetInfo
+) -> None:
+    write_text(path, "")

@@ -1,0 +1,69 @@
+"""Our kernels under today's TVM: as modules of their own, and as calls in Relax."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, s_tir, tirx
+
+from ...core.configs import Kernel
+from ...kernels import families
+from ...kernels.builder import Array, Builder, Expr, Stmt
+from ...kernels.packing import argument_shapes, check_arguments, result_shape
+
+_OPAQUE = 8  # the operator pattern that fusion leaves alone
+
+
+class _Builder(Builder):
+    def dtype(self, value: Expr) -> str:
+        return str(value.ty.dtype)
+
+    def _bind(self, variable: Expr, value: Expr, body: Stmt) -> Stmt:
+        return tirx.stmt_seq(tirx.Bind(variable, value), body)
+
+    def _allocate(self, buffer: Any, body: Stmt) -> Stmt:
+        return tirx.stmt_seq(tirx.AllocBuffer(buffer), body)
+
+    def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
+        # Used through a view, or TVM would shrink it to the accesses that it can follow.
+        memory = tirx.decl_buffer((size,), buffer.dtype, "memory")
+        view = tirx.DeclBuffer(buffer, data=tirx.buffer_data(memory))
+        return tirx.stmt_seq(tirx.AllocBuffer(memory), view, body)
+
+    def _prefetch(self, address: Expr, locality: int) -> Expr:
+        return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1)
+
+
+def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
+    shapes = [shape for kernel in kernels for shape in argument_shapes(kernel)]
+    shapes.append(result_shape(*kernels))
+    buffers = [tirx.decl_buffer(shape, "float32", f"arg{i}") for i, shape in enumerate(shapes)]
+    flat = [tirx.decl_buffer((math.prod(shape),), "float32") for shape in shapes]
+    views = [tirx.DeclBuffer(v, data=tirx.buffer_data(whole)) for v, whole in zip(flat, buffers)]
+    *arguments, out = map(Array, flat)
+    builder = _Builder(tirx)
+    families.emit(builder, kernels, arguments, out)
+    attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE, "s_tir": True}
+    # Relax's analyses expect a root block.
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*views, builder.finish()))
+    return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
+
+
+def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:
+    """A module whose "main" takes the kernel's arguments, then its output."""
+    function = _function([kernel]).with_attr("global_symbol", "main")
+    return tirx.build(tvm.IRModule({"main": function}), target)
+
+
+def call(
+    builder: relax.BlockBuilder, kernels: Sequence[Kernel], args: Sequence[relax.Expr]
+) -> relax.Var:
+    """Run the kernels, with their results side by side along the channels."""
+    args = [builder.normalize(arg) for arg in args]
+    check_arguments(kernels, [tuple(map(int, arg.ty.shape)) for arg in args])
+    function = builder.add_func(
+        _function(kernels), f"graph_tuner_{families.function_name(kernels)}"
+    )
+    result = relax.TensorType(result_shape(*kernels), "float32")
+    return builder.emit(relax.call_tir(function, args, result))

@@ -1,0 +1,322 @@
+"""From a Relax module to a Graph, in one pass and with no compiling.
+
+Calls are inlined and tuples dissolved. An expression reads as a tree whose leaves are the Graph's
+values or literals (shapes, numbers, functions). What cannot be followed becomes an opaque node,
+and those that must keep their order hand a token from one to the next.
+"""
+
+from collections import defaultdict
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ...core.errors import warn
+from ...graph.graph import Graph
+from ...graph.trees import leaves, shaped
+from . import modules, ops, recognise
+from .idioms import Idioms
+from .modules import type_tree
+
+# In the name of a graph input that is a part of a tuple.
+FIELD = ", field "
+
+# Ops that are not described by their attributes, or that must reach the compiler.
+_SEALED = (
+    "call_",
+    "invoke_",
+    "make_closure",
+    "builtin.",
+    "memory.",
+    "vm.",
+    "ccl.",
+    "dist.",
+    "grad.",
+    "hint_on_device",
+    "to_vdevice",
+    "inspect.",
+)
+_IN_PLACE = ("relax.call_tir_inplace", "relax.call_inplace_packed")
+_ONLY_READ = ("relax.print", "relax.assert_op")
+
+
+class Source(NamedTuple):
+    """A Graph's origin."""
+
+    module: Any
+    variables: list[tuple[Any, Any]]  # the entry's remaining parameters, each with its values
+    result: Any  # the tree of output values
+
+
+class Origin(NamedTuple):
+    """A Node's origin: a Call or a MatchCast with its operands, or any expression with the values
+    of its free `variables`. A node's further inputs only order it, and are its further outputs."""
+
+    expr: Any
+    operands: list[Any]
+    result: Any
+    variables: list[Any] | None = None
+
+
+class _Unreadable(Exception):
+    """The entry function must stay as it is."""
+
+
+# Steps yield other steps to have them run, so deep nesting needs no deep Python stack.
+_Steps = Generator[Any, Any, Any]
+
+
+def read(model: Any, params: Mapping[str, Any] | None = None) -> Graph:
+    """The entry's graph. Its parameters that `params` names are constants."""
+    module = modules.as_module(model)
+    try:
+        return _Reader(module).read(params, whole=False)
+    except _Unreadable as reason:
+        warn(f"the model {reason}, so it stays as written; move that out of the entry function")
+        return _Reader(module).read(params, whole=True)
+
+
+class _Reader:
+    def __init__(self, module: Any) -> None:
+        self.module, self.entry = module, module[modules.entry_name(module)]
+        self.graph = Graph()
+        self.idioms = Idioms(self.graph)
+        self.known: dict[Any, Any] = {}
+        self.token: tuple[int, ...] = ()
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        self.renamed: dict[int, int] = {}  # a tensor before and after a call that may write to it
+        self.recursive = {v for group in relax.analysis.detect_recursion(module) for v in group}
+        self.has_order = _has_order(self.entry.body)
+
+    def read(self, params: Mapping[str, Any] | None, whole: bool) -> Graph:
+        for var in self.entry.params:
+            modules.require_static(var.name, var.ty)
+        loaders, variables = modules.loaders(self.module, params), []
+        for var in self.entry.params:
+            types = type_tree(var.ty)
+            if var in loaders:
+                values = list(map(self.graph.add_constant, leaves(types), loaders[var]))
+            else:
+                values = list(map(self.graph.add_input, _names(var.name, types), leaves(types)))
+                variables.append((var, shaped(types, values)))
+            self.known[var] = shaped(types, values)
+        body = self.entry.body
+        result = self._whole(body) if whole else _run(self._sequence(body))
+        self.graph.outputs = [*self._values(result), *self.token]
+        self.graph.origin = Source(self.module, variables, result)
+        return self.graph.pruned()
+
+    def _sequence(self, sequence: Any) -> _Steps:
+        for block in sequence.blocks:
+            for binding in block.bindings:
+                self.known[binding.var] = yield from self._binding(binding)
+        return self._leaf(sequence.body)
+
+    def _binding(self, binding: Any) -> _Steps:
+        if isinstance(binding.var.ty, tvm.ir.PrimType):
+            raise _Unreadable("computes a scalar that is no tensor")  # shapes may refer to it
+        tree = yield from self._value(binding)
+        if isinstance(binding, relax.MatchCast) and _defines_symbols(binding):
+            return self._in_order(Origin(binding, [tree], type_tree(binding.ty)), writes=False)
+        return tree
+
+    def _value(self, binding: Any) -> _Steps:
+        value = binding.value
+        if isinstance(value, relax.Call):
+            return (yield from self._call(value))
+        if isinstance(value, relax.If):
+            if _has_order(value.true_branch) or _has_order(value.false_branch):
+                return self._whole(value)
+            true = self._values((yield self._sequence(value.true_branch)))
+            false = self._values((yield self._sequence(value.false_branch)))
+            types = type_tree(value.ty)
+            if not len(true) == len(false) == len(leaves(types)):
+                raise _Unreadable("has an If whose branches differ in structure")
+            inputs = [*self._values(self._leaf(value.cond)), *true, *false]
+            return shaped(types, self._add("if", inputs, leaves(types)))
+        if isinstance(value, relax.Function) and (
+            not _is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value))
+        ):
+            raise _Unreadable("has a local function that cannot be inlined")
+        return self._leaf(value)
+
+    def _leaf(self, expr: Any) -> Any:
+        if isinstance(expr, relax.Var):
+            tree = self.known.get(expr, expr)  # a symbolic size stands for itself
+            return shaped(tree, list(map(self._latest, leaves(tree)))) if self.renamed else tree
+        if isinstance(expr, relax.Tuple):
+            return [self._leaf(field) for field in expr.fields]
+        if isinstance(expr, relax.TupleGetItem):
+            return self._leaf(expr.tuple_value)[expr.index]
+        if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
+            type_ = type_tree(expr.ty)
+            if type_[0] == ():
+                return self.idioms.scalar(expr.value.numpy())
+            return self.graph.add_constant(type_, expr.value.numpy)
+        return expr
+
+    def _latest(self, leaf: Any) -> Any:
+        while isinstance(leaf, int) and leaf in self.renamed:
+            leaf = self.renamed[leaf]
+        return leaf
+
+    def _values(self, tree: Any) -> list[int]:
+        """The tree's leaves, with a node for each literal."""
+        return [
+            leaf if isinstance(leaf, int) else self._opaque(Origin(None, [leaf], (None, "")))
+            for leaf in leaves(tree)
+        ]
+
+    def _call(self, call: Any) -> _Steps:
+        operands, callee = [self._leaf(arg) for arg in call.args], self._leaf(call.op)
+        origin = Origin(call, [callee, *operands], type_tree(call.ty))
+        if _writes_or_shows(call):
+            return self._in_order(origin, getattr(callee, "name", "") not in _ONLY_READ)
+        if isinstance(callee, tvm.ir.Op):
+            return self._operator(callee.name, origin)
+        if isinstance(callee, relax.GlobalVar) and callee not in self.recursive:
+            callee = self.module[callee]
+        if not isinstance(callee, relax.Function) or not _is_inlinable(callee):
+            return self._opaque(origin)
+        self.known.update(zip(callee.params, operands))
+        return (yield self._sequence(callee.body))
+
+    def _operator(self, op: str, origin: Origin) -> Any:
+        call, inputs, types = origin.expr, _inputs(origin), leaves(origin.result)
+        static = all(self.graph.values[value].shape is not None for value in inputs)
+        if op == "relax.shape_of" and static:
+            return relax.ShapeExpr(self.graph.shape(inputs[0]))
+        static = static and len(types) == 1 and types[0][0] is not None
+        static = static and not isinstance(origin.result, list)
+        if static and (found := self._recognise(op, origin)) is not None:
+            return found
+        # In a function with effects, a fresh tensor may be written to.
+        if op.removeprefix("relax.").startswith(_SEALED) or (self.has_order and not inputs):
+            return self._opaque(origin)
+        try:
+            blanks = [None if isinstance(x, int) else x for x in leaves(origin.operands[1:])]
+            literals = ops.plain(shaped(origin.operands[1:], blanks))
+            attrs = {name: ops.plain(value) for name, value in ops.fields(call.attrs).items()}
+        except ops.NotPlain:
+            return self._opaque(origin)
+        if op == "relax.shape_to_tensor" and not inputs:
+            return self.graph.add_array(np.array(literals[0], "int64"))
+        name, attrs = ops.describe(op, attrs, literals)
+        if static and (value := self.idioms.read(name, inputs, attrs, types[0][0])) is not None:
+            return self._note_readers(inputs, (value,))[0]
+        return shaped(origin.result, self._add(name, inputs, types, attrs, origin=origin))
+
+    def _recognise(self, op: str, origin: Origin) -> int | None:
+        call, inputs, shape = origin.expr, _inputs(origin), origin.result[0]
+        found = None
+        if op == "relax.layout_transform":
+            found = recognise.relayout(call.attrs.index_map, self.graph.shape(inputs[0]), shape)
+        elif op == "relax.call_tir" and isinstance(call.args[0], relax.GlobalVar):
+            found = recognise.primitive(call, self.module[call.args[0]])
+        if found is None:
+            return None
+        inputs += [] if found.operand is None else [self.idioms.scalar(found.operand)]
+        return self._add(found.op, inputs, [origin.result], found.attrs)[0]
+
+    def _add(self, op: str, inputs: list[int], *args: Any, **details: Any) -> tuple[int, ...]:
+        return self._note_readers(inputs, self.graph.add_node(op, inputs, *args, **details))
+
+    def _note_readers(self, inputs: list[int], outputs: tuple[int, ...]) -> tuple[int, ...]:
+        for value in inputs if self.has_order else ():
+            self.readers[value] += outputs
+        return outputs
+
+    def _opaque(self, origin: Origin) -> Any:
+        details = dict(opaque=True, origin=origin, name=_label(origin))
+        outputs = self._add("opaque", _inputs(origin), leaves(origin.result), **details)
+        return shaped(origin.result, outputs)
+
+    def _in_order(self, origin: Origin, writes: bool = True) -> Any:
+        """A node that stays behind the last of its kind. If it `writes` to its operands, it also
+        comes after their readers so far, and later readers get their tensors from it."""
+        inputs, types = _inputs(origin), leaves(origin.result)
+        if writes:
+            inputs += [self._latest(v) for value in inputs for v in self.readers.pop(value, ())]
+        passed = inputs if writes else []
+        all_types = [*types, *(self.graph.values[value][:2] for value in passed), (None, "")]
+        details: dict[str, Any] = dict(opaque=True, origin=origin, name=_label(origin))
+        outputs = self.graph.add_node("opaque", [*inputs, *self.token], all_types, **details)
+        for before, after in zip(passed, outputs[len(types) :]):
+            if self.graph.values[before].is_data:
+                self.renamed[before] = after
+        self.token = outputs[-1:]
+        return shaped(origin.result, outputs)
+
+    def _whole(self, expr: Any) -> Any:
+        variables = [var for var in relax.analysis.free_vars(expr) if var in self.known]
+        operands = list(map(self._leaf, variables))
+        return self._in_order(Origin(expr, operands, type_tree(expr.ty), variables))
+
+
+def _run(steps: _Steps) -> Any:
+    stack, result = [steps], None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result
+
+
+def _inputs(origin: Origin) -> list[int]:
+    operands = leaves(origin.operands)
+    if any(isinstance(leaf, relax.Function) for leaf in operands):
+        raise _Unreadable("passes a local function as a value")
+    return [leaf for leaf in operands if isinstance(leaf, int)]
+
+
+def _label(origin: Origin) -> str:
+    """The function that an opaque node calls."""
+    for leaf in leaves(origin.operands):
+        if isinstance(leaf, relax.GlobalVar | relax.ExternFunc):
+            return str(getattr(leaf, "name_hint", None) or leaf.global_symbol)
+    return ""
+
+
+def _names(name: str, types: Any) -> list[str]:
+    if not isinstance(types, list):
+        return [name]
+    return [part for i, item in enumerate(types) for part in _names(f"{name}{FIELD}{i}", item)]
+
+
+def _defines_symbols(cast: Any) -> bool:
+    """Whether a MatchCast says more than that a static tensor has its own type."""
+    types = type_tree(cast.ty)
+    return types != type_tree(cast.value.ty) or any(shape is None for shape, _ in leaves(types))
+
+
+def _writes_or_shows(call: Any) -> bool:
+    if isinstance(call.op, tvm.ir.Op):
+        return call.op.name in _IN_PLACE or not call.op.get_attr("FPurity")
+    return not getattr(call.op.ty, "purity", False)
+
+
+def _has_order(sequence: Any) -> bool:
+    """Whether the order of some bindings matters beyond the flow of their values."""
+    waiting = [sequence]
+    while waiting:
+        for binding in (b for block in waiting.pop().blocks for b in block.bindings):
+            value = binding.value
+            if isinstance(binding, relax.MatchCast) and _defines_symbols(binding):
+                return True
+            if isinstance(value, relax.Call) and _writes_or_shows(value):
+                return True
+            if isinstance(value, relax.If):
+                waiting += [value.true_branch, value.false_branch]
+    return False
+
+
+def _is_inlinable(function: Any) -> bool:
+    sealed = any(key in function.attrs for key in ("Codegen", "Composite", "Primitive"))
+    symbolic = any(relax.analysis.tir_vars_in_type(var.ty) for var in function.params)
+    scalar = any(isinstance(var.ty, tvm.ir.PrimType) for var in function.params)
+    return not (sealed or symbolic or scalar or _has_order(function.body))

@@ -1,0 +1,208 @@
+"""From a Graph back to a Relax module."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+from tvm import relax, s_tir, tirx
+
+from ...core.errors import TunerError
+from ...core.layouts import Transform, logical_shape
+from ...core.targets import TargetInfo
+from ...graph.graph import Graph, Node
+from ...graph.trees import joined, leaves, parts, shaped
+from . import kernels, modules, ops
+from .branches import lift_branches
+from .read import Origin, Source
+from .transforms import transform_func
+
+# The attribute in which a transform's function names its two layouts.
+LAYOUTS = "graph_tuner.layouts"
+
+
+def write(graph: Graph, info: TargetInfo) -> Any:
+    """The module that `graph` was read from, with the graph as its entry function."""
+    source: Source = graph.origin
+    name = modules.entry_name(source.module)
+    entry, variables = source.module[name], [var for var, _ in source.variables]
+    own = source.module.get_global_var(name)
+    for function in source.module.functions.values():
+        if isinstance(function, relax.Function) and own in set(
+            relax.analysis.all_global_vars(function)
+        ):
+            raise TunerError(f"the module calls its own entry {name}; call a helper from both")
+    builder = relax.BlockBuilder(modules.without(source.module, name))
+    builder.begin_scope(variables)
+    body = _Writer(graph, builder, info).body(source)
+    builder.end_scope()
+    builder.add_func(modules.with_body(entry, variables, body), name)
+    module = builder.get()
+    for var, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc) and var.name_hint not in source.module:
+            module[var] = _in_root_block(function)
+    module = relax.transform.ConvertToDataflow(min_size=1)(lift_branches(module))
+    return relax.transform.DeadCodeElimination([name])(module)
+
+
+def _in_root_block(function: Any) -> Any:
+    """Relax's passes insist on one."""
+    if isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    root = s_tir.SBlock([], [], [], "root", function.body)
+    return function.with_body(s_tir.SBlockRealize([], True, root))
+
+
+def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Run one node on constants."""
+    builder = relax.BlockBuilder()
+    with builder.function("main", []):
+        result = _expression(node, list(map(modules.constant, arrays)), ())
+        builder.emit_func_output(builder.emit(result))
+    machine = relax.VirtualMachine(relax.build(builder.get(), "llvm"), tvm.cpu())
+    return arrays_of(machine["main"]())
+
+
+def arrays_of(result: Any) -> list[np.ndarray]:
+    """The tensors and shapes in what the virtual machine returned."""
+    if isinstance(result, tvm.runtime.Tensor):
+        return [result.numpy()]
+    if isinstance(result, int | float):
+        return [np.array(result)]
+    items = result if isinstance(result, list | tuple | tvm.ir.Array) else ()
+    return [array for item in items for array in arrays_of(item)]
+
+
+class _Branch(NamedTuple):
+    depth: int
+    owner: int  # the index of its "if" node
+    side: int
+
+
+_TOP = _Branch(0, -1, 0)
+
+
+def _branches(graph: Graph) -> dict[_Branch, list[int]]:
+    """The nodes of each branch: a node lies in the innermost that holds all its users."""
+    needed = dict.fromkeys(graph.outputs, _TOP)
+    homes: dict[int, _Branch] = {}
+
+    def common(a: _Branch, b: _Branch) -> _Branch:
+        while a != b:
+            a, b = (homes[a.owner], b) if a.depth >= b.depth else (a, homes[b.owner])
+        return a
+
+    for i, node in reversed(list(enumerate(graph.nodes))):
+        home, *others = (needed[value] for value in node.outputs if value in needed)
+        for other in others:
+            home = common(home, other)
+        homes[i] = home
+        for k, value in enumerate(node.inputs):
+            inside = node.op == "if" and k > 0
+            use = _Branch(home.depth + 1, i, (k - 1) // len(node.outputs)) if inside else home
+            needed[value] = common(needed.get(value, use), use)
+    members = defaultdict(list)
+    for i in range(len(graph.nodes)):
+        members[homes[i]].append(i)
+    return members
+
+
+class _Writer:
+    def __init__(self, graph: Graph, builder: Any, info: TargetInfo) -> None:
+        self.graph, self.builder, self.info = graph, builder, info
+        self.members = _branches(graph)
+        self.exprs: dict[int, Any] = {}
+        self.defined: set[Any] = set()  # the variables of the old function that the new one has
+
+    def body(self, source: Source) -> Any:
+        self.builder._begin_binding_block()
+        for var, tree in source.variables:
+            self.exprs.update(zip(leaves(tree), self._parts(var, tree)))
+            self.defined.add(var)
+        stack = [self._branch(_TOP)]  # nested branches need no deep Python stack
+        while stack:
+            if inner := next(stack[-1], None):
+                stack.append(self._branch(inner))
+            else:
+                stack.pop()
+        return self._close(source.result, self.graph.outputs)
+
+    def _close(self, tree: Any, values: Sequence[int]) -> Any:
+        result = joined(shaped(tree, list(map(self._expr, values))), relax.Tuple)
+        result = self.builder.emit(result)
+        return self.builder.normalize(relax.SeqExpr([self.builder._end_block()], result))
+
+    def _expr(self, value: int) -> Any:
+        if value not in self.exprs:
+            self.exprs[value] = modules.constant(self.graph.constants[value]())
+        return self.exprs[value]
+
+    def _parts(self, var: Any, tree: Any) -> list[Any]:
+        return parts(var, tree, lambda whole, i: self.builder.emit(relax.TupleGetItem(whole, i)))
+
+    def _branch(self, branch: _Branch) -> Iterator[_Branch]:
+        """Emit a branch's nodes. It yields each inner branch when that is due."""
+        for i in self.members[branch]:
+            node, count = self.graph.nodes[i], len(self.graph.nodes[i].outputs)
+            if node.op != "if":
+                self.exprs.update(zip(node.outputs, self._emit(node)))
+                continue
+            tree, sides = list(node.outputs) if count > 1 else node.outputs[0], []
+            for side in (0, 1):
+                self.builder._begin_binding_block()
+                yield _Branch(branch.depth + 1, i, side)
+                sides.append(self._close(tree, node.inputs[1 + side * count :][:count]))
+            result = self.builder.emit(relax.If(self._expr(node.inputs[0]), *sides))
+            self.exprs.update(zip(node.outputs, self._parts(result, tree)))
+
+    def _emit(self, node: Node) -> list[Any]:
+        builder, args = self.builder, list(map(self._expr, node.inputs))
+        origin: Origin | None = node.origin
+        if node.op == "kernel":
+            return [kernels.call(builder, node.attrs["kernels"], args)]
+        if node.op == "layout_transform":
+            return [self._transform(node, args[0])]
+        if origin and origin.variables is not None:
+            for var, operand in zip(origin.variables, _operands(origin, args)):
+                if var not in self.defined:
+                    self.defined.add(var)
+                    builder.emit_normalized(relax.VarBinding(var, builder.normalize(operand)))
+            result = builder.emit(origin.expr)
+        elif origin and isinstance(origin.expr, relax.MatchCast):
+            result = builder.match_cast(*_operands(origin, args), origin.expr.ty)
+        else:
+            shape = self.graph.values[node.outputs[0]].shape or ()
+            result = builder.emit(_expression(node, args, shape))
+        # The last of a node's further outputs is the token, which has no expression.
+        return [*self._parts(result, origin.result), *args, None] if origin else [result]
+
+    def _transform(self, node: Node, x: Any) -> Any:
+        src, dst = node.attrs["src_layout"], node.attrs["dst_layout"]
+        shape, dtype = self.graph.shape(node.outputs[0]), self.graph.values[node.outputs[0]].dtype
+        function = transform_func(Transform(logical_shape(shape, dst), src, dst, dtype), self.info)
+        name = self.builder.add_func(
+            function.with_attr(LAYOUTS, [src, dst]), f"layout_transform_{src}_to_{dst}"
+        )
+        return self.builder.emit(relax.call_tir(name, [x], relax.TensorType(shape, dtype)))
+
+
+def _operands(origin: Origin, args: Sequence[Any]) -> list[Any]:
+    rest = iter(args)
+    filled = [next(rest) if isinstance(leaf, int) else leaf for leaf in leaves(origin.operands)]
+    return [joined(tree, relax.Tuple) for tree in shaped(origin.operands, filled)]
+
+
+def _expression(node: Node, args: Sequence[Any], shape: Any) -> Any:
+    origin: Origin | None = node.origin
+    if node.op in ops.BUILDERS and (origin is None or node.changed):
+        return ops.BUILDERS[node.op](args, node.attrs, shape)
+    if origin is None:
+        return relax.Call(f"relax.{node.op}", args)
+    first, *operands = _operands(origin, args)
+    call = origin.expr
+    if call is None:  # a literal
+        return first
+    changes = {name: node.attrs[name] for name in node.changed}
+    attrs = ops.changed_attrs(call.attrs, changes) if changes else call.attrs
+    return relax.Call(first, operands, attrs, call.ty_args, call.span)

@@ -1,0 +1,58 @@
+"""Running an exported model in the VM."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ...core.files import PathLike
+from ..backend import Call
+from .read import FIELD
+from .rewrite import arrays_of
+from .toolchain import load_module
+
+Inputs = Mapping[str, np.ndarray]
+
+
+def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    main, args = relax.VirtualMachine(load_module(path), tvm.cpu())["main"], _arguments(inputs)
+    return lambda: main(*args), arrays_of(main(*args))
+
+
+def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
+    machine, args = relax.VirtualMachine(load_module(path), tvm.cpu()), _arguments(inputs)
+    calls: list[Call] = []
+    started = 0.0
+
+    def watch(_: Any, name: str, before: bool, __: Any, *operands: Any) -> int:
+        nonlocal started
+        seconds = time.perf_counter() - started
+        if not before and not name.startswith("vm.builtin"):
+            shapes = [list(map(int, x.shape)) for x in operands if hasattr(x, "shape")]
+            calls.append(Call(str(name), shapes, seconds))
+        started = time.perf_counter()
+        return 0  # let the call run
+
+    def trace() -> list[Call]:
+        calls.clear()
+        machine["main"](*args)
+        return list(calls)
+
+    machine.set_instrument(watch)
+    return trace
+
+
+def _arguments(inputs: Inputs) -> list[Any]:
+    """Main's arguments, with the leaves of its tuples nested again."""
+    args: list[Any] = []
+    for name, array in inputs.items():
+        fields, holder = list(map(int, name.rstrip("'").split(FIELD)[1:])), args
+        for depth in range(len(fields)):
+            if not any(fields[depth:]):  # the first leaf of a tuple
+                holder.append([])
+            holder = holder[-1]
+        holder.append(None if array is None else tvm.runtime.tensor(array))
+    return args

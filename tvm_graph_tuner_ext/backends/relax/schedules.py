@@ -1,0 +1,197 @@
+"""A sound schedule for every operator that has no kernel of ours.
+
+Element-wise stages are inlined. Each stage that is left runs its outer loops on all threads and
+its last axis in vectors; a reduction keeps a tile of results while it runs.
+"""
+
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+from ...core.targets import TargetInfo
+from .toolchain import target as resolve_target
+
+SCHEDULED = "tirx.is_scheduled"
+
+_SERIAL_STEPS = 1 << 13  # fewer are done before other threads would wake
+_UNKNOWN_EXTENT = 1 << 13  # what a symbolic extent is taken to be
+_TASKS = 64  # outer loops are fused until they give as many
+_ROWS = 4  # of a reduction's tile
+_LARGEST_COPY = 64  # nodes of an expression that inlining may repeat
+
+
+def DefaultSchedules(target: Any = None) -> Any:
+    """The pass that lowers, fuses and schedules every operator that is left, for a CPU."""
+    info = resolve_target(target)
+
+    def schedule_all(module: Any, _: Any) -> Any:
+        module = module.clone()
+        for name, function in module.functions_items():
+            if isinstance(function, tirx.PrimFunc) and not function.attrs.get(SCHEDULED):
+                module[name] = schedule(function, info)
+        return module
+
+    steps = [
+        relax.transform.LambdaLift(),
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        relax.transform.LegalizeOps(),
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FuseOps(),
+        tvm.transform.module_pass(_release_empty_groups, opt_level=0),
+        relax.transform.FuseTIR(),
+        relax.transform.RewriteDataflowReshape(),  # it no longer knows a scheduled reshape
+        relax.transform.DeadCodeElimination(),
+        tvm.transform.module_pass(schedule_all, opt_level=0, name="ScheduleLoops"),
+    ]
+
+    def run(module: Any, _: Any) -> Any:
+        with tvm.target.Target(info.options):
+            return tvm.transform.Sequential(steps)(module)
+
+    return tvm.transform.module_pass(run, opt_level=0, name="DefaultSchedules")
+
+
+def _release_empty_groups(module: Any, _: Any) -> Any:
+    """FuseOps also groups mere tuple accesses, on which FuseTIR fails."""
+    module = module.clone()
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function) and "Primitive" in function.attrs:
+            bindings = (binding for block in function.body.blocks for binding in block.bindings)
+            if not any(isinstance(binding.value, relax.Call) for binding in bindings):
+                module[name] = function.without_attr("Primitive")
+    return module
+
+
+def schedule(function: Any, info: TargetInfo) -> Any:
+    """A stage that is not a plain loop nest, such as a sort or a hand-written one, is kept."""
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    sch = s_tir.Schedule(function, error_render_level="none")
+    root = sch.get_sblock(function.body.block.name_hint)
+    for block in sch.get_child_blocks(root):
+        with suppress(s_tir.ScheduleError):
+            if _is_worth_inlining(sch, block):
+                sch.compute_inline(block)
+    for block in sch.get_child_blocks(root):
+        with suppress(s_tir.ScheduleError):
+            _split_rows(sch, block, info.lanes)
+    for block in sch.get_child_blocks(root):
+        with suppress(s_tir.ScheduleError):
+            _tile(sch, block, info.lanes)
+    return sch.mod["main"].with_attr(SCHEDULED, True)
+
+
+class _Loop(NamedTuple):
+    handle: Any
+    extent: int | None
+    index: Any  # the stage's own variable
+
+
+def _loops(sch: Any, block: Any) -> tuple[list[_Loop], list[_Loop]]:
+    """A stage's spatial and reduction loops of over one step; none if it is not a plain nest."""
+    handles, stage = sch.get_loops(block), sch.get(block)
+    nest = [sch.get(handle) for handle in handles]
+    if not nest or any(loop.kind != tirx.ForKind.SERIAL for loop in nest):
+        return [], []
+    realize = nest[-1].body
+    if not isinstance(realize, s_tir.SBlockRealize):
+        return [], []
+    axes = dict(zip(realize.iter_values, stage.iter_vars))
+    found: dict[int, list[_Loop]] = {tirx.IterVar.DataPar: [], tirx.IterVar.CommReduce: []}
+    for handle, loop in zip(handles, nest):
+        extent = loop.extent.value if isinstance(loop.extent, tirx.IntImm) else None
+        axis = axes.get(loop.loop_var)
+        if extent != 1:
+            if extent == 0 or axis is None or axis.iter_type not in found:
+                return [], []
+            found[axis.iter_type].append(_Loop(handle, extent, axis.var))
+    return found[tirx.IterVar.DataPar], found[tirx.IterVar.CommReduce]
+
+
+def _steps(loops: list[_Loop]) -> int:
+    return math.prod(loop.extent or _UNKNOWN_EXTENT for loop in loops)
+
+
+def _nodes(root: Any, kind: type = tvm.ir.Expr) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
+
+
+def _is_worth_inlining(sch: Any, block: Any) -> bool:
+    """Whether each element would still be computed about once."""
+    stage, (spatial, reduced), readers = (
+        sch.get(block),
+        _loops(sch, block),
+        sch.get_consumers(block),
+    )
+    if reduced or not readers or len(stage.writes) != 1:
+        return False
+    if not stage.reads:
+        return True
+    result, loads = stage.writes[0].source, 0
+    for reader in readers:
+        if _steps(sum(_loops(sch, reader), [])) > _steps(spatial):
+            return False
+        reads = _nodes(sch.get(reader).body, tvm.ir.TensorLoad)
+        loads += sum(read.source.same_as(result) for read in reads)
+    nodes = _nodes(stage.body)
+    is_cheap = len(nodes) <= _LARGEST_COPY and not any(isinstance(n, tvm.ir.Call) for n in nodes)
+    return loads == 1 or is_cheap
+
+
+def _divisor(extent: int | None, most: int, lanes: int = 1) -> int:
+    """The best part of an extent: whole vectors if possible, and as long as allowed."""
+    divisors = [n for n in range(1, most + 1) if extent and extent % n == 0]
+    return max(divisors, key=lambda n: (n % lanes == 0, n), default=1)
+
+
+def _split_rows(sch: Any, block: Any, lanes: int) -> None:
+    """A reduction along the rows of its operands becomes one for each lane, and a last sum."""
+    (spatial, reduced), stage = _loops(sch, block), sch.get(block)
+    if not reduced or len(stage.writes) != 1:
+        return
+    last = [read.region[-1].min for read in stage.reads if read.region]
+    if spatial and any(spatial[-1].index in set(_nodes(index)) for index in last):
+        return
+    width = _divisor(reduced[-1].extent, 4 * lanes, lanes)
+    if 1 < width < _steps(reduced):
+        sch.rfactor(sch.split(reduced[-1].handle, [None, width])[1], factor_axis=-1)
+
+
+def _tile(sch: Any, block: Any, lanes: int) -> None:
+    spatial, reduced = _loops(sch, block)
+    if not spatial:
+        return
+    outer = [(loop.handle, loop.extent or _UNKNOWN_EXTENT) for loop in spatial]
+    inner: list[Any] = []
+
+    def take(position: int, part: int) -> Any:
+        handle, extent = outer[position]
+        rest, taken = sch.split(handle, [None, part])
+        outer[position] = rest, extent // part
+        inner.insert(0, taken)
+        return taken
+
+    width = _divisor(spatial[-1].extent, 2 * lanes, lanes)
+    rows = _divisor(spatial[-2].extent, _ROWS) if reduced and spatial[1:] else 1
+    vector = take(-1, width) if width > 1 else None
+    unrolled = take(-2, rows) if rows > 1 else None
+    if reduced:
+        sch.reorder(*(handle for handle, _ in outer), *(loop.handle for loop in reduced), *inner)
+    if _steps(spatial + reduced) >= _SERIAL_STEPS:
+        count = 1
+        while count < len(outer) and math.prod(extent for _, extent in outer[:count]) < _TASKS:
+            count += 1
+        sch.parallel(sch.fuse(*(handle for handle, _ in outer[:count])))
+    if unrolled is not None:
+        sch.unroll(unrolled)
+    if vector is not None:
+        sch.vectorize(vector)
+    if reduced:
+        sch.decompose_reduction(block, reduced[0].handle)

@@ -1,0 +1,87 @@
+"""The `Toolchain` of apache-tvm 0.27."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from ...core.files import PathLike
+from ...core.layouts import Transform
+from ...core.samples import Trial
+from ...core.targets import TargetInfo, describe
+from ..toolchain import code_generators_of, link
+from .transforms import transform_func
+from .transforms_cuda import cuda_func, with_launcher
+
+name = "relax"
+version = tvm.__version__
+transform_version = 1
+export = link
+
+
+def target(spec: Any = None) -> TargetInfo:
+    return describe(spec, tvm.target, has_gpu=lambda: bool(tvm.cuda(0).exist))
+
+
+@cache
+def tvm_target(info: TargetInfo) -> tvm.target.Target:
+    return tvm.target.Target(info.options)
+
+
+def code_generators() -> list[str]:
+    return code_generators_of(tvm)
+
+
+def device(info: TargetInfo, session: Any = None) -> Any:
+    return (session or tvm).cuda(0) if info.kind == "cuda" else (session or tvm).cpu(0)
+
+
+def tensor(array: np.ndarray, device: Any = None) -> Any:
+    return tvm.runtime.tensor(array, device or tvm.cpu(0))
+
+
+def write_kernel(trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+    module = compile_trials({stem.name: trial}, info)
+    if info.kind == "cuda":
+        path, source = stem.with_suffix(".cu"), module.imports[0].inspect_source("cuda")
+        path.write_text(
+            with_launcher(source, stem.name, cuda_func(trial.transform, trial.is_plain))
+        )
+        return path, stem.name
+    path = stem.with_suffix(".o")
+    module.write_to_file(str(path))
+    return path, f"__tvm_ffi_{stem.name}"
+
+
+def idle_function() -> Any:
+    return tvm.get_global_func("testing.nop")
+
+
+def load_module(path: PathLike) -> tvm.runtime.Module:
+    return tvm.runtime.load_module(str(path))
+
+
+def connect_tracker(host: str, port: int) -> Any:
+    from tvm import rpc
+
+    return rpc.connect_tracker(host, port)
+
+
+def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
+    return _compile({"transform": Trial(transform)}, info, checks=True)
+
+
+def compile_trials(trials: Mapping[str, Trial], info: TargetInfo) -> tvm.runtime.Module:
+    return _compile(trials, info, checks=False)
+
+
+def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm.runtime.Module:
+    functions = {
+        symbol: transform_func(t.transform, info, t.is_plain).with_attr("global_symbol", symbol)
+        for symbol, t in trials.items()
+    }
+    with tvm.transform.PassContext(config={"tirx.disable_assert": not checks}):
+        return tvm.tirx.build(tvm.IRModule(functions), tvm_target(info))

@@ -1,0 +1,1 @@
+"""The Relay backend (TVM 0.19)."""

@@ -1,0 +1,150 @@
+"""The `Backend` of TVM 0.19."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import tvm
+from tvm import relay
+from tvm.runtime import vm
+
+from ...core.configs import Candidate, Config, Kernel
+from ...core.files import PathLike
+from ...core.layouts import Shape, Transform, is_layout, logical_shape
+from ...core.workloads import Workload
+from ...graph.graph import Graph
+from ...kernels import packing
+from ...planning.network import Network
+from ..backend import Params
+from ..toolchain import TargetInfo, link
+from . import kernels, passes, records, rewrite, templates
+from .context import offline, pass_context
+from .passes.type_transforms import insert_type_transforms
+from .read import as_module, check_op_names, read
+from .rewrite import evaluate
+from .running import load_model, load_tracer
+from .stock import view
+from .toolchain import tvm_target
+
+__all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
+
+untuned_slowdown = 3.0
+template_proposals = templates.proposals
+
+# The first would add transforms and the second merge them. The others are slow, and their work
+# is already done.
+_DISABLED = ["AlterOpLayout", "SimplifyExpr", "ForwardFoldScaleAxis", "BackwardFoldScaleAxis"]
+
+
+def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
+    from .onnx_import import import_model  # it needs the onnx package
+
+    return import_model(model, shapes), {}
+
+
+def prepare(module: Any) -> tuple[Any, list[str]]:
+    return passes.prepare(as_module(module))
+
+
+def write(graph: Graph, info: TargetInfo) -> Any:
+    return rewrite.write(graph)
+
+
+def compiler_view(
+    module: Any, params: Params | None, info: TargetInfo, opt_out_ops: Collection[str]
+) -> Network:
+    return view.compiler_view(module, params or {}, tvm_target(info), opt_out_ops)[0]
+
+
+def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
+    return tvm.transform.module_pass(lambda module, _: rewrite(module), opt_level=0, name=name)
+
+
+def build(graph: Graph, info: TargetInfo) -> Any:
+    # TVM's schedules for int8 convs work only once its own layout pass has blocked them.
+    convs = (node for node in graph.nodes if node.op in ("nn.conv2d", "qnn.conv2d"))
+    has_int8 = any("int8" in graph.values[node.inputs[0]].dtype for node in convs)
+    disabled = [name for name in _DISABLED if not (has_int8 and name == "AlterOpLayout")]
+    return _compile(write(graph, info), graph.origin.needs_vm, info, disabled)
+
+
+def bind(module: Any, params: Params | None) -> Any:
+    module = insert_type_transforms(as_module(module))[0].mod
+    arrays = {
+        name: value.data if isinstance(value, relay.Constant) else value
+        for name, value in (params or {}).items()
+    }
+    main = relay.build_module.bind_params_by_name(module["main"], arrays)
+    others = {name: f for name, f in module.functions.items() if name.name_hint != "main"}
+    return tvm.IRModule({**others, relay.GlobalVar("main"): main}, module.type_definitions)
+
+
+def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
+    needs_vm = read(bind(module, params)).origin.needs_vm
+    try:
+        return _compile(bind(module, params), needs_vm, info, [])
+    except tvm.TVMError:  # its own layout pass fails on some graphs, such as a conv after an If
+        return _compile(bind(module, params), needs_vm, info, ["AlterOpLayout"])
+
+
+def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
+    try:
+        with offline(), pass_context():
+            module, _ = relay.optimize(bind(module, params), tvm_target(info))
+    except tvm.TVMError:
+        module = bind(module, params)
+    return transforms_in(module)
+
+
+def transforms_in(module: Any) -> list[Transform]:
+    """The layout transforms of activations in a module whose constants are folded."""
+    found = []
+
+    def visit(expr: Any) -> None:
+        if isinstance(expr, relay.Call) and getattr(expr.op, "name", "") == "layout_transform":
+            src, dst, type_ = (
+                str(expr.attrs.src_layout),
+                str(expr.attrs.dst_layout),
+                expr.checked_type,
+            )
+            if is_layout(src) and is_layout(dst):
+                shape = logical_shape(type_.concrete_shape, dst)
+                found.append(Transform(shape, src, dst, str(type_.dtype)))
+
+    for function in relay.transform.InferType()(module).functions.values():
+        if isinstance(function, relay.Function):
+            relay.analysis.post_order_visit(function, visit)
+    return found
+
+
+def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
+    relay.backend.te_compiler.get().clear()
+    with offline(), pass_context(disabled):
+        return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
+
+
+def export(built: Any, path: PathLike, info: TargetInfo) -> None:
+    link(built.mod if isinstance(built, vm.Executable) else built, path, info)
+
+
+def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
+    if kernel.config.is_template:
+        return templates.compile_kernel(kernel, tvm_target(info))
+    shapes = [*packing.argument_shapes(kernel), packing.result_shape(kernel)]
+    return kernels.compile_kernel(kernel, tvm_target(info)), [(s, "float32") for s in shapes]
+
+
+def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
+    config = templates.default(workload, tvm_target(info))
+    return [Candidate(config, 0.0, "default")] if config else []
+
+
+def read_records(
+    log: Any, info: TargetInfo, workloads: Iterable[Workload]
+) -> dict[Workload, list[Candidate]]:
+    return records.read_candidates(log, tvm_target(info), workloads)
+
+
+def write_records(
+    path: PathLike, entries: Iterable[tuple[Workload, Config, float]], info: TargetInfo
+) -> None:
+    records.write_log(path, entries, tvm_target(info))

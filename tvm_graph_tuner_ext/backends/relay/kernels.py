@@ -1,0 +1,107 @@
+"""Our kernels under TVM 0.19: as modules of their own, and as Relay operators."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import tvm
+from tvm import relay, te, tir
+
+from ...core.configs import Config, Kernel
+from ...core.workloads import Task
+from ...kernels import families
+from ...kernels.builder import Array, Builder, Expr, Stmt
+from ...kernels.packing import argument_shapes, check_arguments, result_shape
+from .operators import declare
+
+OP_PREFIX = "graph_tuner.kernel."
+
+
+class _Builder(Builder):
+    def dtype(self, value: Expr) -> str:
+        return value.dtype
+
+    def _bind(self, variable: Expr, value: Expr, body: Stmt) -> Stmt:
+        return tir.LetStmt(variable, value, body)
+
+    def _allocate(self, buffer: Any, body: Stmt) -> Stmt:
+        return self._reserve(buffer, buffer.shape[0], body)
+
+    def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
+        return tir.Allocate(buffer.data, buffer.dtype, [size], tir.const(1, "bool"), body)
+
+    def _prefetch(self, address: Expr, locality: int) -> Expr:
+        return tir.call_intrin("int32", "tir.prefetch", address, 0, locality, 1)
+
+
+def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
+    builder = _Builder(tir)
+    *arguments, out = (Array(buffer.get_flattened_buffer()) for buffer in buffers)
+    families.emit(builder, kernels, arguments, out)
+    return builder.finish()
+
+
+def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:
+    """A module whose "main" takes the kernel's arguments, then its output."""
+    shapes = [*argument_shapes(kernel), result_shape(kernel)]
+    buffers = [tir.decl_buffer(shape, "float32", f"arg{i}") for i, shape in enumerate(shapes)]
+    function = tir.PrimFunc(buffers, _body([kernel], buffers))
+    function = function.with_attr({"global_symbol": "main", "tir.noalias": True})
+    # The code is low-level already, so it skips nearly all of the lowering.
+    module = tir.transform.Simplify()(tvm.IRModule({"main": function}))
+    target = tvm.target.Target(target, target.host or target)
+    return tvm.get_global_func("driver.tir_to_runtime")({target: module}, target.host)
+
+
+def call(kernels: Sequence[Kernel], args: Sequence[relay.Expr]) -> relay.Expr:
+    """Run the kernels, with their results side by side along the channels."""
+    for task, config in kernels:
+        families.family_of(task.workload, config)
+    text = json.dumps([[task.to_json(), config.to_json()] for task, config in kernels])
+    attrs = tvm.ir.make_node("DictAttrs", kernels=text)
+    return relay.Call(_operator(families.function_name(kernels)), [relay.Tuple(list(args))], attrs)
+
+
+def kernels_of(attrs: tvm.ir.DictAttrs) -> list[Kernel]:
+    """The kernels of a call that `call` made."""
+    pairs = json.loads(str(attrs["kernels"]))
+    return [Kernel(Task.from_json(task), Config.from_json(config)) for task, config in pairs]
+
+
+@cache
+def _operator(kind: str) -> tvm.ir.Op:
+    """One operator for each kind of kernel, since TVM names a built function after it."""
+    name = OP_PREFIX + kind
+    op = declare(name, {"arguments": "Tuple"}, _result_type, relay.op.OpPattern.OPAQUE)
+    strategy = tvm.target.get_native_generic_func(f"{name}.strategy")
+    strategy.set_default(_strategy)
+    relay.op.op.register_strategy(name, strategy)
+    return op
+
+
+def _result_type(types: Sequence[relay.Type], attrs: tvm.ir.DictAttrs) -> relay.Type:
+    return relay.TensorType(result_shape(*kernels_of(attrs)), "float32")
+
+
+def _compute(attrs: Any, inputs: Sequence[te.Tensor], out_type: relay.Type) -> list[te.Tensor]:
+    kernels = kernels_of(attrs)
+    check_arguments(kernels, [tuple(map(int, tensor.shape)) for tensor in inputs])
+    shape = result_shape(*kernels)
+    result = te.extern(
+        [shape],
+        list(inputs),
+        lambda ins, outs: _body(kernels, [*ins, *outs]),
+        dtype="float32",
+        in_buffers=[tir.decl_buffer(tensor.shape, "float32") for tensor in inputs],
+        out_buffers=[tir.decl_buffer(shape, "float32")],
+    )
+    return [result]
+
+
+def _strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> relay.op.OpStrategy:
+    strategy = relay.op.OpStrategy()
+    strategy.add_implementation(
+        _compute, lambda attrs, outs, target: te.create_schedule(outs[0].op), OP_PREFIX + "extern"
+    )
+    return strategy

@@ -1,0 +1,161 @@
+"""Kernel candidates from autotvm logs, and autotvm logs from our results."""
+
+import json
+import math
+import platform
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import tvm
+
+from ...core.configs import Candidate, Config
+from ...core.errors import TunerError, warn
+from ...core.files import PathLike, write_text
+from ...core.workloads import Workload
+from . import tasks
+from .logs import Record, Records, stream
+from .templates import templates_for
+
+PER_LAYOUT_PAIR = 3  # candidates returned, for each template
+# Configs whose repeats are followed, per layout pair: more than a conv template has.
+_FOLLOWED = 32
+# How well a record's target matches ours. Only the best level that a workload has is used.
+_EXACT, _SAME_PROCESSOR, _SAME_KIND = range(3)
+
+
+@dataclass(slots=True)
+class Trial:
+    """A config with all its successful records."""
+
+    config: Config | None  # None for a task that is not one of our templates
+    record: Record  # the first
+    total: float = 0.0
+    repeats: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.total / self.repeats
+
+
+def read_candidates(
+    records: Records, target: tvm.target.Target, workloads: Iterable[Workload]
+) -> dict[Workload, list[Candidate]]:
+    """The best few configs of each layout pair, fastest first, for the workloads that have any."""
+    return {
+        workload: [Candidate(t.config, t.seconds, "record") for t in trials if t.config]
+        for workload, trials in read_trials(records, target, set(workloads)).items()
+    }
+
+
+def read_trials(
+    records: Records, target: tvm.target.Target, wanted: Collection[Workload | tuple]
+) -> dict[Any, list[Trial]]:
+    """As `read_candidates`. `wanted` may also hold the autotvm workloads of other templates."""
+    ours = str(target)
+    levels: dict[Any, int] = {}
+    pools: dict[Any, dict[Any, dict[Any, Trial]]] = {}  # by workload, group, then config
+
+    @lru_cache(maxsize=4096)
+    def subject(task: tuple) -> Any:
+        if task in wanted:
+            return task
+        workload = tasks.workload_of(task)
+        if workload and workload in wanted and task[0] in templates_for(workload, target):
+            return workload
+        return None
+
+    for record in stream(records):
+        key = subject(record.task)
+        if key is None or (seconds := record.seconds) == math.inf:
+            continue
+        level, best = match(record.target, ours), levels.get(key, _SAME_KIND)
+        if level is None or level > best or (knobs := tasks.knobs_of(record.config)) is None:
+            continue
+        config = _config(key, record.task[0], knobs) if isinstance(key, Workload) else None
+        if not (config if isinstance(key, Workload) else tasks.fits_groups(key, knobs)):
+            continue
+        if level < best or key not in pools:
+            levels[key], pools[key] = level, {}
+        group = config and (config.kernel, config.in_layout, config.out_layout)
+        pool = pools[key].setdefault(group, {})
+        trial = pool.get(config or knobs) or pool.setdefault(config or knobs, Trial(config, record))
+        trial.total += seconds * len(record.result[0])
+        trial.repeats += len(record.result[0])
+        if len(pool) > 2 * _FOLLOWED:
+            for slow in sorted(pool, key=lambda name: pool[name].seconds)[_FOLLOWED:]:
+                del pool[slow]
+
+    found = {
+        key: _fastest(t for p in pairs.values() for t in _fastest(p.values())[:PER_LAYOUT_PAIR])
+        for key, pairs in pools.items()
+    }
+    if borrowed := [found[key][0].record.target for key in found if levels[key] == _SAME_KIND]:
+        warn(
+            f"{len(borrowed)} workload(s) have no record for {ours!r}, so those for "
+            f"{borrowed[0]!r} serve; tune on this target for a better plan"
+        )
+    return found
+
+
+def write_log(
+    path: PathLike, entries: Iterable[tuple[Workload, Config, float]], target: tvm.target.Target
+) -> None:
+    """Replace `path` with an autotvm log of those entries that time one of TVM's templates."""
+    name = str(target)
+    records = (
+        Record(name, tasks.task_of(w, c.kernel), tasks.entity_of(c), ((seconds,), 0, 0, 0))
+        for w, c, seconds in entries
+        if c.is_template and math.isfinite(seconds)
+    )
+    write_records(path, records)
+
+
+def write_records(path: PathLike, records: Iterable[Record]) -> None:
+    rows = (
+        {
+            "input": [record.target, record.task[0], record.task[1:], {}],
+            "config": record.config,
+            "result": record.result,
+            "version": 0.2,
+            "tvm_version": tvm.__version__,
+        }
+        for record in records
+    )
+    # Hand-made records may hold numpy numbers.
+    text = "".join(json.dumps(row, default=lambda number: number.item()) + "\n" for row in rows)
+    try:
+        write_text(path, text)
+    except OSError as error:
+        raise TunerError(f"cannot write {path}: {error.strerror}; choose another path") from error
+
+
+@lru_cache(maxsize=256)
+def match(theirs: str, ours: str) -> int | None:
+    """How near two targets are (lower is nearer), or None for another kind of device.
+
+    It compares text, because TVM rejects the options that its older versions wrote.
+    """
+    a, b = _options(theirs), _options(ours)
+    if a["kind"] != b["kind"]:
+        return None
+    if a == b:
+        return _EXACT
+    same = all(a.get(name) == b.get(name) for name in ("mtriple", "mcpu", "mattr", "model"))
+    return _SAME_PROCESSOR if same else _SAME_KIND
+
+
+def _options(target: str) -> dict[str, str]:
+    kind, *words = target.split() or [""]
+    options = dict(word.lstrip("-").partition("=")[::2] for word in words)
+    triple = options.pop("target", None) or options.get("mtriple") or platform.machine()
+    options.update(kind=kind, mtriple=triple.split("-")[0])
+    return {name: value for name, value in options.items() if name not in ("keys", "link-params")}
+
+
+_config = lru_cache(maxsize=32768)(tasks.config_of)
+
+
+def _fastest(trials: Iterable[Trial]) -> list[Trial]:
+    return sorted(trials, key=lambda trial: trial.seconds)

@@ -1,0 +1,66 @@
+"""Running an exported model, by the graph executor or the VM."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.contrib.graph_executor import GraphModule
+from tvm.runtime import profiler_vm, vm
+
+from ...core.files import PathLike
+from ..backend import Call
+from .toolchain import load_module
+
+Inputs = Mapping[str, np.ndarray]
+
+
+def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    library = load_module(path)
+    if _is_vm(library):
+        machine = vm.VirtualMachine(library, tvm.cpu())
+        machine.set_input("main", *inputs.values())
+        return machine.run, _arrays(machine.run())
+    executor = _executor(library["default"](tvm.cpu()), inputs)
+    executor.run()
+    return executor.run, [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+
+
+def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
+    library = load_module(path)
+    if _is_vm(library):
+        machine = profiler_vm.VirtualMachineProfiler(vm.Executable(library), tvm.cpu())
+        return lambda: _calls(machine.profile(*inputs.values()))
+    executor = _executor(library["debug_create"]("default", tvm.cpu()), inputs)
+    return lambda: _calls(executor.module["profile"]([]))
+
+
+def _is_vm(library: Any) -> bool:
+    return any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules])
+
+
+def _executor(module: Any, inputs: Inputs) -> GraphModule:
+    executor = GraphModule(module)
+    for name, array in inputs.items():
+        if executor.get_input_index(name) >= 0:  # the compiler drops an unused input
+            executor.set_input(name, array)
+    return executor
+
+
+def _arrays(result: Any) -> list[np.ndarray]:
+    if isinstance(result, tvm.nd.NDArray):
+        return [result.numpy()]
+    return [array for item in result for array in _arrays(item)]
+
+
+def _calls(report: Any) -> list[Call]:
+    calls = []
+    for row in json.loads(report.json())["calls"]:
+        name = re.sub(r"^(tvmgen_default|vm_mod)_fused_(graph_tuner_)?", "", row["Name"]["string"])
+        if not name.startswith("VM::"):
+            shapes = re.findall(r"\[[0-9, ]*\]", row["Argument Shapes"]["string"])
+            seconds = row["Duration (us)"]["microseconds"] * 1e-6
+            calls.append(Call(name, list(map(json.loads, shapes)), seconds))
+    return calls

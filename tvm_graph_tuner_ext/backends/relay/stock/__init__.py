@@ -1,0 +1,1 @@
+"""A model as autotvm and AlterOpLayout see it, for the drop-in tuners."""

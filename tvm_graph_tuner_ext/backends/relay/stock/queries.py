@@ -1,0 +1,190 @@
+"""The questions that a build puts to autotvm, in order, found without building.
+
+ApplyGraphBest answers each question with its next record, whatever is asked. A conv asks once, in
+AlterOpLayout. A dense asks there too, twice per template and once more. Before either, an op on
+constants alone asks while FoldConstant compiles it.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+from tvm import autotvm, relay, te
+from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
+
+from ....graph.ops import CONV, DENSE
+
+# The operand of which the compiler keeps only the type, so that it may never be computed.
+_TYPE_ONLY = {
+    **dict.fromkeys(("shape_of", "ndarray_size", "zeros_like", "ones_like", "full_like"), 0),
+    **dict.fromkeys(("reshape_like", "broadcast_to_like", "collapse_sum_like", "cast_like"), 1),
+}
+
+
+class Query(NamedTuple):
+    task: tuple
+    default: dict[str, Any]  # TVM's fallback config, in JSON form
+
+
+class Site(NamedTuple):
+    """A call that asks. The last query is for the template that runs if there are no records."""
+
+    call: relay.Call
+    queries: list[Query]
+
+
+def sites(functions: Sequence[relay.Function], params: Collection[Any], target: Any) -> list[Site]:
+    """Every call that asks before code is generated. `params` are the variables to be bound."""
+    early, late = [], []
+    asked: dict[tuple, list[Query]] = {}
+    for function in functions:
+        for call, is_constant in _calls(function, params):
+            if is_constant and call.op.get_attr("TOpPattern") == _COMPLEX:
+                early.append(Site(call, _ask_folding(call, target)))
+            elif call.op.name in (CONV, DENSE):
+                key = tuple(map(tvm.ir.structural_hash, [call.attrs, *_types(call)]))
+                asked[key] = asked.get(key) or _ask_altering(call, target)
+                late.append(Site(call, asked[key]))
+    return [site for site in early + late if site.queries]
+
+
+def templates_of(call: relay.Call, target: Any) -> list[tuple]:
+    """The autotvm workloads of the templates that can run a typed call."""
+    return [query.task for query in _ask_templates(call, target)[1]]
+
+
+_COMPLEX = relay.op.OpPattern.OUT_ELEMWISE_FUSABLE  # ops with a template have this pattern
+
+
+class _Listener(autotvm.task.DispatchContext):
+    """Notes each query, and lets the template fill in its fallback."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tasks: list[tuple] = []
+        self._configs: dict[tuple, Any] = {}
+
+    def __enter__(self) -> "_Listener":
+        self._was_silent, autotvm.GLOBAL_SCOPE.silent = autotvm.GLOBAL_SCOPE.silent, True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        autotvm.GLOBAL_SCOPE.silent = self._was_silent
+        super().__exit__(*error)
+
+    def _query_inside(self, target: Any, workload: tuple) -> Any:
+        self._tasks.append(workload)
+        return self._configs.setdefault(workload, FallbackConfigEntity())
+
+    def update(self, target: Any, workload: tuple, cfg: Any) -> None:
+        pass
+
+    def queries(self) -> list[Query]:
+        knobs = (self._configs[task]._entity_map for task in self._tasks)
+        configs = (ConfigEntity(-1, None, entities, []).to_json_dict() for entities in knobs)
+        return list(map(Query, self._tasks, configs))
+
+
+def _types(call: relay.Call) -> list[Any]:
+    return [arg.checked_type for arg in call.args]
+
+
+def _tensors(call: relay.Call) -> list[te.Tensor]:
+    return [te.placeholder(type_.shape, type_.dtype) for type_ in _types(call)]
+
+
+def _ask_templates(call: relay.Call, target: Any) -> tuple[str, list[Query]]:
+    """The name of the call's first implementation, and a query for each template."""
+    if not all(isinstance(type_, relay.TensorType) for type_ in _types(call)):
+        return call.op.name, []
+    operands = (call.attrs, _tensors(call), call.checked_type)
+    with target, _Listener() as listener:
+        found = relay.backend.te_compiler.get_valid_implementations(call.op, *operands, target)
+        for implementation in found:
+            implementation.compute(*operands)
+    return str(found[0].name), listener.queries()
+
+
+def _ask_altering(call: relay.Call, target: Any) -> list[Query]:
+    if call.op.name == CONV:
+        # A conv with no template still takes a record, and ignores it.
+        name, queries = _ask_templates(call, target)
+        task = autotvm.task.args_to_workload(_tensors(call), name)
+        return queries[:1] or [Query(task, {"index": -1, "code_hash": None, "entity": []})]
+    alter = call.op.get_attr("FTVMAlterOpLayout")
+    with target, _Listener() as listener:
+        alter(call.attrs, call.args, _tensors(call), call.checked_type)
+    return listener.queries()
+
+
+def _ask_folding(call: relay.Call, target: Any) -> list[Query]:
+    if not templates_of(call, target):
+        return []
+    zeros = [relay.const(np.zeros(t.concrete_shape, t.dtype)) for t in _types(call)]
+    with target, _Listener() as listener:
+        module = tvm.IRModule.from_expr(relay.Call(call.op, zeros, call.attrs))
+        relay.transform.FoldConstant()(module)
+    return listener.queries()
+
+
+def _calls(function: relay.Function, params: Collection[Any]) -> Iterator[tuple[relay.Call, bool]]:
+    """The calls of ops in the order of TVM's passes, each with whether it folds to a constant."""
+    constants, seen = set(params), set()
+    stack: list[tuple[Any, list[Any] | None]] = [(function.body, None)]
+    bound: dict[Any, Any] = {}
+    while stack:
+        expr, parts = stack.pop()
+        if parts is None:
+            if expr not in seen:
+                seen.add(expr)
+                if isinstance(expr, relay.Let):
+                    bound[expr.var] = expr.value
+                parts = _parts(expr)
+                stack += [(expr, parts), *((part, None) for part in reversed(parts))]
+            continue
+        is_op = isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)
+        if is_op or isinstance(expr, relay.Tuple | relay.TupleGetItem):
+            folds = bool(parts) and constants.issuperset(parts)
+        else:
+            folds = isinstance(expr, relay.Constant) or bound.get(expr) in constants
+        if folds:
+            constants.add(expr)
+        if is_op:
+            yield expr, folds
+
+
+def _parts(expr: Any) -> list[Any]:
+    """The subexpressions that are left after FoldConstant and SimplifyExpr."""
+    if isinstance(expr, relay.Call):
+        if not isinstance(expr.op, tvm.ir.Op):
+            return [expr.op, *expr.args]
+        return [arg for i, arg in enumerate(expr.args) if i != _TYPE_ONLY.get(expr.op.name)]
+    if isinstance(expr, relay.TupleGetItem):
+        path: list[int] = []
+        while isinstance(expr, relay.TupleGetItem) or (path and isinstance(expr, relay.Tuple)):
+            if isinstance(expr, relay.Tuple):
+                expr = expr.fields[path.pop()]
+            else:
+                path.append(expr.index)
+                expr = expr.tuple_value
+        return [expr]
+    if isinstance(expr, relay.If):
+        if isinstance(expr.cond, relay.Constant):
+            return [expr.true_branch if expr.cond.data.numpy() else expr.false_branch]
+        return [expr.cond, expr.true_branch, expr.false_branch]
+    if isinstance(expr, relay.Match):
+        return [expr.data, *(clause.rhs for clause in expr.clauses)]
+    if isinstance(expr, relay.Function):
+        return [expr.body]
+    if isinstance(expr, relay.Tuple):
+        return list(expr.fields)
+    return [getattr(expr, name) for name in _FIELDS.get(type(expr), ())]
+
+
+_FIELDS = {
+    relay.Let: ("value", "body"),
+    relay.RefCreate: ("value",),
+    relay.RefRead: ("ref",),
+    relay.RefWrite: ("ref", "value"),
+}

@@ -1,0 +1,134 @@
+"""TVM's own x86 templates behind one Relay op that carries its config.
+
+autotvm looks configs up by workload or by position. This op needs no look-up, so two like convs
+can run different schedules, under any dispatch context or none.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay, te
+from tvm.autotvm.task import ConfigEntity
+from tvm.topi import x86
+
+from ...core.configs import Config, Kernel
+from ...core.layouts import Shape, physical_shape
+from ...core.workloads import Task, Workload
+from .context import pass_context
+from .operators import declare
+from .tasks import CONV, CONV_INT8, DENSE_NOPACK, DENSE_PACK, DEPTHWISE, INT8_GROUP, entity_of
+from .template_configs import default, proposals, templates_for
+
+__all__ = ["OP", "call", "compile_kernel", "default", "pack_weight", "proposals", "templates_for"]
+
+OP = "graph_tuner.template"
+
+# Under autotvm's decorators, `__wrapped__` is the function that takes the config as an argument.
+_TOPI = {
+    CONV: (x86.conv2d_NCHWc, x86.schedule_conv2d_NCHWc),
+    CONV_INT8: (x86.conv2d_NCHWc_int8, x86.schedule_conv2d_NCHWc_int8),
+    DEPTHWISE: (x86.depthwise_conv2d_NCHWc, x86.schedule_depthwise_conv2d_NCHWc),
+    DENSE_PACK: (x86.dense_pack, x86.schedule_dense_pack),
+    DENSE_NOPACK: (x86.dense_nopack, x86.schedule_dense_nopack),
+}
+
+
+def call(
+    workload: Workload, config: Config, data: relay.Expr, packed_weight: relay.Expr
+) -> relay.Expr:
+    """Run `workload` on `data`, which is in the config's input layout."""
+    spec = json.dumps([Task(workload).to_json(), config.to_json()], default=int)
+    attrs = tvm.ir.make_node("DictAttrs", spec=spec)
+    return relay.Call(relay.op.get(OP), [data, packed_weight], attrs)
+
+
+def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    """Lay out a weight of `workload.weight_shape` as the template reads it."""
+    split, axes = _packing(workload, config)
+    return np.ascontiguousarray(weight.reshape(split).transpose(axes))
+
+
+def compile_kernel(
+    kernel: Kernel, target: tvm.target.Target
+) -> tuple[tvm.runtime.Module, list[tuple[Shape, str]]]:
+    """The bare kernel as the function "main", with its arguments' shapes and types."""
+    workload, config = kernel.task.workload, kernel.config
+    arguments = _arguments(workload, config)
+    inputs = [te.placeholder(shape, dtype) for shape, dtype in arguments[:2]]
+    with target:
+        out = _compute(workload, config, inputs)
+        schedule = _schedule(config, [out])
+    with pass_context():
+        return tvm.build(schedule, [*inputs, out], target, name="main"), arguments
+
+
+def _packing(w: Workload, config: Config) -> tuple[Shape, Shape]:
+    """The weight's shape with its blocks split off, and the order that those axes go in."""
+    outputs, inputs = w.weight_shape[:2]
+    if config.kernel == DENSE_NOPACK:
+        return (outputs, inputs), (0, 1)
+    if config.kernel == DENSE_PACK:
+        block = config["tile_x"][-1]
+        return (outputs // block, block, inputs), (0, 2, 1)
+    block_out = config["tile_oc"][-1]
+    block_in = 1 if config.kernel == DEPTHWISE else config["tile_ic"][-1]
+    outer = (outputs // block_out, block_out, inputs // block_in)
+    if config.kernel == CONV_INT8:
+        return (*outer, block_in // INT8_GROUP, INT8_GROUP, *w.window), (0, 2, 5, 6, 3, 1, 4)
+    return (*outer, block_in, *w.window), (0, 2, 4, 5, 3, 1)
+
+
+def _arguments(w: Workload, config: Config) -> list[tuple[Shape, str]]:
+    split, axes = _packing(w, config)
+    data, out = w.shape, w.out_shape
+    if w.op != "dense":
+        data, out = physical_shape(data, config.in_layout), physical_shape(out, config.out_layout)
+    return list(zip((data, tuple(split[axis] for axis in axes), out), w.dtypes))
+
+
+def _compute(w: Workload, config: Config, inputs: Sequence[te.Tensor]) -> te.Tensor:
+    conv = (w.strides, w.padding, w.dilation, config.in_layout, config.out_layout)
+    settings = (None,) if w.op == "dense" else conv
+    entity = ConfigEntity.from_json_dict(entity_of(config))
+    return _TOPI[config.kernel][0].__wrapped__(entity, *inputs, *settings, w.dtypes[2])
+
+
+def _schedule(config: Config, outs: Sequence[te.Tensor]) -> te.Schedule:
+    entity = ConfigEntity.from_json_dict(entity_of(config))
+    return _TOPI[config.kernel][1].__wrapped__(entity, outs)
+
+
+def _spec(attrs: Any) -> tuple[Workload, Config]:
+    task, config = json.loads(str(attrs["spec"]))
+    return Task.from_json(task).workload, Config.from_json(config)
+
+
+def _result_type(_: Any, attrs: Any) -> relay.TensorType:
+    return relay.TensorType(*_arguments(*_spec(attrs))[-1])
+
+
+def _strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> relay.op.OpStrategy:
+    workload, config = _spec(attrs)
+
+    def schedule(_: Any, outs: Any, target: tvm.target.Target) -> te.Schedule:
+        with target:
+            return _schedule(config, outs)
+
+    strategy = relay.op.OpStrategy()
+    strategy.add_implementation(
+        lambda _, inputs, __: [_compute(workload, config, inputs)], schedule, name=config.kernel
+    )
+    return strategy
+
+
+def _register() -> None:
+    arguments = {"data": "Tensor", "weight": "Tensor"}
+    declare(OP, arguments, _result_type, relay.op.OpPattern.OUT_ELEMWISE_FUSABLE)
+    relay.op.op.register_strategy(OP, tvm.target.override_native_generic_func(OP)(_strategy))
+
+
+if OP not in tvm.ir.Op.list_op_names():
+    _register()

@@ -1,0 +1,81 @@
+"""The `Toolchain` of TVM 0.19."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay, rpc, te, topi
+from tvm.driver.build_module import schedule_to_module
+
+from ...core.errors import WrongTVM
+from ...core.files import PathLike
+from ...core.layouts import Transform
+from ...core.samples import Trial
+from ...core.targets import TargetInfo, describe
+from ..toolchain import code_generators_of, link
+
+name = "relay"
+version = tvm.__version__
+transform_version = 1
+export = link
+connect_tracker = rpc.connect_tracker
+
+
+def target(spec: Any = None) -> TargetInfo:
+    return describe(spec, tvm.target)
+
+
+@cache
+def tvm_target(info: TargetInfo) -> tvm.target.Target:
+    if info.kind == "cuda":
+        raise WrongTVM('CUDA needs Relax; in a new environment run pip install ".[relax]"')
+    return tvm.target.Target(info.text)
+
+
+def code_generators() -> list[str]:
+    return [generator for generator in code_generators_of(tvm) if generator != "cuda"]
+
+
+def device(info: TargetInfo, session: Any = None) -> Any:
+    return (session or tvm).cpu(0)
+
+
+def tensor(array: np.ndarray, device: Any = None) -> Any:
+    return tvm.nd.array(array, device or tvm.cpu(0))
+
+
+def write_kernel(trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+    path = stem.with_suffix(".o")
+    compile_trials({stem.name: trial}, info).save(str(path))
+    return path, stem.name
+
+
+def idle_function() -> Any:
+    return tvm.get_global_func("testing.nop")
+
+
+def load_module(path: PathLike) -> tvm.runtime.Module:
+    return tvm.runtime.load_module(str(path))
+
+
+def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
+    return _compile({"transform": Trial(transform)}, info, checks=True)
+
+
+def compile_trials(trials: Mapping[str, Trial], info: TargetInfo) -> tvm.runtime.Module:
+    return _compile(trials, info, checks=False)
+
+
+def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm.runtime.Module:
+    """The compute and schedule that relay.build picks, without the time of its graph passes."""
+    functions, config = tvm.IRModule(), {"tir.disable_assert": not checks}
+    with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3, config=config):
+        for symbol, (transform, _) in trials.items():
+            source = te.placeholder(transform.src_shape, transform.dtype, "source")
+            result = topi.layout_transform(source, transform.src, transform.dst)
+            schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
+            functions.update(schedule_to_module(schedule, [source, result], symbol))
+        return tvm.build({tvm.target.Target(chosen, chosen): functions})

@@ -1,0 +1,161 @@
+"""The installed TVM, behind the few calls that measuring needs."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, Protocol, cast
+
+import numpy as np
+
+from ..core.errors import TunerError, WrongTVM, one_line, warn
+from ..core.files import PathLike, replacing
+from ..core.hardware import this_machine
+from ..core.layouts import Transform
+from ..core.samples import Trial
+from ..core.targets import TargetInfo
+
+__all__ = ["TargetInfo", "Toolchain", "installed_ir", "load_toolchain"]
+
+_CURE = 'in the project folder run pip install ".[relay]" (TVM 0.19) or ".[relax]" (TVM 0.27)'
+_OLDEST = {"relay": (0, 14), "relax": (0, 27)}
+_FIRST_CRASHING_FFI = (0, 1, 15)
+
+
+class Toolchain(Protocol):
+    """Implemented by the modules relay.toolchain and relax.toolchain.
+
+    Modules, tensors, devices and sessions are TVM's own objects. Both TVMs give them
+    `module.time_evaluator`, `tensor.numpy`, `session.upload` and `session.load_module`.
+    """
+
+    name: str  # "relay" or "relax"
+    version: str  # of TVM
+    transform_version: int  # of the transforms' schedules; stored timings are keyed by it
+
+    def target(self, spec: Any = None) -> TargetInfo:
+        """Resolve None (this CPU), an option string, JSON, a dict, a Target or a TargetInfo."""
+
+    def tvm_target(self, info: TargetInfo) -> Any: ...
+
+    def code_generators(self) -> list[str]:
+        """Which of "x86_64", "aarch64" and "cuda" this TVM compiles for."""
+
+    def device(self, info: TargetInfo, session: Any = None) -> Any:
+        """The device that runs the target's code, here or at the end of an RPC session."""
+
+    def tensor(self, array: np.ndarray, device: Any = None) -> Any:
+        """A copy of the array on the device, by default this CPU."""
+
+    def compile_transform(self, transform: Transform, info: TargetInfo) -> Any:
+        """A module with the function `transform(source, result)`, scheduled as in a built model."""
+
+    def compile_trials(self, trials: Mapping[str, Trial], info: TargetInfo) -> Any:
+        """One module with a function of each name. To compile sooner, they check no arguments."""
+
+    def export(self, module: Any, path: PathLike, info: TargetInfo) -> None:
+        """Link a module, or what a model's build returned, into a shared library, atomically."""
+
+    def write_kernel(self, trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+        """Write a transform for a bundle's runner, and return the file and its function's symbol.
+
+        The file is an object or, for CUDA, source with a function `(source, result)` to launch it.
+        """
+
+    def idle_function(self) -> Any:
+        """A function that takes any arguments and does nothing, to time the cost of a call."""
+
+    def load_module(self, path: PathLike) -> Any: ...
+
+    def connect_tracker(self, host: str, port: int) -> Any: ...
+
+
+def installed_ir() -> Literal["relay", "relax"] | None:
+    """The graph IR of the installed TVM, found without importing it."""
+    spec = importlib.util.find_spec("tvm")
+    if spec is None or spec.origin is None:
+        return None
+    return "relay" if (Path(spec.origin).parent / "relay").is_dir() else "relax"
+
+
+@cache
+def load_toolchain() -> Toolchain:
+    ir = installed_ir()
+    if ir is None:
+        raise WrongTVM(f"TVM is not installed; {_CURE}")
+    try:
+        version = importlib.import_module("tvm").__version__
+    except Exception as error:  # a missing shared library is an OSError or a RuntimeError
+        raise WrongTVM(f"TVM does not import ({one_line(error)}); {_CURE}") from error
+    if _release(version) < _OLDEST[ir]:
+        raise WrongTVM(f"TVM {version} is not supported; in a new environment, {_CURE}")
+    if ir == "relax":
+        _check_ffi()
+    try:
+        toolchain = cast(Toolchain, importlib.import_module(f"{__package__}.{ir}.toolchain"))
+    except ImportError as error:
+        raise WrongTVM(f"TVM {version} is not usable ({one_line(error)}); {_CURE}") from error
+    if not toolchain.code_generators():
+        raise WrongTVM(f"this TVM {version} was built without LLVM; {_CURE}")
+    return toolchain
+
+
+def link(module: Any, path: PathLike, info: TargetInfo) -> None:
+    """`Toolchain.export`, which is the same under both TVMs."""
+    compiler = find_compiler(info)
+    try:
+        with replacing(path) as scratch:
+            module.export_library(str(scratch), cc=compiler)
+    except (OSError, RuntimeError) as error:
+        raise TunerError(f"cannot write the library {path}: {one_line(error)}") from error
+
+
+def find_compiler(info: TargetInfo) -> str:
+    """The C++ compiler that links the target's code."""
+    host = info.options.get("host", {}) if info.kind == "cuda" else info.options
+    arch = info.arch if info.kind == "llvm" else host.get("mtriple", "").split("-")[0]
+    if arch in ("", this_machine().arch):
+        variable, names, package = "CXX", ["g++", "clang++", "c++"], "g++"
+    else:
+        prefix = "arm-linux-gnueabihf" if arch.startswith("arm") else f"{arch}-linux-gnu"
+        variable, package = "CROSS_CXX", f"g++-{prefix.replace('_', '-')}"
+        names = [f"{host['mtriple']}-g++", f"{prefix}-g++"]
+    if chosen := os.environ.get(variable):
+        if not (found := shutil.which(chosen)):
+            raise TunerError(f"{variable} is {chosen!r}, which is not a program; fix or unset it")
+        return found
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    raise TunerError(
+        f"no C++ compiler to link {info.arch} code; install one (apt install {package}) "
+        f"or set {variable}"
+    )
+
+
+def code_generators_of(tvm: Any) -> list[str]:
+    """`Toolchain.code_generators`, given the `tvm` package."""
+    if not tvm.get_global_func("target.build.llvm", True):
+        return []
+    known = [str(name) for name in tvm.target.codegen.llvm_get_targets()]
+    cuda = ["cuda"] if tvm.get_global_func("target.build.cuda", True) else []
+    return [arch for arch in ("x86_64", "aarch64") if arch in known] + cuda
+
+
+def _check_ffi() -> None:
+    try:
+        version = importlib.metadata.version("apache-tvm-ffi")
+    except importlib.metadata.PackageNotFoundError:
+        return
+    if _release(version) >= _FIRST_CRASHING_FFI:
+        warn(
+            f"apache-tvm-ffi {version} is known to crash TVM 0.27; "
+            "run pip install apache-tvm-ffi==0.1.14.post1"
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version)[:3]))

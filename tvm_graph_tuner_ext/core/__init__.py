@@ -1,0 +1,1 @@
+"""The plain data and the errors that every layer shares."""

@@ -1,0 +1,60 @@
+"""How a workload is run, and how long that takes."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from .workloads import Task, frozen
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run a workload. `kernel` names one of ours, or one of TVM's autotvm templates."""
+
+    kernel: str
+    in_layout: str
+    out_layout: str
+    knobs: tuple[tuple[str, Any], ...] = ()  # values: numbers, strings, or tuples of them
+
+    @property
+    def is_template(self) -> bool:
+        """Whether TVM wrote the kernel; its template names have a dot, as in dense_pack.x86."""
+        return "." in self.kernel
+
+    def __getitem__(self, knob: str) -> Any:
+        return dict(self.knobs)[knob]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "knobs": dict(self.knobs)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Config":
+        knobs = tuple((name, frozen(value)) for name, value in data["knobs"].items())
+        return Config(data["kernel"], data["in_layout"], data["out_layout"], knobs)
+
+    def __str__(self) -> str:
+        return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.knobs)])
+
+
+class Kernel(NamedTuple):
+    """Its arguments are the data, the packed weight if any, then the epilogue's arguments."""
+
+    task: Task
+    config: Config
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config with its time, and where that time came from."""
+
+    config: Config
+    seconds: float
+    source: str  # "measured", "record" (the user's log) or "default" (no timing: an estimate)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What a kernel needs to know of its target."""
+
+    lanes: int  # float32 numbers in a vector register
+    registers: int
+    threads: int

@@ -1,0 +1,115 @@
+"""What a kernel computes: the plain data that plans, stores and backends exchange."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from .layouts import Shape
+
+# The layout of a dense layer's matrices, which never changes.
+MATRIX = "NC"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One operator at one size, in logical NCHW (or, for dense, rows by columns)."""
+
+    op: str  # conv2d, dense, max_pool2d, avg_pool2d, lrn, channel_shuffle or copy
+    shape: Shape
+    channels: int  # of the output
+    window: Shape = (1, 1)
+    strides: Shape = (1, 1)
+    padding: Shape = (0, 0, 0, 0)  # top, left, bottom, right
+    dilation: Shape = (1, 1)
+    groups: int = 1  # of a conv, or of a channel shuffle
+    dtypes: tuple[str, ...] = ("float32", "float32", "float32")  # data, weight, output
+    # avg_pool2d: the padding that counts in the divisor (top, left, bottom, right).
+    # lrn: size, bias, alpha, beta, for x / (bias + alpha / size * sum of squares) ** beta.
+    extra: tuple[float, ...] = ()
+
+    @property
+    def has_weight(self) -> bool:
+        return self.op in ("conv2d", "dense")
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.op == "conv2d" and 1 < self.groups == self.shape[1]
+
+    @property
+    def weight_shape(self) -> Shape:
+        """OIHW for a conv, (outputs, inputs) for dense."""
+        matrix = (self.channels, self.shape[1] // self.groups)
+        return matrix if self.op == "dense" else matrix + self.window
+
+    @property
+    def out_shape(self) -> Shape:
+        sizes = []
+        for i, size in enumerate(self.shape[2:]):
+            span = (self.window[i] - 1) * self.dilation[i] + 1
+            padded = size + self.padding[i] + self.padding[i + 2]
+            sizes.append((padded - span) // self.strides[i] + 1)
+        return (self.shape[0], self.channels, *sizes)
+
+    @property
+    def flops(self) -> int:
+        per_output = 2 * math.prod(self.weight_shape[1:]) if self.has_weight else 1
+        return math.prod(self.out_shape) * max(per_output, math.prod(self.window))
+
+    def __str__(self) -> str:
+        text = f"{self.op} {'x'.join(map(str, self.shape))} -> {self.channels}"
+        if self.op == "conv2d" or self.op.endswith("pool2d"):
+            text += f" k{self.window[0]}x{self.window[1]} s{self.strides[0]}"
+        return text + (f" g{self.groups}" if self.groups > 1 else "")
+
+
+class Operand(NamedTuple):
+    """An input of an epilogue step.
+
+    "step": the result of step `value`, where 0 is the kernel's own result and 1 the first step's.
+    "scalar": the number `value`.
+    "channel": epilogue argument `value`, a constant with one number per output channel.
+    "tensor": epilogue argument `value`, with the output's shape and layout.
+    """
+
+    kind: str
+    value: float
+
+
+class Step(NamedTuple):
+    op: str  # one of STEP_OPS
+    operands: tuple[Operand, ...]
+
+
+# prelu(x, slope) is x where x > 0, else x * slope.
+STEP_OPS = frozenset(
+    ["add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu"]
+    + ["sigmoid", "tanh", "exp", "erf", "sqrt", "abs", "negative"]
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload with the element-wise steps that run on its result before it is stored."""
+
+    workload: Workload
+    epilogue: tuple[Step, ...] = ()
+
+    @property
+    def epilogue_arguments(self) -> list[str]:
+        """The kind of each epilogue argument, "channel" or "tensor", in order."""
+        operands = (operand for step in self.epilogue for operand in step.operands)
+        kinds = {o.value: o.kind for o in operands if o.kind in ("channel", "tensor")}
+        return [kinds[index] for index in sorted(kinds)]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self.workload), "epilogue": self.epilogue}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Task":
+        fields = {name: frozen(value) for name, value in data.items()}
+        steps = [Step(op, tuple(Operand(*o) for o in args)) for op, args in fields.pop("epilogue")]
+        return Task(Workload(**fields), tuple(steps))
+
+
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value

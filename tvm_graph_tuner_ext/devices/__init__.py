@@ -1,0 +1,1 @@
+"""Timing kernels, transforms and models. Nothing here imports TVM."""

@@ -1,0 +1,144 @@
+"""The benchmarking job as a folder for a machine with no compiler, Python or network.
+
+`run` is one static program: the kernels, numpy's checksum of each result, and the sources in
+runner/. It writes results.jsonl, which manifest.json explains.
+"""
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import uuid
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain
+from ..core.errors import TunerError
+from ..core.files import replacing, write_document
+from ..core.hardware import Machine
+from ..core.layouts import Transform, from_layout, to_layout
+from ..core.samples import Trial
+from ..search.journal import Report
+from ..search.profile import setup_of, trials
+from .results import FORMAT_VERSION, MANIFEST, RESULTS
+from .timing import METHOD, PERIOD, REPEAT_MS, REPEATS
+
+RUNNER = Path(__file__).parent / "runner"
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
+_MOST_KERNELS = 3000  # keeps a bundle small enough to carry
+
+
+def export_bundle(
+    folder: Path,
+    info: TargetInfo,
+    threads: int | None,
+    budget: float,
+    limit: int | None,
+    report: Report,
+) -> tuple[int, int]:
+    """Compile kernels for `budget` seconds, then link them. Returns their count, and the bytes."""
+    toolchain = load_toolchain()
+    toolchain.tvm_target(info)  # refuses what this TVM cannot compile
+    compiler = _find_nvcc() if info.kind == "cuda" else find_compiler(info)
+    _prepare(folder)
+    deadline, bundle_id = time.monotonic() + budget, uuid.uuid4().hex
+    chosen: list[Trial] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        kernels, rows = [], []
+        for trial in itertools.islice(trials(info), limit or _MOST_KERNELS):
+            stem = Path(scratch) / f"k{len(chosen)}"
+            path, symbol = toolchain.write_kernel(trial, info, stem)
+            kernels.append((path.name, symbol))
+            rows.append(_table_row(symbol, trial.transform))
+            chosen.append(trial)
+            report(f"Compiled {len(chosen)} kernels", deadline - time.monotonic())
+            if time.monotonic() >= deadline:
+                break
+        report("Linking the runner", None)
+        table = _table(rows, bundle_id, threads)
+        with replacing(folder / "run") as program:
+            _link(compiler, info, kernels, table, Path(scratch), program.absolute())
+    clock = "CUDA events, launches included" if info.kind == "cuda" else "its own thread pool"
+    setup = setup_of(Machine("", "", 0), info, 0, f"{METHOD}, by a bundle's runner with {clock}")
+    body = {"id": bundle_id, "setup": asdict(setup), "kernels": [t.to_json() for t in chosen]}
+    write_document(folder / MANIFEST, "bundle", FORMAT_VERSION, body)
+    return len(chosen), sum((folder / name).stat().st_size for name in ("run", MANIFEST))
+
+
+def numbered(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
+    """The input that the runner makes, as unsigned integers, and what numpy makes of it."""
+    pattern = np.arange(1, PERIOD + 1).astype(f"<u{np.dtype(transform.dtype).itemsize}")
+    source = np.resize(pattern, transform.src_shape)
+    return source, to_layout(from_layout(source, transform.src), transform.dst)
+
+
+def _prepare(folder: Path) -> None:
+    if (folder / RESULTS).exists():
+        raise TunerError(f"{folder} holds results; import them and export to another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise TunerError(f"cannot use {folder} as a folder: {error.strerror}") from error
+
+
+def _find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    if nvcc := shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc"):
+        return nvcc
+    raise TunerError("a CUDA bundle needs nvcc; install the CUDA toolkit, or set CUDA_HOME")
+
+
+def _table_row(symbol: str, transform: Transform) -> str:
+    dtype, shapes = np.dtype(transform.dtype), (transform.src_shape, transform.dst_shape)
+    fields = [
+        f"(void (*)()){symbol}",
+        _DLPACK_CODES[dtype.kind],
+        dtype.itemsize,
+        *map(len, shapes),
+        *(f"{{{', '.join(map(str, shape))}}}" for shape in shapes),
+        transform.elements,
+        f"{zlib.crc32(numbered(transform)[1].data)}u",
+    ]
+    return f"  {{{', '.join(map(str, fields))}}},\n"
+
+
+def _table(rows: list[str], bundle_id: str, threads: int | None) -> str:
+    settings = f"{threads or 0}, {len(rows)}, kernels, {PERIOD}, {REPEATS}, {REPEAT_MS / 1000}"
+    return (
+        f'#include "bundle.h"\nstatic const Kernel kernels[] = {{\n{"".join(rows)}}};\n'
+        f'const Bundle bundle = {{"{bundle_id}", {settings}}};\n'
+    )
+
+
+def _link(
+    compiler: str,
+    info: TargetInfo,
+    kernels: list[tuple[str, str]],
+    table: str,
+    scratch: Path,
+    program: Path,
+) -> None:
+    command = [compiler, "-O2", "-std=c++17", f"-I{RUNNER}", "-o", str(program)]
+    if info.kind == "cuda":
+        lines = [f'#include "{file}"\n' for file, _ in kernels]
+        main = scratch / "table.cu"
+        command += [f"-arch={info.arch}", "-ccbin", find_compiler(info), "-Xlinker=-s"]
+        command += ["-Xcompiler=-static-libstdc++,-static-libgcc", str(RUNNER / "gpu.cu")]
+    else:
+        lines = [f'extern "C" void {symbol}();\n' for _, symbol in kernels]
+        main = scratch / "table.cc"
+        command += [f"-D{load_toolchain().name.upper()}", "-static", "-s", "-pthread"]
+        command += [str(RUNNER / "cpu.cc"), *(file for file, _ in kernels)]
+    main.write_text("".join(lines) + table)
+    command += [str(RUNNER / "main.cc"), main.name]
+    done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        said = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in said if "error" in line or "cannot" in line), said[-1])
+        raise TunerError(f"{compiler} cannot build the runner: {cause.strip()}")

@@ -1,0 +1,1 @@
+"""DPTuner and PBQPTuner, in place of those of tvm.autotvm.graph_tuner."""

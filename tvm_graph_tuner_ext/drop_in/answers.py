@@ -1,0 +1,135 @@
+"""What each call may be told to run, and the records that tell it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+import tvm
+from tvm import autotvm
+from tvm.autotvm.measure import MeasureInput, MeasureResult
+
+from ..backends.relay import tasks
+from ..backends.relay.logs import Record, Records
+from ..backends.relay.records import Trial, read_trials
+from ..backends.relay.stock.queries import Query, Site
+from ..core.configs import Candidate, Config
+from ..core.errors import warn
+from ..core.layouts import PLAIN
+from ..graph.ops import CONV
+from ..planning.network import Network
+from ..planning.problem import Option
+
+Pair = tuple[MeasureInput, MeasureResult]
+
+# The costs of records that nobody timed. Of a dense's templates, TVM runs the cheapest.
+_UNTIMED, _NOT_TO_RUN = 0.0, 1e9
+
+
+class Answers:
+    """`candidates` and `twins` are by op of the network, for `PropagatedProblem`."""
+
+    def __init__(
+        self,
+        net: Network,
+        sites: Sequence[Site],
+        records: Records,
+        target: Any,
+        target_ops: Collection[str],
+        most: int,
+    ) -> None:
+        # Whatever asks after the last record gets its default schedule.
+        needed = [i for i, site in enumerate(sites) if site.call.op.name in (CONV, *target_ops)]
+        self._sites, self._target = sites[: max(needed, default=-1) + 1], str(target)
+        asked = {query.task for site in self._sites for query in site.queries}
+        found = read_trials(records, target, {tasks.workload_of(task) or task for task in asked})
+        self._trials = {
+            task: [t for t in found.get(tasks.workload_of(task) or task, ()) if _runs(t, task)]
+            for task in asked
+        }
+        tuned = (site for site in self._sites if site.call.op.name in target_ops)
+        for task, query in {q.task: q for q in map(self._winner, tuned)}.items():
+            if not self._trials[task] and query.default["entity"]:
+                warn(f"no usable record for {task}; it gets TVM's default schedule")
+
+        self._ops = defaultdict(list)
+        for i, op in enumerate(net.ops):
+            if op.node.origin and op.uses and op.uses[0].written == op.written in (PLAIN, None):
+                self._ops[op.node.origin.expr].append(i)
+        self.candidates: dict[int, list[Candidate]] = {}
+        self.twins: list[list[int]] = []
+        for site in sites:
+            query, ops = self._winner(site), self._ops[site.call]
+            chooses = site.call.op.name == CONV and CONV in target_ops
+            if ops and (row := self._candidates(query)[: most if chooses else 1]):
+                self.candidates.update(dict.fromkeys(ops, row))
+                self.twins.append(ops)
+
+    def records(self, choice: Sequence[Option]) -> list[Record]:
+        """One for each query, in the order of asking."""
+        answers = []
+        for site in self._sites:
+            winner, ops = self._winner(site), self._ops[site.call]
+            if len(site.queries) == 1:
+                picked = choice[ops[0]].candidate if ops else None
+                answers.append(self._record(winner, picked.config if picked else None))
+                continue
+            for query in (*site.queries[:-1], winner):
+                trials = self._trials[query.task]
+                untimed = _UNTIMED if query.task == winner.task else _NOT_TO_RUN
+                result = ((trials[0].seconds if trials else untimed,), 0, -1, -1)
+                answers.append(self._record(query)._replace(result=result, pair=None))
+        return answers
+
+    def _winner(self, site: Site) -> Query:
+        timed = [query for query in site.queries if self._trials.get(query.task)]
+        return min(timed, key=lambda q: self._trials[q.task][0].seconds, default=site.queries[-1])
+
+    def _candidates(self, query: Query) -> list[Candidate]:
+        """The fastest config of each layout pair, fastest first."""
+        best: dict[tuple[str, str], Candidate] = {}
+        for trial in self._trials.get(query.task, ()):
+            if config := trial.config:
+                pair = config.in_layout, config.out_layout
+                best.setdefault(pair, Candidate(config, trial.seconds, "record"))
+        if best or not (workload := tasks.workload_of(query.task)):
+            return list(best.values())
+        config = tasks.config_of(workload, query.task[0], tasks.knobs_of(query.default) or ())
+        return [Candidate(config, _UNTIMED, "default")] if config else []
+
+    def _record(self, query: Query, config: Config | None = None) -> Record:
+        trial = next((t for t in self._trials[query.task] if config in (None, t.config)), None)
+        if trial is None:
+            return Record(self._target, query.task, query.default, ((_UNTIMED,), 0, -1, -1))
+        record = trial.record
+        if not _target(record.target):
+            record = record._replace(target=self._target, pair=None)
+        knobs = dict(tasks.knobs_of(record.config) or ())
+        if trial.config and not knobs.keys() >= dict(trial.config.knobs).keys():
+            record = record._replace(config=tasks.entity_of(trial.config), pair=None)
+        return record if record.task == query.task else record._replace(task=query.task, pair=None)
+
+
+def as_pair(record: Record) -> Pair:
+    """The caller's own objects if they came from memory, else what load_from_file would give."""
+    if record.pair is not None:
+        return record.pair
+    entity = {"index": -1, "code_hash": None, "entity": [], **(record.config or {})}
+    config = autotvm.task.ConfigEntity.from_json_dict(entity)
+    config.cost = sum(record.result[0]) / len(record.result[0])
+    task = autotvm.task.Task(record.task[0], record.task[1:])
+    given = MeasureInput(_target(record.target) or record.target, task, config)
+    return given, MeasureResult(*record.result)
+
+
+def _runs(trial: Trial, task: tuple) -> bool:
+    return trial.record.task[0] == task[0]
+
+
+@cache
+def _target(text: str) -> Any:
+    """None for a target with options that only an older TVM knows."""
+    try:
+        return tvm.target.Target(text)
+    except (ValueError, tvm.TVMError):
+        return None

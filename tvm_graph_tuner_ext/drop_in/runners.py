@@ -1,0 +1,80 @@
+"""Timing transforms through an autotvm runner: TVM's RPC runner, or the user's own."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import autotvm, relay, topi
+from tvm.autotvm.measure import MeasureInput, create_measure_batch
+
+from ..backends.relay.logs import Record
+from ..core.errors import one_line
+from ..core.layouts import Transform
+from ..devices.tracker import Tracker
+from ..devices.worker import TrialFailed
+from .answers import Pair
+
+
+def task_of(transform: Transform) -> tuple:
+    """The key under which the stock tuner files a transform."""
+    tensor = ("TENSOR", transform.src_shape, transform.dtype)
+    return ("layout_transform", tensor, transform.src, transform.dst)
+
+
+class RunnerTimer:
+    """Stands in for a TransformTimer. `pairs` has what the runner said, failures included."""
+
+    def __init__(self, runner: Any, target: Any, n_parallel: int, build_func: Any) -> None:
+        self.measured: dict[Transform, float] = {}
+        self.pairs: dict[Transform, Pair] = {}
+        self._runner, self._target, self._batch = runner, target, None
+        self._builder = autotvm.LocalBuilder(
+            n_parallel=n_parallel, build_func=build_func, do_fork=n_parallel not in (None, 1)
+        )
+        if type(runner) is autotvm.RPCRunner and runner.host:  # it would wait for ever
+            Tracker(runner.host, runner.port).require(runner.key)
+
+    def known(self, transform: Transform) -> float | None:
+        return self.measured.get(transform)
+
+    def measure(self, transform: Transform) -> float:
+        if transform not in self.pairs:
+            self.measure_all([transform])
+        if transform not in self.measured:
+            cause = one_line(Exception(*self.pairs[transform][1].costs[-1:]))
+            raise TrialFailed(f"the runner could not time {transform}: {cause}")
+        return self.measured[transform]
+
+    def measure_all(self, transforms: Sequence[Transform]) -> None:
+        size = self._builder.n_parallel if isinstance(self._runner, autotvm.RPCRunner) else 1
+        for start in range(0, len(transforms), size):
+            self._measure_batch(transforms[start : start + size])
+
+    def _measure_batch(self, transforms: Sequence[Transform]) -> None:
+        inputs = [self._input(transform) for transform in transforms]
+        # TVM's runners start servers or wait for a device in set_task, so once is enough.
+        if self._batch and isinstance(self._runner, autotvm.RPCRunner):
+            self._runner.task = inputs[0].task
+        else:
+            option = {"builder": self._builder, "runner": self._runner}
+            self._batch = create_measure_batch(inputs[0].task, option)
+        assert self._batch is not None
+        for transform, given, result in zip(transforms, inputs, self._batch(inputs)):
+            self.pairs[transform] = given, result
+            if (seconds := Record("", (), None, tuple(result)).seconds) < math.inf:
+                self.measured[transform] = seconds
+
+    def _input(self, transform: Transform) -> MeasureInput:
+        # Local, so that it is pickled by value and the builder's process need not import us.
+        def as_built(tensor: tuple, src: str, dst: str) -> tuple[Any, list[Any]]:
+            source = tvm.te.placeholder(*tensor[1:])
+            result = topi.layout_transform(source, src, dst)
+            target = tvm.target.Target.current()
+            return relay.op.strategy.schedule_injective(None, [result], target), [source, result]
+
+        name, *args = task_of(transform)
+        task = autotvm.task.Task(name, tuple(args))
+        task.func, task.flop, task.target = as_built, -1, self._target
+        task.config_space = autotvm.task.ConfigSpace()
+        return MeasureInput(self._target, task, autotvm.task.ConfigEntity(0, None, {}, []))

@@ -1,0 +1,123 @@
+"""The prices behind `benchmark_layout_transform`, and their records in the stock form."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from ..backends.relay.logs import Record, Records, stream
+from ..backends.relay.records import match
+from ..backends.relay.stock.nodes import StockError
+from ..backends.toolchain import TargetInfo
+from ..core.hardware import resolve_threads
+from ..core.layouts import Transform
+from ..devices.transforms import TransformTimer, require_native
+from ..devices.worker import Worker
+from ..planning.problem import LayoutProblem
+from ..search.pricing import Price, Pricer, TransformCost
+from ..search.refine import refine
+from .answers import Pair, as_pair
+from .runners import RunnerTimer, task_of
+
+LOCAL_BUDGET = 20.0  # seconds of measuring, when none is given
+
+
+class TransformCosts:
+    """`prices` has every transform of the problem. `records` are the stock tuner's dict."""
+
+    def __init__(
+        self, problem: LayoutProblem, target: str, info: TargetInfo, layout_records: Records
+    ) -> None:
+        self._problem, self._target, self._info = problem, target, info
+        self._given = _layout_records(layout_records, target)
+        self.records: dict[tuple, Pair] = {r.task: as_pair(r) for r, _ in self._given}
+        times = defaultdict(list)
+        for record, seconds in self._given:
+            times[record.task].append(seconds)
+        self.prices = {
+            transform: Price(statistics.fmean(times[task_of(transform)]), "given")
+            for transform in problem.transforms
+            if task_of(transform) in times
+        }
+        self._missing = [t for t in problem.transforms if t not in self.prices]
+
+    def infer(self) -> None:
+        """Price the rest by their size, at the mean rate of the given records."""
+        total_time, total_elements = 0.0, 0
+        for record, seconds in self._given:
+            total_time += seconds
+            total_elements += math.prod(record.task[1][1])
+        if not total_elements:
+            raise StockError(
+                "infer_layout=True needs at least one successful layout_transform record; "
+                "pass layout_records, or leave infer_layout out to measure"
+            )
+        for transform in self._missing:
+            seconds = transform.elements * (total_time / total_elements)
+            self._note(transform, Price(seconds, "predicted"))
+
+    def measure(
+        self, model: TransformCost, budget: float | None, timer: RunnerTimer | None
+    ) -> None:
+        """Measure the rest, those in or near the best plan first. With a model, only those."""
+        if budget is None:
+            budget = 0 if model is not None else math.inf if timer else LOCAL_BUDGET
+        threads, deadline = resolve_threads(None), time.monotonic() + budget
+        with Worker(threads) as worker:
+            used: Any = timer
+            if timer is None and budget and self._missing:
+                require_native(self._info)
+                used = TransformTimer(self._info, threads, worker)
+            pricer = _AfterRecords(self.prices, model, self._info, threads, used)
+            if budget and (model is not None or budget < math.inf):
+                refine(self._problem, pricer, deadline)
+            elif timer and budget:
+                timer.measure_all(self._missing)
+            if model is None:
+                pricer.measure(self._missing, deadline)
+        for transform, price in pricer.prices(self._missing).items():
+            self.prices[transform] = price
+            if timer and transform in timer.measured:
+                self.records[task_of(transform)] = timer.pairs[transform]
+            elif model is not None or price.source == "measured":
+                self._note(transform, price)
+
+    def _note(self, transform: Transform, price: Price) -> None:
+        # The stock tuner marks what it did not measure with times of -1.
+        times = (price.seconds, time.time()) if price.source == "measured" else (-1, -1)
+        record = Record(self._target, task_of(transform), None, ((price.seconds,), 0, *times))
+        self.prices[transform], self.records[record.task] = price, as_pair(record)
+
+
+class _AfterRecords(Pricer):
+    """Prices and measures only what the records leave open."""
+
+    def __init__(self, recorded: dict[Transform, Price], *args: Any) -> None:
+        super().__init__(*args)
+        self._recorded = dict(recorded)
+
+    def prices(self, transforms: Iterable[Transform]) -> dict[Transform, Price]:
+        asked = list(transforms)
+        rest = super().prices(t for t in asked if t not in self._recorded)
+        return {t: rest.get(t) or self._recorded[t] for t in asked}
+
+    def measure(self, transforms: Iterable[Transform], deadline: float) -> bool:
+        return super().measure((t for t in transforms if t not in self._recorded), deadline)
+
+
+def _layout_records(records: Records, target: str) -> list[tuple[Record, float]]:
+    """The successful ones with their seconds: for each transform, those of the nearest target."""
+    found, nearest = [], dict[tuple, int]()
+    for record in stream(records):
+        level = match(record.target, target)
+        if record.task[:1] != ("layout_transform",) or level is None or record.result[1] != 0:
+            continue
+        with suppress(TypeError, ValueError, IndexError):
+            seconds = statistics.fmean(record.result[0])
+            if 0 <= seconds < math.inf and math.prod(record.task[1][1]) > 0:
+                found.append((level, record, seconds))
+                nearest[record.task] = min(level, nearest.get(record.task, level))
+    return [(record, seconds) for level, record, seconds in found if level == nearest[record.task]]

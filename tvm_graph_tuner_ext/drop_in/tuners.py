@@ -1,0 +1,222 @@
+"""DPTuner and PBQPTuner, with the arguments and methods of the stock classes."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import tvm
+import tvm.autotvm.graph_tuner  # registers the "layout_transform" task, which scripts create
+from tvm import autotvm
+
+from ..backends.relay.logs import Record, Records
+from ..backends.relay.read import check_op_names
+from ..backends.relay.records import write_records
+from ..backends.relay.stock.nodes import StockError
+from ..backends.relay.stock.view import compiler_view, with_inputs
+from ..backends.toolchain import TargetInfo, load_toolchain
+from ..core.configs import Cpu
+from ..core.errors import one_line, warn
+from ..core.files import PathLike
+from ..core.hardware import resolve_threads
+from ..graph.ops import CONV, DENSE
+from ..graph.roles import OPT_OUT_OP
+from ..plan.plan import Plan
+from ..search.pricing import TransformCost
+from ..solvers import SolverError
+from .answers import Answers, Pair, as_pair
+from .journal import Journal
+from .propagation import PropagatedProblem
+from .runners import RunnerTimer
+from .transform_costs import TransformCosts
+
+
+class _Result(NamedTuple):
+    plan: Plan
+    records: list[Record]
+    pairs: list[Pair]
+
+
+class BaseGraphTuner:
+    """Picks a record for each conv, so that kernels and layout transforms together cost least.
+
+    Call `benchmark_layout_transform`, `run`, then `write_opt_sch2record_file`, and build under
+    `autotvm.apply_graph_best`. Parameters that `input_shapes` does not name count as weights.
+    `max_sch_num` bounds the layout pairs per conv. The tuner looks through `opt_out_ops`.
+    """
+
+    _info: TargetInfo
+    _target: Any
+    _journal: Journal
+    _answers: Answers
+    _problem: PropagatedProblem
+
+    def __init__(
+        self,
+        graph: Any,
+        input_shapes: Mapping[str, Any],
+        records: Records,
+        target_ops: Collection[Any],
+        target: Any,
+        max_sch_num: int = 20,
+        dtype: str = "float32",
+        verbose: bool = True,
+        log_file: PathLike | None = "graph_tuner.log",
+        log_level: int | str = logging.DEBUG,
+        name: str = "graph_tuner",
+        opt_out_ops: Collection[Any] = OPT_OUT_OP,
+    ) -> None:
+        if not (isinstance(max_sch_num, Real) and max_sch_num >= 1):
+            raise StockError(f"max_sch_num is {max_sch_num!r}; give a count of 1 or more")
+        self._info, self._target = load_toolchain().target(target), _cpu_target(target)
+        targets, listed = check_op_names(target_ops), check_op_names(opt_out_ops)
+        self._journal = Journal(name, log_file, log_level, verbose)
+
+        mod = with_inputs(graph, input_shapes, dtype)
+        weights = {p.name_hint: None for p in mod["main"].params if p.name_hint not in input_shapes}
+        net, sites = compiler_view(mod, weights, self._target, listed)
+        present = {node.op for node in net.graph.nodes} | {site.call.op.name for site in sites}
+        if present.isdisjoint(targets):
+            raise StockError(f"the graph has none of the target_ops {list(targets)}; name its ops")
+        for op in sorted(present.intersection(targets) - {CONV, DENSE}):
+            self._journal.log(logging.WARNING, f"{op} keeps TVM's default schedule and its layout.")
+        self._answers = Answers(net, sites, records, self._target, targets, int(max_sch_num))
+        self._problem = PropagatedProblem(net, self._answers.candidates, self._answers.twins)
+        self._costs: TransformCosts | None = None
+        self._result: _Result | None = None
+
+    def benchmark_layout_transform(
+        self,
+        min_exec_num: int = 100,
+        timeout: float = 10,
+        use_rpc: bool = False,
+        device_key: str | None = None,
+        host: str = "127.0.0.1",
+        port: int = 9190,
+        n_parallel: int = 1,
+        build_func: Any = "default",
+        layout_records: Records = None,
+        target_host: Any = None,
+        infer_layout: bool = False,
+        runner: Any = None,
+        cost_model: TransformCost = None,
+        budget: float | None = None,
+    ) -> None:
+        """Price every transform that the build could run.
+
+        `layout_records` are taken as they are. The rest are inferred from them by size, or
+        predicted by `cost_model`, or measured: over RPC, by `runner`, or in a local worker.
+        `budget` is the seconds of measuring, spent first on transforms in or near the best plan.
+        By default it is 0 with a model, 20 locally, and unlimited with RPC or a runner.
+        """
+        if infer_layout and cost_model is not None:
+            raise StockError("infer_layout and cost_model both price transforms; pass only one")
+        if budget is not None and not (isinstance(budget, Real) and 0 <= budget <= math.inf):
+            raise StockError(f"budget is {budget!r}; give seconds, zero or more")
+        if use_rpc and device_key is None:
+            raise StockError("use_rpc needs a device_key; pass the key that the device registered")
+        self._journal.log(logging.INFO, "Pricing layout transforms.")
+        costs = TransformCosts(self._problem, str(self._target), self._info, layout_records)
+        if infer_layout:
+            costs.infer()
+        else:
+            if use_rpc:
+                settings = dict(n_parallel=n_parallel, number=min_exec_num, repeat=1)
+                runner = autotvm.RPCRunner(device_key, host, port, timeout=timeout, **settings)
+            target, _ = tvm.target.Target.canon_target_and_host(self._target, target_host)
+            timer = RunnerTimer(runner, target, n_parallel, build_func) if runner else None
+            costs.measure(cost_model, budget, timer)
+        self._costs = costs
+        sources = [price.source for price in costs.prices.values()]
+        counts = ", ".join(f"{sources.count(source)} {source}" for source in sorted(set(sources)))
+        self._journal.log(logging.INFO, f"Priced {len(sources)} transforms: {counts or 'none'}.")
+
+    @property
+    def layout_transform_perf_records(self) -> dict[tuple, Pair]:
+        """(MeasureInput, MeasureResult) by autotvm workload: those given, measured or inferred."""
+        return self._costs.records if self._costs else {}
+
+    _layout_transform_perf_records = layout_transform_perf_records  # scripts read this one too
+
+    def run(self, **kwargs: Any) -> None:
+        """Choose the records."""
+        self._solve("auto")
+
+    @property
+    def plan(self) -> Plan:
+        """What `run` chose, with its cost and its transforms."""
+        return self._solved().plan
+
+    def get_optimal_records(self) -> list[Pair]:
+        """A record for each query that the compiler will make, in its order."""
+        return list(self._result.pairs) if self._result else []
+
+    def write_opt_sch2record_file(self, record_file: PathLike = "graph_opt_schedule.log") -> None:
+        """Replace `record_file` with the log for `autotvm.apply_graph_best`."""
+        write_records(record_file, self._solved().records)
+        self._journal.log(logging.INFO, f"Wrote the chosen records to {record_file}.")
+
+    def _solved(self) -> _Result:
+        if self._result is None:
+            raise StockError("the tuner has chosen nothing yet; call run() first")
+        return self._result
+
+    def _solve(self, method: str, **limits: int) -> None:
+        if self._costs is None:
+            warn("benchmark_layout_transform() was not called, so transform costs are predicted")
+            self.benchmark_layout_transform(budget=0)
+        assert self._costs is not None
+        prices, info = self._costs.prices, self._info
+        try:
+            solved = self._problem.solve(
+                {t: p.seconds for t, p in prices.items()}, method, **limits
+            )
+        except SolverError as error:
+            raise StockError(str(error)) from error
+        cpu = Cpu(info.lanes, info.registers, resolve_threads(None))
+        plan = Plan.of(self._problem.net, solved, self._answers.candidates, prices, str(info), cpu)
+        plan.drop_in = True
+        records = self._answers.records(solved.choice)
+        self._result = _Result(plan, records, list(map(as_pair, records)))
+        proof = "optimal" if plan.optimal else f"no plan is below {plan.lower_bound * 1e3:.3f} ms"
+        self._journal.log(logging.INFO, f"Chose a plan of {plan.cost * 1e3:.3f} ms ({proof}).")
+
+
+class DPTuner(BaseGraphTuner):
+    """The exact tuner: dynamic programming where its tables fit in memory, else integer search."""
+
+    def run(self, max_num_states: int | None = None, **kwargs: Any) -> None:
+        """With `max_num_states`, use only dynamic programming, and no larger table than that."""
+        if max_num_states is None:
+            self._solve("auto")
+        elif (least := sum(map(len, self._answers.candidates.values()))) > max_num_states:
+            raise StockError(
+                f"Too many states: there are {least} candidates, and max_num_states is "
+                f"{max_num_states}; raise it or leave it out"
+            )
+        else:
+            self._solve("dp", max_states=int(max_num_states))
+
+
+class PBQPTuner(BaseGraphTuner):
+    """The heuristic tuner. `plan.optimal` is true only when its answer is proved."""
+
+    def run(self, **kwargs: Any) -> None:
+        """Choose the records."""
+        self._solve("pbqp")
+
+
+def _cpu_target(target: Any) -> Any:
+    try:
+        parsed = tvm.target.Target(target)
+    except (ValueError, TypeError, tvm.TVMError) as error:
+        raise StockError(
+            f"bad target {target!r}: {one_line(error)}; write one like llvm"
+        ) from error
+    if parsed.kind.name != "llvm" or "cpu" not in parsed.keys or "arm_cpu" in parsed.keys:
+        raise StockError(
+            f"apply_graph_best chooses layouts only for TVM's x86 templates, which {parsed} "
+            "does not use; call tune() instead"
+        )
+    return parsed

@@ -1,0 +1,1 @@
+"""A model in terms of neither TVM: its ops, and rewrites of them."""

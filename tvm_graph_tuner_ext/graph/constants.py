@@ -1,0 +1,77 @@
+"""Compile-time values, computed with numpy: TVM would compile a kernel for each step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import TunerError
+from .graph import Graph, Node, Type
+
+# How a backend runs one node that numpy has no counterpart for.
+Evaluator = Callable[[Node, Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+_RESHAPES = {"reshape", "expand_dims", "squeeze", "nn.batch_flatten", "copy"}
+_FLOAT_OPS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "negative": np.negative,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "isnan": np.isnan,
+}
+
+
+def parameter(name: str, value: Any, type_: Type) -> Callable[[], np.ndarray]:
+    """The loader of a caller's parameter: an array, a TVM tensor or constant, or None."""
+    value = value if hasattr(value, "shape") else getattr(value, "data", value)
+    if value is not None and not hasattr(value, "shape"):
+        value = np.asarray(value, type_[1])
+    if value is not None and (given := (tuple(value.shape), str(value.dtype))) != type_:
+        raise TunerError(f"the parameter {name!r} is {given}, but the model declares {type_}")
+
+    def load() -> np.ndarray:
+        if value is None:
+            raise TunerError(f"the parameter {name!r} has no value; pass it in params")
+        return value.numpy() if hasattr(value, "numpy") else np.asarray(value)
+
+    return load
+
+
+class Constants:
+    """The arrays behind a graph's constant values, each computed once and when first asked for."""
+
+    def __init__(self, graph: Graph, evaluate: Evaluator) -> None:
+        self._graph, self._evaluate = graph, evaluate
+        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._arrays: dict[int, np.ndarray] = {}
+
+    def __getitem__(self, wanted: int) -> np.ndarray:
+        stack = [wanted]
+        while stack:
+            value = stack[-1]
+            if value in self._arrays:
+                stack.pop()
+            elif value in self._graph.constants:
+                self._arrays[value] = self._graph.constants[value]()
+            elif missing := [v for v in self._producers[value].inputs if v not in self._arrays]:
+                stack += missing
+            else:
+                node = self._producers[value]
+                self._arrays.update(zip(node.outputs, map(np.asarray, self._run(node))))
+        return self._arrays[wanted]
+
+    def _run(self, node: Node) -> Sequence[np.ndarray]:
+        args = [self._arrays[value] for value in node.inputs]
+        if node.op in _RESHAPES:
+            return [args[0].reshape(self._graph.shape(node.outputs[0]))]
+        if node.op == "transpose":
+            return [args[0].transpose(node.attrs["axes"] or None)]
+        if node.op == "where":
+            return [np.where(*args)]
+        if node.op in _FLOAT_OPS and args[0].dtype.kind == "f":
+            with np.errstate(all="ignore"):
+                return [_FLOAT_OPS[node.op](*args)]
+        return self._evaluate(node, args)

@@ -1,0 +1,3 @@
+"""A released import path."""
+
+from .onnx import *  # noqa: F403

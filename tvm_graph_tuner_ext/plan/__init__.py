@@ -1,0 +1,1 @@
+"""The tuner's answer, its file, and applying it to a model."""

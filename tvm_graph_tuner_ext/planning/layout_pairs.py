@@ -1,0 +1,59 @@
+"""The layouts in which a kernel is worth timing."""
+
+import itertools
+
+from ..core.layouts import blocked
+from ..core.workloads import MATRIX
+from .network import Network, Op
+
+Pair = tuple[str, str]
+
+
+def useful_pairs(net: Network, lanes: int) -> dict[int, list[Pair]]:
+    """The input and output layouts to try for each op with a workload, the likeliest first.
+
+    They are blocks of whole vectors, and the written layouts of the graph's inputs, outputs and
+    fixed ops that reach the op with no conv between.
+    """
+    before: dict[int, set[str]] = {v: {layout} for v, layout in net.layouts.items()}
+    for op in net.ops:
+        if op.rule or op.workload:
+            reaching = [before[u.value] for u in op.uses if u.written and _passes_layout(op)]
+            before.update(dict.fromkeys(op.node.outputs, set().union(*reaching)))
+    after: dict[int, set[str]] = {value: set() for value in net.layouts}
+    for use in net.outputs:
+        if use.written:
+            after[use.value].add(use.written)
+    for op in reversed(net.ops):
+        for use in (use for use in op.uses if use.written and not use.is_view):
+            if _passes_layout(op):
+                after[use.value].update(*(after.get(v, ()) for v in op.node.outputs))
+            elif not op.workload:
+                after[use.value].add(str(use.written))
+
+    pairs = {}
+    for i, op in enumerate(net.ops):
+        if op.workload and op.written is None:
+            pairs[i] = [(MATRIX, MATRIX)]
+        elif op.workload and op.written:
+            given, asked = before[op.uses[0].value], after[op.node.outputs[0]]
+            ins = _natural(op.workload.shape[1], lanes, op.written)
+            outs = _natural(op.workload.channels, lanes, op.written)
+            if op.workload.has_weight:
+                row = list(itertools.product(ins + sorted(given), outs + sorted(asked)))
+            else:
+                row = [(layout, layout) for layout in ins + sorted(given | asked)]
+            pairs[i] = list(dict.fromkeys(row))
+    return pairs
+
+
+def _passes_layout(op: Op) -> bool:
+    return not op.workload.has_weight if op.workload else op.rule is not None
+
+
+def _natural(channels: int, lanes: int, written: str) -> list[str]:
+    if blocks := [blocked(block) for block in (lanes, 2 * lanes) if channels % block == 0]:
+        return blocks
+    if channels <= lanes:
+        return [written]
+    return ["NHWC", written] + ([blocked(lanes // 2)] if channels % (lanes // 2) == 0 else [])

@@ -1,0 +1,3 @@
+"""A released import path."""
+
+from ..backends.relay.passes import *  # noqa: F403

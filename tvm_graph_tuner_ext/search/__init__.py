@@ -1,0 +1,1 @@
+"""The jobs that measure: the kernel search, pricing and the profile."""

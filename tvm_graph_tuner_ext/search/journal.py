@@ -1,0 +1,135 @@
+"""A profile in the making: which kernel is next, and the samples so far, always on disk."""
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+
+from ..core.errors import TunerError
+from ..core.files import PathLike
+from ..core.samples import FILE_NAME, Samples, Setup, Trial
+
+Report = Callable[[str, float | None], None]
+
+_SAVE_SECONDS = 0.5  # the most that a kill -9 loses
+_HOPELESS = 5  # failures, with no success, that end the job
+
+
+class Journal:
+    """Hands out trials, to any number of threads, until the budget or the `limit` is reached.
+
+    Both count what earlier runs put in the folder, so the same command resumes.
+    """
+
+    def __init__(self, folder: PathLike, budget: float, limit: int | None, report: Report) -> None:
+        self.folder, self._budget, self._limit, self._report = Path(folder), budget, limit, report
+        self._lock = threading.Lock()
+        self._handed_out: set[Trial] = set()
+        self._returned: list[Trial] = []
+        self._unsaved, self._saved_at = False, 0.0
+
+    def __enter__(self) -> "Journal":
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._claim = os.open(self.folder, os.O_RDONLY)
+        except OSError as error:
+            raise TunerError(f"cannot use {self.folder} as a folder: {error.strerror}") from error
+        try:
+            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for scratch in self.folder.glob(f".{'[0-9a-f]' * 8}.*.json"):  # of a killed run
+                scratch.unlink()
+            started = (self.folder / FILE_NAME).exists()
+            self.samples = Samples.load(self.folder) if started else Samples()
+        except BaseException as error:
+            os.close(self._claim)
+            if isinstance(error, BlockingIOError):
+                raise TunerError(f"another job is writing {self.folder}; wait for it") from error
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._unsaved:
+                self.samples.save(self.folder)
+        finally:
+            os.close(self._claim)
+
+    def begin(self, setup: Setup, trials: Iterator[Trial]) -> None:
+        """Start the clock."""
+        self._continue_with(setup)
+        self._trials = filter(self._new, trials)
+        self._started = time.monotonic() - self.samples.seconds_spent
+
+    def adopt(self, samples: Samples) -> None:
+        """Take in what was measured elsewhere."""
+        self._continue_with(samples.setup)
+        self.samples.repeats.update(samples.repeats)
+        failures = {**self.samples.failures, **samples.failures}
+        self.samples.failures = {t: why for t, why in failures.items() if t not in samples.repeats}
+
+    def _continue_with(self, setup: Setup | None) -> None:
+        old = self.samples.setup
+        if not self.samples.repeats:
+            self.samples = Samples(setup)
+        elif old != setup:
+            changed = [
+                f.name for f in fields(Setup) if getattr(old, f.name, 0) != getattr(setup, f.name)
+            ]
+            raise TunerError(
+                f"{self.folder} holds a profile of [{old or 'unknown hardware'}], which differs "
+                f"from [{setup}] in {', '.join(changed)}; choose another folder"
+            )
+
+    @property
+    def finished(self) -> bool:
+        count = len(self.samples.repeats) + len(self.samples.failures)
+        return self._seconds_left <= 0 or (self._limit is not None and count >= self._limit)
+
+    def take(self) -> Trial | None:
+        """The next trial. Follow it with `record`, `fail` or `give_back`."""
+        with self._lock:
+            count = len(self.samples.repeats) + len(self.samples.failures) + len(self._handed_out)
+            if self.finished or (self._limit is not None and count >= self._limit):
+                return None
+            trial = self._returned.pop() if self._returned else next(self._trials, None)
+            if trial:
+                self._handed_out.add(trial)
+            return trial
+
+    def give_back(self, trial: Trial) -> None:
+        with self._lock:
+            self._handed_out.remove(trial)
+            self._returned.append(trial)
+
+    def record(self, trial: Trial, repeats: list[float]) -> None:
+        """A trial may be recorded again, with more repeats."""
+        with self._lock:
+            self.samples.add(trial, repeats)
+            self._save(trial)
+
+    def fail(self, trial: Trial, reason: str) -> None:
+        with self._lock:
+            self.samples.failures[trial] = reason
+            self._save(trial)
+            if len(self.samples.failures) >= _HOPELESS and not self.samples.repeats:
+                raise TunerError(f"no kernel runs, so check --target; the last said: {reason}")
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._started + self._budget - time.monotonic()
+
+    def _new(self, trial: Trial) -> bool:
+        return trial not in self.samples.repeats and trial not in self.samples.failures
+
+    def _save(self, trial: Trial) -> None:
+        self._handed_out.discard(trial)
+        now = time.monotonic()
+        self.samples.seconds_spent = now - self._started
+        self._unsaved = now < self._saved_at + _SAVE_SECONDS
+        if not self._unsaved:
+            self.samples.save(self.folder)
+            self._saved_at = now
+        self._report(f"Measured {len(self.samples.repeats)} transforms", self._seconds_left)

@@ -1,0 +1,161 @@
+"""The kernel search: trials go where the model spends its time, in the layouts that it uses."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ..backends.backend import load_backend
+from ..backends.toolchain import TargetInfo
+from ..core.configs import Candidate, Config, Cpu, Kernel
+from ..core.workloads import Task, Workload
+from ..devices.kernels import KernelTimer, last_cache_bytes
+from ..devices.worker import Worker
+from ..planning.fusion import fuse
+from ..planning.layout_pairs import useful_pairs
+from ..planning.network import Network
+from ..planning.problem import Option
+from .study import Study
+
+Progress = Callable[[str, float | None], None]
+Candidates = dict[int, list[Candidate]]
+Choose = Callable[[Candidates], Sequence[Option]]
+
+_EXPLORING = 0.94  # of the time; the rest goes to kernels that the plan takes on trust
+_USUAL_TRIAL = 0.3  # seconds
+_ROUNDS = 12  # times that the plan is solved again, to steer the search
+
+
+class Search:
+    def __init__(
+        self,
+        net: Network,
+        records: Mapping[Workload, Sequence[Candidate]],
+        info: TargetInfo,
+        cpu: Cpu,
+        worker: Worker,
+        winograd: bool = True,
+    ) -> None:
+        self._info, self._cutoff = info, 0.0
+        workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
+        weight_bytes = sum(4 * math.prod(workload.weight_shape) for workload in workloads)
+        self._timer = KernelTimer(info, cpu.threads, worker, weight_bytes > last_cache_bytes() / 4)
+        self._stored = dict(self._timer.spent)  # by earlier runs
+        pairs = useful_pairs(net, cpu.lanes)
+        studies: dict[Task, Study] = {}
+        for i, (task, *_) in sorted(fuse(net, list(pairs)).items()):
+            if task not in studies:
+                known = self._timer.results[task], records.get(task.workload, ())
+                studies[task] = Study(task, cpu, winograd, *known)
+            studies[task].ops.append(i)
+            studies[task].pairs += [pair for pair in pairs[i] if pair not in studies[task].pairs]
+        self.studies = list(studies.values())
+
+    def candidates(self) -> Candidates:
+        """Each op's candidates so far. An op with none runs as TVM's own op."""
+        return {i: row for study in self.studies if (row := self._row(study)) for i in study.ops}
+
+    def _row(self, study: Study) -> list[Candidate]:
+        if not self._cutoff:
+            # With no measuring, nothing puts the log and the store on one scale.
+            if known := list(study.records) or study.candidates():
+                return known
+            untimed = load_backend().untimed_candidates(study.task.workload, self._info)
+            return study.defaults() if untimed is None else untimed
+        known = study.candidates()
+        if all(candidate.config.is_template for candidate in known):
+            known += study.defaults()  # the time ran out before ours had a trial
+        return known or load_backend().untimed_candidates(study.task.workload, self._info) or []
+
+    def log_entries(self) -> Iterator[tuple[Workload, Config, float]]:
+        """The best timing of each template config, measured here or else taken from the log."""
+        seconds = {(s.task.workload, r.config): r.seconds for s in self.studies for r in s.records}
+        for study in self.studies:
+            seconds.update({(study.task.workload, c.config): c.seconds for c in study.measured()})
+        return ((*key, time) for key, time in seconds.items() if key[1].is_template)
+
+    def run(self, deadline: float, cutoff: float, choose: Choose, progress: Progress) -> None:
+        """Start trials until `deadline`, and stop one that runs past `cutoff`.
+
+        Stored trials count as time already spent, so a run that was cut off resumes.
+        """
+        self._cutoff, allowed = cutoff, deadline - time.monotonic()
+        try:
+            progress("Timing kernels", allowed)
+            new = [study for study in self.studies if not study.results]
+            self._run_each([(study, study.next_trial()) for study in new], deadline)
+            self._explore(
+                _EXPLORING * allowed, deadline - (1 - _EXPLORING) * allowed, choose, progress
+            )
+            while time.monotonic() < deadline:
+                self._steer(choose)
+                due = [(study, config) for study in self.studies for config in study.unconfirmed()]
+                if not due:
+                    break
+                self._run_each(due, deadline)
+        finally:
+            self._timer.close()
+
+    def _explore(self, seconds: float, deadline: float, choose: Choose, progress: Progress) -> None:
+        shares = {study.task: study.seconds() for study in self.studies}
+        next_round, open_ = 0.0, list(self.studies)
+
+        def level(study: Study) -> float:
+            queued = _USUAL_TRIAL * len(study.queued)
+            return (self._timer.spent[study.task] + queued) / shares[study.task]
+
+        while open_ and (now := time.monotonic()) < deadline:
+            if now >= next_round:
+                self._steer(choose)
+                # Solving a very large graph again and again would eat the budget.
+                next_round = now + max(seconds / _ROUNDS, 10 * (time.monotonic() - now))
+            study = min(open_, key=level)
+            if (left := seconds - self._credit(shares, level(study))) <= 0:
+                break
+            total = sum(shares.values())
+            progress(f"Searching kernels, {total * 1e3:.2f} ms so far", min(left, deadline - now))
+            if config := study.next_trial():
+                timed = self._submit(study, config)
+            elif not (timed := self._flush() if study.queued else []):
+                open_.remove(study)
+            shares.update({study.task: study.seconds() for study in timed})
+        self._flush()
+
+    def _credit(self, shares: Mapping[Task, float], level: float) -> float:
+        """Seconds that count as spent. One task's surplus from another model starves no other."""
+        spent = self._timer.spent
+        return sum(
+            min(spent[task], max(level * share, spent[task] - self._stored.get(task, 0)))
+            for task, share in shares.items()
+        )
+
+    def _steer(self, choose: Choose) -> None:
+        choice = choose(self.candidates())
+        for study in self.studies:
+            kernels = (choice[i].candidate for i in study.ops)
+            study.chosen = list(dict.fromkeys(kernel.config for kernel in kernels if kernel))
+
+    def _run_each(self, trials: Sequence[tuple[Study, Config | None]], deadline: float) -> None:
+        for study, config in sorted(trials, key=lambda trial: -trial[0].seconds()):
+            if config and time.monotonic() < deadline:
+                self._submit(study, config)
+        self._flush()
+
+    def _submit(self, study: Study, config: Config) -> list[Study]:
+        """Time a config now, or with the next batch if it needs compiling. Gives what was timed."""
+        if config in study.results:
+            self._timer.measure([Kernel(study.task, config)], self._cutoff)
+            return [study]
+        study.queued.append(config)
+        return (
+            self._flush() if sum(len(s.queued) for s in self.studies) == self._timer.width else []
+        )
+
+    def _flush(self) -> list[Study]:
+        studies = [study for study in self.studies if study.queued]
+        if studies:
+            self._timer.measure(
+                [Kernel(s.task, c) for s in studies for c in s.queued], self._cutoff
+            )
+        for study in studies:
+            study.queued.clear()
+        return studies

@@ -1,0 +1,171 @@
+"""What is known of one task's kernels, and which to time next."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..backends.backend import load_backend
+from ..core.configs import Candidate, Config, Cpu
+from ..core.workloads import Task
+from ..kernels import space
+from ..planning.layout_pairs import Pair
+
+_OPENING = 4  # proposals timed before any other layouts are
+_PROPOSALS = 20
+_FINALISTS, _RUNNERS_UP, _FINAL_TIMINGS = 3, 8, 3
+_CLOSE = 1.15  # a config this near the best may be ahead of it but for noise
+_UNLUCKY = 1.6  # a shared host can slow every run of one trial by this much
+_DOUBT = 1.03  # a prediction must beat a measurement by this much
+
+
+def _pair(config: Config) -> Pair:
+    return config.in_layout, config.out_layout
+
+
+@dataclass
+class Study:
+    task: Task
+    cpu: Cpu
+    winograd: bool
+    results: dict[Config, list[float]]  # the timer's, so it grows as trials end
+    records: Sequence[Candidate]  # from the user's log, fastest first
+    pairs: list[Pair] = field(default_factory=list)
+    ops: list[int] = field(default_factory=list)
+    chosen: list[Config] = field(default_factory=list)  # by the latest plan
+    queued: list[Config] = field(default_factory=list)  # waiting for their first trial
+
+    def measured(self) -> list[Candidate]:
+        """Fastest first. Noise only ever adds time, so a config's best timing stands for it."""
+        timed = [
+            Candidate(config, min(times), "measured")
+            for config, times in self.results.items()
+            if self._allowed(config) and max(times) < math.inf
+        ]
+        return sorted(timed, key=lambda candidate: candidate.seconds)
+
+    def candidates(self) -> list[Candidate]:
+        """What was measured, the log's other configs, and the best schedule in other layouts."""
+        measured = self.measured()
+        seconds = {candidate.config: candidate.seconds for candidate in measured}
+        # The log's times came by another method, perhaps from another machine.
+        ratios = [seconds[r.config] / r.seconds for r in self.records if r.config in seconds]
+        scale = statistics.median(ratios) if ratios else 1.0
+        logged = [
+            Candidate(r.config, r.seconds * scale, "record")
+            for r in self.records
+            if r.config not in self.results
+        ]
+        predicted = []
+        for best in self._own(measured)[:1]:
+            pace = _DOUBT * best.seconds / self._estimate(best.config)
+            for config in self._untried(self._moved(best.config, self.pairs)):
+                predicted.append(Candidate(config, pace * self._estimate(config), "predicted"))
+        return measured + logged + predicted
+
+    def defaults(self) -> list[Candidate]:
+        """Our first choice in each pair of layouts, at an estimate of its time."""
+        firsts = (config for pair in self.pairs for config in self._proposals(pair)[:1])
+        return [Candidate(c, self._estimate(c), "default") for c in self._untried(firsts)]
+
+    def seconds(self) -> float:
+        """The time that the model spends on this task, as far as is known."""
+        known = self.measured() or self.records or self.defaults()
+        each = min((c.seconds for c in known), default=self.task.workload.flops / 5e10)
+        return each * len(self.ops)
+
+    def unconfirmed(self) -> list[Config]:
+        """The configs that the plan rests on with no measurement."""
+        return list(self._untried(self.chosen))
+
+    def next_trial(self) -> Config | None:
+        """None when nothing is left that is likely to help."""
+        measured = self.measured()
+        focus = _pair(self.chosen[0]) if self.chosen else self.pairs[0]
+        own, turn = self._own(measured), sum(map(len, self.results.values())) + len(self.queued)
+        opening = sorted(self._proposals(self.pairs[0])[:_OPENING], key=self._estimate)
+        templates = self._templates(focus)
+        # One template early, so that even a short run leaves a log for TVM's own tools.
+        first_template = [] if any(c.is_template for c in self.results) else templates[:1]
+        urgent = [*opening[:2], *first_template, *opening[2:], *self.chosen]
+        if own:
+            urgent += self._moved(own[0].config, [focus])
+        if config := self._first(self._untried(urgent)):
+            return config
+
+        here = [c for c in measured if _pair(c.config) == focus]
+        seen = {_pair(candidate.config) for candidate in own}
+        unseen = [pair for pair in self.pairs if pair not in seen]
+        near = (
+            config
+            for candidate in self._own(here)[:2]
+            for config in space.neighbours(self.task.workload, candidate.config, self.cpu)
+        )
+        best_template = next((c.seconds for c in measured if c.config.is_template), math.inf)
+        worthwhile = not own or best_template < _CLOSE * own[0].seconds
+        sources: list[Iterator[Config]] = [
+            self._untried(self._proposals(focus)[:_PROPOSALS]),
+            self._finalists(measured),
+            self._untried(self._moved(own[0].config, unseen) if own else ()),
+            self._untried(near),
+            self._finalists(measured),
+            self._untried(templates[: None if worthwhile else 2]),
+        ]
+        # The sources take turns, so that a short budget tries some of each.
+        start = turn % len(sources)
+        return self._first(itertools.chain(*sources[start:], *sources[:start]))
+
+    def _first(self, configs: Iterable[Config]) -> Config | None:
+        return next((config for config in configs if config not in self.queued), None)
+
+    def _finalists(self, measured: list[Candidate]) -> Iterator[Config]:
+        """Configs to time again, which needs no compiling."""
+        wanted = {config: _FINAL_TIMINGS for config in self.chosen if config in self.results}
+        for rank, candidate in enumerate(measured[:_RUNNERS_UP]):
+            behind = candidate.seconds / measured[0].seconds
+            if rank < _FINALISTS and behind < _CLOSE:
+                wanted[candidate.config] = _FINAL_TIMINGS
+            elif behind < _UNLUCKY:
+                wanted.setdefault(candidate.config, 2)
+        due = (config for config, count in wanted.items() if len(self.results[config]) < count)
+        return iter(sorted(due, key=lambda config: len(self.results[config])))
+
+    def _templates(self, focus: Pair) -> list[Config]:
+        """The log's best, then TVM's templates pair by pair, each pair's likeliest first."""
+        backend, workload = load_backend(), self.task.workload
+        if not workload.has_weight:
+            return []
+        # Templates only know blocked layouts, so a plain one becomes a single block.
+        whole = [f"NCHW{channels}c" for channels in (workload.shape[1], workload.channels)]
+        pairs = [
+            (a if a.endswith("c") else whole[0], b if b.endswith("c") else whole[1])
+            if workload.op == "conv2d"
+            else (a, b)
+            for a, b in [focus, *reversed(self.pairs)]
+        ]
+        rows = [
+            backend.template_proposals(workload, *p, self.cpu)[:6] for p in dict.fromkeys(pairs)
+        ]
+        proposed = [config for rank in itertools.zip_longest(*rows) for config in rank if config]
+        return [record.config for record in self.records[:2]] + proposed
+
+    def _proposals(self, pair: Pair) -> list[Config]:
+        return list(filter(self._allowed, space.proposals(self.task.workload, *pair, self.cpu)))
+
+    def _moved(self, config: Config, pairs: Iterable[Pair]) -> list[Config]:
+        moved = (space.relayout(self.task.workload, config, *pair, self.cpu) for pair in pairs)
+        return sorted(filter(None, moved), key=self._estimate)
+
+    def _untried(self, configs: Iterable[Config]) -> Iterator[Config]:
+        return filter(self._allowed, (config for config in configs if config not in self.results))
+
+    def _allowed(self, config: Config) -> bool:
+        return self.winograd or config.kernel != "winograd"
+
+    def _estimate(self, config: Config) -> float:
+        return space.estimate(self.task.workload, config, self.cpu)
+
+    @staticmethod
+    def _own(candidates: list[Candidate]) -> list[Candidate]:
+        return [candidate for candidate in candidates if not candidate.config.is_template]
