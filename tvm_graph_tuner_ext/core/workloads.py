@@ -55,11 +55,23 @@ class Workload:
         per_output = 2 * math.prod(self.weight_shape[1:]) if self.has_weight else 1
         return math.prod(self.out_shape) * max(per_output, math.prod(self.window))
 
+    @property
+    def number_types(self) -> str:
+        return number_types(self.dtypes)
+
     def __str__(self) -> str:
         text = f"{self.op} {'x'.join(map(str, self.shape))} -> {self.channels}"
         if self.op == "conv2d" or self.op.endswith("pool2d"):
             text += f" k{self.window[0]}x{self.window[1]} s{self.strides[0]}"
         return text + (f" g{self.groups}" if self.groups > 1 else "")
+
+
+def number_types(dtypes: tuple[str, ...]) -> str:
+    """In a user's words: "float32", "uint8 x int8" or "float16 into float32"."""
+    data, weight, output = dtypes
+    operands = data if data == weight else f"{data} x {weight}"
+    usual = output == data or (output == "int32" and "int" in data)
+    return operands if usual else f"{operands} into {output}"
 
 
 class Operand(NamedTuple):

@@ -17,6 +17,7 @@ from ..core.configs import Candidate, Config
 from ..core.errors import warn
 from ..core.layouts import PLAIN
 from ..graph.ops import CONV
+from ..kernels.templates import config_of
 from ..planning.network import Network
 from ..planning.problem import Option
 
@@ -94,7 +95,7 @@ class Answers:
                 best.setdefault(pair, Candidate(config, trial.seconds, "record"))
         if best or not (workload := tasks.workload_of(query.task)):
             return list(best.values())
-        config = tasks.config_of(workload, query.task[0], tasks.knobs_of(query.default) or ())
+        config = config_of(workload, query.task[0], tasks.knobs_of(query.default) or ())
         return [Candidate(config, _UNTIMED, "default")] if config else []
 
     def _record(self, query: Query, config: Config | None = None) -> Record:

@@ -7,6 +7,7 @@ from ..core.workloads import Workload
 from .builder import Array, Builder, Expr
 from .tensors import Output, View, ceil_div, copy_floats, share, vector_width
 
+VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
 KNOBS = {"chunks": 1 << 16}
 _PIXELS = 64  # of a chunk, whose lines stay in the first cache from one vector to the next
 _LRN_PIXELS = 16  # squared together, so that the stores have landed before they are read

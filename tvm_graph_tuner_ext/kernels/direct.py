@@ -18,6 +18,7 @@ from .direct_geometry import Geometry, Span
 from .gemm import Accumulators, prefetch_share
 from .tensors import Output, View, ceil_div, copy_floats, share, stage_rows
 
+VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
 KNOBS = {
     "vectors": 16,
     "pixels": 32,

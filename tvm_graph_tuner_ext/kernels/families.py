@@ -11,9 +11,11 @@ from types import ModuleType
 from ..core.configs import Config, Kernel
 from ..core.errors import TunerError, suggest
 from ..core.layouts import PLAIN, Shape, fits, is_layout
+from ..core.targets import TargetInfo
 from ..core.workloads import MATRIX, STEP_OPS, Task, Workload
-from . import across, direct, window, winograd
+from . import across, direct, templates, window, winograd
 from .builder import MOST_ELEMENTS, Array, Builder
+from .soundness import form_fault, workload_fault
 from .tensors import Output, View, as_image, channel_block
 
 FAMILIES: dict[str, ModuleType] = {
@@ -25,11 +27,37 @@ FAMILIES: dict[str, ModuleType] = {
 _MOST_ACCUMULATORS = 32
 
 
+def config_fault(workload: Workload, config: Config) -> str | None:
+    """Why the config cannot run the workload, if it cannot. It never raises, and needs no TVM."""
+    if reason := workload_fault(workload) or form_fault(config):
+        return reason
+    if config.kernel in templates.TEMPLATES:
+        return templates.fault(workload, config)
+    return fault(workload, config)
+
+
+def code_version(config: Config, info: TargetInfo) -> int:
+    """The version of the config's code on a target, or 0 for a kernel that does not exist."""
+    name = {4: "sse", 8: "avx2", 16: "avx512"}[info.lanes] if info.arch == "x86_64" else "neon"
+    if template := templates.TEMPLATES.get(config.kernel):
+        return template.versions[name]
+    return FAMILIES[config.kernel].VERSIONS[name] if config.kernel in FAMILIES else 0
+
+
+def refusals(workload: Workload) -> list[str]:
+    """Why none of our kernels can run the workload in any layout. Empty if one can."""
+    if reason := workload_fault(workload):
+        return [reason]
+    if set(workload.dtypes) != {"float32"}:
+        return [f"direct takes float32, not {workload.number_types}"]
+    return []
+
+
 def fault(workload: Workload, config: Config) -> str | None:
-    """Why the config cannot run the workload, if it cannot."""
+    """As `config_fault`, for our own kernels."""
     family = FAMILIES.get(config.kernel)
     if family is None:
-        return f"there is no such kernel{suggest(config.kernel, FAMILIES)}"
+        return f"there is no such kernel{suggest(config.kernel, [*FAMILIES, *templates.TEMPLATES])}"
     if set(workload.dtypes) != {"float32"}:
         return "it is for float32 only"
     if len(workload.shape) != (2 if workload.op == "dense" else 4):

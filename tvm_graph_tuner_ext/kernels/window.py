@@ -17,6 +17,7 @@ from .builder import Array, Builder, Expr, Register
 from .gemm import Tiles
 from .tensors import Output, View, ceil_div, channel_block, share, stage_rows, vector_width
 
+VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
 KNOBS = {"pixels": 32, "chunks": 1 << 16}
 _WIDEST_UNROLLED = 9
 _LOWEST = float(np.finfo(np.float32).min)
@@ -24,7 +25,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 def supports(workload: Workload, config: Config) -> bool:
     if workload.op != "conv2d":
-        return workload.op.endswith("pool2d") and config.in_layout == config.out_layout
+        return workload.op in ("max_pool2d", "avg_pool2d") and config.in_layout == config.out_layout
     return workload.groups == workload.shape[1] == workload.channels
 
 

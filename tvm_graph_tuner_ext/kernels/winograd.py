@@ -22,6 +22,7 @@ from .gemm import Accumulators, largest_divisor, prefetch_share
 from .tensors import Output, View, ceil_div, copy_floats, share
 from .winograd_geometry import Geometry
 
+VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
 KNOBS = {
     "rows": 6,
     "columns": 6,

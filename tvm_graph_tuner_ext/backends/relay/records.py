@@ -14,6 +14,7 @@ from ...core.configs import Candidate, Config
 from ...core.errors import TunerError, warn
 from ...core.files import PathLike, write_text
 from ...core.workloads import Workload
+from ...kernels.templates import config_of
 from . import tasks
 from .logs import Record, Records, stream
 from .templates import templates_for
@@ -154,7 +155,7 @@ def _options(target: str) -> dict[str, str]:
     return {name: value for name, value in options.items() if name not in ("keys", "link-params")}
 
 
-_config = lru_cache(maxsize=32768)(tasks.config_of)
+_config = lru_cache(maxsize=32768)(config_of)
 
 
 def _fastest(trials: Iterable[Trial]) -> list[Trial]:

@@ -4,28 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...core.configs import Config
-from ...core.layouts import PLAIN, blocked
-from ...core.workloads import MATRIX, Workload
+from ...core.layouts import PLAIN
+from ...core.workloads import Workload
+from ...kernels.templates import CONV, CONV_INT8, DENSE_NOPACK, DENSE_PACK, DEPTHWISE
 
-CONV = "conv2d_NCHWc.x86"
-CONV_INT8 = "conv2d_NCHWc_int8.x86"
-DEPTHWISE = "depthwise_conv2d_NCHWc.x86"
 GROUPED = "group_conv2d_nchw.x86"  # only the drop-in tuners meet it
-DENSE_PACK = "dense_pack.x86"
-DENSE_NOPACK = "dense_nopack.x86"
-
-# The int8 template multiplies groups of 4 input channels into 16 output channels.
-INT8_GROUP, INT8_LANES = 4, 16
-
-# For each template, its splits and the number of parts of each.
-_CONV_SPLITS = {"tile_ic": 2, "tile_oc": 2, "tile_ow": 2}
-_SPLITS = {
-    CONV: _CONV_SPLITS,
-    CONV_INT8: _CONV_SPLITS,
-    DEPTHWISE: _CONV_SPLITS,
-    DENSE_PACK: {"tile_y": 3, "tile_x": 3, "tile_k": 2, "tile_inner": 2},
-    DENSE_NOPACK: {"tile_y": 2, "tile_x": 2, "tile_k": 2},
-}
 
 
 def task_of(workload: Workload, kernel: str) -> tuple:
@@ -56,38 +39,6 @@ def workload_of(task: tuple) -> Workload | None:
         return found if found.weight_shape == weight else None
     except (ValueError, TypeError, ZeroDivisionError):
         return None
-
-
-def config_of(workload: Workload, kernel: str, knobs: Iterable[tuple[str, Any]]) -> Config | None:
-    """The Config with these knobs, or None if the template could not build them.
-
-    Equal schedules give equal Configs: autotvm ignores a split's first part, so that becomes -1.
-    """
-    given = dict(knobs)
-    kept: dict[str, Any] = {}
-    for name, parts in _SPLITS[kernel].items():
-        sizes = given.get(name, (-1, 1) if name == "tile_inner" else None)  # newer than some logs
-        if not (isinstance(sizes, tuple) and len(sizes) == parts and all(map(_counts, sizes[1:]))):
-            return None
-        kept[name] = (-1, *sizes[1:])
-    if workload.op == "dense":
-        size, knob = (
-            (workload.channels, "tile_x") if kernel == DENSE_PACK else (workload.shape[1], "tile_k")
-        )
-        return None if size % kept[knob][-1] else Config(kernel, MATRIX, MATRIX, (*kept.items(),))
-
-    block_in, block_out = kept["tile_ic"][-1], kept["tile_oc"][-1]
-    if workload.shape[1] % block_in or workload.channels % block_out:
-        return None
-    if kernel == CONV_INT8 and (block_in % INT8_GROUP or block_out % INT8_LANES):
-        return None
-    if workload.window == (1, 1) and kernel != DEPTHWISE:
-        kept["tile_oh"] = given.get("tile_oh", 1)
-        if not _counts(kept["tile_oh"]):
-            return None
-    else:
-        kept["unroll_kw"] = bool(given.get("unroll_kw"))
-    return Config(kernel, blocked(block_in), blocked(block_out), (*kept.items(),))
 
 
 def fits_groups(task: tuple, knobs: Iterable[tuple[str, Any]]) -> bool:

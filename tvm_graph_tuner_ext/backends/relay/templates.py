@@ -17,10 +17,19 @@ from tvm.topi import x86
 from ...core.configs import Config, Kernel
 from ...core.layouts import Shape, physical_shape
 from ...core.workloads import Task, Workload
+from ...kernels.templates import (
+    CONV,
+    CONV_INT8,
+    DENSE_NOPACK,
+    DENSE_PACK,
+    DEPTHWISE,
+    INT8_GROUP,
+    proposals,
+)
 from .context import pass_context
 from .operators import declare
-from .tasks import CONV, CONV_INT8, DENSE_NOPACK, DENSE_PACK, DEPTHWISE, INT8_GROUP, entity_of
-from .template_configs import default, proposals, templates_for
+from .tasks import entity_of
+from .template_configs import default, templates_for
 
 __all__ = ["OP", "call", "compile_kernel", "default", "pack_weight", "proposals", "templates_for"]
 
