@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.plans import A, B, conv, kernel, move, op, plan_of
 from tvm_graph_tuner_ext import TunerError
-from tvm_graph_tuner_ext.report import diagram
+from tvm_graph_tuner_ext.report import diagram, layered
 from tvm_graph_tuner_ext.report.boxes import boxes_of
 from tvm_graph_tuner_ext.report.steps import duration, steps_of, why_not_fastest
 
@@ -85,8 +85,28 @@ def test_any_graph_is_drawn_whole_with_no_overlap(seed):
     assert sum(len(c.edges) for c in columns) == sum(len(box.inputs) for box in boxes)
     for column in columns:
         for a, b in itertools.combinations(column.boxes, 2):
-            assert a.y != b.y or abs(a.x - b.x) >= (a.width + b.width) / 2
+            assert a.y != b.y or abs(a.x - b.x) > (a.width + b.width) / 2
             assert a.box not in b.box.inputs or a.y < b.y
+        assert all(p.width / 2 < p.x < column.width - p.width / 2 for p in column.boxes)
+
+
+def centres(layers):
+    (column,), _ = diagram.columns_of(boxes_of(plan_of(layers)))
+    return [placed.x - column.boxes[0].x for placed in column.boxes[1:-1]]
+
+
+def test_a_trunk_is_straight_and_a_fork_is_centred():
+    assert centres([conv(), conv(0), conv(1), op("concatenate", 0, 2)]) == [0] * 4
+    fork = [conv(), conv(0), conv(0), conv(2), op("concatenate", 1, 3)]
+    assert centres(fork)[:4] == [0, -67, 67, 67]
+
+
+def test_rows_are_reordered_to_undo_a_crossing():
+    # Points 1 and 3 share a reader, so 2 cannot stay between them.
+    links = [(0, 1), (0, 2), (0, 3), (1, 4), (2, 5), (3, 4)]
+    xs = layered.place([0, 1, 1, 1, 2, 2], [10] * 6, links, gap=2)
+    assert sorted(xs[1:4]) == [5, 17, 29] and xs[2] != 17
+    assert (xs[2] > xs[1]) == (xs[5] > xs[4])
 
 
 def test_a_deep_chain_stands_in_columns_of_like_height():

@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import ceil
-from types import SimpleNamespace
 from typing import NamedTuple
 
-from grandalf.graphs import Edge, Vertex, graph_core
-from grandalf.layouts import SugiyamaLayout, VertexViewer
-
+from . import layered
 from .boxes import Box
 
 MAX_POINTS = 2000  # boxes, and bends of the edges that pass them
@@ -47,8 +44,8 @@ def columns_of(boxes: list[Box]) -> tuple[list[Column], int]:
     narrows, cuts = _narrows(shown), {0, len(shown) - 1}
     for k in range(1, count):
         cuts.add(min(narrows, key=lambda i: abs(rows[shown[i]] - k * depth / count)))
-    spans = list(pairwise(sorted(cuts)))
-    return [_column(shown[a : b + 1], repeats=a > 0) for a, b in spans], len(boxes) - len(shown)
+    columns = [_column(shown[a : b + 1], rows, repeats=a > 0) for a, b in pairwise(sorted(cuts))]
+    return columns, len(boxes) - len(shown)
 
 
 def _rows(boxes: list[Box]) -> tuple[dict[Box, int], dict[int, int]]:
@@ -75,29 +72,25 @@ def _narrows(boxes: list[Box]) -> list[int]:
     return [i for i, reach in enumerate([0, *accumulate(furthest[:-1], max)]) if reach <= i]
 
 
-def _column(boxes: list[Box], repeats: bool) -> Column:
-    vertices = {box: Vertex(box) for box in boxes}
-    for box, vertex in vertices.items():
-        vertex.view = VertexViewer(_WIDTHS[box.kind], HEIGHT)
-    routes: list[list[tuple[float, float]]] = []
-    edges = [Edge(vertices[source], vertices[box]) for box in boxes[1:] for source in box.inputs]
-    for edge in edges:
-        edge.view = SimpleNamespace(setpath=routes.append)
-    layout = SugiyamaLayout(graph_core(list(vertices.values()), edges))
-    layout.xspace, layout.yspace, layout.dw = _GAP_X, _GAP_Y, 2
-    layout.init_all(roots=[vertices[boxes[0]]], inverted_edges=[])
-    layout.draw()
+def _column(boxes: list[Box], box_rows: dict[Box, int], repeats: bool) -> Column:
+    # The points are the boxes, then a bend for each row that an edge passes.
+    points = {box: i for i, box in enumerate(boxes)}
+    rows = [box_rows[box] - box_rows[boxes[0]] for box in boxes]
+    routes = []
+    for box in boxes[1:]:
+        for source in box.inputs:
+            passed = range(rows[points[source]] + 1, rows[points[box]])
+            routes.append([points[source], *range(len(rows), len(rows) + len(passed)), points[box]])
+            rows += passed
+    widths = [_WIDTHS[box.kind] for box in boxes] + [0] * (len(rows) - len(boxes))
+    links = [link for route in routes for link in pairwise(route)]
+    xs = [x + _MARGIN for x in layered.place(rows, widths, links, _GAP_X)]
+    ys = [row * (HEIGHT + _GAP_Y) + HEIGHT / 2 + _MARGIN for row in rows]
 
-    views = [vertex.view for vertex in vertices.values()]
-    xs = [x for route in routes for x, _ in route]
-    xs += [view.xy[0] + side * view.w / 2 for view in views for side in (-1, 1)]
-    left, bottom = min(xs) - _MARGIN, max(view.xy[1] for view in views) + HEIGHT / 2
-    placed = [
-        Placed(box, view.xy[0] - left, view.xy[1] + _MARGIN, view.w, repeats and box is boxes[0])
-        for box, view in zip(boxes, views)
-    ]
-    paths = [_path([(x - left, y + _MARGIN) for x, y in route]) for route in routes]
-    return Column(max(xs) - left + _MARGIN, bottom + 2 * _MARGIN, placed, paths)
+    placed = [Placed(box, xs[i], ys[i], widths[i], repeats and not i) for box, i in points.items()]
+    paths = [_path([(xs[i], ys[i]) for i in route]) for route in routes]
+    right = max(x + width / 2 for x, width in zip(xs, widths))
+    return Column(right + _MARGIN, max(ys) + HEIGHT / 2 + _MARGIN, placed, paths)
 
 
 def _path(centres: list[tuple[float, float]]) -> str:
