@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support import optimum
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.configs import Candidate, Cpu
@@ -18,11 +19,9 @@ from tvm_graph_tuner_ext.core.workloads import MATRIX
 from tvm_graph_tuner_ext.devices.models import example_inputs
 from tvm_graph_tuner_ext.kernels import space
 from tvm_graph_tuner_ext.plan.plan import Plan, read_network
-from tvm_graph_tuner_ext.planning.fusion import fusion_ties
-from tvm_graph_tuner_ext.planning.problem import LayoutProblem, conversions, default_options
+from tvm_graph_tuner_ext.planning.problem import LayoutProblem
 
 LAYOUTS = ["NCHW", "NHWC", "NCHW1c", "NCHW2c", "NCHW3c", "NCHW4c", "NCHW8c", "NCHW16c"]
-MOST_CHOICES = 30_000  # that brute force goes through
 
 
 def random_price(transform, seed=0):
@@ -54,30 +53,11 @@ def random_candidates(net, cpu, seed, count):
     return candidates
 
 
-def brute_force(net, candidates, price):
-    """The least cost over every choice, or None if there are too many. It uses no solver."""
-    options = default_options(net, candidates)
-    ties = fusion_ties(net, [i for i, row in candidates.items() if row])
-    choices = [[]]
-    for i, row in enumerate(options):
-        choices = [
-            [*choice, option]
-            for choice in choices
-            for option in row
-            if i not in ties or any(choice[parent].layout == option.layout for parent in ties[i])
-        ]
-        if len(choices) * len(net.ops) > MOST_CHOICES:
-            return None
-    kept = sum(price(op.transform) for op in net.ops if op.transform)
-    return kept + min(
-        sum(option.candidate.seconds for option in choice if option.candidate)
-        + sum(price(transform) for _, transform in conversions(net, choice))
-        for choice in choices
-    )
+def random_plan(mod, params, seed=0, count=2, opt_out_ops=("layout_transform",), brute_force=False):
+    """A plan on random costs, and the least cost by a second exact solver.
 
-
-def random_plan(mod, params, seed=0, count=2, opt_out_ops=("layout_transform",)):
-    """A plan on random costs, and brute force's cost where that is feasible."""
+    With `brute_force`, trying every choice must be feasible and give that cost too.
+    """
     info = load_toolchain().target()
     cpu = Cpu(info.lanes, info.registers, 2)
     net, _ = read_network(mod, params, opt_out_ops)
@@ -86,7 +66,10 @@ def random_plan(mod, params, seed=0, count=2, opt_out_ops=("layout_transform",))
     prices = {t: random_price(t, seed) for t in problem.transforms}
     given = {t: (seconds, "given") for t, seconds in prices.items()}
     plan = Plan.of(net, problem.solve(prices), candidates, given, info.text, cpu)
-    return plan, brute_force(net, candidates, prices.__getitem__)
+    least = optimum.integer_program(net, candidates, prices.__getitem__)
+    if brute_force:
+        assert optimum.brute_force(net, candidates, prices.__getitem__) == pytest.approx(least)
+    return plan, least
 
 
 def run_built(built, inputs):
@@ -131,11 +114,15 @@ def assert_untuned_numbers(plan, mod, params, inputs=None):
 def assert_optimum(plan, least):
     assert plan.optimal and math.isclose(plan.lower_bound, plan.cost)
     assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
-    assert least is None or plan.cost == pytest.approx(least)
+    assert plan.method != "milp", "HiGHS made this plan, so it cannot be the second opinion"
+    assert plan.cost == pytest.approx(least)
 
 
 def check_plan(mod, params, built_transforms, seed=0, **options):
-    """`built_transforms(module)` lists the transforms that a rewritten module compiles to."""
+    """`built_transforms(module)` lists the transforms that a rewritten module compiles to.
+
+    The options are those of `random_plan`.
+    """
     plan, least = random_plan(mod, params, seed, **options)
     assert_optimum(plan, least)
     assert Counter(built_transforms(plan.apply(mod, params))) == Counter(plan.transforms)
