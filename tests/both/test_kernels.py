@@ -1,6 +1,7 @@
 """Our kernels against numpy, on awkward shapes in every layout."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support.kernel_runs import run_alone, run_in_model
 from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
 from tvm_graph_tuner_ext.kernels.direct import Geometry
+from tvm_graph_tuner_ext.kernels.families import config_fault
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 
 CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
@@ -98,6 +100,31 @@ KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
 def test_random_kernel_matches_numpy(kind, seed):
     kernel = random_kernel(kind, seed)
     arguments, expected = example(kernel, np.random.default_rng(seed))
+    assert_close(run_alone(kernel, arguments), expected, kernel.config.out_layout)
+
+
+def edited_kernel(kind, seed):
+    """Knobs and layouts that nobody would propose, as long as they pass the check."""
+    rng = random.Random(f"edited {kind} {seed}")
+    task, config = random_kernel(kind, seed)
+    w = task.workload
+    for _ in range(60):
+        knob = {rng.choice(config.knobs)[0]: rng.choice([0, 1, 2, 3, 4, 7, 16, 32, 1000])}
+        layouts = random_layout(rng, w.shape[1]), random_layout(rng, w.channels)
+        edits = [
+            replace(config, knobs=tuple((dict(config.knobs) | knob).items())),
+            replace(config, in_layout=layouts[0]),
+            replace(config, out_layout=layouts[1]),
+        ]
+        if not config_fault(w, edit := rng.choice(edits)):
+            config = edit
+    return Kernel(task, config)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_edited_config_that_passes_the_check_matches_numpy(kind):
+    kernel = edited_kernel(kind, 0)
+    arguments, expected = example(kernel, np.random.default_rng(0))
     assert_close(run_alone(kernel, arguments), expected, kernel.config.out_layout)
 
 

@@ -1,15 +1,19 @@
+import random
+
 import numpy as np
 import pytest
 import tvm
-from tvm import relay
+from tvm import autotvm, relay
 from tvm.contrib import graph_executor
 from tvm.topi.testing import conv2d_nchw_python
 
 from tests.support.records import TARGET
-from tvm_graph_tuner_ext.backends.relay import templates
+from tvm_graph_tuner_ext.backends.relay import tasks, templates
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.layouts import from_layout, to_layout
 from tvm_graph_tuner_ext.core.workloads import MATRIX, Task, Workload
+from tvm_graph_tuner_ext.kernels.families import config_fault
+from tvm_graph_tuner_ext.kernels.templates import TEMPLATES, config_of
 
 AVX2 = tvm.target.Target(TARGET)
 CPU = Cpu(lanes=8, registers=16, threads=1)
@@ -60,6 +64,36 @@ def test_proposals_compute_the_workload():
     assert best["tile_ow"][-1] * best["tile_oh"] == 6  # 12 accumulators of 16 registers
     for w, config in [(pointwise, best), (DENSE, dense["dense_nopack.x86"])]:
         np.testing.assert_array_equal(*run_kernel(w, config))
+
+
+def odd_config(w, kernel, rng):
+    """Any splits that pass the check, whether or not autotvm would try them."""
+    sizes = [1, 2, 3, 4, 5, 6, 8, 16, 37]
+    while True:
+        knobs = {"tile_oh": rng.choice(sizes), "unroll_kw": rng.random() < 0.5}
+        for name, parts in TEMPLATES[kernel].splits.items():
+            knobs[name] = (-1, *rng.choices(sizes, k=parts - 1))
+        if config := config_of(w, kernel, knobs.items()):
+            return config
+
+
+ODD = [*CASES.items(), ("dense_nopack.x86", DENSE)]
+ODD.append(("conv2d_NCHWc.x86", Workload("conv2d", (1, 8, 5, 7), 12)))
+
+
+@pytest.mark.parametrize("kernel, w", ODD)
+def test_any_config_that_passes_the_check_computes_the_workload(kernel, w):
+    config = odd_config(w, kernel, random.Random(0))
+    assert config_fault(w, config) is None
+    np.testing.assert_array_equal(*run_kernel(w, config))
+
+
+@pytest.mark.parametrize("kernel, w", ODD)
+def test_all_of_autotvms_search_space_passes_the_check(kernel, w):
+    space = autotvm.task.create(kernel, tasks.task_of(w, kernel)[1:], AVX2).config_space
+    for index in range(len(space)):
+        config = config_of(w, kernel, tasks.knobs_of(space.get(index).to_json_dict()))
+        assert config and config_fault(w, config) is None
 
 
 def test_no_config_where_no_template_applies():

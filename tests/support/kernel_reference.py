@@ -50,10 +50,11 @@ def operator(w, data, weight):
     if w.op == "max_pool2d":
         return _windows(w, _pad(data, w.padding, -np.inf)).max((4, 5))
     if w.op == "avg_pool2d":
-        counted = _pad(_pad(np.ones_like(data), w.extra, 1), np.subtract(w.padding, w.extra))
+        counted = _pad(np.ones_like(data), w.counted_padding, 1)
+        counted = _pad(counted, np.subtract(w.padding, w.counted_padding))
         return _windows(w, _pad(data, w.padding)).sum((4, 5)) / _windows(w, counted).sum((4, 5))
     if w.op == "lrn":
-        size, bias, alpha, beta = w.extra
+        size, bias, alpha, beta = w.lrn
         squares = np.pad(data**2, [(0, 0), (size // 2, size // 2), (0, 0), (0, 0)])
         total = sum(squares[:, i : i + w.channels] for i in range(size))
         return data / (bias + alpha / size * total) ** beta

@@ -3,7 +3,18 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from .workloads import Task, frozen
+import msgspec
+
+from .workloads import Task
+
+_Scalar = bool | int | float | str
+
+
+class _StoredConfig(msgspec.Struct):
+    kernel: str
+    in_layout: str
+    out_layout: str
+    knobs: dict[str, _Scalar | tuple[_Scalar, ...]]
 
 
 @dataclass(frozen=True)
@@ -28,8 +39,8 @@ class Config:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Config":
-        knobs = tuple((name, frozen(value)) for name, value in data["knobs"].items())
-        return Config(data["kernel"], data["in_layout"], data["out_layout"], knobs)
+        row = msgspec.convert(data, _StoredConfig)
+        return Config(row.kernel, row.in_layout, row.out_layout, tuple(row.knobs.items()))
 
     def __str__(self) -> str:
         return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.knobs)])

@@ -4,10 +4,21 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from .layouts import Shape
 
 # The layout of a dense layer's matrices, which never changes.
 MATRIX = "NC"
+
+
+class Lrn(NamedTuple):
+    """x / (bias + alpha / size * the sum of the squares of `size` channels) ** beta."""
+
+    size: int
+    bias: float
+    alpha: float
+    beta: float
 
 
 @dataclass(frozen=True)
@@ -23,9 +34,34 @@ class Workload:
     dilation: Shape = (1, 1)
     groups: int = 1  # of a conv, or of a channel shuffle
     dtypes: tuple[str, ...] = ("float32", "float32", "float32")  # data, weight, output
-    # avg_pool2d: the padding that counts in the divisor (top, left, bottom, right).
-    # lrn: size, bias, alpha, beta, for x / (bias + alpha / size * sum of squares) ** beta.
-    extra: tuple[float, ...] = ()
+    # How `counted_padding` and `lrn` are stored. `of_avg_pool` and `of_lrn` set it.
+    extra: tuple[int | float, ...] = ()
+
+    @staticmethod
+    def of_avg_pool(
+        shape: Shape,
+        window: Shape,
+        strides: Shape = (1, 1),
+        padding: Shape = (0, 0, 0, 0),
+        counted_padding: Shape = (0, 0, 0, 0),
+    ) -> "Workload":
+        return Workload(
+            "avg_pool2d", shape, shape[1], window, strides, padding, extra=counted_padding
+        )
+
+    @staticmethod
+    def of_lrn(shape: Shape, size: int, bias: float, alpha: float, beta: float) -> "Workload":
+        return Workload("lrn", shape, shape[1], extra=(size, bias, alpha, beta))
+
+    @property
+    def counted_padding(self) -> Shape:
+        """The part of an average pool's `padding` that counts in its divisor."""
+        return tuple(map(int, self.extra)) or (0, 0, 0, 0)
+
+    @property
+    def lrn(self) -> Lrn:
+        size, bias, alpha, beta = self.extra
+        return Lrn(int(size), bias, alpha, beta)
 
     @property
     def has_weight(self) -> bool:
@@ -84,7 +120,7 @@ class Operand(NamedTuple):
     """
 
     kind: str
-    value: float
+    value: int | float
 
 
 class Step(NamedTuple):
@@ -118,10 +154,7 @@ class Task:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Task":
-        fields = {name: frozen(value) for name, value in data.items()}
-        steps = [Step(op, tuple(Operand(*o) for o in args)) for op, args in fields.pop("epilogue")]
-        return Task(Workload(**fields), tuple(steps))
-
-
-def frozen(value: Any) -> Any:
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+        if unknown := data.keys() - {"epilogue", *Workload.__annotations__}:
+            raise ValueError(f"a workload has no field {min(unknown)!r}")
+        steps = msgspec.convert(data["epilogue"], tuple[Step, ...])
+        return Task(msgspec.convert(data, Workload), steps)

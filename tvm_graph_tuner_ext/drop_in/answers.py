@@ -11,7 +11,7 @@ from tvm.autotvm.measure import MeasureInput, MeasureResult
 
 from ..backends.relay import tasks
 from ..backends.relay.logs import Record, Records
-from ..backends.relay.records import Trial, read_trials
+from ..backends.relay.records import LoggedConfig, read_logged
 from ..backends.relay.stock.queries import Query, Site
 from ..core.configs import Candidate, Config
 from ..core.errors import warn
@@ -21,7 +21,8 @@ from ..kernels.templates import config_of
 from ..planning.network import Network
 from ..planning.problem import Option
 
-Pair = tuple[MeasureInput, MeasureResult]
+MeasurePair = tuple[MeasureInput, MeasureResult]
+Pair = MeasurePair
 
 # The costs of records that nobody timed. Of a dense's templates, TVM runs the cheapest.
 _UNTIMED, _NOT_TO_RUN = 0.0, 1e9
@@ -43,14 +44,14 @@ class Answers:
         needed = [i for i, site in enumerate(sites) if site.call.op.name in (CONV, *target_ops)]
         self._sites, self._target = sites[: max(needed, default=-1) + 1], str(target)
         asked = {query.task for site in self._sites for query in site.queries}
-        found = read_trials(records, target, {tasks.workload_of(task) or task for task in asked})
-        self._trials = {
-            task: [t for t in found.get(tasks.workload_of(task) or task, ()) if _runs(t, task)]
+        found = read_logged(records, target, {tasks.workload_of(task) or task for task in asked})
+        self._logged = {
+            task: [e for e in found.get(tasks.workload_of(task) or task, ()) if _runs(e, task)]
             for task in asked
         }
         tuned = (site for site in self._sites if site.call.op.name in target_ops)
         for task, query in {q.task: q for q in map(self._winner, tuned)}.items():
-            if not self._trials[task] and query.default["entity"]:
+            if not self._logged[task] and query.default["entity"]:
                 warn(f"no usable record for {task}; it gets TVM's default schedule")
 
         self._ops = defaultdict(list)
@@ -76,42 +77,42 @@ class Answers:
                 answers.append(self._record(winner, picked.config if picked else None))
                 continue
             for query in (*site.queries[:-1], winner):
-                trials = self._trials[query.task]
+                entries = self._logged[query.task]
                 untimed = _UNTIMED if query.task == winner.task else _NOT_TO_RUN
-                result = ((trials[0].seconds if trials else untimed,), 0, -1, -1)
+                result = ((entries[0].seconds if entries else untimed,), 0, -1, -1)
                 answers.append(self._record(query)._replace(result=result, pair=None))
         return answers
 
     def _winner(self, site: Site) -> Query:
-        timed = [query for query in site.queries if self._trials.get(query.task)]
-        return min(timed, key=lambda q: self._trials[q.task][0].seconds, default=site.queries[-1])
+        timed = [query for query in site.queries if self._logged.get(query.task)]
+        return min(timed, key=lambda q: self._logged[q.task][0].seconds, default=site.queries[-1])
 
     def _candidates(self, query: Query) -> list[Candidate]:
         """The fastest config of each layout pair, fastest first."""
         best: dict[tuple[str, str], Candidate] = {}
-        for trial in self._trials.get(query.task, ()):
-            if config := trial.config:
+        for entry in self._logged.get(query.task, ()):
+            if config := entry.config:
                 pair = config.in_layout, config.out_layout
-                best.setdefault(pair, Candidate(config, trial.seconds, "record"))
+                best.setdefault(pair, Candidate(config, entry.seconds, "record"))
         if best or not (workload := tasks.workload_of(query.task)):
             return list(best.values())
         config = config_of(workload, query.task[0], tasks.knobs_of(query.default) or ())
         return [Candidate(config, _UNTIMED, "default")] if config else []
 
     def _record(self, query: Query, config: Config | None = None) -> Record:
-        trial = next((t for t in self._trials[query.task] if config in (None, t.config)), None)
-        if trial is None:
+        entry = next((e for e in self._logged[query.task] if config in (None, e.config)), None)
+        if entry is None:
             return Record(self._target, query.task, query.default, ((_UNTIMED,), 0, -1, -1))
-        record = trial.record
+        record = entry.record
         if not _target(record.target):
             record = record._replace(target=self._target, pair=None)
         knobs = dict(tasks.knobs_of(record.config) or ())
-        if trial.config and not knobs.keys() >= dict(trial.config.knobs).keys():
-            record = record._replace(config=tasks.entity_of(trial.config), pair=None)
+        if entry.config and not knobs.keys() >= dict(entry.config.knobs).keys():
+            record = record._replace(config=tasks.entity_of(entry.config), pair=None)
         return record if record.task == query.task else record._replace(task=query.task, pair=None)
 
 
-def as_pair(record: Record) -> Pair:
+def as_pair(record: Record) -> MeasurePair:
     """The caller's own objects if they came from memory, else what load_from_file would give."""
     if record.pair is not None:
         return record.pair
@@ -123,8 +124,8 @@ def as_pair(record: Record) -> Pair:
     return given, MeasureResult(*record.result)
 
 
-def _runs(trial: Trial, task: tuple) -> bool:
-    return trial.record.task[0] == task[0]
+def _runs(entry: LoggedConfig, task: tuple) -> bool:
+    return entry.record.task[0] == task[0]
 
 
 @cache

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 Expr = Any
 Stmt = Any
-LINE = 16  # floats in a cache line
+LINE_FLOATS = 16  # in a cache line
 MOST_ELEMENTS = 1 << 30  # in an array, since indices have 32 bits
 # TVM lets arrays of like size share memory, and a register that shares is no longer a register.
 _SMALLEST_SCRATCH = 512
@@ -164,7 +164,7 @@ class Builder(ABC):
     def allocate(self, size: int) -> Array:
         """Scratch floats for one iteration of `parallel`, all cut from one allocation."""
         array = Array(self._scratch, start=self._used)
-        self._used += -(-size // LINE) * LINE
+        self._used += -(-size // LINE_FLOATS) * LINE_FLOATS
         return array
 
     def load(self, array: Array, index: Expr, lanes: int = 1) -> Expr:

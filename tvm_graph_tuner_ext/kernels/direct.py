@@ -5,92 +5,163 @@ one float at a time from an offset per pixel, so any layout, stride and width ta
 The weights of one tile's channels form a panel.
 """
 
+import itertools
 import math
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from ..core.configs import Config
+from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
 from ..core.workloads import Workload
-from .builder import LINE, Array, Builder, Expr
+from . import estimates
+from .builder import LINE_FLOATS, Array, Builder, Expr
 from .direct_geometry import Geometry, Span
+from .estimates import FROM_CACHE, NEAR_CACHE, Work
+from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
 from .gemm import Accumulators, prefetch_share
-from .tensors import Output, View, ceil_div, copy_floats, share, stage_rows
+from .product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from .tensors import (
+    Output,
+    View,
+    ceil_div,
+    channel_block,
+    copy_floats,
+    is_channelwise,
+    share,
+    stage_rows,
+    vector_width,
+)
 
-VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
-KNOBS = {
-    "vectors": 16,
-    "pixels": 32,
-    "unroll": 16,
-    "chunks": 1 << 16,
-    "splits": 1 << 10,
-    "gather": 1,
-}
 _FEW_WEIGHTS = 4096  # stay in the first cache
 _INPUT_AHEAD = 32  # channels
+_MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
 
 
-def supports(workload: Workload, config: Config) -> bool:
-    return workload.op == "conv2d" and (is_pointwise(workload) or not config["gather"])
+class Direct(ProductFamily):
+    name = "direct"
+    ops = ("conv2d", "dense")
+    dtypes = (FLOAT32,)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    knobs = dict(
+        lanes=LANES,
+        vectors=VECTORS,
+        pixels=PIXELS,
+        unroll=Knob(16, doubling),
+        chunks=CHUNKS,
+        splits=SPLITS,
+        gather=Knob(1, least=0),
+    )
 
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        if config["gather"] and not _is_pointwise(w):
+            return "gathers only for a 1x1 conv with no padding"
+        return super().config_refusal(w, config)
 
-def is_pointwise(workload: Workload) -> bool:
-    return workload.window == (1, 1) and not any(workload.padding)
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        if is_channelwise(w):
+            return  # all but one lane of a vector would multiply zeros
+        block = channel_block(in_layout, w.shape[1])
+        rows, inputs = math.prod(w.out_shape[2:]), math.prod(w.shape[1:])
+        pointwise = _is_pointwise(w)
+        # A longer step gains a little, and takes longer to compile.
+        unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
+        gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
+        for (vectors, pixels), part in itertools.product(register_tiles(w, rows, cpu), (2, 6)):
+            chunks = ceil_div(inputs * part // (math.prod(w.strides) if gather else 1), NEAR_CACHE)
+            for division in divisions(w, cpu, chunks, ceil_div(rows, pixels)):
+                tile = {"vectors": vectors, "pixels": pixels, "unroll": unroll}
+                yield {**tile, **division, "gather": gather}
 
-
-def weight_shape(workload: Workload, config: Config) -> Shape:
-    g = Geometry(workload, config)
-    return (g.panels, g.steps, math.prod(workload.window), g.unroll, g.width)
-
-
-def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-    g = Geometry(workload, config)
-    packed = np.zeros(weight_shape(workload, config), np.float32)
-    weight = weight.reshape(workload.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
-    steps, size = len(weight), workload.channels // workload.groups
-    for panel, (base, first, last) in enumerate(g.spans):
-        for i, group in enumerate(range(first, last + 1)):
-            low, high = max(base, group * size), min(base + g.width, (group + 1) * size)
-            part = packed[panel, i * steps : (i + 1) * steps]
-            if low < high:
-                part[..., low - base : high - base] = weight[..., low:high]
-    return packed
-
-
-def emit(
-    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
-) -> None:
-    g = Geometry(workload, config)
-    chunks, splits, lanes = g.chunks, g.splits, config["lanes"]
-    with b.parallel(workload.shape[0], splits, chunks) as (image, split, chunk):
-        first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
-        first_panel, panels = share(b, g.panels, splits, split)
-        origin = b.index(data.offset(image, 0))
-        reader = workload
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        g, batch = Geometry(w, config), w.shape[0]
+        chunks, splits = g.chunks, g.splits
+        depth = sum(last - first + 1 for _, first, last in g.spans) * math.prod(w.weight_shape[1:])
+        depth = depth // g.panels
+        compute = (
+            batch * g.panels * estimates.product(g.tiles, config["vectors"], depth, depth * g.width)
+        )
+        compute *= 1 + 0.25 / (g.unroll * g.taps)
+        if g.tiles.size > _MOST_ADDRESSES and not _is_pointwise(w):
+            compute *= 1.15
+        compute *= math.prod(g.imbalances(cpu.threads))
+        inputs, block = math.prod(w.shape), channel_block(config.in_layout, w.shape[1])
         if config["gather"]:
-            data, origin = _gather(b, g, data, origin, first_tile, tiles)
-            reader = replace(workload, strides=(1, 1), shape=data.shape)
-        elif any(workload.padding):
-            data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
-        with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
-            span = g.locate(b, panel)
+            inputs //= math.prod(w.strides)
+            compute += 2.0 * inputs * splits / vector_width(config["lanes"], block)
+        elif block < min(LINE_FLOATS, w.shape[1]) and w.shape[1] > 4:
+            compute *= 1.03 if block >= config["lanes"] else 1.3
+        if any(w.padding):
+            compute += 0.3 * inputs * splits
+        passes = g.panels / w.groups if inputs / batch / chunks > NEAR_CACHE else splits
+        moved = FROM_CACHE * (inputs * passes + math.prod(w.out_shape))
+        moved += estimates.weights(g.panels * depth * g.width, batch * chunks)
+        return Work(estimates.overlapped(compute, moved) + estimates.stores(w, config), g.items)
 
-            def write(pixel: Expr, size: int) -> None:
-                if out.takes_vectors(lanes):
-                    for offset in range(0, g.width, min(LINE, max(lanes, out.view.block))):
-                        out.prefetch(image, span.channel + offset, pixel, size)
-                rows = _input_offsets(b, reader, data, origin, pixel, size)
-                sums = _multiply(b, g, data, rows, weight, panel, span, tile)
-                for v in range(config["vectors"]):
-                    to = out
-                    if g.per_group and v == 0:
-                        to = replace(out, keep=span.first * (out.channels // workload.groups))
-                    inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
-                    store = to.store if inside else to.store_clipped
-                    store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
+    def variety(self, config: Config) -> Hashable:
+        return config["vectors"]
 
-            g.tiles.visit(b, first_tile + tile, write)
+    def effect(self, w: Workload, config: Config) -> Hashable:
+        g = Geometry(w, config)
+        return config["gather"], g.width, g.tiles.count, g.unroll, g.taps, g.chunks, g.splits
+
+    def weight_shape(self, w: Workload, config: Config) -> Shape:
+        g = Geometry(w, config)
+        return (g.panels, g.steps, math.prod(w.window), g.unroll, g.width)
+
+    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+        g = Geometry(w, config)
+        packed = np.zeros(self.weight_shape(w, config), np.float32)
+        weight = weight.reshape(w.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
+        steps, size = len(weight), w.channels // w.groups
+        for panel, (base, first, last) in enumerate(g.spans):
+            for i, group in enumerate(range(first, last + 1)):
+                low, high = max(base, group * size), min(base + g.width, (group + 1) * size)
+                part = packed[panel, i * steps : (i + 1) * steps]
+                if low < high:
+                    part[..., low - base : high - base] = weight[..., low:high]
+        return packed
+
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        g = Geometry(w, config)
+        chunks, splits, lanes = g.chunks, g.splits, config["lanes"]
+        with b.parallel(w.shape[0], splits, chunks) as (image, split, chunk):
+            first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
+            first_panel, panels = share(b, g.panels, splits, split)
+            origin = b.index(data.offset(image, 0))
+            reader = w
+            if config["gather"]:
+                data, origin = _gather(b, g, data, origin, first_tile, tiles)
+                reader = replace(w, strides=(1, 1), shape=data.shape)
+            elif any(w.padding):
+                data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
+            with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
+                span = g.locate(b, panel)
+
+                def write(pixel: Expr, size: int) -> None:
+                    if out.takes_vectors(lanes):
+                        for offset in range(
+                            0, g.width, min(LINE_FLOATS, max(lanes, out.view.block))
+                        ):
+                            out.prefetch(image, span.channel + offset, pixel, size)
+                    rows = _input_offsets(b, reader, data, origin, pixel, size)
+                    sums = _multiply(b, g, data, rows, weight, panel, span, tile)
+                    for v in range(config["vectors"]):
+                        to = out
+                        if g.per_group and v == 0:
+                            to = replace(out, keep=span.first * (out.channels // w.groups))
+                        inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
+                        store = to.store if inside else to.store_clipped
+                        store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
+
+                g.tiles.visit(b, first_tile + tile, write)
+
+
+def _is_pointwise(w: Workload) -> bool:
+    return w.window == (1, 1) and not any(w.padding)
 
 
 def _gather(
@@ -99,7 +170,7 @@ def _gather(
     """Copy the pixels that a chunk reads, as NHWC. Returns them, and where pixel 0 would be."""
     w = g.workload
     # An odd number of lines apart, the pixels of a tile fall in different sets of the cache.
-    size = (ceil_div(w.shape[1], LINE) | 1) * LINE
+    size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
     most = ceil_div(g.tiles.count, g.chunks) * g.tiles.size
     gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
     first = b.index(g.tiles.start(b, first_tile))
@@ -202,6 +273,6 @@ def _prefetch_input(
     wrap = rows[-1] + data.block - channels // data.block * data.plane
     start = origin + data.offset(0, channel + ahead)
     start = b.index(start + b.tir.Select(channel + ahead < channels, b.integer(0), b.integer(wrap)))
-    packed = isinstance(rows[-1], int) and rows[-1] < LINE * (len(rows) - 1)
-    for row in range(0, rows[-1] + LINE, LINE) if packed else rows:
+    packed = isinstance(rows[-1], int) and rows[-1] < LINE_FLOATS * (len(rows) - 1)
+    for row in range(0, rows[-1] + LINE_FLOATS, LINE_FLOATS) if packed else rows:
         b.prefetch(data.array, start + row)

@@ -2,14 +2,12 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ..core.configs import Config
-from ..core.workloads import Workload
 from .builder import Builder, Expr
-from .gemm import Tiles, largest_divisor
+from .gemm import largest_divisor
+from .product import WorkSplit
 from .tensors import ceil_div, channel_block
 
 
@@ -21,15 +19,14 @@ class Span(NamedTuple):
     last: Expr
 
 
-@dataclass(frozen=True)
-class Geometry:
-    workload: Workload
-    config: Config
+class Geometry(WorkSplit):
+    @property
+    def rows(self) -> int:
+        return math.prod(self.workload.out_shape[2:])
 
-    @cached_property
-    def width(self) -> int:
-        """The output channels of a panel."""
-        return self.config["vectors"] * self.config["lanes"]
+    @property
+    def blocks(self) -> int:
+        return self.panels
 
     @cached_property
     def panels(self) -> int:
@@ -52,18 +49,6 @@ class Geometry:
             n for n in (math.prod(window), window[1]) if n * self.unroll <= self.config["unroll"]
         )
         return next(fitting, 1)
-
-    @cached_property
-    def tiles(self) -> Tiles:
-        return Tiles(math.prod(self.workload.out_shape[2:]), self.config["pixels"])
-
-    @cached_property
-    def chunks(self) -> int:
-        return min(self.config["chunks"], self.tiles.count)
-
-    @cached_property
-    def splits(self) -> int:
-        return min(self.config["splits"], self.panels)
 
     @cached_property
     def per_group(self) -> int:

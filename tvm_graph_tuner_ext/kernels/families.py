@@ -1,30 +1,28 @@
-"""The table of kernels, the check of a config, and the code of a whole function.
+"""The table of kernel families, the check of a config, and the code of a whole function."""
 
-A family is a module with `KNOBS` (the largest value of each), `supports` and `emit`, and with
-`weight_shape` and `pack` if it has weights. It sees a dense layer as a conv.
-"""
-
-import math
 from collections.abc import Sequence
-from types import ModuleType
 
 from ..core.configs import Config, Kernel
 from ..core.errors import TunerError, suggest
-from ..core.layouts import PLAIN, Shape, fits, is_layout
+from ..core.layouts import Shape
 from ..core.targets import TargetInfo
-from ..core.workloads import MATRIX, STEP_OPS, Task, Workload
-from . import across, direct, templates, window, winograd
-from .builder import MOST_ELEMENTS, Array, Builder
+from ..core.workloads import STEP_OPS, Task, Workload
+from . import cross_channel, direct, templates, window, winograd
+from .builder import Array, Builder
+from .family import Family
 from .soundness import form_fault, workload_fault
 from .tensors import Output, View, as_image, channel_block
 
-FAMILIES: dict[str, ModuleType] = {
-    "direct": direct,
-    "window": window,
-    "across": across,
-    "winograd": winograd,
+FAMILIES: dict[str, Family] = {
+    family.name: family
+    for family in [
+        direct.Direct(),
+        winograd.Winograd(),
+        window.Window(),
+        cross_channel.CrossChannel(),
+    ]
 }
-_MOST_ACCUMULATORS = 32
+_X86_BY_LANES = {4: "sse", 8: "avx2", 16: "avx512"}
 
 
 def config_fault(workload: Workload, config: Config) -> str | None:
@@ -33,69 +31,48 @@ def config_fault(workload: Workload, config: Config) -> str | None:
         return reason
     if config.kernel in templates.TEMPLATES:
         return templates.fault(workload, config)
-    return fault(workload, config)
+    if (family := FAMILIES.get(config.kernel)) is None:
+        hint = suggest(config.kernel, [*FAMILIES, *templates.TEMPLATES])
+        return f"there is no kernel {config.kernel!r}{hint}"
+    reason = (
+        family.refusal(workload)
+        or family.layout_fault(workload, config.in_layout, config.out_layout)
+        or family.knob_fault(workload, config)
+    )
+    return reason and f"{family.name} {reason}"
+
+
+def refusals(workload: Workload) -> list[str]:
+    """Why none of our families can run the workload in any layout. Empty if one can."""
+    if reason := workload_fault(workload):
+        return [reason]
+    families = [family for family in FAMILIES.values() if workload.op in family.ops]
+    if not all(family.refusal(workload) for family in families):
+        return []
+    # A family made for other shapes has little to tell, and so has one that repeats another.
+    nearest = [family for family in families if not family.shape_refusal(as_image(workload))]
+    names: dict[str | None, str] = {}
+    for family in nearest or families:
+        names.setdefault(family.refusal(workload), family.name)
+    return [f"{name} {why}" for why, name in names.items()] or [f"no kernel runs {workload.op}"]
 
 
 def code_version(config: Config, info: TargetInfo) -> int:
     """The version of the config's code on a target, or 0 for a kernel that does not exist."""
-    name = {4: "sse", 8: "avx2", 16: "avx512"}[info.lanes] if info.arch == "x86_64" else "neon"
-    if template := templates.TEMPLATES.get(config.kernel):
-        return template.versions[name]
-    return FAMILIES[config.kernel].VERSIONS[name] if config.kernel in FAMILIES else 0
+    owner = FAMILIES.get(config.kernel) or templates.TEMPLATES.get(config.kernel)
+    instructions = _X86_BY_LANES[info.lanes] if info.arch == "x86_64" else "neon"
+    return owner.versions[instructions] if owner else 0
 
 
-def refusals(workload: Workload) -> list[str]:
-    """Why none of our kernels can run the workload in any layout. Empty if one can."""
-    if reason := workload_fault(workload):
-        return [reason]
-    if set(workload.dtypes) != {"float32"}:
-        return [f"direct takes float32, not {workload.number_types}"]
-    return []
+def rounds_more(config: Config) -> bool:
+    return config.kernel in FAMILIES and FAMILIES[config.kernel].rounds_more
 
 
-def fault(workload: Workload, config: Config) -> str | None:
-    """As `config_fault`, for our own kernels."""
-    family = FAMILIES.get(config.kernel)
-    if family is None:
-        return f"there is no such kernel{suggest(config.kernel, [*FAMILIES, *templates.TEMPLATES])}"
-    if set(workload.dtypes) != {"float32"}:
-        return "it is for float32 only"
-    if len(workload.shape) != (2 if workload.op == "dense" else 4):
-        return "the input has the wrong number of axes"
-    sides = ((workload.shape, config.in_layout), (workload.out_shape, config.out_layout))
-    for shape, layout in sides:
-        if min(shape) < 1 or math.prod(shape) > MOST_ELEMENTS:
-            return f"a tensor of shape {shape} is empty or too large"
-        if not (layout == MATRIX if workload.op == "dense" else _takes(shape, layout)):
-            return f"layout {layout} does not suit shape {shape}"
-    if min(workload.padding) < 0:
-        return "the padding is negative"
-    if workload.has_weight and math.prod(workload.weight_shape) > MOST_ELEMENTS:
-        return "the weight is too large"
-    limits, knobs = {"lanes": 16, **family.KNOBS}, dict(config.knobs)
-    if knobs.keys() != limits.keys():
-        return f"its knobs must be {', '.join(limits)}"
-    for name, value in knobs.items():
-        least = int(limits[name] > 1)  # a knob that goes up to 1 is a switch
-        if type(value) is not int or not least <= value <= limits[name]:
-            return f"{name} must be a whole number from {least} to {limits[name]}"
-    if knobs["lanes"].bit_count() != 1:
-        return "lanes must be a power of two"
-    if knobs.get("vectors", 1) * knobs.get("pixels", 1) > _MOST_ACCUMULATORS:
-        return f"vectors times pixels must be {_MOST_ACCUMULATORS} at most"
-    if not family.supports(as_image(workload), config):
-        return "the kernel is not made for this operator, or not in these layouts"
-    return None
-
-
-def _takes(shape: Shape, layout: str) -> bool:
-    known = layout == "NHWC" or (is_layout(layout) and layout.startswith(PLAIN))
-    return known and fits(shape, layout)
-
-
-def family_of(workload: Workload, config: Config) -> ModuleType:
-    """The module that runs a config, once the config has passed its check."""
-    if reason := fault(workload, config):
+def family_of(workload: Workload, config: Config) -> Family:
+    """The family that runs a config, once the config has passed its check."""
+    reason = config_fault(workload, config)
+    if reason or config.is_template:
+        reason = reason or "that is a template of TVM's, not one of our kernels"
         raise TunerError(f"cannot run {workload} with '{config}': {reason}; tune the model again")
     return FAMILIES[config.kernel]
 
@@ -129,7 +106,7 @@ def emit(b: Builder, kernels: Sequence[Kernel], arguments: Sequence[Array], out:
         _check_epilogue(task)
         workload = as_image(task.workload)
         data = _view(b, next(remaining), workload.shape, config.in_layout)
-        weight = next(remaining) if workload.has_weight else None
+        weight = next(remaining) if workload.has_weight else Array(None)
         shape = workload.out_shape
         extras = [
             _view(b, array, shape, config.out_layout) if kind == "tensor" else array

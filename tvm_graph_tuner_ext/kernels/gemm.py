@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .builder import LINE, Array, Builder, Expr
+from .builder import LINE_FLOATS, Array, Builder, Expr
 from .tensors import ceil_div
 
 
@@ -80,5 +80,5 @@ class Accumulators:
 
 def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:
     """Ask for the `step`th run of `size` floats from `start`."""
-    for offset in range(0, size, LINE):
+    for offset in range(0, size, LINE_FLOATS):
         b.prefetch(array, start + step * size + offset, soon=False)

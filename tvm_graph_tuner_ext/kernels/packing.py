@@ -16,14 +16,14 @@ def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.nd
     family = family_of(workload, config)
     if weight.shape != workload.weight_shape:
         raise TunerError(f"{workload} needs a {workload.weight_shape} weight, not {weight.shape}")
-    return np.ascontiguousarray(family.pack(as_image(workload), config, weight), np.float32)
+    return np.ascontiguousarray(family.pack(as_image(workload), config, weight), workload.dtypes[1])
 
 
 def pack_channel(workload: Workload, config: Config, vector: np.ndarray) -> np.ndarray:
     """A "channel" argument of the epilogue. No kernel reads past the last channel."""
     if vector.size not in (1, workload.channels):
         raise TunerError(f"{workload} needs one number per output channel, not {vector.size}")
-    return np.array(np.broadcast_to(vector.reshape(-1), workload.channels), np.float32)
+    return np.array(np.broadcast_to(vector.reshape(-1), workload.channels), workload.dtypes[2])
 
 
 def argument_shapes(kernel: Kernel) -> list[Shape]:
@@ -35,6 +35,19 @@ def argument_shapes(kernel: Kernel) -> list[Shape]:
         shapes.append(family.weight_shape(as_image(workload), config))
     by_kind = {"channel": (workload.channels,), "tensor": result_shape(kernel)}
     return shapes + [by_kind[kind] for kind in kernel.task.epilogue_arguments]
+
+
+def signature(*kernels: Kernel) -> list[tuple[Shape, str]]:
+    """The shape and number type of each of the kernels' arguments, then of their output."""
+    found = []
+    for kernel in kernels:
+        w = kernel.task.workload
+        types = [
+            *w.dtypes[: 1 + w.has_weight],
+            *(w.dtypes[2] for _ in kernel.task.epilogue_arguments),
+        ]
+        found += list(zip(argument_shapes(kernel), types))
+    return [*found, (result_shape(*kernels), kernels[0].task.workload.dtypes[2])]
 
 
 def result_shape(*kernels: Kernel) -> Shape:

@@ -56,11 +56,11 @@ def _operator_fault(w: Workload) -> str | None:
         if any(pad >= span for pad, span in zip(w.padding, spans * 2)):
             return "a pool's window may hold nothing but padding"
     if w.op == "lrn":
-        if len(w.extra) != 4 or w.extra[0] % 1 or not 1 <= w.extra[0] <= _LONGEST_LRN:
+        if len(w.extra) != 4 or w.lrn != w.extra or not 1 <= w.lrn.size <= _LONGEST_LRN:
             return f"lrn needs a size from 1 to {_LONGEST_LRN}, a bias, alpha and beta"
     elif w.op == "avg_pool2d" and w.extra:
-        within = all(n % 1 == 0 and 0 <= n <= pad for n, pad in zip(w.extra, w.padding))
-        if len(w.extra) != 4 or not within:
+        within = all(0 <= counted <= pad for counted, pad in zip(w.counted_padding, w.padding))
+        if len(w.extra) != 4 or w.counted_padding != w.extra or not within:
             return "an average can count only padding that it has"
     elif w.extra:
         return f"{w.op} takes no parameters"

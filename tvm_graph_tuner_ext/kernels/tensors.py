@@ -4,12 +4,14 @@ Every layout is a blocked one here: NCHW has blocks of one channel, and NHWC has
 A dense layer's matrix is an NHWC image with a pixel for each row.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..core.configs import Config
 from ..core.layouts import PLAIN, Shape, block_of
 from ..core.workloads import MATRIX, Operand, Step, Workload
-from .builder import LINE, Array, Builder, Expr
+from .builder import LINE_FLOATS, Array, Builder, Expr
 from .epilogue import apply_steps
 
 
@@ -31,9 +33,22 @@ def as_image(workload: Workload) -> Workload:
     return replace(workload, op="conv2d", shape=(1, columns, 1, rows))
 
 
+def is_channelwise(w: Workload) -> bool:
+    """Whether each output channel of a conv reads only the input channel of its own number."""
+    return w.groups == w.shape[1] == w.channels
+
+
 def vector_width(lanes: int, size: int) -> int:
     """The widest vector that fits in `size` floats."""
     return min(lanes, 1 << (size.bit_length() - 1))
+
+
+def channel_lanes(w: Workload, config: Config) -> int:
+    """The channels in a vector. The last vector of a block overlaps the one before if need be."""
+    block = channel_block(config.in_layout, w.channels)
+    if block == w.channels or config.in_layout == config.out_layout:
+        return vector_width(config["lanes"], block)
+    return math.gcd(config["lanes"], block)
 
 
 def share(b: Builder, total: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
@@ -126,7 +141,7 @@ class Output:
         for view, first in [(self.view, self.first), *((a, 0) for a in self.arguments)]:
             if isinstance(view, View):
                 start = self.b.index(view.offset(image, channel + first) + pixel * view.block)
-                for offset in range(0, pixels * view.block, max(LINE, view.block)):
+                for offset in range(0, pixels * view.block, max(LINE_FLOATS, view.block)):
                     self.b.prefetch(view.array, start + offset)
 
     def takes_vectors(self, lanes: int) -> bool:

@@ -7,75 +7,91 @@ In NCHW the vectors run along the row instead, over a padded copy of one plane.
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.configs import Config
+from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
 from ..core.workloads import Workload
+from . import estimates
 from .builder import Array, Builder, Expr, Register
+from .estimates import Work
+from .family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knobs
 from .gemm import Tiles
-from .tensors import Output, View, ceil_div, channel_block, share, stage_rows, vector_width
+from .tensors import (
+    Output,
+    View,
+    ceil_div,
+    channel_block,
+    channel_lanes,
+    is_channelwise,
+    share,
+    stage_rows,
+    vector_width,
+)
 
-VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
-KNOBS = {"pixels": 32, "chunks": 1 << 16}
 _WIDEST_UNROLLED = 9
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def supports(workload: Workload, config: Config) -> bool:
-    if workload.op != "conv2d":
-        return workload.op in ("max_pool2d", "avg_pool2d") and config.in_layout == config.out_layout
-    return workload.groups == workload.shape[1] == workload.channels
+class Window(Family):
+    name = "window"
+    ops = ("conv2d", "dense", "max_pool2d", "avg_pool2d")
+    dtypes = (FLOAT32,)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
 
+    def shape_refusal(self, w: Workload) -> str | None:
+        return "takes only depthwise convs" if w.has_weight and not is_channelwise(w) else None
 
-def channel_lanes(workload: Workload, config: Config) -> int:
-    """The channels in a vector. The last vector of a block overlaps the one before if need be."""
-    block = channel_block(config.in_layout, workload.channels)
-    if block == workload.channels or config.in_layout == config.out_layout:
-        return vector_width(config["lanes"], block)
-    return math.gcd(config["lanes"], block)
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        same = config.in_layout == config.out_layout
+        return None if same or w.has_weight else "keeps a pool's layout"
 
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        sizes = [Tiles(w.out_shape[3], limit).size for limit in (8, 5, 10)]
+        yield from ({"pixels": size, "chunks": cpu.threads} for size in sizes)
+        yield {"pixels": sizes[0], "chunks": 1}
 
-def weight_shape(workload: Workload, config: Config) -> Shape:
-    block, lanes = (
-        channel_block(config.in_layout, workload.channels),
-        channel_lanes(workload, config),
-    )
-    return (workload.channels // block, ceil_div(block, lanes), math.prod(workload.window), lanes)
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        each = (0.6 * math.prod(w.window) + 1) * (1 + 1 / min(config["pixels"], w.out_shape[3]))
+        return estimates.streaming(w, config, cpu, each, in_planes=3 * each)
 
+    def weight_shape(self, w: Workload, config: Config) -> Shape:
+        block, lanes = channel_block(config.in_layout, w.channels), channel_lanes(w, config)
+        return (w.channels // block, ceil_div(block, lanes), math.prod(w.window), lanes)
 
-def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-    planes, vectors, taps, lanes = weight_shape(workload, config)
-    weight = weight.reshape(planes, -1, taps)
-    starts = np.minimum(np.arange(vectors) * lanes, weight.shape[1] - lanes)
-    return weight[:, starts[:, None] + np.arange(lanes)].transpose(0, 1, 3, 2)
+    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+        planes, vectors, taps, lanes = self.weight_shape(w, config)
+        weight = weight.reshape(planes, -1, taps)
+        starts = np.minimum(np.arange(vectors) * lanes, weight.shape[1] - lanes)
+        return weight[:, starts[:, None] + np.arange(lanes)].transpose(0, 1, 3, 2)
 
-
-def emit(
-    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
-) -> None:
-    if data.block == out.view.block == 1:
-        _emit_planes(b, workload, config, data, weight, out)
-        return
-    w, lanes = workload, channel_lanes(workload, config)
-    planes, vectors, taps, _ = weight_shape(w, config)
-    height, width = w.out_shape[2:]
-    chunks = min(config["chunks"], height)
-    with b.parallel(w.shape[0], chunks, planes) as (image, chunk, plane):
-        first, rows = share(b, height, chunks, chunk)
-        with b.loop(rows, first) as y, b.loop(vectors) as vector:
-            inner = vector * lanes
-            if data.block % lanes:
-                inner = b.min(inner, data.block - lanes)
-            channel = b.index(plane * data.block + inner)
-            origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
-            filters = (weight, b.index((plane * vectors + vector) * (taps * lanes)))
-            for start, size, count in _runs(w, config["pixels"]):
-                with b.loop(count) as tile:
-                    x = start + tile * size
-                    values = _tile(b, w, data, origin, filters, lanes, y, x, start, size)
-                    out.store(image, channel, y * width + x, values, lanes)
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        if data.block == out.view.block == 1:
+            _emit_planes(b, w, config, data, weight, out)
+            return
+        lanes = channel_lanes(w, config)
+        planes, vectors, taps, _ = self.weight_shape(w, config)
+        height, width = w.out_shape[2:]
+        chunks = min(config["chunks"], height)
+        with b.parallel(w.shape[0], chunks, planes) as (image, chunk, plane):
+            first, rows = share(b, height, chunks, chunk)
+            with b.loop(rows, first) as y, b.loop(vectors) as vector:
+                inner = vector * lanes
+                if data.block % lanes:
+                    inner = b.min(inner, data.block - lanes)
+                channel = b.index(plane * data.block + inner)
+                origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
+                filters = (weight, b.index((plane * vectors + vector) * (taps * lanes)))
+                for start, size, count in _runs(w, config["pixels"]):
+                    with b.loop(count) as tile:
+                        x = start + tile * size
+                        values = _tile(b, w, data, origin, filters, lanes, y, x, start, size)
+                        out.store(image, channel, y * width + x, values, lanes)
 
 
 def _runs(w: Workload, pixels: int) -> list[tuple[int, int, int]]:
@@ -109,7 +125,7 @@ def _taps(
 
 def _counted(b: Builder, w: Workload, axis: int, position: Expr) -> Expr:
     """One factor of an average's divisor."""
-    margins = (int(w.extra[axis]), int(w.extra[axis + 2])) if w.extra else (0, 0)
+    margins = w.counted_padding[axis], w.counted_padding[axis + 2]
     return b.max(_taps(b, w, axis, position, margins)[1], 1)
 
 

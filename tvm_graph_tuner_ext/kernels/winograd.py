@@ -8,87 +8,181 @@ A strided conv is first rewritten as an unstrided one with a smaller window, who
 original ones at each phase of the stride.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from ..core.configs import Config
+from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
 from ..core.workloads import Workload
-from . import cook_toom
+from . import cook_toom, estimates
 from .builder import Array, Builder, Expr
+from .estimates import FROM_CACHE, NEAR_CACHE, Work
+from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
 from .gemm import Accumulators, largest_divisor, prefetch_share
-from .tensors import Output, View, ceil_div, copy_floats, share
-from .winograd_geometry import Geometry
+from .product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from .tensors import (
+    Output,
+    View,
+    ceil_div,
+    channel_block,
+    copy_floats,
+    is_channelwise,
+    share,
+    vector_width,
+)
+from .winograd_geometry import Geometry, unstrided_window
 
-VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
-KNOBS = {
-    "rows": 6,
-    "columns": 6,
-    "vectors": 16,
-    "pixels": 32,
-    "group": 1 << 12,
-    "chunks": 1 << 16,
-    "splits": 1 << 10,
-}
 _UNROLL = 4
+_LARGEST_TILE = 6
 
 
-def supports(workload: Workload, config: Config) -> bool:
-    if workload.op != "conv2d" or workload.groups > 1 or workload.dilation != (1, 1):
-        return False
-    g = Geometry(workload, config)
-    useful = all(taps > 1 or size == 1 for size, taps in zip(g.tile, g.window))
-    return useful and max(g.tile) > 1 and max(g.patch) <= cook_toom.LARGEST
+class Winograd(ProductFamily):
+    name = "winograd"
+    ops = ("conv2d",)
+    dtypes = (FLOAT32,)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    knobs = dict(
+        lanes=LANES,
+        rows=Knob(_LARGEST_TILE),
+        columns=Knob(_LARGEST_TILE),
+        vectors=VECTORS,
+        pixels=PIXELS,
+        group=Knob(1 << 12, doubling),
+        chunks=CHUNKS,
+        splits=SPLITS,
+    )
+    rounds_more = True
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        if w.groups > 1 or w.dilation != (1, 1):
+            return "takes no groups and no dilation"
+        taps = unstrided_window(w)
+        if max(taps) > cook_toom.LARGEST or not any(1 < n < cook_toom.LARGEST for n in taps):
+            return f"needs a window of 2 to {cook_toom.LARGEST - 1} strides"
+        return None
+
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        g = Geometry(w, config)
+        if max(g.tile) == 1 or any(size > 1 == taps for size, taps in zip(g.tile, g.window)):
+            return "needs a tile that extends along the window, and only along it"
+        if max(g.patch) > cook_toom.LARGEST:
+            return f"needs a tile and its window to span {cook_toom.LARGEST} inputs at most"
+        return super().config_refusal(w, config)
+
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        taps = unstrided_window(w)
+        if max(taps) < 3 or is_channelwise(w):
+            return
+        # Of the sizes that need as many tiles, only the smallest is of use.
+        sizes = [
+            sorted({ceil_div(size, ceil_div(size, m)) for m in _tile_sizes(r)})
+            for size, r in zip(w.out_shape[2:], taps)
+        ]
+        for rows, columns in itertools.product(*sizes):
+            if rows < columns and sizes[0] == sizes[1] or min(taps) > 1 and abs(rows - columns) > 2:
+                continue
+            tiles = ceil_div(w.out_shape[2], rows) * ceil_div(w.out_shape[3], columns)
+            points = (rows + taps[0] - 1) * (columns + taps[1] - 1)
+            inputs = w.shape[1] * math.prod(w.strides)
+            for vectors, pixels in register_tiles(w, tiles, cpu)[-3:]:
+                width = vectors * cpu.lanes
+                fitting = max(NEAR_CACHE // (points * (inputs + width) * pixels), 1)
+                count = ceil_div(tiles, pixels)
+                for chunks in sorted({ceil_div(count, fitting), ceil_div(count, max(fitting, 4))}):
+                    for division in divisions(w, cpu, chunks, count):
+                        spilled = points * inputs * ceil_div(tiles, division["chunks"]) > NEAR_CACHE
+                        panels = ceil_div(w.channels, width) // division["splits"]
+                        group = min(max(panels, 1), 4) if spilled else 1
+                        tile = {
+                            "rows": rows,
+                            "columns": columns,
+                            "vectors": vectors,
+                            "pixels": pixels,
+                        }
+                        yield {**tile, "group": group, **division}
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        g, batch, lanes = Geometry(w, config), w.shape[0], config["lanes"]
+        splits, panels = g.splits, g.blocks * g.group
+        compute = (
+            panels
+            * g.points
+            * estimates.product(g.tiles, config["vectors"], g.inputs, g.inputs * g.width)
+        )
+        compute *= 1 + 0.15 / g.tiles.size + 0.1 / ceil_div(g.tiles.count, g.chunks)
+        compute = math.prod(g.imbalances(cpu.threads), start=compute)
+        vectors = g.tiles.total * g.points / lanes
+        compute += vectors * (4.0 * g.depth * splits + 2.5 * panels * g.width)
+        if g.staged:
+            block = channel_block(config.in_layout, w.shape[1])
+            compute += 1.5 * splits * math.prod(w.shape[1:]) / vector_width(lanes, block)
+        # Transformed inputs and products that overflow the near caches travel further.
+        transformed = g.points * g.tiles.total
+        spilled = g.points * g.capacity * (g.depth + g.group * g.width) > NEAR_CACHE
+        moved = math.prod(w.shape[1:]) + math.prod(w.out_shape[1:])
+        moved += spilled * transformed * (g.depth * (g.blocks + 1) + 2 * panels * g.width)
+        weights = estimates.weights(g.points * g.inputs * panels * g.width, batch * g.chunks)
+        cycles = estimates.overlapped(batch * compute, batch * moved * FROM_CACHE + weights)
+        return Work(cycles + estimates.stores(w, config), g.items)
+
+    def variety(self, config: Config) -> Hashable:
+        return config["rows"], config["columns"]
+
+    def effect(self, w: Workload, config: Config) -> Hashable:
+        g = Geometry(w, config)
+        return g.tile, g.width, g.tiles.count, g.group, g.chunks, g.splits
+
+    def weight_shape(self, w: Workload, config: Config) -> Shape:
+        g = Geometry(w, config)
+        return (g.blocks, g.points, g.group, g.inputs, g.width)
+
+    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+        g, (down, across) = Geometry(w, config), w.strides
+        outputs, channels, height, width = weight.shape
+        shape = (g.blocks * g.group * g.width, channels, g.window[0] * down, g.window[1] * across)
+        padded = np.zeros(shape, np.float32)
+        padded[:outputs, :, :height, :width] = weight
+        phases = padded.reshape(g.blocks, g.group, g.width, channels, -1, down, g.window[1], across)
+        taps = phases.transpose(0, 4, 6, 1, 5, 7, 3, 2).reshape(g.blocks, math.prod(g.window), -1)
+        transform = np.kron(g.matrices(0).weight, g.matrices(1).weight).astype(np.float32)
+        return (transform @ taps).reshape(self.weight_shape(w, config))
+
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        g = Geometry(w, config)
+        with b.parallel(w.shape[0], g.splits, g.chunks) as (image, split, chunk):
+            first_tile, tiles = share(b, g.tiles.count, g.chunks, chunk)
+            first_group, groups = share(b, g.blocks, g.splits, split)
+            first = b.index(g.tiles.start(b, first_tile))
+            count = b.index(g.tiles.start(b, first_tile + tiles) - first)
+            inputs = b.allocate(g.points * g.stride(g.depth))
+            products = b.allocate(g.points * g.stride(g.group * g.width))
+            half = b.allocate(g.points * config["lanes"])
+            _transform_input(b, g, data, image, first, count, half, inputs)
+            with b.loop(groups, first_group) as group:
+                with b.loop(g.points) as point, b.loop(g.group) as panel, b.loop(tiles) as tile:
+                    panel_index = b.index((group * g.points + point) * g.group + panel)
+
+                    def write(start: Expr, size: int) -> None:
+                        row = b.index(point * g.stride(g.depth) + (start - first) * g.depth)
+                        sums = _multiply(b, g, inputs, row, size, weight, panel_index, tile)
+                        place = (panel * g.capacity + start - first) * g.width
+                        place = b.index(point * g.stride(g.group * g.width) + place)
+                        for v in range(sums.vectors):
+                            for i, value in enumerate(sums.column(v)):
+                                offset = i * g.width + v * sums.lanes
+                                b.store(products, place + offset, value, sums.lanes)
+
+                    g.tiles.visit(b, first_tile + tile, write)
+                _transform_output(b, g, products, half, out, image, group, first, count)
 
 
-def weight_shape(workload: Workload, config: Config) -> Shape:
-    g = Geometry(workload, config)
-    return (g.groups, g.points, g.group, g.inputs, g.width)
-
-
-def pack(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-    g, (down, across) = Geometry(workload, config), workload.strides
-    outputs, channels, height, width = weight.shape
-    shape = (g.groups * g.group * g.width, channels, g.window[0] * down, g.window[1] * across)
-    padded = np.zeros(shape, np.float32)
-    padded[:outputs, :, :height, :width] = weight
-    phases = padded.reshape(g.groups, g.group, g.width, channels, -1, down, g.window[1], across)
-    taps = phases.transpose(0, 4, 6, 1, 5, 7, 3, 2).reshape(g.groups, math.prod(g.window), -1)
-    transform = np.kron(g.matrices(0).weight, g.matrices(1).weight).astype(np.float32)
-    return (transform @ taps).reshape(weight_shape(workload, config))
-
-
-def emit(
-    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
-) -> None:
-    g = Geometry(workload, config)
-    with b.parallel(workload.shape[0], g.splits, g.chunks) as (image, split, chunk):
-        first_tile, tiles = share(b, g.tiles.count, g.chunks, chunk)
-        first_group, groups = share(b, g.groups, g.splits, split)
-        first = b.index(g.tiles.start(b, first_tile))
-        count = b.index(g.tiles.start(b, first_tile + tiles) - first)
-        inputs = b.allocate(g.points * g.stride(g.depth))
-        products = b.allocate(g.points * g.stride(g.group * g.width))
-        half = b.allocate(g.points * config["lanes"])
-        _transform_input(b, g, data, image, first, count, half, inputs)
-        with b.loop(groups, first_group) as group:
-            with b.loop(g.points) as point, b.loop(g.group) as panel, b.loop(tiles) as tile:
-                panel_index = b.index((group * g.points + point) * g.group + panel)
-
-                def write(start: Expr, size: int) -> None:
-                    row = b.index(point * g.stride(g.depth) + (start - first) * g.depth)
-                    sums = _multiply(b, g, inputs, row, size, weight, panel_index, tile)
-                    place = (panel * g.capacity + start - first) * g.width
-                    place = b.index(point * g.stride(g.group * g.width) + place)
-                    for v in range(sums.vectors):
-                        for i, value in enumerate(sums.column(v)):
-                            offset = i * g.width + v * sums.lanes
-                            b.store(products, place + offset, value, sums.lanes)
-
-                g.tiles.visit(b, first_tile + tile, write)
-            _transform_output(b, g, products, half, out, image, group, first, count)
+def _tile_sizes(taps: int) -> Sequence[int]:
+    return range(2, min(_LARGEST_TILE, cook_toom.LARGEST + 1 - taps) + 1) if taps > 1 else [1]
 
 
 def _multiply(

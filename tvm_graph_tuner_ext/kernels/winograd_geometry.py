@@ -1,22 +1,32 @@
 """How a Winograd conv is cut into tiles, panels and chunks."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.configs import Config
 from ..core.layouts import Shape
 from ..core.workloads import Workload
 from . import cook_toom
-from .builder import LINE
-from .gemm import Tiles, largest_divisor
+from .builder import LINE_FLOATS
+from .gemm import largest_divisor
+from .product import WorkSplit
 from .tensors import ceil_div, channel_block
 
 
-@dataclass(frozen=True)
-class Geometry:
-    workload: Workload
-    config: Config
+def unstrided_window(w: Workload) -> Shape:
+    """The window once the phases of the stride have become channels."""
+    return tuple(map(ceil_div, w.window, w.strides))
+
+
+class Geometry(WorkSplit):
+    @property
+    def rows(self) -> int:
+        """Each is a Winograd tile."""
+        return math.prod(self.grid)
+
+    @property
+    def blocks(self) -> int:
+        """Each is a `group` of panels."""
+        return ceil_div(self.workload.channels, self.width) // self.group
 
     @cached_property
     def tile(self) -> Shape:
@@ -24,7 +34,7 @@ class Geometry:
 
     @cached_property
     def window(self) -> Shape:
-        return tuple(map(ceil_div, self.workload.window, self.workload.strides))
+        return unstrided_window(self.workload)
 
     @cached_property
     def patch(self) -> Shape:
@@ -58,29 +68,8 @@ class Geometry:
         return ceil_div(self.inputs, self.config["lanes"]) * self.config["lanes"]
 
     @cached_property
-    def width(self) -> int:
-        return self.config["vectors"] * self.config["lanes"]
-
-    @cached_property
-    def groups(self) -> int:
-        return ceil_div(self.workload.channels, self.width) // self.group
-
-    @cached_property
     def group(self) -> int:
         return largest_divisor(ceil_div(self.workload.channels, self.width), self.config["group"])
-
-    @cached_property
-    def tiles(self) -> Tiles:
-        """Register tiles, whose rows are Winograd tiles."""
-        return Tiles(math.prod(self.grid), self.config["pixels"])
-
-    @cached_property
-    def chunks(self) -> int:
-        return min(self.config["chunks"], self.tiles.count)
-
-    @cached_property
-    def splits(self) -> int:
-        return min(self.config["splits"], self.groups)
 
     @cached_property
     def capacity(self) -> int:
@@ -89,7 +78,7 @@ class Geometry:
 
     def stride(self, floats: int) -> int:
         """From one point to the next: an odd number of lines, to spread over the cache's sets."""
-        return (ceil_div(self.capacity * floats, LINE) | 1) * LINE
+        return (ceil_div(self.capacity * floats, LINE_FLOATS) | 1) * LINE_FLOATS
 
     def matrices(self, axis: int) -> cook_toom.Matrices:
         return cook_toom.matrices(self.tile[axis], self.window[axis])

@@ -6,10 +6,10 @@ from ..core.layouts import blocked
 from ..core.workloads import MATRIX
 from .network import Network, Op
 
-Pair = tuple[str, str]
+LayoutPair = tuple[str, str]
 
 
-def useful_pairs(net: Network, lanes: int) -> dict[int, list[Pair]]:
+def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
     """The input and output layouts to try for each op with a workload, the likeliest first.
 
     They are blocks of whole vectors, and the written layouts of the graph's inputs, outputs and
@@ -45,6 +45,9 @@ def useful_pairs(net: Network, lanes: int) -> dict[int, list[Pair]]:
                 row = [(layout, layout) for layout in ins + sorted(given | asked)]
             pairs[i] = list(dict.fromkeys(row))
     return pairs
+
+
+useful_pairs = layouts_to_time
 
 
 def _passes_layout(op: Op) -> bool:

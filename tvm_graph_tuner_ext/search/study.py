@@ -10,7 +10,8 @@ from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu
 from ..core.workloads import Task
 from ..kernels import space
-from ..planning.layout_pairs import Pair
+from ..kernels.families import rounds_more
+from ..planning.layout_pairs import LayoutPair
 
 _OPENING = 4  # proposals timed before any other layouts are
 _PROPOSALS = 20
@@ -20,7 +21,7 @@ _UNLUCKY = 1.6  # a shared host can slow every run of one trial by this much
 _DOUBT = 1.03  # a prediction must beat a measurement by this much
 
 
-def _pair(config: Config) -> Pair:
+def _pair(config: Config) -> LayoutPair:
     return config.in_layout, config.out_layout
 
 
@@ -28,10 +29,10 @@ def _pair(config: Config) -> Pair:
 class Study:
     task: Task
     cpu: Cpu
-    winograd: bool
+    winograd: bool  # whether kernels that round more may be used
     results: dict[Config, list[float]]  # the timer's, so it grows as trials end
     records: Sequence[Candidate]  # from the user's log, fastest first
-    pairs: list[Pair] = field(default_factory=list)
+    pairs: list[LayoutPair] = field(default_factory=list)
     ops: list[int] = field(default_factory=list)
     chosen: list[Config] = field(default_factory=list)  # by the latest plan
     queued: list[Config] = field(default_factory=list)  # waiting for their first trial
@@ -131,7 +132,7 @@ class Study:
         due = (config for config, count in wanted.items() if len(self.results[config]) < count)
         return iter(sorted(due, key=lambda config: len(self.results[config])))
 
-    def _templates(self, focus: Pair) -> list[Config]:
+    def _templates(self, focus: LayoutPair) -> list[Config]:
         """The log's best, then TVM's templates pair by pair, each pair's likeliest first."""
         backend, workload = load_backend(), self.task.workload
         if not workload.has_weight:
@@ -150,10 +151,10 @@ class Study:
         proposed = [config for rank in itertools.zip_longest(*rows) for config in rank if config]
         return [record.config for record in self.records[:2]] + proposed
 
-    def _proposals(self, pair: Pair) -> list[Config]:
+    def _proposals(self, pair: LayoutPair) -> list[Config]:
         return list(filter(self._allowed, space.proposals(self.task.workload, *pair, self.cpu)))
 
-    def _moved(self, config: Config, pairs: Iterable[Pair]) -> list[Config]:
+    def _moved(self, config: Config, pairs: Iterable[LayoutPair]) -> list[Config]:
         moved = (space.relayout(self.task.workload, config, *pair, self.cpu) for pair in pairs)
         return sorted(filter(None, moved), key=self._estimate)
 
@@ -161,7 +162,7 @@ class Study:
         return filter(self._allowed, (config for config in configs if config not in self.results))
 
     def _allowed(self, config: Config) -> bool:
-        return self.winograd or config.kernel != "winograd"
+        return self.winograd or not rounds_more(config)
 
     def _estimate(self, config: Config) -> float:
         return space.estimate(self.task.workload, config, self.cpu)

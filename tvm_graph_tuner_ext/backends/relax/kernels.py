@@ -10,7 +10,7 @@ from tvm import relax, s_tir, tirx
 from ...core.configs import Kernel
 from ...kernels import families
 from ...kernels.builder import Array, Builder, Expr, Stmt
-from ...kernels.packing import argument_shapes, check_arguments, result_shape
+from ...kernels.packing import check_arguments, signature
 
 _OPAQUE = 8  # the operator pattern that fusion leaves alone
 
@@ -36,10 +36,9 @@ class _Builder(Builder):
 
 
 def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
-    shapes = [shape for kernel in kernels for shape in argument_shapes(kernel)]
-    shapes.append(result_shape(*kernels))
-    buffers = [tirx.decl_buffer(shape, "float32", f"arg{i}") for i, shape in enumerate(shapes)]
-    flat = [tirx.decl_buffer((math.prod(shape),), "float32") for shape in shapes]
+    arrays = signature(*kernels)
+    buffers = [tirx.decl_buffer(*array, f"arg{i}") for i, array in enumerate(arrays)]
+    flat = [tirx.decl_buffer((math.prod(shape),), dtype) for shape, dtype in arrays]
     views = [tirx.DeclBuffer(v, data=tirx.buffer_data(whole)) for v, whole in zip(flat, buffers)]
     *arguments, out = map(Array, flat)
     builder = _Builder(tirx)
@@ -65,5 +64,5 @@ def call(
     function = builder.add_func(
         _function(kernels), f"graph_tuner_{families.function_name(kernels)}"
     )
-    result = relax.TensorType(result_shape(*kernels), "float32")
+    result = relax.TensorType(*signature(*kernels)[-1])
     return builder.emit(relax.call_tir(function, args, result))

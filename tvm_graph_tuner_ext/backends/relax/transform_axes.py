@@ -93,7 +93,7 @@ def offsets(axes: Sequence[Axis], indices: Sequence[Any]) -> tuple[Any, Any]:
     return sum(src for src, _ in pairs), sum(dst for _, dst in pairs)
 
 
-class Builder:
+class TransformWriter:
     """Makes a function whose body sees both tensors as flat arrays of unsigned integers."""
 
     def __init__(self, transform: Transform) -> None:

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from ...core.layouts import Transform
 from ...core.targets import TargetInfo
-from .transform_axes import Axis, Builder, Nest, nest_of, offsets, unravel
+from .transform_axes import Axis, Nest, TransformWriter, nest_of, offsets, unravel
 from .transforms_cuda import cuda_func
 
 _SERIAL_BYTES = 16 << 10  # less than this is moved before other threads would wake
@@ -25,7 +25,7 @@ def transform_func(transform: Transform, info: TargetInfo, plain: bool = False) 
     """The function `(source, result)`, already scheduled. For `plain`, see `cuda_func`."""
     if info.kind == "cuda":
         return cuda_func(transform, plain)
-    build, nest = Builder(transform), nest_of(transform)
+    build, nest = TransformWriter(transform), nest_of(transform)
     run_bytes = nest.run * build.item
     side = max(1, min(info.lanes, 8) // nest.run) if nest.is_transpose else 1
     long, short = sorted((nest.read, nest.write), key=lambda axis: -axis.extent)
@@ -85,12 +85,12 @@ def _even_share(total: int, most: int) -> int:
     return -(-total // -(-total // max(most, 1)))
 
 
-def _vector(build: Builder, start: Any, length: int) -> list[Any]:
+def _vector(build: TransformWriter, start: Any, length: int) -> list[Any]:
     start = build.index(start)
     return [start if length == 1 else tirx.Ramp(start, build.index(1), length)]
 
 
-def _copy_all(build: Builder, transform: Transform) -> Any:
+def _copy_all(build: TransformWriter, transform: Transform) -> Any:
     total = transform.elements
     piece = min(total, _TASK_BYTES // build.item)
 
@@ -101,7 +101,7 @@ def _copy_all(build: Builder, transform: Transform) -> Any:
     return build.loop(-(-total // piece), copy, _kind(transform))
 
 
-def _copy_run(build: Builder, length: int, src: Any, dst: Any) -> Any:
+def _copy_run(build: TransformWriter, length: int, src: Any, dst: Any) -> Any:
     width = _floor_power(min(length, _LONGEST_VECTOR))
 
     def move(at: Any) -> Any:
@@ -112,7 +112,9 @@ def _copy_run(build: Builder, length: int, src: Any, dst: Any) -> Any:
     return tirx.SeqStmt([whole, move(length - width)]) if length % width else whole
 
 
-def _transpose(build: Builder, nest: Nest, reads: int, writes: int, src: Any, dst: Any) -> Any:
+def _transpose(
+    build: TransformWriter, nest: Nest, reads: int, writes: int, src: Any, dst: Any
+) -> Any:
     """Move a tile that is `reads` runs long in the source's rows and `writes` in the result's."""
     run, statements = nest.run, []
 

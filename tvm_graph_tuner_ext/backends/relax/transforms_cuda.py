@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from ...core.layouts import Transform
-from .transform_axes import Builder, Nest, axes_of, nest_of, offsets, unravel
+from .transform_axes import Nest, TransformWriter, axes_of, nest_of, offsets, unravel
 
 _THREADS = 256
 _TILE = 2048  # elements
@@ -17,7 +17,7 @@ _SECTOR = 32  # bytes that the memory system moves at once; runs this long are c
 
 def cuda_func(transform: Transform, plain: bool = False) -> tirx.PrimFunc:
     """Tiled where one side's accesses would be scattered, unless `plain`."""
-    build, nest = Builder(transform), nest_of(transform)
+    build, nest = TransformWriter(transform), nest_of(transform)
     if plain or not nest.is_transpose or nest.run * build.item >= _SECTOR:
         return build.function(_plain(build, transform))
     return build.function(_tiled(build, nest))
@@ -33,7 +33,7 @@ def with_launcher(source: str, name: str, function: tirx.PrimFunc) -> str:
     return f"{source}void {name}(void* src, void* dst) {{ {launch} }}\n"
 
 
-def _plain(build: Builder, transform: Transform) -> Any:
+def _plain(build: TransformWriter, transform: Transform) -> Any:
     axes = axes_of(transform)
 
     def move(index: Any) -> Any:
@@ -47,7 +47,7 @@ def _plain(build: Builder, transform: Transform) -> Any:
     return build.loop(-(-transform.elements // _THREADS), block, thread="blockIdx.x")
 
 
-def _tiled(build: Builder, nest: Nest) -> Any:
+def _tiled(build: TransformWriter, nest: Nest) -> Any:
     """A block reads a tile along the source's rows, and writes it along the result's."""
     run, read, write, others = nest
     # A side is a warp wide if it can be, and a short side leaves its room to the other.

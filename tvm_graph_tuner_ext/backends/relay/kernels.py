@@ -12,7 +12,7 @@ from ...core.configs import Config, Kernel
 from ...core.workloads import Task
 from ...kernels import families
 from ...kernels.builder import Array, Builder, Expr, Stmt
-from ...kernels.packing import argument_shapes, check_arguments, result_shape
+from ...kernels.packing import check_arguments, signature
 from .operators import declare
 
 OP_PREFIX = "graph_tuner.kernel."
@@ -44,8 +44,7 @@ def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
 
 def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:
     """A module whose "main" takes the kernel's arguments, then its output."""
-    shapes = [*argument_shapes(kernel), result_shape(kernel)]
-    buffers = [tir.decl_buffer(shape, "float32", f"arg{i}") for i, shape in enumerate(shapes)]
+    buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(kernel))]
     function = tir.PrimFunc(buffers, _body([kernel], buffers))
     function = function.with_attr({"global_symbol": "main", "tir.noalias": True})
     # The code is low-level already, so it skips nearly all of the lowering.
@@ -81,20 +80,20 @@ def _operator(kind: str) -> tvm.ir.Op:
 
 
 def _result_type(types: Sequence[relay.Type], attrs: tvm.ir.DictAttrs) -> relay.Type:
-    return relay.TensorType(result_shape(*kernels_of(attrs)), "float32")
+    return relay.TensorType(*signature(*kernels_of(attrs))[-1])
 
 
 def _compute(attrs: Any, inputs: Sequence[te.Tensor], out_type: relay.Type) -> list[te.Tensor]:
     kernels = kernels_of(attrs)
     check_arguments(kernels, [tuple(map(int, tensor.shape)) for tensor in inputs])
-    shape = result_shape(*kernels)
+    *arguments, (shape, dtype) = signature(*kernels)
     result = te.extern(
         [shape],
         list(inputs),
         lambda ins, outs: _body(kernels, [*ins, *outs]),
-        dtype="float32",
-        in_buffers=[tir.decl_buffer(tensor.shape, "float32") for tensor in inputs],
-        out_buffers=[tir.decl_buffer(shape, "float32")],
+        dtype=dtype,
+        in_buffers=[tir.decl_buffer(t.shape, kind) for t, (_, kind) in zip(inputs, arguments)],
+        out_buffers=[tir.decl_buffer(shape, dtype)],
     )
     return [result]
 

@@ -27,7 +27,7 @@ _EXACT, _SAME_PROCESSOR, _SAME_KIND = range(3)
 
 
 @dataclass(slots=True)
-class Trial:
+class LoggedConfig:
     """A config with all its successful records."""
 
     config: Config | None  # None for a task that is not one of our templates
@@ -45,18 +45,18 @@ def read_candidates(
 ) -> dict[Workload, list[Candidate]]:
     """The best few configs of each layout pair, fastest first, for the workloads that have any."""
     return {
-        workload: [Candidate(t.config, t.seconds, "record") for t in trials if t.config]
-        for workload, trials in read_trials(records, target, set(workloads)).items()
+        workload: [Candidate(e.config, e.seconds, "record") for e in entries if e.config]
+        for workload, entries in read_logged(records, target, set(workloads)).items()
     }
 
 
-def read_trials(
+def read_logged(
     records: Records, target: tvm.target.Target, wanted: Collection[Workload | tuple]
-) -> dict[Any, list[Trial]]:
+) -> dict[Any, list[LoggedConfig]]:
     """As `read_candidates`. `wanted` may also hold the autotvm workloads of other templates."""
     ours = str(target)
     levels: dict[Any, int] = {}
-    pools: dict[Any, dict[Any, dict[Any, Trial]]] = {}  # by workload, group, then config
+    pools: dict[Any, dict[Any, dict[Any, LoggedConfig]]] = {}  # by workload, group, then config
 
     @lru_cache(maxsize=4096)
     def subject(task: tuple) -> Any:
@@ -81,15 +81,16 @@ def read_trials(
             levels[key], pools[key] = level, {}
         group = config and (config.kernel, config.in_layout, config.out_layout)
         pool = pools[key].setdefault(group, {})
-        trial = pool.get(config or knobs) or pool.setdefault(config or knobs, Trial(config, record))
-        trial.total += seconds * len(record.result[0])
-        trial.repeats += len(record.result[0])
+        name = config or knobs
+        entry = pool.get(name) or pool.setdefault(name, LoggedConfig(config, record))
+        entry.total += seconds * len(record.result[0])
+        entry.repeats += len(record.result[0])
         if len(pool) > 2 * _FOLLOWED:
             for slow in sorted(pool, key=lambda name: pool[name].seconds)[_FOLLOWED:]:
                 del pool[slow]
 
     found = {
-        key: _fastest(t for p in pairs.values() for t in _fastest(p.values())[:PER_LAYOUT_PAIR])
+        key: _fastest(e for p in pairs.values() for e in _fastest(p.values())[:PER_LAYOUT_PAIR])
         for key, pairs in pools.items()
     }
     if borrowed := [found[key][0].record.target for key in found if levels[key] == _SAME_KIND]:
@@ -158,5 +159,5 @@ def _options(target: str) -> dict[str, str]:
 _config = lru_cache(maxsize=32768)(config_of)
 
 
-def _fastest(trials: Iterable[Trial]) -> list[Trial]:
-    return sorted(trials, key=lambda trial: trial.seconds)
+def _fastest(entries: Iterable[LoggedConfig]) -> list[LoggedConfig]:
+    return sorted(entries, key=lambda entry: entry.seconds)

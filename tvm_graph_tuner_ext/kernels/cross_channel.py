@@ -1,55 +1,78 @@
 """Kernels that work across the channels of each pixel: LRN, channel shuffle and plain copy."""
 
 import math
+from collections.abc import Iterator
 
-from ..core.configs import Config
+from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
+from . import estimates
 from .builder import Array, Builder, Expr
-from .tensors import Output, View, ceil_div, copy_floats, share, vector_width
+from .estimates import Work
+from .family import CHUNKS, FLOAT32, LANES, Family, Knobs
+from .tensors import (
+    Output,
+    View,
+    ceil_div,
+    copy_floats,
+    share,
+    vector_width,
+)
 
-VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
-KNOBS = {"chunks": 1 << 16}
 _PIXELS = 64  # of a chunk, whose lines stay in the first cache from one vector to the next
 _LRN_PIXELS = 16  # squared together, so that the stores have landed before they are read
+_CYCLES = {"lrn": 18.0, "channel_shuffle": 4.0, "copy": 1.0}  # for a vector
 
 
-def supports(workload: Workload, config: Config) -> bool:
-    same = config.in_layout == config.out_layout and workload.channels == workload.shape[1]
-    return same and workload.op in ("lrn", "channel_shuffle", "copy")
+class CrossChannel(Family):
+    name = "across"
+    ops = tuple(_CYCLES)
+    dtypes = (FLOAT32,)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    knobs = dict(lanes=LANES, chunks=CHUNKS)
 
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        return None if config.in_layout == config.out_layout else "keeps its input's layout"
 
-def emit(
-    b: Builder, workload: Workload, config: Config, data: View, weight: Array, out: Output
-) -> None:
-    if data.block == out.view.block == 1:
-        _emit_planes(b, workload, config, data, out)
-        return
-    pixels = math.prod(workload.shape[2:])
-    most = _LRN_PIXELS if workload.op == "lrn" or data.block == workload.channels else _PIXELS
-    chunks = min(ceil_div(pixels, most * config["chunks"]) * config["chunks"], pixels)
-    lanes = vector_width(config["lanes"], data.block)
-    with b.parallel(workload.shape[0], chunks) as (image, chunk):
-        first, count = share(b, pixels, chunks, chunk)
-        origin = b.index(data.offset(image, 0) + first * data.block)
-        if workload.op == "lrn":
-            squares = _squares(b, workload, data, origin, count, lanes)
-        with b.loop(_vectors(data, lanes)) as vector:
-            channel = _channel(b, data, vector, lanes)
-            starts = [
-                b.index(origin + data.offset(0, c))
-                for c in _sources(b, workload, data, channel, lanes)
-            ]
-            with b.loop(count) as i:
-                size = lanes // len(starts)
-                pieces = [b.load(data.array, start + i * data.block, size) for start in starts]
-                order = [lane % len(pieces) * size + lane // len(pieces) for lane in range(lanes)]
-                value = b.shuffle(pieces, order) if len(pieces) > 1 else pieces[0]
-                if workload.op == "lrn":
-                    taps = int(workload.extra[0])
-                    at = b.index(i * (workload.channels + taps) + channel)
-                    near = [b.load(squares, at + tap, lanes) for tap in range(taps)]
-                    value = _normalise(b, workload, value, sum(near[1:], near[0]), lanes)
-                out.store(image, channel, first + i, [value], lanes)
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        yield {"chunks": cpu.threads}
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        return estimates.streaming(w, config, cpu, _CYCLES[w.op], in_planes=_CYCLES[w.op])
+
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        if data.block == out.view.block == 1:
+            _emit_planes(b, w, config, data, out)
+            return
+        pixels = math.prod(w.shape[2:])
+        most = _LRN_PIXELS if w.op == "lrn" or data.block == w.channels else _PIXELS
+        chunks = min(ceil_div(pixels, most * config["chunks"]) * config["chunks"], pixels)
+        lanes = vector_width(config["lanes"], data.block)
+        with b.parallel(w.shape[0], chunks) as (image, chunk):
+            first, count = share(b, pixels, chunks, chunk)
+            origin = b.index(data.offset(image, 0) + first * data.block)
+            if w.op == "lrn":
+                squares = _squares(b, w, data, origin, count, lanes)
+            with b.loop(_vectors(data, lanes)) as vector:
+                channel = _channel(b, data, vector, lanes)
+                starts = [
+                    b.index(origin + data.offset(0, c))
+                    for c in _sources(b, w, data, channel, lanes)
+                ]
+                with b.loop(count) as i:
+                    size = lanes // len(starts)
+                    pieces = [b.load(data.array, start + i * data.block, size) for start in starts]
+                    order = [
+                        lane % len(pieces) * size + lane // len(pieces) for lane in range(lanes)
+                    ]
+                    value = b.shuffle(pieces, order) if len(pieces) > 1 else pieces[0]
+                    if w.op == "lrn":
+                        taps = w.lrn.size
+                        at = b.index(i * (w.channels + taps) + channel)
+                        near = [b.load(squares, at + tap, lanes) for tap in range(taps)]
+                        value = _normalise(b, w, value, sum(near[1:], near[0]), lanes)
+                    out.store(image, channel, first + i, [value], lanes)
 
 
 def _vectors(data: View, lanes: int) -> int:
@@ -84,7 +107,7 @@ def _sources(b: Builder, w: Workload, data: View, channel: Expr, lanes: int) -> 
 
 def _squares(b: Builder, w: Workload, data: View, origin: Expr, count: Expr, lanes: int) -> Array:
     """Each pixel's squared channels in a row, between zeros."""
-    taps = int(w.extra[0])
+    taps = w.lrn.size
     row, before = w.channels + taps, taps // 2
     squares = b.allocate(_LRN_PIXELS * row)
     with b.loop(count) as i:
@@ -100,7 +123,7 @@ def _squares(b: Builder, w: Workload, data: View, origin: Expr, count: Expr, lan
 
 
 def _normalise(b: Builder, w: Workload, value: Expr, squares: Expr, lanes: int) -> Expr:
-    taps, bias, alpha, beta = map(float, w.extra)
+    taps, bias, alpha, beta = map(float, w.lrn)
     base = b.let(squares * (alpha / taps) + bias)
     if beta == 0.75:
         return value / b.tir.sqrt(base * b.tir.sqrt(base))
@@ -118,7 +141,7 @@ def _emit_planes(b: Builder, w: Workload, config: Config, data: View, out: Outpu
             pixel = b.index(b.min(vector * lanes, data.plane - lanes))
             value = b.load(data.array, origin + pixel, lanes)
             if w.op == "lrn":
-                taps = int(w.extra[0])
+                taps = w.lrn.size
                 low = b.index(b.max(channel - taps // 2, 0))
                 high = b.min(channel - taps // 2 + taps, w.channels)
                 total = b.register(b.splat(0, lanes))

@@ -1,0 +1,135 @@
+"""What a family of kernels states about itself."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.configs import Config, Cpu
+from ..core.layouts import PLAIN, Shape, fits, is_layout
+from ..core.workloads import MATRIX, Workload, number_types
+from .builder import MOST_ELEMENTS, Array, Builder
+from .estimates import Work
+from .tensors import Output, View, as_image
+
+FLOAT32 = ("float32", "float32", "float32")
+Knobs = dict[str, int]
+
+
+def one_off(value: int, cpu: Cpu) -> list[int]:
+    return [value + 1, value - 1]
+
+
+def doubling(value: int, cpu: Cpu) -> list[int]:
+    return [value * 2, value // 2]
+
+
+class Knob(NamedTuple):
+    most: int
+    near: Callable[[int, Cpu], list[int]] = one_off  # the values that a search tries next
+    least: int = 1
+
+
+LANES = Knob(16, lambda value, cpu: [])
+CHUNKS = Knob(1 << 16, doubling)
+PIXELS = Knob(32)
+
+
+class Family(ABC):
+    """Kernels that share a generator, and differ in their knobs.
+
+    The methods that a family overrides see a dense layer as a 1x1 conv. Their reasons for
+    refusing follow the family's name in a sentence, as in "takes no groups".
+    """
+
+    name: str  # in plans and stores, so it never changes; only TVM's templates have a dot
+    ops: tuple[str, ...]
+    dtypes: tuple[tuple[str, ...], ...]  # each of data, weight and output
+    # By instruction set. One goes up whenever a config's code or packed weight changes there,
+    # which voids those stored timings.
+    versions: Mapping[str, int]
+    knobs: Mapping[str, Knob]  # "lanes" among them
+    # Whether its results are less exact than plain sums. Then it must win by measurement, and
+    # the user can turn it off.
+    rounds_more = False
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        """Why no config runs this form of one of its operators."""
+        return None
+
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        """Why these layouts and knobs, each valid alone, do not go together."""
+        return None
+
+    @abstractmethod
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
+        """Knobs worth timing, but for `lanes`. Any that turn out not to be valid are dropped."""
+
+    @abstractmethod
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        """The estimate."""
+
+    def variety(self, config: Config) -> Hashable:
+        """What the first few proposals should differ in."""
+        return None
+
+    def suits(self, config: Config, cpu: Cpu) -> bool:
+        """Whether a valid neighbour is worth a trial on this CPU."""
+        return True
+
+    def effect(self, w: Workload, config: Config) -> Hashable:
+        """Equal for configs whose knobs come to the same code, once cut down to the workload."""
+        return config
+
+    def weight_shape(self, w: Workload, config: Config) -> Shape:
+        return w.weight_shape
+
+    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+        """The weight as `emit` reads it."""
+        return weight.reshape(w.weight_shape)
+
+    @abstractmethod
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        """Write the code. `weight` holds nothing for an operator that has none."""
+
+    def refusal(self, workload: Workload) -> str | None:
+        """Why no config can run a sound workload, if none can."""
+        if workload.op not in self.ops:
+            return f"runs {', '.join(self.ops)}, not {workload.op}"
+        if reason := self.shape_refusal(as_image(workload)):
+            return reason
+        if workload.dtypes not in self.dtypes:
+            taken = " or ".join(map(number_types, self.dtypes))
+            return f"takes {taken}, not {workload.number_types}"
+        weight = workload.weight_shape if workload.has_weight else ()
+        if max(map(math.prod, (workload.shape, weight, workload.out_shape))) > MOST_ELEMENTS:
+            return f"takes tensors of {MOST_ELEMENTS} elements at most"
+        return None
+
+    def layout_fault(self, workload: Workload, in_layout: str, out_layout: str) -> str | None:
+        sides = (workload.shape, in_layout), (workload.out_shape, out_layout)
+        for shape, layout in sides:
+            if not (layout == MATRIX if workload.op == "dense" else _takes(shape, layout)):
+                return f"cannot hold shape {shape} in layout {layout}"
+        return None
+
+    def knob_fault(self, workload: Workload, config: Config) -> str | None:
+        """For a workload and layouts that have passed their checks."""
+        values = dict(config.knobs)
+        if values.keys() != self.knobs.keys():
+            return f"needs the knobs {', '.join(self.knobs)}"
+        for name, (most, _, least) in self.knobs.items():
+            if type(values[name]) is not int or not least <= values[name] <= most:
+                return f"needs {name} to be a whole number from {least} to {most}"
+        if values["lanes"].bit_count() != 1:
+            return "needs lanes to be a power of two"
+        return self.config_refusal(as_image(workload), config)
+
+
+def _takes(shape: Shape, layout: str) -> bool:
+    known = layout == "NHWC" or (is_layout(layout) and layout.startswith(PLAIN))
+    return known and fits(shape, layout)
