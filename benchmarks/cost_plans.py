@@ -23,11 +23,12 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.cli.progress import progress_display
 from tvm_graph_tuner_ext.core.configs import Cpu
 from tvm_graph_tuner_ext.core.layouts import blocked
-from tvm_graph_tuner_ext.core.samples import Trial
+from tvm_graph_tuner_ext.core.samples import ScheduledTransform
 from tvm_graph_tuner_ext.cost.shipped import shipped_model
+from tvm_graph_tuner_ext.devices.device import ThisMachine
 from tvm_graph_tuner_ext.plan.plan import read_network
-from tvm_graph_tuner_ext.search.journal import Journal
-from tvm_graph_tuner_ext.search.profile import profile_here
+from tvm_graph_tuner_ext.search.draft import ProfileDraft
+from tvm_graph_tuner_ext.search.profile import fill_profile
 
 MODELS = "resnet50", "squeezenet", "inception_v1", "shufflenet"
 INFO, BACKEND = load_toolchain().target(), load_backend()
@@ -59,10 +60,11 @@ def planner(name, folder):
 
 
 def measure(transforms, folder):
-    with progress_display() as report, Journal(folder, 3600, None, report) as journal:
-        if missing := transforms - set(journal.samples.timings()):
-            profile_here(journal, INFO, 1, map(Trial, sorted(missing)))
-        return journal.samples.timings()
+    with progress_display() as report, ProfileDraft(folder, 3600, None, report) as draft:
+        if missing := transforms - set(draft.samples.timings()):
+            with ThisMachine(INFO, 1) as device:
+                fill_profile(draft, device, map(ScheduledTransform, sorted(missing)))
+        return draft.samples.timings()
 
 
 def main(folder, names):

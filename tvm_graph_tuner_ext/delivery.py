@@ -1,8 +1,9 @@
-"""Building a plan's library, and the final check against the untuned model."""
+"""Building a plan's library, checking it against the untuned model, and publishing the results."""
 
 import hashlib
 import shutil
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,24 @@ import numpy as np
 
 from .backends.backend import Params, load_backend
 from .backends.toolchain import TargetInfo, load_toolchain
+from .core import publishing
+from .core.configs import Config
 from .core.errors import one_line, warn
 from .core.files import replacing
-from .core.hardware import this_machine
 from .core.isolation import compile_apart
-from .devices.models import compare
+from .core.workloads import Workload
+from .devices import models
+from .devices.device import Device
+from .devices.jobs import Progress
 from .devices.store import cache_folder
-from .devices.worker import TrialFailed, Worker
+from .devices.worker import TrialFailed
 from .graph.graph import Graph
 from .plan.plan import Conversion, Plan, Timing
 from .planning.network import Network
-from .search.search import Progress
+from .report import FILE_NAME as REPORT
+from .report import leave_page
+
+FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there only with the rest
 
 # An untuned build that took this many seconds is kept for the next run, and so many are kept.
 _WORTH_KEEPING, _KEPT = 8, 4
@@ -37,7 +45,7 @@ def check(
     model: tuple[Any, Params | None],
     graph: Graph,
     library: Path,
-    worker: Worker,
+    device: Device,
     seconds: float,
     progress: Progress,
 ) -> None:
@@ -55,14 +63,18 @@ def check(
     progress("Checking and timing the model", seconds)
     started = time.monotonic()
     try:
-        times, mismatch = compare(worker, libraries, plan.inputs, seconds)
+        runs = models.run_models(device, libraries, plan.inputs, seconds)
     except TrialFailed as error:
         plan.notes.append(f"the model did not run on random inputs ({error}), so it is unchecked")
         warn(plan.notes[-1])
         return
     finally:
         plan.spent["measuring"] += time.monotonic() - started
-    plan.timing = Timing(str(this_machine()), times[1] if times[1:] else None, times[0])
+    times, mismatch = (
+        [run.seconds for run in runs],
+        models.mismatch(runs[0].outputs, runs[-1].outputs),
+    )
+    plan.timing = Timing(str(device.machine), times[1] if times[1:] else None, times[0])
     if mismatch or times[-1] < times[0]:
         reason = f"the tuned one is wrong: {mismatch}" if mismatch else "it was the faster"
         plan.notes.append(f"the untuned model is delivered, as {reason}")
@@ -71,6 +83,16 @@ def check(
         transforms = load_backend().untuned_transforms(*model, info)
         plan.untuned, plan.conversions = True, [Conversion(t, 0.0, "default") for t in transforms]
         untuned.replace(library)
+
+
+def publish(
+    plan: Plan, library: Path, log: Iterable[tuple[Workload, Config, float]], folder: Path
+) -> None:
+    with publishing.publishing(folder, FILES) as stage:
+        shutil.move(library, stage / "model.so")
+        plan.save(stage / "plan.json")
+        load_backend().write_records(stage / "kernels.log", log, plan.target_here())
+        leave_page(plan, stage)
 
 
 def build_untuned_library(

@@ -1,33 +1,33 @@
 """The main job: read, search, price, solve, and check."""
 
 import logging
-import math
-import shutil
+import os
 import tempfile
 import time
-from collections.abc import Collection
-from numbers import Real
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from . import delivery
 from .backends.backend import Params, load_backend
 from .backends.toolchain import TargetInfo, find_compiler, load_toolchain
+from .core import arguments, publishing
 from .core.configs import Cpu
 from .core.errors import TunerError, warn
-from .core.files import PathLike, replacing
-from .core.hardware import resolve_threads
-from .devices.transforms import TransformTimer
-from .devices.worker import Worker
+from .core.files import PathLike
+from .core.workloads import Workload
+from .devices.choice import open_device
+from .devices.device import Device
+from .devices.jobs import Progress
 from .graph.roles import OPT_OUT_OP
+from .kernels.families import refusals
 from .plan.plan import Plan, read_network
 from .planning.network import Network
 from .planning.problem import LayoutProblem, Option
-from .report import leave_page
-from .search.pricing import Pricer, TransformCost
+from .search.pricing import Pricer, TransformCost, checked_cost
 from .search.refine import refine
-from .search.search import Candidates, Progress, Search
-from .solvers import METHODS
+from .search.search import Candidates, Search
+from .solvers import METHODS, Infeasible, SolverError
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def tune(
     winograd: bool = True,
     output: PathLike | None = None,
     progress: Progress | None = None,
+    device: str | None = None,
 ) -> Plan:
     """Choose every kernel and place every layout transform of a Relay or Relax module.
 
@@ -62,40 +63,54 @@ def tune(
         winograd: Whether Winograd convs, which round a little differently, may be chosen.
         output: A folder for model.so, plan.json, kernels.log and report.html.
         progress: Called with a message and the seconds left (or None), as the work goes on.
+        device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
     """
     info = cpu_target(target)
-    cpu = Cpu(info.lanes, info.registers, resolve_threads(threads))
-    budget = _usable_budget(budget, info)
-    if solver not in METHODS:
-        raise TunerError(f"unknown solver {solver!r}; use one of {', '.join(METHODS)}")
-    if budget or output is not None:
-        find_compiler(info)  # fail now, not after the search
-    folder = None if output is None else _writable(Path(output))
-    progress = progress or (lambda message, _: logger.debug("%s", message))
+    budget = arguments.seconds("budget", budget)
+    _check_arguments(mod, params, records, transform_cost, solver, opt_out_ops)
+    winograd = arguments.flag("winograd", winograd)
+    folder = None if output is None else arguments.path("output", output)
+    if progress is None:
+        progress = lambda message, _: logger.debug("%s", message)  # noqa: E731
+    arguments.function("progress", progress, "a function of a message and the seconds left")
 
-    progress("Reading the model", None)
-    backend = load_backend()
-    net, notes = read_network(mod, params, opt_out_ops)
-    workloads = {op.workload for op in net.ops if op.workload and op.workload.has_weight}
-    logged = {} if records is None else backend.read_records(records, info, workloads)
-    with Worker(cpu.threads) as worker, tempfile.TemporaryDirectory() as scratch:
+    with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
+        cpu = Cpu(info.lanes, info.registers, hardware.threads)
+        if budget and not hardware.runs_target:
+            warn(
+                f"this machine cannot run code for {info}, so nothing is measured; tune on the "
+                "device, or through --tracker"
+            )
+            budget = 0.0
+        if budget or folder:
+            find_compiler(info)  # fail now, not after the search
+        if folder:
+            publishing.prepare(folder, delivery.FILES)
+
+        progress("Reading the model", None)
+        net, notes = read_network(mod, params, opt_out_ops)
+        workloads = {op.workload for op in net.ops if op.workload and op.workload.has_weight}
+        logged = {} if records is None else load_backend().read_records(records, info, workloads)
         # A model that the caller gives is not second-guessed by the store, unless we measure.
-        measures = budget or (transform_cost is None and info.native)
-        timer = TransformTimer(info, cpu.threads, worker) if measures else None
-        pricer = Pricer(transform_cost, info, cpu.threads, timer)
-        search = Search(net, logged, info, cpu, worker, winograd)
+        timer = hardware if budget or (transform_cost is None and hardware.runs_target) else None
+        pricer = Pricer(transform_cost, info, cpu.threads, timer, hardware.board)
+        search = Search(net, logged, hardware, cpu, winograd)
         started = time.monotonic()
         checking = _checking_seconds(budget, search)
         deadline = started + budget - checking
-        if budget:
-            # Room for the last trials to end, and for the transforms.
-            margin = max(0.04 * budget, min(0.1 * budget, 2))
-            _search(search, net, pricer, deadline - margin, deadline, progress)
-            progress("Measuring transforms", deadline - time.monotonic())
-        candidates = search.candidates()
-        solved, prices = refine(LayoutProblem.of(net, candidates), pricer, deadline, solver)
+        try:
+            if budget:
+                # Room for the last trials to end, and for the transforms.
+                margin = max(0.04 * budget, min(0.1 * budget, 2))
+                _search(search, net, pricer, deadline - margin, deadline, progress)
+                progress("Measuring transforms", deadline - time.monotonic())
+            candidates = search.candidates()
+            solved, prices = refine(LayoutProblem.of(net, candidates), pricer, deadline, solver)
+        except SolverError as error:
+            raise _as_tuner_error(error, solver) from error
         plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
         plan.notes = notes + _remarks(net, plan, warn_of_gaps=records is not None)
+        plan.notes += _refusals(net) + _outdated(search, hardware)
 
         library = Path(scratch, "model.so")
         if budget or folder:
@@ -106,16 +121,40 @@ def tune(
             plan.spent["compiling"] = time.monotonic() - started
         if budget:
             seconds = min(max(0.7 * (budget - plan.spent["measuring"]), 0.3 * checking), 4)
-            delivery.check(plan, (mod, params), net.graph, library, worker, seconds, progress)
+            delivery.check(plan, (mod, params), net.graph, library, hardware, seconds, progress)
         if folder:
-            with replacing(folder / "model.so") as path:
-                shutil.move(library, path)
-            plan.save(folder / "plan.json")
-            backend.write_records(folder / "kernels.log", search.log_entries(), info)
-            leave_page(plan, folder)
+            delivery.publish(plan, library, search.log_entries(), folder)
     for note in plan.notes:
         logger.info("%s", note)
     return plan
+
+
+def _check_arguments(
+    mod: Any, params: Any, records: Any, transform_cost: Any, solver: Any, opt_out_ops: Any
+) -> None:
+    if not hasattr(mod, "attrs"):  # as modules and functions of either IR have
+        raise arguments.wrong("mod", mod, "an IRModule or Function, as from load_model(path)[0]")
+    arguments.params(params)
+    if not isinstance(records, str | os.PathLike | Iterable | None):
+        wanted = "an autotvm log's path, (MeasureInput, MeasureResult) pairs, or a list of them"
+        raise arguments.wrong("records", records, wanted)
+    checked_cost("transform_cost", transform_cost)
+    arguments.one_of("solver", solver, METHODS)
+    if not isinstance(opt_out_ops, Iterable) and not hasattr(opt_out_ops, "name"):
+        raise arguments.wrong("opt_out_ops", opt_out_ops, "a list of operators' names")
+
+
+class InfeasiblePlan(TunerError, Infeasible):
+    """Every plan needs a transform that is forbidden."""
+
+
+def _as_tuner_error(error: SolverError, solver: str) -> TunerError:
+    if isinstance(error, Infeasible):
+        return InfeasiblePlan(
+            "the problem is infeasible: every plan needs a transform that transform_cost prices "
+            "at inf; allow more of them"
+        )
+    return TunerError(f'solver {solver!r} cannot plan this model ({error}); use "auto"')
 
 
 def _search(
@@ -146,28 +185,22 @@ def cpu_target(target: Any) -> TargetInfo:
     return info
 
 
-def _usable_budget(budget: Any, info: TargetInfo) -> float:
-    if (
-        isinstance(budget, bool)
-        or not isinstance(budget, Real)
-        or not 0 <= float(budget) < math.inf
-    ):
-        raise TunerError(f"the budget is {budget!r}; give seconds, zero or more")
-    if budget and not info.native:
-        warn(f"this machine cannot run code for {info}, so nothing is measured; tune on the device")
-        return 0.0
-    return float(budget)
+def _refusals(net: Network) -> list[str]:
+    """A note for each reason that our kernels give for leaving a workload to TVM."""
+    refused: dict[str, list[Workload]] = {}
+    for workload in dict.fromkeys(op.workload for op in net.ops if op.workload):
+        for reason in refusals(workload):
+            refused.setdefault(reason, []).append(workload)
+    return [
+        f"no kernel of ours runs {first}{f' or {len(rest)} more' if rest else ''}: {reason}"
+        for reason, (first, *rest) in refused.items()
+    ]
 
 
-def _writable(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise TunerError(
-            f"cannot write to {folder}: {error.strerror}; choose another folder"
-        ) from error
-    return folder
+def _outdated(search: Search, device: Device) -> list[str]:
+    """A note on the stored timings that a change to a kernel has put out of use."""
+    count = sum(device.store.outdated[study.task] for study in search.studies)
+    return [f"stored timings of kernels whose code has changed, so unused: {count}"] * bool(count)
 
 
 def _remarks(net: Network, plan: Plan, warn_of_gaps: bool) -> list[str]:

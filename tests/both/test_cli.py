@@ -56,8 +56,9 @@ def run(monkeypatch, capsys):
 
 
 def stored_trials():
-    paths = cache_folder().glob("kernels-*.jsonl")
-    return [line for path in paths for line in path.read_text().split("\n")[1:-1]]
+    paths = cache_folder().glob("timings-*.jsonl")
+    lines = [line for path in paths for line in path.read_text().split("\n")[1:-1]]
+    return [line for line in lines if '"kind":"kernel"' in line]
 
 
 def test_a_killed_run_resumes_and_delivers(tmp_path, run):
@@ -84,8 +85,8 @@ def test_a_killed_run_resumes_and_delivers(tmp_path, run):
     assert status == 0
     assert all(word in printed for word in ("untuned", "speed-up", "kernel time", "proved"))
     assert stored_trials()[: len(before)] == before
-    configs = [json.dumps(json.loads(line)["entry"]["config"]) for line in stored_trials()]
-    tasks = [json.dumps(json.loads(line)["entry"]["task"]) for line in stored_trials()]
+    configs = [json.dumps(json.loads(line)["config"]) for line in stored_trials()]
+    tasks = [json.dumps(json.loads(line)["task"]) for line in stored_trials()]
     assert list(zip(tasks, configs)).count((tasks[0], configs[0])) <= 3  # a finalist at most
 
     image = np.random.default_rng(1).normal(size=(2, 8, 12, 12)).astype("float32")
@@ -123,6 +124,7 @@ def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
         ("dynamic.onnx --input-shape image=1,8", "has 4 axes"),
         ("dynamic.onnx --input-shape 1,8,12,12", "NAME=1,3,224,224"),
         ("net.onnx --target cuda", "tune supports llvm"),
+        ("net.onnx --tracker nowhere --key k", "write HOST:PORT"),
         ("net.onnx --threads 0", "positive"),
         ("net.onnx -o net.onnx/out", "cannot write"),
     ],

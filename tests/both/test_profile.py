@@ -1,37 +1,25 @@
 """The benchmarking job in its three ways."""
 
 import json
-import os
-import signal
 import subprocess
-import sys
-import threading
-from contextlib import ExitStack, suppress
 
 import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support import qemu
+from tests.support.boards import kill, two_boards
 from tests.support.profiles import COMMAND, profile, rows, some_transforms, wait_until
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.devices import bundle, remote
+from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.core.samples import ScheduledTransform
+from tvm_graph_tuner_ext.devices import boards, bundle
+from tvm_graph_tuner_ext.devices.choice import open_device
+from tvm_graph_tuner_ext.devices.device import ThisMachine
 from tvm_graph_tuner_ext.devices.results import read_results
-from tvm_graph_tuner_ext.devices.tracker import Tracker
-from tvm_graph_tuner_ext.search.journal import Journal
+from tvm_graph_tuner_ext.search import profile as profile_job
+from tvm_graph_tuner_ext.search.draft import ProfileDraft
 
 TOOLS = load_toolchain()
-TRACKER = """
-from tvm.rpc.tracker import PopenTrackerServerState as Tracker
-tracker = Tracker("127.0.0.1", 19190, 19990, silent=True)
-print(tracker.port, flush=True)
-input()
-"""
-SERVER = """
-import os
-from tvm.rpc.server import PopenRPCServerState as Server
-server = Server("127.0.0.1", 20000, 20900, tracker_addr=("127.0.0.1", int(input())), key="board")
-os.read(0, 1)  # input() would hold a lock that the forked sessions need
-"""
 
 
 def test_a_killed_job_resumes(tmp_path):
@@ -52,61 +40,50 @@ def test_a_killed_job_resumes(tmp_path):
     }
     assert {p.name for p in tmp_path.iterdir()} == {"samples.json", "model.json", "report.html"}
     assert gt.CostModel.load(tmp_path).check(TOOLS.target(), 1)
+    timings = gt.CostModel.load(tmp_path).samples.timings()
+    stored = ThisMachine(TOOLS.target(), 1).transform_seconds  # which is what `tune` reads
+    last = some_transforms(len(before) + 2)[-1]
+    assert stored.keys() >= timings.keys() and stored[last] == pytest.approx(timings[last], 1e-4)
 
 
-def kill(process):
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-
-
-@pytest.fixture
-def farm(tmp_path):
-    """A real tracker and two servers, on loopback."""
-    with ExitStack() as stack:
-
-        def start(script):
-            pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-            env = {**os.environ, "TMPDIR": str(tmp_path)}
-            command = [sys.executable, "-c", script]
-            process = subprocess.Popen(command, **pipes, env=env, start_new_session=True)
-            stack.enter_context(process)
-            stack.callback(kill, process)
-            return process
-
-        first, *servers = map(start, (TRACKER, SERVER, SERVER))
-        tracker = Tracker("127.0.0.1", int(first.stdout.readline()))
-        for server in servers:
-            server.stdin.write(b"%d\n" % tracker.port)
-            server.stdin.flush()
-        wait_until(lambda: tracker.boards().get("board") == (2, 2))
-        yield tracker, servers
-
-
-def test_boards_share_the_job_and_one_may_drop_out(farm, tmp_path, monkeypatch):
-    tracker, servers = farm
-    with pytest.raises(gt.TunerError, match="no board 'bored'.*did you mean 'board'"):
-        tracker.require("bored")
-    lanes, deaths = set(), []
+def test_boards_share_the_job_and_one_may_drop_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(profile_job, "_BATCH", 3)
+    counts = []
 
     def report(*_):
-        lanes.add(threading.get_ident())
-        count = len(journal.samples.repeats)
-        if len(lanes) == 2 and not deaths:
-            deaths.append(count)
+        counts.append(len(draft.samples.repeats))
+        if counts[-1] == 1:
             kill(servers[0])
-        elif deaths and count >= deaths[0] + 6:
-            monkeypatch.setattr(remote, "PATIENCE", 0)
+        elif counts[-1] == 7:
+            monkeypatch.setattr(boards, "PATIENCE", 0)
             kill(servers[1])
 
-    with (
-        pytest.warns(gt.TunerWarning, match="trying another"),
-        pytest.raises(gt.TunerError, match="no board 'board' has worked.*samples are kept"),
-        Journal(tmp_path / "out", 200, None, report) as journal,
-    ):
-        remote.profile_remotely(journal, TOOLS.target(), 1, tracker, "board")
+    with two_boards(tmp_path) as (name, servers):
+        with pytest.raises(gt.TunerError, match="no board 'bored'.*did you mean 'board'"):
+            open_device(name.replace("board", "bored"), None, 1)
+        with (
+            pytest.warns(gt.TunerWarning, match="trying another|dropped out"),
+            pytest.raises(gt.TunerError, match="no board 'board' has worked.*are kept"),
+            open_device(name, None, 1) as device,
+            ProfileDraft(tmp_path / "out", 200, None, report) as draft,
+        ):
+            profile_job.fill_profile(draft, device)
     samples = gt.CostModel.load(tmp_path / "out").samples
-    assert (samples.setup.threads, samples.failures) == (1, {})
-    assert set(samples.timings()) >= set(some_transforms(deaths[0] + 5))  # none went with its board
+    assert (samples.setup.device, samples.setup.threads) == (this_machine(), 1)
+    assert not samples.failures
+    assert set(samples.timings()) >= set(some_transforms(7))  # none went with its board
+
+
+def test_a_kernel_that_does_not_compile_spares_its_library(tmp_path):
+    good = some_transforms(2)
+    bad = gt.Transform((1, 8, 2, 2), "NCHW", "NHWC", "custom[none]16")
+    with (
+        ThisMachine(TOOLS.target(), 1) as device,
+        ProfileDraft(tmp_path, 200, None, print) as draft,
+    ):
+        profile_job.fill_profile(draft, device, map(ScheduledTransform, [good[0], bad, good[1]]))
+    assert [kernel.transform for kernel in draft.samples.failures] == [bad]
+    assert {k.transform: len(r) for k, r in draft.samples.repeats.items()} == dict.fromkeys(good, 4)
 
 
 def export(folder, target, count, threads=None):

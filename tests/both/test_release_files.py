@@ -14,7 +14,8 @@ from tests.support.checks import assert_close, inputs_of, kernels_built, run_bui
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.devices.results import read_results
-from tvm_graph_tuner_ext.devices.store import cache_folder
+from tvm_graph_tuner_ext.devices.store import Store, cache_folder
+from tvm_graph_tuner_ext.kernels import families
 
 FOLDER = Path(__file__).parents[1] / "fixtures/release-0.1"
 TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=core-avx2"
@@ -48,6 +49,7 @@ def store():
     return entries
 
 
+@pytest.mark.filterwarnings("error:.*jsonl")
 @pytest.mark.parametrize("name", ["cnn", "transformer"])
 def test_stored_kernel_timings_are_used(store, name):
     plan = gt.tune(*gt.load_model(FOLDER / f"{name}.onnx"), TARGET, budget=0, threads=1)
@@ -55,6 +57,23 @@ def test_stored_kernel_timings_are_used(store, name):
     measured = [kernel.seconds for kernel in fastest if kernel.source == "measured"]
     assert len(measured) >= 6 and "default" not in [kernel.source for kernel in fastest]
     assert set(measured) <= {entry["seconds"] for entry in store["kernels"]}
+
+
+def test_a_familys_new_version_drops_only_its_own_timings(store, monkeypatch):
+    def kept():
+        timings = Store(this_machine(), load_toolchain().target(TARGET), 1).kernels
+        return Counter(timing.kernel.config.kernel for timing in timings)
+
+    def version(config, info, real=families.code_version):
+        return real(config, info) + (config.kernel == "winograd")
+
+    written = Counter(entry["config"]["kernel"] for entry in store["kernels"])
+    assert kept() == written
+    monkeypatch.setattr(families, "code_version", version)
+    dropped = written.pop("winograd")
+    assert kept() == written and dropped and written["direct"]
+    plan = gt.tune(*gt.load_model(FOLDER / "cnn.onnx"), TARGET, budget=0, threads=1)
+    assert f"stored timings of kernels whose code has changed, so unused: {dropped}" in plan.notes
 
 
 @pytest.mark.skipif(this_machine().arch != "x86_64", reason="the timings are of x86 code")

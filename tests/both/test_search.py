@@ -1,5 +1,6 @@
 """The search and the final check, on a made-up clock with made-up kernel times."""
 
+import os
 import time
 from dataclasses import replace
 
@@ -9,16 +10,21 @@ import pytest
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, run_built
-from tvm_graph_tuner_ext import delivery
+from tvm_graph_tuner_ext import delivery, tuning
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 from tvm_graph_tuner_ext.core.configs import Config
 from tvm_graph_tuner_ext.core.workloads import Task
-from tvm_graph_tuner_ext.devices import kernels as kernel_timing
-from tvm_graph_tuner_ext.devices.models import Comparison, mismatch
+from tvm_graph_tuner_ext.devices import device, models
+from tvm_graph_tuner_ext.devices.models import ModelRun, mismatch
 from tvm_graph_tuner_ext.devices.worker import TrialFailed, Worker
 
 TRIAL = 0.5
+pytestmark = pytest.mark.filterwarnings("error:.*jsonl, line")  # the search stores only sense
+
+
+def verdict(tuned, untuned, output=1.0):
+    return [ModelRun(tuned, [np.full(1, output)]), ModelRun(untuned, [np.ones(1)])]
 
 
 class Bench:
@@ -27,9 +33,10 @@ class Bench:
     def __init__(self, monkeypatch):
         self.now, self.trials, self.patch = 0.0, [], monkeypatch
         self.crashes = lambda config: False
-        self.verdict = Comparison([1.0, 2.0], None)
+        self.verdict = verdict(1.0, 2.0)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
-        monkeypatch.setattr(kernel_timing, "usable_cores", lambda: 2)
+        monkeypatch.setattr(device, "usable_cores", lambda: 2)
+        monkeypatch.setattr(models, "run_models", self.run_models)
         monkeypatch.setattr(Worker, "start", lambda worker: None)
         monkeypatch.setattr(Worker, "call", self.call)
         monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
@@ -37,10 +44,11 @@ class Bench:
             delivery, "build_untuned_library", lambda *a: a[-1].write_text("untuned")
         )
 
-    def call(self, function, *args, timeout):
-        if function.endswith("_compare"):
-            self.now += args[-1]
-            return self.verdict
+    def run_models(self, *args):
+        self.now += args[-1]
+        return self.verdict
+
+    def call(self, _, function, target, *args, timeout):
         if function.endswith("_compile"):
             return None
         workload, config = Task.from_json(args[0]).workload, Config.from_json(args[1])
@@ -127,9 +135,9 @@ def test_the_kernel_log_feeds_autotvm_and_a_later_run(bench, tune, tmp_path):
 @pytest.mark.parametrize(
     ("verdict", "delivered"),
     [
-        (Comparison([1.0, 2.0], None), "tuned"),
-        (Comparison([2.0, 1.0], None), "untuned"),
-        (Comparison([1.0, 2.0], "output 0 differs"), "untuned"),
+        (verdict(1.0, 2.0), "tuned"),
+        (verdict(2.0, 1.0), "untuned"),
+        (verdict(1.0, 2.0, output=1.1), "untuned"),
     ],
 )
 def test_the_slower_or_wrong_model_is_never_delivered(bench, tune, tmp_path, verdict, delivered):
@@ -146,6 +154,28 @@ def test_a_plan_that_lost_builds_the_untuned_model(tune, tmp_path):
     inputs = inputs_of(mod, params)
     expected = onnx_nets.reference(str(tmp_path / "net.onnx"), inputs)
     assert_close(run_built(plan.build(mod, params), inputs), expected)
+
+
+def test_a_refusal_is_noted_once_for_each_reason(tune, monkeypatch):
+    monkeypatch.setattr(tuning, "refusals", lambda w: ["too odd", f"{w.channels} is unlucky"])
+    first, second = "conv2d 1x8x12x12 -> 16 k3x3 s1", "conv2d 1x16x12x12 -> 128 k3x3 s1"
+    assert [note for note in tune(budget=0).notes if "of ours" in note] == [
+        f"no kernel of ours runs {first} or 1 more: too odd",
+        f"no kernel of ours runs {first}: 16 is unlucky",
+        f"no kernel of ours runs {second}: 128 is unlucky",
+    ]
+
+
+def test_a_failure_to_write_leaves_the_earlier_results(bench, tune, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    tune(widths=(16,), budget=0, output=out)
+    (out / "model.so").write_text("earlier")
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    assert before.keys() == {"model.so", "plan.json", "kernels.log", "report.html"}
+    monkeypatch.setattr(load_backend(), "write_records", lambda *_: os.stat(out / "missing"))
+    with pytest.raises(gt.TunerError, match="cannot write to .*out: No such file"):
+        tune(budget=0, output=out)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
 
 
 def test_what_counts_as_a_mismatch():

@@ -8,8 +8,9 @@ from tests.support import qemu
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.samples import Samples
 from tvm_graph_tuner_ext.cost import shipped
-from tvm_graph_tuner_ext.devices import transforms
-from tvm_graph_tuner_ext.devices.timing import check_and_time, example
+from tvm_graph_tuner_ext.devices.device import Device
+from tvm_graph_tuner_ext.devices.jobs import Site
+from tvm_graph_tuner_ext.devices.timing import example, time_transform
 
 TOOLS = load_toolchain()
 T = gt.Transform((1, 16, 5, 7), "NCHW", "NCHW8c")
@@ -73,14 +74,14 @@ def test_a_wrong_kernel_is_not_timed():
     info, square = TOOLS.target(), gt.Transform((1, 4, 4, 4), "NCHW", "NHWC")
     wrong = TOOLS.compile_transform(replace(square, dst="NWHC"), info)
     with pytest.raises(gt.TunerError, match="numpy's result"):
-        check_and_time(wrong, "transform", square, TOOLS.device(info), TOOLS.tensor)
+        time_transform(Site(info), wrong, "transform", square, 1, check=True)
 
 
 def test_measurements_are_stored_and_reused(monkeypatch):
     asked = [T, replace(T, dst=T.src), replace(T, dtype="int8")]
     first = gt.measure_transforms(asked, threads=1)
     assert [seconds > 0 for seconds in first] == [True, False, True]
-    monkeypatch.delattr(transforms.TransformTimer, "_time")
+    monkeypatch.delattr(Device, "time_transforms")
     assert gt.measure_transforms(asked, threads=1) == first
 
 

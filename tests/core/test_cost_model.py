@@ -12,12 +12,14 @@ from tests.support.profiles import INFO, made_up_samples, made_up_seconds, some_
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
-from tvm_graph_tuner_ext.core.samples import Samples, Trial
-from tvm_graph_tuner_ext.cost import shipped
+from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
+from tvm_graph_tuner_ext.cost import features, shipped
+from tvm_graph_tuner_ext.cost.regression import Regression
 from tvm_graph_tuner_ext.cost.summary import gpu_figures
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 T = Transform((1, 64, 56, 56), "NCHW8c", "NCHW16c")
+BAD_TIMES = "0", "-1", "NaN", "Infinity", "1e999", '"1"', "true", ""
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +91,7 @@ def test_a_saved_model_predicts_the_same(model, folder):
 
 
 def test_samples_newer_than_the_fit_are_refitted(folder):
-    Samples(None, {Trial(T): [1.0]}).save(folder)
+    Samples(None, {ScheduledTransform(T): [1.0]}).save(folder)
     assert CostModel.load(folder).predict([T]) == pytest.approx([1.0])
 
 
@@ -99,11 +101,11 @@ def test_samples_newer_than_the_fit_are_refitted(folder):
         ("samples.json", '"version": 1', '"version": 2', "upgrade"),
         ("model.json", '"version": 1', '"version": 2', "upgrade"),
         ("samples.json", '"samples": [', '"samples": ', "corrupt"),
-        ("samples.json", '"samples"', '"other"', "corrupt.*no 'samples'"),
+        ("samples.json", '"samples"', '"other"', "corrupt.*field `samples`"),
         ("samples.json", '"default",[', '"default",[-', "corrupt"),
         ("samples.json", '"threads": 1', '"threads": "1"', "corrupt"),
-        ("samples.json", '"default"', '"Default"', "corrupt.*schedule"),
-        ("samples.json", '"NHWC"', '"NHWW"', "corrupt"),
+        ("samples.json", '"default"', '"Default"', "corrupt.*Default"),
+        ("samples.json", '"caches": [', '"caches": [0, ', "corrupt.*not positive"),
         ("model.json", "left_children", "left_childr", "corrupt.*checksum"),
     ],
 )
@@ -111,6 +113,43 @@ def test_a_damaged_profile_is_refused(folder, name, old, new, message):
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     with pytest.raises(TunerError, match=f"{name}.*{message}"):
         CostModel.load(folder)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(f'[[1,8,2,2],"NCHW","NHWC","int8","default",[{s}]]' for s in BAD_TIMES),
+        '[[1,8,2,2],"NCHW","NCHW3c","int8","default",[1]]',
+        '[[1,8,2,2],"NCHW","NHWW","int8","default",[1]]',
+        '[[1,8,2,2],"NCHW","NHWC","int9","default",[1]]',
+        '[[1,8,0,2],"NCHW","NHWC","int8","default",[1]]',
+        '[[1,8,9999999,9999999],"NCHW","NHWC","int8","default",[1]]',
+        "[]",
+    ],
+)
+def test_a_senseless_sample_is_skipped_with_one_warning(tmp_path, row):
+    (samples := made_up_samples(3)).save(tmp_path)
+    lines = (tmp_path / "samples.json").read_text().splitlines()
+    lines[8:8] = [f"{row},"] * 2
+    (tmp_path / "samples.json").write_text("\n".join(lines))
+    with pytest.warns(TunerWarning, match="samples.json, line 9: skipped, like 1 more") as caught:
+        assert Samples.load(tmp_path) == samples
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_profile_saved_on_windows_opens(tmp_path, encoding):
+    (samples := made_up_samples(3)).save(tmp_path)
+    path = tmp_path / "samples.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert Samples.load(tmp_path) == samples
+
+
+def test_a_fit_on_other_features_is_redone(tmp_path, monkeypatch):
+    CostModel(Samples(None, {ScheduledTransform(T): [1.0]}), Regression((5.0, 0.0))).save(tmp_path)
+    assert CostModel.load(tmp_path).predict([T]) == [5.0]
+    monkeypatch.setattr(features, "VERSION", features.VERSION + 1)
+    assert CostModel.load(tmp_path).predict([T]) == pytest.approx([1.0])
 
 
 def test_version_1_opens():
@@ -180,7 +219,12 @@ def test_it_fits_stock_records_as_pairs_or_as_a_log(tmp_path):
 def test_gpu_bandwidth_is_net_of_the_launch():
     large = replace(T, shape=(1, 64, 1024, 512))
     copy, launch = replace(large, dst=large.src), Transform((1, 1, 1, 1), "NCHW", "NCHW")
-    times = {Trial(launch): 1, Trial(copy): 3, Trial(large): 5, Trial(large, "plain"): 15}
+    times = {
+        ScheduledTransform(launch): 1,
+        ScheduledTransform(copy): 3,
+        ScheduledTransform(large): 5,
+        ScheduledTransform(large, "plain"): 15,
+    }
     assert gpu_figures(Samples(None, {trial: [s] for trial, s in times.items()})) == pytest.approx(
         dict(launch_seconds=1, copy_bandwidth=large.nbytes, share_of_copy=0.5, plain_over_default=3)
     )

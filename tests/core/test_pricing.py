@@ -4,27 +4,28 @@ import pytest
 
 from tests.support.profiles import INFO
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
-from tvm_graph_tuner_ext.devices.worker import TrialFailed
 from tvm_graph_tuner_ext.search.pricing import Price, Pricer
 
 A, B, BROKEN = (Transform((1, 64, 56, 56), "NCHW", f"NCHW{block}c") for block in (4, 8, 16))
 
 
 class Timer:
-    def __init__(self):
-        self.measured, self.calls = {}, 0
-        self.known = self.measured.get
+    runs_at_once = 1
 
-    def measure(self, transform):
+    def __init__(self):
+        self.transform_seconds, self.calls = {}, 0
+
+    def time_transforms(self, transforms):
         self.calls += 1
-        if transform == BROKEN:
-            raise TrialFailed("it crashed")
-        self.measured[transform] = 2.0
+        if transforms == [BROKEN]:
+            return {BROKEN: "it crashed"}
+        self.transform_seconds.update(dict.fromkeys(transforms, 2.0))
+        return {}
 
 
 def test_a_callable_is_the_last_word():
     timer = Timer()
-    timer.measure(A)
+    timer.time_transforms([A])
     pricer = Pricer(lambda t: 5 if t == A else math.inf, INFO, 1, timer)
     assert not pricer.measure([A, B], math.inf)
     assert pricer.prices([A, B]) == {A: Price(5, "given"), B: Price(math.inf, "given")}

@@ -11,17 +11,17 @@ from tests.support.profiles import made_up_samples, some_transforms
 from tvm_graph_tuner_ext import Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.cli.profile import profile
 from tvm_graph_tuner_ext.cli.progress import progress_display
-from tvm_graph_tuner_ext.core.samples import Samples, Trial
+from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
 from tvm_graph_tuner_ext.devices import tracker
 from tvm_graph_tuner_ext.devices.results import read_results
-from tvm_graph_tuner_ext.search.journal import Journal
+from tvm_graph_tuner_ext.search.draft import ProfileDraft
 
 SETUP = made_up_samples(0).setup
-TRIALS = [Trial(transform) for transform in some_transforms(9)]
+TRIALS = [ScheduledTransform(transform) for transform in some_transforms(9)]
 
 
-def journal_in(folder, budget=60, limit=None):
-    return Journal(folder, budget, limit, lambda *_: None)
+def draft_in(folder, budget=60, limit=None):
+    return ProfileDraft(folder, budget, limit, lambda *_: None)
 
 
 def invoke(*args):
@@ -35,37 +35,35 @@ def bundle(tmp_path):
     return shutil.copytree(Path(__file__).parents[1] / "fixtures/bundle-v1", tmp_path / "bundle")
 
 
-def test_a_returned_trial_is_handed_out_again(tmp_path):
-    with journal_in(tmp_path, limit=2) as journal:
-        journal.begin(SETUP, iter(TRIALS))
-        assert [journal.take() for _ in range(3)] == [*TRIALS[:2], None]
-        journal.give_back(TRIALS[0])
-        assert journal.take() == TRIALS[0]
+def test_kernels_in_hand_count_against_the_limit(tmp_path):
+    with draft_in(tmp_path, limit=2) as draft:
+        draft.begin(SETUP, iter(TRIALS))
+        assert [draft.take() for _ in range(3)] == [*TRIALS[:2], None]
 
 
 def test_the_budget_counts_earlier_runs(tmp_path):
     replace(made_up_samples(2), seconds_spent=100).save(tmp_path)
     for budget, expected in (100, None), (1000, TRIALS[2]):
-        with journal_in(tmp_path, budget) as journal:
-            journal.begin(SETUP, iter(TRIALS))
-            assert journal.take() == expected
+        with draft_in(tmp_path, budget) as draft:
+            draft.begin(SETUP, iter(TRIALS))
+            assert draft.take() == expected
 
 
 def test_a_folder_has_one_job_and_one_setup(tmp_path):
     made_up_samples(2).save(tmp_path)
-    with journal_in(tmp_path) as journal:
-        with pytest.raises(TunerError, match="another job"), journal_in(tmp_path):
+    with draft_in(tmp_path) as draft:
+        with pytest.raises(TunerError, match="another job"), draft_in(tmp_path):
             pass
         with pytest.raises(TunerError, match="differs .* in threads"):
-            journal.begin(replace(SETUP, threads=2), iter(TRIALS))
+            draft.begin(replace(SETUP, threads=2), iter(TRIALS))
     assert len(Samples.load(tmp_path).repeats) == 2
 
 
 def test_a_target_on_which_nothing_runs_ends_the_job(tmp_path):
-    with journal_in(tmp_path) as journal, pytest.raises(TunerError, match="Illegal instruction"):
-        journal.begin(SETUP, iter(TRIALS))
-        while trial := journal.take():
-            journal.fail(trial, "Illegal instruction")
+    with draft_in(tmp_path) as draft, pytest.raises(TunerError, match="Illegal instruction"):
+        draft.begin(SETUP, iter(TRIALS))
+        while trial := draft.take():
+            draft.fail(trial, "Illegal instruction")
 
 
 def test_version_1_of_a_bundle_opens(bundle):
@@ -83,14 +81,29 @@ def test_results_cut_short_are_used_with_a_warning(bundle):
         assert len(read_results(bundle).repeats) == 3
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [('"bundle": "', '"bundle": "x'), ('"kernel": 1', '"kernel": -1'), ("[7", "[-7")],
-)
-def test_damaged_results_are_refused(bundle, old, new):
+def edit_results(bundle, old, new):
     (bundle / "results.jsonl").write_text((bundle / "results.jsonl").read_text().replace(old, new))
-    with pytest.raises(TunerError, match="corrupt, or does not go with"):
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"bundle": "', '"bundle": "x', "corrupt, or does not go with"),
+        ('"cores": 2', '"cores": "2"', "corrupt.*cores"),
+        ('"version": 1', '"version": 2', "upgrade"),
+    ],
+)
+def test_results_with_a_bad_first_line_are_refused(bundle, old, new, message):
+    edit_results(bundle, old, new)
+    with pytest.raises(TunerError, match=message):
         read_results(bundle)
+
+
+@pytest.mark.parametrize("new", ['-1, "seconds": [', '1, "seconds": [-', '1, "seconds": [NaN, '])
+def test_a_senseless_result_is_skipped_with_a_warning(bundle, new):
+    edit_results(bundle, '"kernel": 1, "seconds": [', f'"kernel": {new}')
+    with pytest.warns(TunerWarning, match="results.jsonl, line 3: skipped"):
+        assert len(read_results(bundle).repeats) == 3
 
 
 def test_a_failed_kernel_is_reported_with_status_3(bundle, tmp_path):

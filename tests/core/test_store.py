@@ -1,54 +1,163 @@
-import shutil
+import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.support.profiles import INFO
-from tvm_graph_tuner_ext import TunerWarning
-from tvm_graph_tuner_ext.devices.store import Store
+from tvm_graph_tuner_ext import Transform, TunerWarning
+from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
+from tvm_graph_tuner_ext.core.hardware import Machine
+from tvm_graph_tuner_ext.core.targets import TargetInfo
+from tvm_graph_tuner_ext.core.workloads import Task, Workload
+from tvm_graph_tuner_ext.devices import store as stores
+from tvm_graph_tuner_ext.devices.store import KernelTiming, Store
+from tvm_graph_tuner_ext.kernels import families, space
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ZEN = Machine("AMD EPYC (family 25 model 1)", "x86_64", 2, (32768, 524288, 33554432))
+INFO = TargetInfo('{"kind": "llvm", "mcpu": "znver3"}', "llvm", "x86_64", 8, 16, True)
+T = Transform((1, 64, 56, 56), "NCHW", "NCHW8c")
+CONV = Workload("conv2d", (1, 16, 10, 10), 16)
+KERNEL = Kernel(Task(CONV), space.proposals(CONV, "NCHW8c", "NCHW8c", Cpu(8, 16, 1))[0])
+TIMING = KernelTiming(KERNEL, False, 0.25, 1.5)
 
 
-def test_entries_are_seen_only_under_their_own_key():
-    Store(INFO, 1, "kind", 1).append({"a": 1})
-    assert Store(INFO, 1, "kind", 1).entries() == [{"a": 1}]
-    other = replace(INFO, text="{}")
-    for key in (other, 1, "kind", 1), (INFO, 2, "kind", 1), (INFO, 1, "x", 1), (INFO, 1, "kind", 2):
-        assert Store(*key).entries() == []
+@pytest.fixture(autouse=True)
+def one_tvm(monkeypatch):
+    """The TVM that wrote the fixtures, whichever is installed."""
+    toolchain = type("Toolchain", (), {"version": "0.19.0", "transform_version": 1})
+    monkeypatch.setattr(stores, "installed_ir", lambda: "relay")
+    monkeypatch.setattr(stores, "load_toolchain", lambda: toolchain)
+    return toolchain
 
 
-def test_a_cut_line_costs_only_itself():
-    store = Store(INFO, 1, "kind", 1)
-    store.append({"a": 1})
-    store.append({"a": 2})
-    store.path.write_bytes(store.path.read_bytes()[:-4] + b"\xff")
-    store.append({"a": 3})
-    assert store.entries() == [{"a": 1}, {"a": 3}]
+def opened():
+    return Store(ZEN, INFO, 1)
+
+
+def filled():
+    store = opened()
+    store.add_kernel(TIMING)
+    store.add_transform(T, 0.5)
+    return store
+
+
+def test_timings_are_seen_only_under_their_own_key():
+    filled()
+    same = Store(replace(ZEN, cores=64), INFO, 1)
+    assert (same.kernels, same.transforms) == ([TIMING], {T: 0.5})
+    keys = (replace(ZEN, name="Other"), INFO, 1), (ZEN, replace(INFO, text="{}"), 1), (ZEN, INFO, 2)
+    for other in (Store(*key) for key in keys):
+        assert (other.kernels, other.transforms) == ([], {})
+
+
+def test_a_timing_holds_for_its_own_version_of_the_code(one_tvm, monkeypatch):
+    filled()
+    monkeypatch.setattr(families, "code_version", lambda config, info: 99)
+    store = opened()
+    assert (store.kernels, store.outdated, store.transforms) == ([], {KERNEL.task: 1}, {T: 0.5})
+    store.add_kernel(newer := TIMING._replace(seconds=0.75))
+    one_tvm.transform_version = 2
+    assert (opened().kernels, opened().transforms) == ([newer], {})
+
+
+def test_a_transforms_best_time_stands():
+    first, second = opened(), opened()
+    first.add_transform(T, 0.25)
+    second.add_transform(T, 0.5)
+    assert opened().transforms == {T: 0.25}
+
+
+@pytest.mark.parametrize(("cut", "kept"), [(1, True), (4, False)])
+def test_a_cut_line_costs_only_itself_and_is_no_cause_to_warn(cut, kept):
+    path = filled().path
+    path.write_bytes(path.read_bytes()[:-cut])
+    opened().add_kernel(TIMING)
+    assert (opened().kernels, opened().transforms) == ([TIMING] * 2, {T: 0.5} if kept else {})
+
+
+@pytest.mark.parametrize(
+    ("line", "old", "new"),
+    [
+        *((2, "0.25", time) for time in ("0", "-1", "NaN", "1e999", "null", '"0.25"', "true")),
+        (2, "1.5", "-1.5"),
+        (2, '"in_layout":"NCHW8c"', '"in_layout":"NCHW5c"'),
+        (2, '"kernel":"', '"kernel":"x'),
+        (2, '"lanes":8', '"lanes":7'),
+        (2, '"lanes":8', '"lanes":{}'),
+        (2, '"channels":16', '"channels":"16"'),
+        (2, '"channels"', '"width"'),
+        (2, '"cold"', '"chilly"'),
+        (2, "}", ""),
+        (3, "0.5", "Infinity"),
+        (3, "NCHW8c", "NCHW7c"),
+        (3, "NCHW8c", "NCHW"),
+        (3, "float32", "flaot32"),
+        (3, "[1,64", "[-1,64"),
+    ],
+)
+def test_a_senseless_line_is_skipped_with_one_warning(line, old, new):
+    path = filled().path
+    lines = path.read_text().splitlines(keepends=True)
+    assert old in lines[line - 1]
+    lines[line - 1] = lines[line - 1].replace(old, new)
+    path.write_text("".join([*lines, lines[line - 1]]))
+    with pytest.warns(
+        TunerWarning, match=f"{path.name}, line {line}: skipped, like 1 more"
+    ) as said:
+        store = opened()
+    assert len(said) == 1
+    assert (store.kernels, store.transforms) == (([], {T: 0.5}) if line == 2 else ([TIMING], {}))
+
+
+def test_a_failed_trial_is_remembered():
+    unfit = Kernel(KERNEL.task, Config("direct", "NCHW", "NCHW"))
+    failures = [KernelTiming(kernel, False, math.inf, 2.0) for kernel in (KERNEL, unfit)]
+    for failure in failures:
+        opened().add_kernel(failure, "the process died")
+    assert opened().kernels == failures and not opened().has_run(KERNEL)
+
+
+def test_a_file_under_another_keys_name_goes_unused():
+    filled().path.rename(Store(ZEN, INFO, 2).path)
+    with pytest.warns(TunerWarning, match="line 1: not the key"):
+        assert Store(ZEN, INFO, 2).kernels == []
 
 
 def test_concurrent_writers_lose_nothing():
     def write(number):
-        Store(INFO, 1, "kind", 1).append({"n": number, "padding": "x" * 20_000})
+        opened().add_kernel(KernelTiming(KERNEL, False, math.inf, number), "x" * 20_000)
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(write, range(100)))
-    assert sorted(entry["n"] for entry in Store(INFO, 1, "kind", 1).entries()) == list(range(100))
+        list(pool.map(write, range(40)))
+    assert sorted(timing.spent for timing in opened().kernels) == list(range(40))
 
 
 def test_an_unwritable_cache_warns_once_and_remembers(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    store = Store(INFO, 1, "kind", 1)
     with pytest.warns(TunerWarning, match="XDG_CACHE_HOME") as caught:
-        store.append({"a": 1})
-        store.append({"a": 2})
+        store = filled()
     assert len(caught) == 1
-    assert store.entries() == [{"a": 1}, {"a": 2}]
+    assert (store.kernels, store.transforms) == ([TIMING], {T: 0.5})
 
 
-def test_version_1_opens():
-    store = Store(INFO, 1, "transforms", 1)
-    store.path.parent.mkdir(parents=True)
-    shutil.copy(Path(__file__).parents[1] / "fixtures/store-v1.jsonl", store.path)
-    assert store.entries()[0]["transform"] == [[1, 64, 56, 56], "NCHW", "NCHW8c", "float32"]
+@pytest.mark.parametrize(
+    ("version", "name", "seconds"),
+    [
+        (1, "transforms-6fe39c8a560d0093", 4.410988679245283e-05),
+        (2, "timings-d12b316e15caedc1", 0.5),
+    ],
+)
+def test_each_version_opens(version, name, seconds):
+    text = (FIXTURES / f"store-v{version}.jsonl").read_text()
+    assert json.loads(text.splitlines()[0])["version"] == version
+    stores.cache_folder().mkdir(parents=True)
+    (stores.cache_folder() / f"{name}.jsonl").write_text(text)
+    store = opened()
+    assert store.transforms[T] == seconds
+    assert [timing.seconds for timing in store.kernels] == ([0.25, math.inf] if version > 1 else [])

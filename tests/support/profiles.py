@@ -8,8 +8,8 @@ import time
 
 from tvm_graph_tuner_ext.backends.toolchain import TargetInfo, installed_ir
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.core.samples import Samples, Setup, Trial
-from tvm_graph_tuner_ext.search.sampling import sample_transforms
+from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform, Setup
+from tvm_graph_tuner_ext.devices.sampling import sample_transforms
 
 # Three lanes, so that no shipped profile matches.
 INFO = TargetInfo('{"kind": "llvm"}', "llvm", this_machine().arch, 3, 16, True)
@@ -29,7 +29,7 @@ def made_up_samples(count, device=None, threads=1):
     ir = installed_ir() or "relay"
     samples = Samples(Setup(device or this_machine(), "llvm", 3, threads, ir, "0", 1, "synthetic"))
     for transform in some_transforms(count):
-        samples.add(Trial(transform), [made_up_seconds(transform)])
+        samples.add(ScheduledTransform(transform), [made_up_seconds(transform)])
     return samples
 
 

@@ -31,3 +31,8 @@ def hang(flag=None):
     if flag:
         open(flag, "w").close()
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock, as a stuck kernel may
+
+
+def at_site(site, name, *arguments):
+    """Any of the above, as a job's stage."""
+    return globals()[name](*arguments)

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, cast
@@ -14,9 +14,9 @@ import numpy as np
 
 from ..core.errors import TunerError, WrongTVM, one_line, warn
 from ..core.files import PathLike, replacing
-from ..core.hardware import this_machine
+from ..core.hardware import Machine, this_machine
 from ..core.layouts import Transform
-from ..core.samples import Trial
+from ..core.samples import ScheduledTransform, Setup
 from ..core.targets import TargetInfo
 
 __all__ = ["TargetInfo", "Toolchain", "installed_ir", "load_toolchain"]
@@ -54,13 +54,15 @@ class Toolchain(Protocol):
     def compile_transform(self, transform: Transform, info: TargetInfo) -> Any:
         """A module with the function `transform(source, result)`, scheduled as in a built model."""
 
-    def compile_trials(self, trials: Mapping[str, Trial], info: TargetInfo) -> Any:
+    def compile_trials(self, trials: Mapping[str, ScheduledTransform], info: TargetInfo) -> Any:
         """One module with a function of each name. To compile sooner, they check no arguments."""
 
     def export(self, module: Any, path: PathLike, info: TargetInfo) -> None:
         """Link a module, or what a model's build returned, into a shared library, atomically."""
 
-    def write_kernel(self, trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+    def write_kernel(
+        self, trial: ScheduledTransform, info: TargetInfo, stem: Path
+    ) -> tuple[Path, str]:
         """Write a transform for a bundle's runner, and return the file and its function's symbol.
 
         The file is an object or, for CUDA, source with a function `(source, result)` to launch it.
@@ -72,6 +74,11 @@ class Toolchain(Protocol):
     def load_module(self, path: PathLike) -> Any: ...
 
     def connect_tracker(self, host: str, port: int) -> Any: ...
+
+    def start_model(
+        self, library: Any, inputs: Mapping[str, np.ndarray], device: Any
+    ) -> tuple[Callable[[], float], list[np.ndarray]]:
+        """For a model loaded over RPC: a function that times a warm run, and the outputs."""
 
 
 def installed_ir() -> Literal["relay", "relax"] | None:
@@ -102,6 +109,13 @@ def load_toolchain() -> Toolchain:
     if not toolchain.code_generators():
         raise WrongTVM(f"this TVM {version} was built without LLVM; {_CURE}")
     return toolchain
+
+
+def setup_of(machine: Machine, info: TargetInfo, threads: int, method: str) -> Setup:
+    """The setup of transforms that the installed TVM compiles."""
+    toolchain = load_toolchain()
+    versions = toolchain.name, toolchain.version, toolchain.transform_version
+    return Setup(machine, str(info), info.lanes, threads, *versions, method)
 
 
 def link(module: Any, path: PathLike, info: TargetInfo) -> None:

@@ -3,12 +3,14 @@
 import json
 import math
 import shlex
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from .boards import KeyOption, TrackerOption, device_name
 from .progress import Report, progress_display
 
 SOME_KERNELS_FAILED = 3
@@ -32,12 +34,8 @@ def profile(
         int | None,
         typer.Option(metavar="N", min=1, help="By default TVM_NUM_THREADS, else all cores."),
     ] = None,
-    tracker: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Measure through this RPC tracker.")
-    ] = None,
-    key: Annotated[
-        str | None, typer.Option("--key", metavar="KEY", help="The boards' key at the tracker.")
-    ] = None,
+    tracker: TrackerOption = None,
+    key: KeyOption = None,
     export: Annotated[
         Path | None,
         typer.Option(metavar="BUNDLE", help="Compile a folder that measures on another machine."),
@@ -54,8 +52,7 @@ def profile(
     """
     if sum(way is not None for way in (tracker, export, bundle)) > 1:
         raise typer.BadParameter("give only one of --tracker, --export and --import")
-    if (tracker is None) != (key is None):
-        raise typer.BadParameter("--tracker and --key go together")
+    device = device_name(tracker, key)
     if (output is None) == (export is None):
         raise typer.BadParameter("give either -o DIR or --export BUNDLE")
     if bundle and (target or threads or samples):
@@ -67,47 +64,38 @@ def profile(
         if export:
             result, lines = _export(export, target, threads, budget, samples, report)
         else:
-            from ..search.journal import Journal
+            from ..search.draft import ProfileDraft
 
             assert output is not None
-            measure = _way_to_measure(target, threads, tracker, key, bundle)
-            with Journal(output, budget, samples, report) as journal:
-                report("Starting", None)
-                measure(journal)
+            report("Starting", None)
+            with (
+                _way_to_measure(target, threads, device, bundle) as measure,
+                ProfileDraft(output, budget, samples, report) as draft,
+            ):
+                measure(draft)
                 report("Fitting the model", None)
-                result, lines = _fit(journal.samples, output)
+                result, lines = _fit(draft.samples, output)
     print(json.dumps(result) if as_json else "\n".join(lines))
     if result.get("failures"):
         raise typer.Exit(SOME_KERNELS_FAILED)
 
 
+@contextmanager
 def _way_to_measure(
-    target: str | None,
-    threads: int | None,
-    address: str | None,
-    key: str | None,
-    bundle: Path | None,
-) -> Any:
-    """A function that fills a journal. What can be refused at once is refused here."""
-    from ..backends.toolchain import load_toolchain
-    from ..core.hardware import resolve_threads
-    from ..devices import remote, results, transforms
-    from ..devices.tracker import Tracker
-    from ..search import profile
+    target: str | None, threads: int | None, name: str | None, bundle: Path | None
+) -> Iterator[Callable[[Any], None]]:
+    """A function that fills a draft. What can be refused at once is refused here."""
+    from ..devices.choice import open_device
+    from ..devices.results import read_results
+    from ..search.profile import fill_profile
 
     if bundle:
-        samples = results.read_results(bundle)
-        return lambda journal: journal.adopt(samples)
-    if address is not None and key is not None:
-        tracker = Tracker.parse(address)
-        tracker.require(key)
-        info = load_toolchain().target(target)
-        return partial(
-            remote.profile_remotely, info=info, threads=threads, tracker=tracker, key=key
-        )
-    info = load_toolchain().target(target)
-    transforms.require_native(info)
-    return partial(profile.profile_here, info=info, threads=resolve_threads(threads))
+        samples = read_results(bundle)
+        yield lambda draft: draft.adopt(samples)
+        return
+    with open_device(name, target, threads) as device:
+        device.start()
+        yield lambda draft: fill_profile(draft, device)
 
 
 def _export(

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import TunerError
+from .boards import KeyOption, TrackerOption, device_name
 from .progress import progress_display
 
 
@@ -34,6 +35,8 @@ def tune(
         Path | None, typer.Option(metavar="DIR", help="A folder that `profile` wrote.")
     ] = None,
     winograd: Annotated[bool, typer.Option(help="Allow Winograd convolutions.")] = True,
+    tracker: TrackerOption = None,
+    key: KeyOption = None,
 ) -> None:
     """Tune a model, and write model.so, plan.json, kernels.log and report.html."""
     from .. import tuning
@@ -41,17 +44,20 @@ def tune(
     from ..onnx import load_model
     from ..report.text import summary
 
+    device = device_name(tracker, key)
     shapes = dict(map(_parse_shape, input_shape or ()))
-    info = tuning.cpu_target(target)  # refuse a target before a long import
+    tuning.cpu_target(target)  # refuse a target before a long import
     transform_cost = CostModel.load(cost_model) if cost_model else None
     try:
         with progress_display() as progress:
             progress("Importing the model", None)
             mod, params = load_model(model, shapes)
             extras: dict[str, Any] = dict(
-                threads=threads, winograd=winograd, output=output, progress=progress
+                threads=threads, winograd=winograd, output=output, progress=progress, device=device
             )
-            plan = tuning.tune(mod, params, info, records or None, budget, transform_cost, **extras)
+            plan = tuning.tune(
+                mod, params, target, records or None, budget, transform_cost, **extras
+            )
     except KeyboardInterrupt:
         print("interrupted; measurements are kept, and the same command resumes", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -7,7 +7,7 @@ TunerError that names the argument.
 import math
 import os
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,7 @@ def by_name(name: str, value: Any, wanted: str) -> Mapping[str, Any]:
     """A mapping whose keys are strings, such as a Python dict or a TVM Map. None is empty."""
     if value is None:
         return {}
-    if not hasattr(value, "items") or not isinstance(value, Iterable):
+    if not hasattr(value, "items"):
         raise wrong(name, value, wanted)
     for key, _ in value.items():
         instance(f"a key of {name}", key, str, wanted)

@@ -1,15 +1,24 @@
-"""What this machine is, read from the operating system."""
+"""What a machine is, read from its operating system."""
 
 import math
 import os
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from . import arguments
 from .errors import TunerError
 
 _ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+_CPUINFO, _QUOTA = "/proc/cpuinfo", "/sys/fs/cgroup/cpu.max"
+_CACHES = [f"/sys/devices/system/cpu/cpu0/cache/index{index}" for index in range(8)]
+DESCRIBING_FILES = [
+    _CPUINFO,
+    _QUOTA,
+    *(f"{cache}/{name}" for cache in _CACHES for name in ("level", "type", "size")),
+]
 
 
 @dataclass(frozen=True)
@@ -45,26 +54,36 @@ def default_threads() -> int:
 
 def resolve_threads(threads: int | None) -> int:
     """A caller's thread count, checked, or the default for None."""
-    if threads is None:
-        return default_threads()
-    if isinstance(threads, bool) or not hasattr(threads, "__index__") or threads < 1:
-        raise TunerError(f"threads is {threads!r}; give a positive integer")
-    return int(threads)
+    return default_threads() if threads is None else arguments.count("threads", threads)
 
 
 def usable_cores() -> int:
     """The cores in this process's affinity mask, capped by its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    if cores and quota.isdecimal():
-        return min(cores, math.ceil(int(quota) / int(period)))
-    return cores or 1
+    return _within_quota(cores or 1, _read(_QUOTA))
+
+
+def _within_quota(cores: int, cpu_max: str) -> int:
+    quota, _, period = cpu_max.partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
 
 
 @cache
 def this_machine() -> Machine:
-    name = cpu_name(_read("/proc/cpuinfo"), platform.processor())
-    return Machine(name, canonical_arch(platform.machine()), usable_cores(), _caches())
+    files = {path: _read(path) for path in DESCRIBING_FILES}
+    return machine_of(files, platform.machine(), usable_cores(), platform.processor())
+
+
+def machine_of(files: Mapping[str, str], arch: str, cores: int, name: str = "") -> Machine:
+    """From the text of its DESCRIBING_FILES. `name` serves if they give none."""
+    sizes = {}
+    for folder in _CACHES:
+        level, kind, size = (files[f"{folder}/{x}"].strip() for x in ("level", "type", "size"))
+        if kind != "Instruction" and size.removesuffix("K").isdecimal():
+            sizes[level] = int(size.removesuffix("K")) * 1024
+    caches = tuple(sizes[level] for level in sorted(sizes))
+    cores = _within_quota(cores, files[_QUOTA])
+    return Machine(cpu_name(files[_CPUINFO], name), canonical_arch(arch), cores, caches)
 
 
 def cpu_name(cpuinfo: str, otherwise: str = "") -> str:
@@ -81,7 +100,7 @@ def cpu_name(cpuinfo: str, otherwise: str = "") -> str:
 
 def cpu_flags() -> frozenset[str]:
     """The instruction sets that Linux lists for this CPU; empty on other systems."""
-    info = _fields(_read("/proc/cpuinfo"))
+    info = _fields(_read(_CPUINFO))
     return frozenset((info.get("flags") or info.get("Features", "")).split())
 
 
@@ -90,16 +109,7 @@ def _fields(cpuinfo: str) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in fields}
 
 
-def _caches() -> tuple[int, ...]:
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        kilobytes = _read(folder / "size").removesuffix("K")
-        if _read(folder / "type") != "Instruction" and kilobytes.isdecimal():
-            sizes[_read(folder / "level")] = int(kilobytes) * 1024
-    return tuple(sizes[level] for level in sorted(sizes))
-
-
-def _read(path: str | Path) -> str:
+def _read(path: str) -> str:
     try:
         return Path(path).read_text().strip()
     except OSError:

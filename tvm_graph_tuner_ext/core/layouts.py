@@ -13,14 +13,19 @@ from functools import cache
 
 import numpy as np
 
+from . import arguments
 from .errors import TunerError
 
 PLAIN = "NCHW"
 Shape = tuple[int, ...]
 
 _LAYOUT = re.compile(r"([NCHW]{4})(?:([1-9][0-9]*)c)?")
+_DTYPE = re.compile(
+    r"(bool|u?int(1|2|4|8|16|32|64)|b?float(16|32|64)|(e\dm\d_)?float[468]\w*)(x\d+)?|custom\[.+"
+)
 
 
+@cache
 def is_layout(text: str) -> bool:
     match = _LAYOUT.fullmatch(text)
     return match is not None and len(set(match[1])) == 4
@@ -88,11 +93,19 @@ class Transform:
         except TypeError:
             shape = ()
         if len(shape) != 4 or min(shape) < 1:
-            raise TunerError(f"a transform needs a positive NCHW shape, not {self.shape!r}")
+            raise arguments.wrong("shape", self.shape, "a positive NCHW shape, as four integers")
         object.__setattr__(self, "shape", shape)
-        for layout in (self.src, self.dst):
+        for name, layout in ("src", self.src), ("dst", self.dst):
+            if not isinstance(layout, str) or not is_layout(layout):
+                raise TunerError(
+                    f"{name} is {layout!r}, an unknown layout; write one like NCHW, NHWC or NCHW8c"
+                )
             if not fits(shape, layout):
-                raise TunerError(f"the block of {layout} does not divide {shape[1]} channels")
+                raise TunerError(
+                    f"{name} is {layout}, whose block does not divide {shape[1]} channels"
+                )
+        if not isinstance(self.dtype, str) or not _DTYPE.fullmatch(self.dtype):
+            raise arguments.wrong("dtype", self.dtype, 'a name like "float32"')
 
     @property
     def src_shape(self) -> Shape:
@@ -115,9 +128,5 @@ class Transform:
         return f"{'x'.join(map(str, self.shape))} {self.dtype} {self.src} -> {self.dst}"
 
 
-def transform_list(transforms: Iterable[Transform]) -> list[Transform]:
-    if isinstance(transforms, Iterable):
-        transforms = list(transforms)
-        if all(isinstance(transform, Transform) for transform in transforms):
-            return transforms
-    raise TunerError("expected a list of Transform(shape, src, dst)")
+def transform_list(transforms: Iterable[Transform], name: str = "transforms") -> list[Transform]:
+    return arguments.items(name, transforms, "a list of Transform(shape, src, dst)", Transform)

@@ -2,13 +2,15 @@
 
 import json
 import math
-import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from .errors import TunerError, one_line
-from .files import PathLike, read_document, write_text
+import msgspec
+
+from .errors import TunerError
+from .files import MALFORMED, PathLike, corrupt, read_rows, warn_of_skipped, write_text
 from .hardware import Machine, this_machine
 from .layouts import Transform
 from .targets import TargetInfo
@@ -18,8 +20,24 @@ FORMAT_VERSION = 1
 DEFAULT = "default"  # the schedule that a built model runs
 PLAIN_SCHEDULE = "plain"  # on CUDA, a thread per element, to compare with
 
+# As files hold them. The bounds are beyond any real figure, and keep arithmetic finite.
+Seconds = Annotated[float, msgspec.Meta(ge=1e-15, le=1e9)]
+Duration = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Repeats = Annotated[list[Seconds], msgspec.Meta(min_length=1)]
+TransformRow = tuple[tuple[int, int, int, int], str, str, str]
+_Row = tuple[tuple[int, int, int, int], str, str, str, Literal["default", "plain"]]
+_WholeRow = tuple[Any, Any, Any, Any, Any, Any]  # a _Row, then its repeats or its failure
+_MOST_BYTES = 1 << 40
 
-class Trial(NamedTuple):
+
+def stored_transform(shape: tuple[int, ...], src: str, dst: str, dtype: str) -> Transform:
+    transform = Transform(shape, src, dst, dtype)
+    if transform.nbytes > _MOST_BYTES:
+        raise TunerError(f"no machine has timed {transform}")
+    return transform
+
+
+class ScheduledTransform(NamedTuple):
     """A kernel to time. A transform between equal layouts is a plain copy, kept for reference."""
 
     transform: Transform
@@ -34,11 +52,12 @@ class Trial(NamedTuple):
         return [t.shape, t.src, t.dst, t.dtype, self.schedule]
 
     @staticmethod
-    def from_json(row: list[Any]) -> "Trial":
-        shape, src, dst, dtype, schedule = row
-        if schedule not in (DEFAULT, PLAIN_SCHEDULE) or not re.fullmatch(r"[a-z0-9_]+", dtype):
-            raise ValueError(f"unknown dtype or schedule in {row!r}")
-        return Trial(Transform(shape, src, dst, dtype), schedule)
+    def from_json(row: list[Any]) -> "ScheduledTransform":
+        shape, src, dst, dtype, schedule = msgspec.convert(row, _Row)
+        return ScheduledTransform(stored_transform(shape, src, dst, dtype), schedule)
+
+
+Trial = ScheduledTransform  # its earlier name
 
 
 @dataclass(frozen=True)
@@ -54,30 +73,26 @@ class Setup:
     schedule_version: int
     method: str
 
+    def __post_init__(self) -> None:
+        if min(self.lanes - 1, self.threads, *(size - 1 for size in self.device.caches)) < 0:
+            raise TunerError("the lanes, threads or a cache's size are not positive")
+
     def __str__(self) -> str:
         return label(self.device, self.target, self.threads, self.ir)
 
-    def suits(self, info: TargetInfo, threads: int, ir: str | None) -> bool:
-        """Whether these timings hold for that target, which means this CPU if it can run here."""
+    def suits(
+        self, info: TargetInfo, threads: int, ir: str | None, board: Machine | None = None
+    ) -> bool:
+        """Whether these timings hold for that target: on `board`, else here if it can run here."""
         if ir not in (None, self.ir):
             return False
         if info.kind == "cuda":
             return f"-arch={info.arch}" in self.target.split()
-        if info.native:
-            hardware = self.device.same_design(this_machine()) and self.lanes == info.lanes
+        if board or info.native:
+            hardware = self.device.same_design(board or this_machine()) and self.lanes == info.lanes
         else:
             hardware = self.target == str(info)
         return hardware and self.threads == threads
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Setup":
-        device = Machine(**{**data["device"], "caches": tuple(map(int, data["device"]["caches"]))})
-        setup = Setup(**{**data, "device": device})
-        for record in (device, setup):
-            for name, kind in type(record).__annotations__.items():
-                if kind in (str, int) and not isinstance(getattr(record, name), kind):
-                    raise ValueError(f"{name} is {getattr(record, name)!r}")
-        return setup
 
 
 def label(device: object, target: object, threads: int, ir: str | None) -> str:
@@ -85,14 +100,21 @@ def label(device: object, target: object, threads: int, ir: str | None) -> str:
     return "; ".join(str(part) for part in parts if part)
 
 
+class _Document(msgspec.Struct):
+    setup: Setup | None
+    seconds_spent: Duration
+    samples: list[msgspec.Raw]  # each is decoded alone, so that a bad one costs only itself
+    failures: list[msgspec.Raw]
+
+
 @dataclass
 class Samples:
     setup: Setup | None = None  # None for timings that came with no word of their origin
-    repeats: dict[Trial, list[float]] = field(default_factory=dict)  # in seconds
-    failures: dict[Trial, str] = field(default_factory=dict)
+    repeats: dict[ScheduledTransform, list[float]] = field(default_factory=dict)  # in seconds
+    failures: dict[ScheduledTransform, str] = field(default_factory=dict)
     seconds_spent: float = 0.0
 
-    def add(self, trial: Trial, repeats: list[float]) -> None:
+    def add(self, trial: ScheduledTransform, repeats: list[float]) -> None:
         if not repeats or not all(is_duration(seconds) and seconds > 0 for seconds in repeats):
             raise TunerError(f"the time of {trial.transform} is {repeats}, not positive seconds")
         # Five digits are beyond any timer here, and keep the file small.
@@ -123,18 +145,25 @@ class Samples:
     @staticmethod
     def load(folder: PathLike) -> "Samples":
         path = Path(folder) / FILE_NAME
-        document = read_document(path, "profile", FORMAT_VERSION)
-        try:
-            setup = None if document["setup"] is None else Setup.from_json(document["setup"])
-            samples = Samples(setup, seconds_spent=document["seconds_spent"])
-            if not is_duration(samples.seconds_spent):
-                raise ValueError(f"seconds_spent is {samples.seconds_spent!r}")
-            for *trial, repeats in document["samples"]:
-                samples.add(Trial.from_json(trial), repeats)
-            for *trial, reason in document["failures"]:
-                samples.failures[Trial.from_json(trial)] = reason
-        except (KeyError, TypeError, ValueError) as error:
-            raise corrupt(path, error) from error
+        document, data = read_rows(path, "profile", FORMAT_VERSION, _Document)
+        samples = Samples(document.setup, seconds_spent=document.seconds_spent)
+        faults: list[tuple[int, BaseException]] = []
+
+        def read(field: str, last: Any, keep: Callable[..., None]) -> None:
+            place = max(data.find(f'"{field}"'.encode()), 0)
+            for row in getattr(document, field):
+                place = data.index(row, place) + len(row)
+                try:
+                    *head, value = msgspec.json.decode(row, type=_WholeRow)
+                    keep(ScheduledTransform.from_json(head), msgspec.convert(value, last))
+                except MALFORMED as error:
+                    faults.append((data.count(b"\n", 0, place - len(row)) + 1, error))
+
+        read("samples", Repeats, samples.add)
+        read("failures", str, samples.failures.__setitem__)
+        if faults and not samples.repeats:
+            raise corrupt(f"{path}, line {faults[0][0]},", "profile", faults[0][1])
+        warn_of_skipped(path, faults)
         return samples
 
 
@@ -145,12 +174,7 @@ def is_duration(value: Any) -> bool:
         return False
 
 
-def corrupt(path: PathLike, error: Exception) -> TunerError:
-    cause = f"no {error}" if isinstance(error, KeyError) else one_line(error)
-    return TunerError(f"{path} is corrupt ({cause}); make the profile again")
-
-
-def _table(name: str, values: dict[Trial, Any]) -> str:
+def _table(name: str, values: dict[ScheduledTransform, Any]) -> str:
     """A JSON field with a row on each line."""
     rows = (json.dumps([*t.to_json(), v], separators=(",", ":")) for t, v in values.items())
     return f'"{name}": [' + ",".join(f"\n{row}" for row in rows) + "]"

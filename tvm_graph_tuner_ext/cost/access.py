@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.layouts import PLAIN, Transform, block_of
 
-LINE = 64  # bytes in a cache line
+LINE_BYTES = 64  # bytes in a cache line
 PAGE = 4096  # addresses this far apart also compete for one set of a cache
 VECTOR = 16  # TVM's CPU schedule vectorises the result's last axis in pieces of this length
 _USUAL_CACHES = (32 << 10, 1 << 20, 16 << 20)
@@ -71,13 +71,13 @@ class Access:
         run_bytes = np.where(src.along_channels, src.run, 1) * item
         self.stride = np.where(self.sweeps, run_bytes, run_bytes * self.pixels)
         self.places = np.where(self.sweeps, self.pixels, np.where(self.copy, 1, dst.run / taken))
-        line_bytes = np.where(self.sweeps, np.minimum(run_bytes, LINE), LINE)
+        line_bytes = np.where(self.sweeps, np.minimum(run_bytes, LINE_BYTES), LINE_BYTES)
         self.visits = np.where(self.copy, 1, np.maximum(line_bytes / self.piece, 1))
-        self.footprint = self.places * np.minimum(self.stride, np.maximum(self.piece, LINE))
+        self.footprint = self.places * np.minimum(self.stride, np.maximum(self.piece, LINE_BYTES))
         self.pages = self.places * np.minimum(self.stride / PAGE, 1)
         # A power-of-two stride uses only some sets, which is like needing a larger cache.
-        self.alignment = np.clip(self.stride & -self.stride, LINE, PAGE)
-        crowding = np.maximum(self.alignment / np.maximum(self.piece, LINE), 1)
+        self.alignment = np.clip(self.stride & -self.stride, LINE_BYTES, PAGE)
+        crowding = np.maximum(self.alignment / np.maximum(self.piece, LINE_BYTES), 1)
         self.pressure = self.footprint * crowding
 
 

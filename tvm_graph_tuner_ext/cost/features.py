@@ -1,9 +1,10 @@
-"""What explains a transform's time. Changing a column needs a new version of model.json."""
+"""What explains a transform's time."""
 
 import numpy as np
 
-from .access import LINE, PAGE, VECTOR, Access
+from .access import LINE_BYTES, PAGE, VECTOR, Access
 
+VERSION = 1  # raise it with any change to a column, here or in `Access`; older fits are then redone
 _TLB_PAGES = 64
 _TILE = 8
 
@@ -32,7 +33,7 @@ def amounts(a: Access) -> np.ndarray:
         * _beyond(2 * a.nbytes, second)
         * a.sweeps
         * np.sqrt(a.stride / a.piece)
-        * (a.stride > LINE),
+        * (a.stride > LINE_BYTES),
         # Elements, by how they are gathered.
         n * a.strided,
         a.nbytes * ~a.copy,
@@ -89,7 +90,7 @@ def features(a: Access) -> np.ndarray:
             _power_of_two(side.run),
             jump,
             alignment,
-            other.run / a.shared * np.maximum(alignment, LINE),
+            other.run / a.shared * np.maximum(alignment, LINE_BYTES),
         ]
     return np.column_stack(columns).astype(np.float32)
 

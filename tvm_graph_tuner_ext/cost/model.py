@@ -7,12 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..backends.toolchain import TargetInfo, installed_ir
+from ..core import arguments
 from ..core.errors import TunerError, warn
-from ..core.files import PathLike, read_document, write_document
-from ..core.hardware import this_machine
+from ..core.files import MALFORMED, PathLike, corrupt, read_typed, write_document
+from ..core.hardware import Machine, this_machine
 from ..core.layouts import Transform, block_of, transform_list
-from ..core.samples import Samples, Trial, corrupt, label
+from ..core.samples import Samples, ScheduledTransform, is_duration, label
+from . import features
 from .regression import HeldOutError, Predictions, Regression, cross_validate, read_trees
 from .stock_records import read_records
 
@@ -21,10 +25,25 @@ FORMAT_VERSION = 1
 _MARGIN = 2  # how far past the sizes and blocks that it has seen the model is still trusted
 
 
+class _Document(msgspec.Struct):
+    checksum: str
+    fit: dict[str, Any]  # a _Fit, which is checksummed as it was written
+    features: int = 1  # the version of those that it was fitted on
+
+
+class _Fit(msgspec.Struct):
+    timings: str  # a digest of those fitted
+    error: dict[str, float] | None
+    rates: tuple[float, ...]
+    trees: str | None
+
+
 class CostModel:
     """Predicts the seconds that a transform takes. Make one with `fit` or `load`."""
 
     def __init__(self, samples: Samples, regression: Regression | None = None) -> None:
+        arguments.instance("samples", samples, Samples, "Samples, or call CostModel.fit or .load")
+        arguments.instance("regression", regression, Regression | None, "a Regression or None")
         self.samples, self.setup = samples, samples.setup
         self._timings = samples.timings()
         if not self._timings:
@@ -36,18 +55,23 @@ class CostModel:
         """Fit transforms with their `seconds`, or the stock tuner's layout_transform records."""
         if seconds is None:
             return cls(read_records(data))
-        transforms, seconds, samples = transform_list(data), list(seconds), Samples()
+        transforms, samples = transform_list(data, "data"), Samples()
+        seconds = arguments.items("seconds", seconds, "a list with the time of each transform")
         if len(transforms) != len(seconds):
-            raise TunerError(f"got {len(transforms)} transforms but {len(seconds)} times")
+            raise TunerError(
+                f"data has {len(transforms)} transforms but seconds has {len(seconds)}"
+            )
         for transform, value in zip(transforms, seconds):
             if transform.src != transform.dst:
-                samples.add(Trial(transform), [value])
+                if not is_duration(value) or not value:
+                    raise arguments.wrong(f"seconds for {transform}", value, "a positive number")
+                samples.add(ScheduledTransform(transform), [value])
         return cls(samples)
 
     def predict(self, transforms: Iterable[Transform], *, quiet: bool = False) -> list[float]:
         """Seconds for each transform. Unless `quiet`, warns of any that are `out_of_range`."""
         transforms = transform_list(transforms)
-        flags = [] if quiet else self.out_of_range(transforms)
+        flags = [] if arguments.flag("quiet", quiet) else self.out_of_range(transforms)
         if any(flags):
             warn(
                 f"{sum(flags)} of {len(flags)} transforms, such as {transforms[flags.index(True)]},"
@@ -78,11 +102,15 @@ class CostModel:
         """The model's error on shapes held out from it; None if it knows only one shape."""
         return HeldOutError.of(self.held_out, self._timings) if self.held_out else None
 
-    def check(self, info: TargetInfo, threads: int) -> bool:
+    def check(self, info: TargetInfo, threads: int, *, board: Machine | None = None) -> bool:
         """Whether the model suits this target and thread count. If not, warns, naming both."""
-        if self.setup is None or self.setup.suits(info, threads, installed_ir()):
+        arguments.instance("info", info, TargetInfo, "what load_toolchain().target() returns")
+        arguments.instance("board", board, Machine | None, "a Machine, or None for this one")
+        threads = arguments.count("threads", threads)
+        if self.setup is None or self.setup.suits(info, threads, installed_ir(), board):
             return True
-        here = label(this_machine() if info.native else None, info, threads, installed_ir())
+        machine = board or (this_machine() if info.native else None)
+        here = label(machine, info, threads, installed_ir())
         warn(
             f"the cost model was measured on [{self.setup}] but is used for [{here}]; "
             "run `tvm-graph-tuner profile` for one that matches"
@@ -91,37 +119,41 @@ class CostModel:
 
     def save(self, folder: PathLike) -> None:
         """Write samples.json and model.json."""
-        self.samples.save(folder)
+        self.samples.save(folder := arguments.path("folder", folder))
         trees = self._regression.trees
-        fit = {
-            "timings": _timings_digest(self.samples),
-            "error": self.error and self.error._asdict(),
-            "rates": self._regression.rates,
-            "trees": trees and trees.save_raw("json").decode(),
-        }
-        body = {"checksum": _digest(fit), "fit": fit}
-        write_document(Path(folder) / FILE_NAME, "cost-model", FORMAT_VERSION, body)
+        fit = _Fit(
+            timings=_timings_digest(self.samples),
+            error=self.error._asdict() if self.error else None,
+            rates=self._regression.rates,
+            trees=trees and trees.save_raw("json").decode(),
+        )
+        written = msgspec.to_builtins(fit)
+        document = _Document(_digest(written), written, features.VERSION)
+        write_document(folder / FILE_NAME, "cost-model", FORMAT_VERSION, document)
 
     @classmethod
     def load(cls, folder: PathLike) -> "CostModel":
-        """Open a profile. If it has no fit of its present samples, they are fitted now."""
-        if not Path(folder).is_dir():
+        """Open a profile. With no fit of its samples on today's features, they are fitted now."""
+        if not arguments.path("folder", folder).is_dir():
             raise TunerError(f"{folder} is not a folder; give the one that `profile -o` wrote")
         samples, path = Samples.load(folder), Path(folder) / FILE_NAME
         if not path.exists():
             return cls(samples)
-        document = read_document(path, "cost-model", FORMAT_VERSION)
+        document = read_typed(path, "cost-model", FORMAT_VERSION, _Document)
+        if document.features != features.VERSION:
+            return cls(samples)
         try:
-            fit = document["fit"]
-            if _digest(fit) != document["checksum"]:  # xgboost may crash on damaged trees
+            if _digest(document.fit) != document.checksum:  # xgboost may crash on damaged trees
                 raise ValueError("its checksum is wrong")
-            if fit["timings"] != _timings_digest(samples):
-                return cls(samples)
-            trees = fit["trees"] and read_trees(fit["trees"])
-            model = cls(samples, Regression(tuple(fit["rates"]), trees, _caches(samples)))
-            model.error = fit["error"] and HeldOutError(**fit["error"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise corrupt(path, error) from error
+            fit = msgspec.convert(document.fit, _Fit)
+            trees = read_trees(fit.trees) if fit.trees else None
+            error = HeldOutError(**fit.error) if fit.error else None
+        except (*MALFORMED, TypeError) as fault:
+            raise corrupt(path, "profile", fault) from fault
+        if fit.timings != _timings_digest(samples):
+            return cls(samples)
+        model = cls(samples, Regression(fit.rates, trees, _caches(samples)))
+        model.error = error
         return model
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.layouts import Transform, block_of, logical_shape
-from ..core.samples import Samples, Trial
+from ..core.samples import Samples, ScheduledTransform
 
 _IMPOSSIBLE = 1e8  # seconds; the stock tuner marks a failed transform with 1e9 or more
 
@@ -31,7 +31,7 @@ def read_records(records: Any) -> Samples:
             seconds = statistics.fmean(costs)
             if len(shape) == (5 if block_of(src) else 4) and seconds < _IMPOSSIBLE:
                 transform = Transform(logical_shape(tuple(shape), src), src, dst, str(dtype))
-                samples.add(Trial(transform), [seconds])
+                samples.add(ScheduledTransform(transform), [seconds])
     if not samples.timings():
         raise TunerError(
             "the records hold no measured layout_transform; give those that "
@@ -48,8 +48,8 @@ def _from_pairs(records: Any) -> Iterator[Fields]:
                 yield name, args, result.costs, result.error_no
     except (AttributeError, TypeError, ValueError) as error:
         raise TunerError(
-            "expected transforms with their seconds, the path of an autotvm log, "
-            "or (MeasureInput, MeasureResult) pairs"
+            "data is not a set of timings; give transforms with their seconds, the path of an "
+            "autotvm log, or (MeasureInput, MeasureResult) pairs"
         ) from error
 
 

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from ..core.samples import DEFAULT, Samples, Trial
+from ..core.samples import DEFAULT, Samples, ScheduledTransform
 from .model import CostModel
 
 _LARGE = 16 << 20  # bytes of a tensor whose transform is bound by memory, not by its launch
@@ -52,9 +52,9 @@ def gpu_figures(samples: Samples) -> dict[str, float]:
         if large:
             figures["share_of_copy"] = statistics.median(large) / copy
     ratios = [
-        seconds / best[Trial(t)]
+        seconds / best[ScheduledTransform(t)]
         for (t, schedule), seconds in best.items()
-        if schedule != DEFAULT and Trial(t) in best
+        if schedule != DEFAULT and ScheduledTransform(t) in best
     ]
     if ratios:
         figures["plain_over_default"] = statistics.geometric_mean(ratios)

@@ -1,1 +1,1 @@
-"""Timing kernels, transforms and models. Nothing here imports TVM."""
+"""Timing kernels, transforms and models, here or on boards. Nothing here imports TVM."""

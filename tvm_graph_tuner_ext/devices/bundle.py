@@ -12,24 +12,24 @@ import tempfile
 import time
 import uuid
 import zlib
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain
+from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain, setup_of
 from ..core.errors import TunerError
 from ..core.files import replacing, write_document
 from ..core.hardware import Machine
 from ..core.layouts import Transform, from_layout, to_layout
-from ..core.samples import Trial
-from ..search.journal import Report
-from ..search.profile import setup_of, trials
-from .results import FORMAT_VERSION, MANIFEST, RESULTS
-from .timing import METHOD, PERIOD, REPEAT_MS, REPEATS
+from ..core.samples import ScheduledTransform
+from .jobs import Progress
+from .results import FORMAT_VERSION, MANIFEST, RESULTS, Manifest
+from .sampling import profile_kernels
+from .timing import PERIOD, REPEAT_MS, REPEATS
 
 RUNNER = Path(__file__).parent / "runner"
 _DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
+_METHOD = f"best of {REPEATS} means over {REPEAT_MS} ms or more of back-to-back runs, caches warm"
 _MOST_KERNELS = 3000  # keeps a bundle small enough to carry
 
 
@@ -39,7 +39,7 @@ def export_bundle(
     threads: int | None,
     budget: float,
     limit: int | None,
-    report: Report,
+    report: Progress,
 ) -> tuple[int, int]:
     """Compile kernels for `budget` seconds, then link them. Returns their count, and the bytes."""
     toolchain = load_toolchain()
@@ -47,10 +47,10 @@ def export_bundle(
     compiler = _find_nvcc() if info.kind == "cuda" else find_compiler(info)
     _prepare(folder)
     deadline, bundle_id = time.monotonic() + budget, uuid.uuid4().hex
-    chosen: list[Trial] = []
+    chosen: list[ScheduledTransform] = []
     with tempfile.TemporaryDirectory() as scratch:
         kernels, rows = [], []
-        for trial in itertools.islice(trials(info), limit or _MOST_KERNELS):
+        for trial in itertools.islice(profile_kernels(info), limit or _MOST_KERNELS):
             stem = Path(scratch) / f"k{len(chosen)}"
             path, symbol = toolchain.write_kernel(trial, info, stem)
             kernels.append((path.name, symbol))
@@ -64,9 +64,9 @@ def export_bundle(
         with replacing(folder / "run") as program:
             _link(compiler, info, kernels, table, Path(scratch), program.absolute())
     clock = "CUDA events, launches included" if info.kind == "cuda" else "its own thread pool"
-    setup = setup_of(Machine("", "", 0), info, 0, f"{METHOD}, by a bundle's runner with {clock}")
-    body = {"id": bundle_id, "setup": asdict(setup), "kernels": [t.to_json() for t in chosen]}
-    write_document(folder / MANIFEST, "bundle", FORMAT_VERSION, body)
+    setup = setup_of(Machine("", "", 0), info, 0, f"{_METHOD}, by a bundle's runner with {clock}")
+    manifest = Manifest(bundle_id, setup, [kernel.to_json() for kernel in chosen])
+    write_document(folder / MANIFEST, "bundle", FORMAT_VERSION, manifest)
     return len(chosen), sum((folder / name).stat().st_size for name in ("run", MANIFEST))
 
 

@@ -1,155 +1,102 @@
-"""Timing kernels as they run in a model: with their epilogue, and weights out of the cache."""
+"""The job of timing a kernel as it runs in a model: with its epilogue, and its weights uncached."""
 
-import math
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import astuple
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..backends.backend import load_backend
-from ..backends.toolchain import TargetInfo, load_toolchain
+from ..backends.toolchain import load_toolchain
 from ..core.configs import Config, Kernel
-from ..core.hardware import this_machine, usable_cores
+from ..core.hardware import Machine
 from ..core.workloads import Task
-from ..kernels import space
-from .store import Store
-from .worker import TrialFailed, Worker
+from .jobs import Job, Site, Stage
 
 _MB = 1 << 20
 _TIMED_SECONDS, _WARM_SECONDS = 0.02, 0.008
-_MOST_WORKERS = 4  # each takes some 400 MB
 
 
-def last_cache_bytes() -> int:
-    return min(max(this_machine().caches, default=32 * _MB), 64 * _MB)
+def last_cache_bytes(machine: Machine) -> int:
+    return min(max(machine.caches, default=32 * _MB), 64 * _MB)
 
 
-class KernelTimer:
-    """Times kernels in workers and keeps each result in the store.
+def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int) -> Job:
+    """Gives seconds. `cold` says that a model's weights do not stay in the last cache."""
+    written = kernel.task.to_json(), kernel.config.to_json()
+    timeout = 20 + kernel.task.workload.flops / 1e8
+    run = Stage(_time_kernel, (*written, cold, cache_bytes), timeout)
+    return Job(kernel, run, Stage(_compile, written, timeout), kernel)
 
-    `cold` says that the model's weights are too many to stay in the last cache between runs.
-    """
 
-    def __init__(self, info: TargetInfo, threads: int, worker: Worker, cold: bool) -> None:
-        self._info, self._cold = info, cold
-        extras = min(usable_cores(), _MOST_WORKERS) - 1
-        self._workers = [worker, *(Worker(threads) for _ in range(extras))]
-        self._homes: dict[Kernel, Worker] = {}  # the worker that holds a kernel's code
-        self._store = Store(info, threads, "kernels", space.VERSION)
-        # Every timing of each config; inf for one that failed.
-        self.results: dict[Task, dict[Config, list[float]]] = defaultdict(dict)
-        self.spent: dict[Task, float] = defaultdict(float)  # on trials, in earlier runs too
-        for entry in self._store.entries():
-            with suppress(LookupError, TypeError, ValueError, AttributeError):
-                if entry["cold"] == cold or not Task.from_json(entry["task"]).workload.has_weight:
-                    self._note(entry)
-
-    @property
-    def width(self) -> int:
-        """The kernels that one call of `measure` compiles side by side."""
-        return len(self._workers)
-
-    def close(self) -> None:
-        for worker in self._workers[1:]:
-            worker.close()
-
-    def measure(self, kernels: Sequence[Kernel], deadline: float) -> None:
-        """Compile kernels at once, then time each alone. One cut at `deadline` is not blamed."""
-        workers = self._workers if kernels[1:] else [self._homes.get(kernels[0], self._workers[0])]
-        self._homes.update(zip(kernels, workers))
-        started = time.monotonic()
-        with ThreadPoolExecutor(self.width) as pool:
-            errors = list(pool.map(partial(self._call, "_compile", deadline), kernels, workers))
-        compiling = (time.monotonic() - started) / len(kernels)
-        for kernel, worker, error in zip(kernels, workers, errors):
-            started = time.monotonic()
-            result = error or self._call("_trial", deadline, kernel, worker)
-            entry: dict[str, Any] = {"task": kernel.task.to_json(), "cold": self._cold}
-            entry.update(config=kernel.config.to_json(), seconds=result)
-            if isinstance(result, TrialFailed):
-                if result.timed_out and time.monotonic() >= deadline:
-                    continue
-                entry.update(seconds=None, error=str(result))
-            entry["spent"] = compiling + time.monotonic() - started
-            self._store.append(entry)
-            self._note(entry)
-
-    def _call(self, function: str, deadline: float, kernel: Kernel, worker: Worker) -> Any:
-        """The result of a function of this module in the worker, or else its TrialFailed."""
-        worker.start()
-        allowed = min(20 + kernel.task.workload.flops / 1e8, deadline - time.monotonic())
-        request = kernel.task.to_json(), kernel.config.to_json(), astuple(self._info), self._cold
-        try:
-            return worker.call(f"{__name__}:{function}", *request, timeout=allowed)
-        except TrialFailed as error:
-            return error
-
-    def _note(self, entry: dict[str, Any]) -> None:
-        task, config = Task.from_json(entry["task"]), Config.from_json(entry["config"])
-        seconds, spent = float(entry["seconds"] or math.inf), float(entry["spent"])
-        self.results[task].setdefault(config, []).append(seconds if seconds > 0 else math.inf)
-        self.spent[task] += spent
+# The rest runs in a worker.
 
 
 @lru_cache(maxsize=128)  # finalists are timed again
-def _compiled(kernel: Kernel, info: TargetInfo) -> tuple[Any, Any]:
-    module, types = load_backend().compile_kernel(kernel, info)
-    return (module, module["main"]), types
+def _compiled(site: Site, kernel: Kernel) -> tuple[Any, Any, Any]:
+    module, types = load_backend().compile_kernel(kernel, site.info)
+    module = site.place(module)
+    return module, module["main"], types
 
 
-@cache
-def _sweep_buffer(cold: bool) -> np.ndarray:
-    return np.ones(3 * last_cache_bytes() // 2 if cold else 4 * _MB, np.uint8)
+def _compile(site: Site, task: dict[str, Any], config: dict[str, Any]) -> None:
+    _compiled(site, Kernel(Task.from_json(task), Config.from_json(config)))
 
 
-def _compile(task: dict[str, Any], config: dict[str, Any], target: list[Any], _: bool) -> None:
-    _compiled(Kernel(Task.from_json(task), Config.from_json(config)), TargetInfo(*target))
-
-
-def _trial(task: dict[str, Any], config: dict[str, Any], target: list[Any], cold: bool) -> float:
+def _time_kernel(
+    site: Site, task: dict[str, Any], config: dict[str, Any], cold: bool, cache_bytes: int
+) -> float:
     kernel = Kernel(Task.from_json(task), Config.from_json(config))
-    (_, function), types = _compiled(kernel, TargetInfo(*target))
-    try:
-        return _timed(function, types, kernel.task.workload.has_weight, cold)
-    finally:
-        _settle()
-
-
-def _settle() -> None:
-    """Wait until TVM's threads stop spinning, or they would slow the next worker's trial."""
-    for _ in range(500):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.0005:
-            return
-
-
-def _timed(function: Any, types: Any, has_weight: bool, cold: bool) -> float:
-    tensor = load_toolchain().tensor
+    module, function, types = _compiled(site, kernel)
     arrays = [np.ones(shape, dtype) for shape, dtype in types]
+    has_weight = kernel.task.workload.has_weight
+    if site.session:
+        return _timed_on_board(site, module, arrays, cold and has_weight)
+    sweep_bytes = 3 * cache_bytes // 2 if cold else 4 * _MB
+    return _timed_here(function, arrays, sweep_bytes if has_weight else 0)
+
+
+def _timed_on_board(site: Site, module: Any, arrays: list[np.ndarray], cold: bool) -> float:
+    """By the board's clock. TVM's timer can flush all but the data from the caches before a run."""
+    tensors = list(map(site.tensor, arrays))
+    warm = module.time_evaluator("main", site.device, 1, 3, min_repeat_ms=int(1e3 * _WARM_SECONDS))
+    seconds = statistics.median(warm(*tensors).results)
+    if not cold:
+        return float(seconds)
+    flush = "cache_flush_cpu_non_first_arg"
+    flushed = module.time_evaluator("main", site.device, 1, _runs(seconds), f_preproc=flush)
+    return float(max(statistics.median(flushed(*tensors).results), seconds))
+
+
+def _timed_here(function: Any, arrays: list[np.ndarray], sweep_bytes: int) -> float:
+    """Reading `sweep_bytes` pushes copies of the weight, if there is one, out of the caches."""
+    tensor = load_toolchain().tensor
     warm = [tensor(array) for array in arrays]
     function(*warm)
     # A call from Python costs about as much as a small kernel, and a model does not pay it.
     overhead = _call_overhead(len(warm))
-    runs = min(max(round(_TIMED_SECONDS / _time(function, warm)), 3), 15)
-    if not has_weight:
+    runs = _runs(_time(function, warm))
+    if not sweep_bytes:
         _warm_up(function, warm)
         return _net([_time(function, warm) for _ in range(runs)], overhead)
     count = min(runs, 16 * _MB // arrays[1].nbytes + 1)
     copies = [[warm[0], tensor(arrays[1]), *warm[2:]] for _ in range(count)]
     times: list[float] = []
     while len(times) < runs:
-        _sweep_buffer(cold)[::64].max()  # pushes the copies out of the caches
+        _sweep_buffer(sweep_bytes)[::64].max()
         _warm_up(function, warm)
         times += [_time(function, arguments) for arguments in copies]
     return _net(times, overhead)
+
+
+def _runs(seconds: float) -> int:
+    return min(max(round(_TIMED_SECONDS / seconds), 3), 15)
+
+
+@cache
+def _sweep_buffer(size: int) -> np.ndarray:
+    return np.ones(size, np.uint8)
 
 
 def _warm_up(function: Any, arguments: list[Any]) -> None:

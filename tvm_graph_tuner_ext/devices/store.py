@@ -1,21 +1,65 @@
-"""Measurements kept between runs, as files of JSON lines under XDG_CACHE_HOME.
+"""Timings kept between runs, as files of JSON lines under XDG_CACHE_HOME.
 
-The first line names the format and the key. Each later line is {"entry": {...}}.
+A device's file has a line for its key, and then one for each timing, with the version of the code
+that was timed. Version 1 had a file for each kind of timing, with that version in its key.
 """
 
 import fcntl
 import hashlib
 import json
+import math
 import os
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from ..backends.toolchain import TargetInfo, installed_ir, load_toolchain
+from ..core.configs import Config, Kernel
 from ..core.errors import warn
-from ..core.hardware import this_machine
+from ..core.files import MALFORMED, is_json, json_lines, warn_of_skipped
+from ..core.hardware import Machine
+from ..core.layouts import Transform
+from ..core.samples import Duration, Seconds, TransformRow, stored_transform
+from ..core.workloads import Task
+from ..kernels import families
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FORMAT = "tvm-graph-tuner/store"
+
+
+class KernelTiming(NamedTuple):
+    kernel: Kernel
+    cold: bool  # whether its weights came from memory
+    seconds: float  # inf if it failed
+    spent: float  # on the trial
+
+
+class _KernelLine(msgspec.Struct, tag="kernel", tag_field="kind", omit_defaults=True):
+    code: int
+    task: dict[str, Any]
+    config: dict[str, Any]
+    cold: bool
+    seconds: Seconds | None
+    spent: Duration
+    error: str | None = None
+
+
+class _TransformLine(msgspec.Struct, tag="transform", tag_field="kind"):
+    code: int
+    transform: TransformRow
+    seconds: Seconds
+
+
+class _Version1Line(msgspec.Struct):
+    entry: dict[str, Any]
+
+
+_Line = _KernelLine | _TransformLine
+_VERSION_1_CODES = {"kernel": 5, "transform": 1}  # all that was ever written in that format
 
 
 def cache_folder() -> Path:
@@ -24,58 +68,132 @@ def cache_folder() -> Path:
 
 
 class Store:
-    """The measurements of one `kind`, such as "transforms", under one schedule `version`."""
+    """The timings on one kind of machine, for one target and thread count, under this TVM."""
 
-    def __init__(self, info: TargetInfo, threads: int, kind: str, version: int | str) -> None:
-        machine = this_machine()
+    def __init__(self, machine: Machine, info: TargetInfo, threads: int) -> None:
+        self.kernels: list[KernelTiming] = []  # oldest first
+        self.transforms: dict[Transform, float] = {}  # the best time of each
+        self.outdated = Counter[Task]()  # timings of code that has changed since
+        self._info, self._writable = info, True
+        self._fault = cache(families.config_fault)
+        toolchain = load_toolchain() if installed_ir() else None
+        self._transform_code = toolchain.transform_version if toolchain else 1
         key = {
-            "kind": kind,
-            "machine": [machine.name, machine.arch, machine.caches],
+            "machine": [machine.name, machine.arch, list(machine.caches)],
             "target": info.text,
             "threads": threads,
-            "tvm": load_toolchain().version if installed_ir() else None,
-            "schedule": version,
+            "tvm": toolchain and toolchain.version,
         }
+        for kind, code in _VERSION_1_CODES.items():
+            old = {"format": _FORMAT, "version": 1, "kind": f"{kind}s", **key, "schedule": code}
+            self._read(_path(f"{kind}s", old), old, _version_1_decoder(kind, code))
         # The format's version is in the file's name too, so releases never share a file.
-        self._header = _line({"format": "tvm-graph-tuner/store", "version": FORMAT_VERSION, **key})
-        digest = hashlib.sha256(self._header).hexdigest()[:16]
-        self.path = cache_folder() / f"{kind}-{digest}.jsonl"
-        self._unsaved: list[bytes] = []
+        self._header = {"format": _FORMAT, "version": FORMAT_VERSION, **key}
+        self.path = _path("timings", self._header)
+        self._read(self.path, self._header, msgspec.json.Decoder(_Line).decode)
 
-    def append(self, entry: dict[str, Any]) -> None:
-        line = _line({"entry": entry})
-        if not self._unsaved:
+    def has_run(self, kernel: Kernel) -> bool:
+        return any(t.kernel == kernel and t.seconds < math.inf for t in self.kernels)
+
+    def add_kernel(self, timing: KernelTiming, error: str | None = None) -> None:
+        (task, config), cold, seconds, spent = timing
+        self.kernels.append(timing)
+        code, written = families.code_version(config, self._info), None if error else seconds
+        self._append(
+            _KernelLine(code, task.to_json(), config.to_json(), cold, written, spent, error)
+        )
+
+    def add_transform(self, transform: Transform, seconds: float) -> None:
+        """Noise only ever adds time, so only a new best is kept."""
+        if seconds < self.transforms.get(transform, math.inf):
+            self.transforms[transform] = seconds
+            row: Any = transform.shape, transform.src, transform.dst, transform.dtype
+            self._append(_TransformLine(self._transform_code, row, seconds))
+
+    def _read(self, path: Path, header: dict[str, Any], decode: Callable[[bytes], _Line]) -> None:
+        try:
+            lines = json_lines(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            return warn(f"cannot read {path} ({error.strerror}), so its timings go unused")
+        if lines and not (is_json(lines[0][1]) and json.loads(lines[0][1]) == header):
+            return warn(
+                f"{path}, line {lines[0][0]}: not the key that the file is named for, so its "
+                "timings go unused; delete the file"
+            )
+        faults: list[tuple[int, BaseException]] = []
+        for number, line in lines[1:]:
             try:
-                return self._write(line)
-            except OSError as error:
-                warn(
-                    f"cannot write {self.path} ({error.strerror}), so measurements last for this "
-                    "run only; point XDG_CACHE_HOME at a writable folder"
-                )
-        self._unsaved.append(line)
+                self._take(decode(line))
+            except (*MALFORMED, ArithmeticError, AttributeError, LookupError, TypeError) as error:
+                cause = ValueError(f"no {error}") if isinstance(error, KeyError) else error
+                faults.append((number, cause))
+        warn_of_skipped(path, faults)
 
-    def entries(self) -> list[dict[str, Any]]:
-        """Every entry, oldest first, with those of other runs. A damaged line is skipped."""
-        lines, entries = [], []
-        with suppress(OSError):
-            lines = self.path.read_bytes().splitlines()
-        for line in lines + self._unsaved:
-            with suppress(ValueError, KeyError, TypeError):
-                if isinstance(entry := json.loads(line)["entry"], dict):
-                    entries.append(entry)
-        return entries
+    def _take(self, line: _Line) -> None:
+        if isinstance(line, _TransformLine):
+            transform = stored_transform(*line.transform)
+            if transform.src == transform.dst:
+                raise ValueError(f"{transform} changes nothing")
+            if line.code == self._transform_code:
+                best = self.transforms.get(transform, math.inf)
+                self.transforms[transform] = min(best, line.seconds)
+            return
+        task, config = Task.from_json(line.task), Config.from_json(line.config)
+        hash((task, config))  # a field may have been any JSON
+        if families.code_version(config, self._info) not in (line.code, 0):  # 0: no such kernel
+            self.outdated[task] += 1
+            return
+        if line.seconds is None and line.error is None:
+            raise ValueError("it has neither a time nor an error")
+        # A failed trial is never chosen, and may have failed just because its config is unfit.
+        if line.seconds and (fault := self._fault(task.workload, config)):
+            raise ValueError(f"'{config}' cannot run {task.workload}: {fault}")
+        seconds = line.seconds if line.seconds and line.error is None else math.inf
+        self.kernels.append(KernelTiming(Kernel(task, config), line.cold, seconds, line.spent))
 
-    def _write(self, line: bytes) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.path, "a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            size = file.seek(0, os.SEEK_END)
-            if size == 0:
-                line = self._header + line
-            elif os.pread(file.fileno(), 1, size - 1) != b"\n":  # a killed run cut its line
-                line = b"\n" + line
-            file.write(line)
+    def _append(self, line: _Line) -> None:
+        if not self._writable:
+            return
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path, "a+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                ending = _mend_last_line(file)
+                start = ending if file.seek(0, os.SEEK_END) else _header_line(self._header)
+                file.write(start + msgspec.json.encode(line) + b"\n")
+        except OSError as error:
+            self._writable = False
+            warn(
+                f"cannot write {self.path} ({error.strerror}), so measurements last for this "
+                "run only; point XDG_CACHE_HOME at a writable folder"
+            )
 
 
-def _line(value: dict[str, Any]) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+def _mend_last_line(file: Any) -> bytes:
+    """Remove a last line that a kill cut short. Gives the newline that a whole one lacks."""
+    size = file.seek(0, os.SEEK_END)
+    if size == 0 or os.pread(file.fileno(), 1, size - 1) == b"\n":
+        return b""
+    last = os.pread(file.fileno(), size, 0).rpartition(b"\n")[2]
+    if is_json(last):
+        return b"\n"
+    file.truncate(size - len(last))
+    return b""
+
+
+def _version_1_decoder(kind: str, code: int) -> Callable[[bytes], _Line]:
+    def decode(line: bytes) -> _Line:
+        entry = msgspec.json.decode(line, type=_Version1Line).entry
+        return msgspec.convert({**entry, "kind": kind, "code": code}, _Line)
+
+    return decode
+
+
+def _header_line(header: dict[str, Any]) -> bytes:
+    return json.dumps(header, separators=(",", ":")).encode() + b"\n"
+
+
+def _path(name: str, header: dict[str, Any]) -> Path:
+    return cache_folder() / f"{name}-{hashlib.sha256(_header_line(header)).hexdigest()[:16]}.jsonl"

@@ -16,7 +16,7 @@ _SECONDS = 3
 _INTEGER = struct.Struct("<i")
 
 
-class Boards(NamedTuple):
+class BoardCount(NamedTuple):
     registered: int
     free: int
 
@@ -38,7 +38,7 @@ class Tracker(NamedTuple):
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
-    def boards(self) -> dict[str, Boards]:
+    def boards(self) -> dict[str, BoardCount]:
         """By key."""
         try:
             with socket.create_connection(self, _SECONDS) as link, link.makefile("rb") as replies:
@@ -55,7 +55,9 @@ class Tracker(NamedTuple):
             ) from error
         keys = [server["key"].partition(":")[2] for server in summary["server_info"]]
         queues = summary["queue_info"]
-        return {key: Boards(keys.count(key), queues.get(key, {}).get("free", 0)) for key in keys}
+        return {
+            key: BoardCount(keys.count(key), queues.get(key, {}).get("free", 0)) for key in keys
+        }
 
     def require(self, key: str) -> None:
         known = self.boards()

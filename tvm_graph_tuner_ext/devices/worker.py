@@ -43,11 +43,14 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def running(self) -> bool:
+        return self._child is not None and self._child.process.poll() is None
+
     def start(self) -> None:
         """Return once a child is running with TVM imported."""
-        if self._child is not None and self._child.process.poll() is not None:
+        if not self.running:
             self.close()
-        if self._child is None:
             self._child = _Child(self.threads)
             try:
                 self._exchange(f"{__package__}.child:import_tvm", (), _START_SECONDS)

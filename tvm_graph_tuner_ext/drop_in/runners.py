@@ -1,4 +1,4 @@
-"""Timing transforms through an autotvm runner: TVM's RPC runner, or the user's own."""
+"""Timing transforms through an autotvm runner: the user's own, or RPC with a custom build."""
 
 import math
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from typing import Any
 
 import tvm
 from tvm import autotvm, relay, topi
-from tvm.autotvm.measure import MeasureInput, create_measure_batch
+from tvm.autotvm.measure import MeasureInput, MeasureResult, create_measure_batch
 
 from ..backends.relay.logs import Record
 from ..core.errors import one_line
 from ..core.layouts import Transform
 from ..devices.tracker import Tracker
-from ..devices.worker import TrialFailed
-from .answers import Pair
+
+StockRecord = tuple[MeasureInput, MeasureResult]
 
 
 def task_of(transform: Transform) -> tuple:
@@ -23,11 +23,11 @@ def task_of(transform: Transform) -> tuple:
 
 
 class RunnerTimer:
-    """Stands in for a TransformTimer. `pairs` has what the runner said, failures included."""
+    """Times transforms as a Device does. `pairs` has what the runner said, failures included."""
 
     def __init__(self, runner: Any, target: Any, n_parallel: int, build_func: Any) -> None:
-        self.measured: dict[Transform, float] = {}
-        self.pairs: dict[Transform, Pair] = {}
+        self.transform_seconds: dict[Transform, float] = {}
+        self.pairs: dict[Transform, StockRecord] = {}
         self._runner, self._target, self._batch = runner, target, None
         self._builder = autotvm.LocalBuilder(
             n_parallel=n_parallel, build_func=build_func, do_fork=n_parallel not in (None, 1)
@@ -35,21 +35,17 @@ class RunnerTimer:
         if type(runner) is autotvm.RPCRunner and runner.host:  # it would wait for ever
             Tracker(runner.host, runner.port).require(runner.key)
 
-    def known(self, transform: Transform) -> float | None:
-        return self.measured.get(transform)
+    @property
+    def runs_at_once(self) -> int:
+        return self._builder.n_parallel if isinstance(self._runner, autotvm.RPCRunner) else 1
 
-    def measure(self, transform: Transform) -> float:
-        if transform not in self.pairs:
-            self.measure_all([transform])
-        if transform not in self.measured:
-            cause = one_line(Exception(*self.pairs[transform][1].costs[-1:]))
-            raise TrialFailed(f"the runner could not time {transform}: {cause}")
-        return self.measured[transform]
-
-    def measure_all(self, transforms: Sequence[Transform]) -> None:
-        size = self._builder.n_parallel if isinstance(self._runner, autotvm.RPCRunner) else 1
-        for start in range(0, len(transforms), size):
-            self._measure_batch(transforms[start : start + size])
+    def time_transforms(self, transforms: Sequence[Transform]) -> dict[Transform, str]:
+        self._measure_batch(transforms)
+        return {
+            t: f"the runner could not time {t}: {one_line(Exception(*self.pairs[t][1].costs[-1:]))}"
+            for t in transforms
+            if t not in self.transform_seconds
+        }
 
     def _measure_batch(self, transforms: Sequence[Transform]) -> None:
         inputs = [self._input(transform) for transform in transforms]
@@ -63,7 +59,7 @@ class RunnerTimer:
         for transform, given, result in zip(transforms, inputs, self._batch(inputs)):
             self.pairs[transform] = given, result
             if (seconds := Record("", (), None, tuple(result)).seconds) < math.inf:
-                self.measured[transform] = seconds
+                self.transform_seconds[transform] = seconds
 
     def _input(self, transform: Transform) -> MeasureInput:
         # Local, so that it is pickled by value and the builder's process need not import us.

@@ -12,15 +12,14 @@ from ..backends.relay.logs import Record, Records, stream
 from ..backends.relay.records import match
 from ..backends.relay.stock.nodes import StockError
 from ..backends.toolchain import TargetInfo
-from ..core.hardware import resolve_threads
 from ..core.layouts import Transform
-from ..devices.transforms import TransformTimer, require_native
-from ..devices.worker import Worker
+from ..devices.choice import open_device
+from ..devices.device import require_native
 from ..planning.problem import LayoutProblem
 from ..search.pricing import Price, Pricer, TransformCost
 from ..search.refine import refine
-from .answers import Pair, as_pair
-from .runners import RunnerTimer, task_of
+from .answers import as_pair
+from .runners import RunnerTimer, StockRecord, task_of
 
 LOCAL_BUDGET = 20.0  # seconds of measuring, when none is given
 
@@ -33,7 +32,7 @@ class TransformCosts:
     ) -> None:
         self._problem, self._target, self._info = problem, target, info
         self._given = _layout_records(layout_records, target)
-        self.records: dict[tuple, Pair] = {r.task: as_pair(r) for r, _ in self._given}
+        self.records: dict[tuple, StockRecord] = {r.task: as_pair(r) for r, _ in self._given}
         times = defaultdict(list)
         for record, seconds in self._given:
             times[record.task].append(seconds)
@@ -60,28 +59,31 @@ class TransformCosts:
             self._note(transform, Price(seconds, "predicted"))
 
     def measure(
-        self, model: TransformCost, budget: float | None, timer: RunnerTimer | None
+        self,
+        model: TransformCost,
+        budget: float | None,
+        runner: RunnerTimer | None,
+        boards: str | None,
     ) -> None:
         """Measure the rest, those in or near the best plan first. With a model, only those."""
         if budget is None:
-            budget = 0 if model is not None else math.inf if timer else LOCAL_BUDGET
-        threads, deadline = resolve_threads(None), time.monotonic() + budget
-        with Worker(threads) as worker:
-            used: Any = timer
-            if timer is None and budget and self._missing:
+            budget = 0 if model is not None else math.inf if runner or boards else LOCAL_BUDGET
+        measures = bool(budget and self._missing)
+        with open_device(boards if measures else None, self._info, None) as device:
+            deadline = time.monotonic() + budget
+            if measures and not runner and not device.runs_target:
                 require_native(self._info)
-                used = TransformTimer(self._info, threads, worker)
-            pricer = _AfterRecords(self.prices, model, self._info, threads, used)
+            timer = runner or (device if measures else None)
+            setting = self._info, device.threads, timer, device.board
+            pricer = _AfterRecords(self.prices, model, *setting)
             if budget and (model is not None or budget < math.inf):
                 refine(self._problem, pricer, deadline)
-            elif timer and budget:
-                timer.measure_all(self._missing)
             if model is None:
                 pricer.measure(self._missing, deadline)
         for transform, price in pricer.prices(self._missing).items():
             self.prices[transform] = price
-            if timer and transform in timer.measured:
-                self.records[task_of(transform)] = timer.pairs[transform]
+            if runner and transform in runner.transform_seconds:
+                self.records[task_of(transform)] = runner.pairs[transform]
             elif model is not None or price.source == "measured":
                 self._note(transform, price)
 

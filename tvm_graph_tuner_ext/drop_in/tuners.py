@@ -1,13 +1,10 @@
 """DPTuner and PBQPTuner, with the arguments and methods of the stock classes."""
 
 import logging
-import math
+import sys
 from collections.abc import Collection, Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
-import tvm
-import tvm.autotvm.graph_tuner  # registers the "layout_transform" task, which scripts create
 from tvm import autotvm
 
 from ..backends.relay.logs import Record, Records
@@ -16,26 +13,28 @@ from ..backends.relay.records import write_records
 from ..backends.relay.stock.nodes import StockError
 from ..backends.relay.stock.view import compiler_view, with_inputs
 from ..backends.toolchain import TargetInfo, load_toolchain
+from ..core import arguments
 from ..core.configs import Cpu
-from ..core.errors import one_line, warn
+from ..core.errors import warn
 from ..core.files import PathLike
 from ..core.hardware import resolve_threads
 from ..graph.ops import CONV, DENSE
 from ..graph.roles import OPT_OUT_OP
 from ..plan.plan import Plan
-from ..search.pricing import TransformCost
+from ..search.pricing import TransformCost, checked_cost
 from ..solvers import SolverError
-from .answers import Answers, Pair, as_pair
-from .journal import Journal
+from . import checks
+from .answers import Answers, as_pair
 from .propagation import PropagatedProblem
-from .runners import RunnerTimer
+from .runners import RunnerTimer, StockRecord
 from .transform_costs import TransformCosts
+from .tuner_log import TunerLog
 
 
 class _Result(NamedTuple):
     plan: Plan
     records: list[Record]
-    pairs: list[Pair]
+    pairs: list[StockRecord]
 
 
 class BaseGraphTuner:
@@ -48,7 +47,7 @@ class BaseGraphTuner:
 
     _info: TargetInfo
     _target: Any
-    _journal: Journal
+    _log: TunerLog
     _answers: Answers
     _problem: PropagatedProblem
 
@@ -67,11 +66,17 @@ class BaseGraphTuner:
         name: str = "graph_tuner",
         opt_out_ops: Collection[Any] = OPT_OUT_OP,
     ) -> None:
-        if not (isinstance(max_sch_num, Real) and max_sch_num >= 1):
-            raise StockError(f"max_sch_num is {max_sch_num!r}; give a count of 1 or more")
-        self._info, self._target = load_toolchain().target(target), _cpu_target(target)
+        with checks.as_stock_errors():
+            checks.inputs(input_shapes, dtype)
+            checks.records("records", records)
+            checks.ops("target_ops", target_ops)
+            checks.ops("opt_out_ops", opt_out_ops)
+            checks.at_least("max_sch_num", max_sch_num, 1)
+            verbose = verbose is not None and arguments.flag("verbose", verbose)
+            checks.log(log_file, log_level, name)
+        self._info, self._target = load_toolchain().target(target), checks.cpu_target(target)
         targets, listed = check_op_names(target_ops), check_op_names(opt_out_ops)
-        self._journal = Journal(name, log_file, log_level, verbose)
+        self._log = TunerLog(name, log_file, log_level, verbose)
 
         mod = with_inputs(graph, input_shapes, dtype)
         weights = {p.name_hint: None for p in mod["main"].params if p.name_hint not in input_shapes}
@@ -80,7 +85,7 @@ class BaseGraphTuner:
         if present.isdisjoint(targets):
             raise StockError(f"the graph has none of the target_ops {list(targets)}; name its ops")
         for op in sorted(present.intersection(targets) - {CONV, DENSE}):
-            self._journal.log(logging.WARNING, f"{op} keeps TVM's default schedule and its layout.")
+            self._log.log(logging.WARNING, f"{op} keeps TVM's default schedule and its layout.")
         self._answers = Answers(net, sites, records, self._target, targets, int(max_sch_num))
         self._problem = PropagatedProblem(net, self._answers.candidates, self._answers.twins)
         self._costs: TransformCosts | None = None
@@ -110,30 +115,43 @@ class BaseGraphTuner:
         `budget` is the seconds of measuring, spent first on transforms in or near the best plan.
         By default it is 0 with a model, 20 locally, and unlimited with RPC or a runner.
         """
+        with checks.as_stock_errors():
+            arguments.flag("use_rpc", use_rpc)
+            arguments.flag("infer_layout", infer_layout)
+            checks.at_least("min_exec_num", min_exec_num, 1)
+            arguments.seconds("timeout", timeout)
+            arguments.instance("device_key", device_key, str | None, "the boards' key")
+            arguments.instance("host", host, str | None, "the tracker's address")
+            checks.measuring(port, n_parallel, build_func, runner)
+            checks.records("layout_records", layout_records)
+            checked_cost("cost_model", cost_model)
+            if budget is not None:
+                arguments.seconds("budget", budget, endless=True)
+            target = checks.with_host(self._target, target_host)
         if infer_layout and cost_model is not None:
             raise StockError("infer_layout and cost_model both price transforms; pass only one")
-        if budget is not None and not (isinstance(budget, Real) and 0 <= budget <= math.inf):
-            raise StockError(f"budget is {budget!r}; give seconds, zero or more")
         if use_rpc and device_key is None:
             raise StockError("use_rpc needs a device_key; pass the key that the device registered")
-        self._journal.log(logging.INFO, "Pricing layout transforms.")
+        self._log.log(logging.INFO, "Pricing layout transforms.")
         costs = TransformCosts(self._problem, str(self._target), self._info, layout_records)
         if infer_layout:
             costs.infer()
         else:
-            if use_rpc:
+            boards = None
+            if use_rpc and build_func == "default" and target_host is None and host:
+                boards, runner = f"{host}:{port}/{device_key}", None
+            elif use_rpc:  # only autotvm can build in the caller's own way
                 settings = dict(n_parallel=n_parallel, number=min_exec_num, repeat=1)
                 runner = autotvm.RPCRunner(device_key, host, port, timeout=timeout, **settings)
-            target, _ = tvm.target.Target.canon_target_and_host(self._target, target_host)
             timer = RunnerTimer(runner, target, n_parallel, build_func) if runner else None
-            costs.measure(cost_model, budget, timer)
+            costs.measure(cost_model, budget, timer, boards)
         self._costs = costs
         sources = [price.source for price in costs.prices.values()]
         counts = ", ".join(f"{sources.count(source)} {source}" for source in sorted(set(sources)))
-        self._journal.log(logging.INFO, f"Priced {len(sources)} transforms: {counts or 'none'}.")
+        self._log.log(logging.INFO, f"Priced {len(sources)} transforms: {counts or 'none'}.")
 
     @property
-    def layout_transform_perf_records(self) -> dict[tuple, Pair]:
+    def layout_transform_perf_records(self) -> dict[tuple, StockRecord]:
         """(MeasureInput, MeasureResult) by autotvm workload: those given, measured or inferred."""
         return self._costs.records if self._costs else {}
 
@@ -148,14 +166,16 @@ class BaseGraphTuner:
         """What `run` chose, with its cost and its transforms."""
         return self._solved().plan
 
-    def get_optimal_records(self) -> list[Pair]:
+    def get_optimal_records(self) -> list[StockRecord]:
         """A record for each query that the compiler will make, in its order."""
         return list(self._result.pairs) if self._result else []
 
     def write_opt_sch2record_file(self, record_file: PathLike = "graph_opt_schedule.log") -> None:
         """Replace `record_file` with the log for `autotvm.apply_graph_best`."""
+        with checks.as_stock_errors():
+            arguments.path("record_file", record_file)
         write_records(record_file, self._solved().records)
-        self._journal.log(logging.INFO, f"Wrote the chosen records to {record_file}.")
+        self._log.log(logging.INFO, f"Wrote the chosen records to {record_file}.")
 
     def _solved(self) -> _Result:
         if self._result is None:
@@ -180,7 +200,7 @@ class BaseGraphTuner:
         records = self._answers.records(solved.choice)
         self._result = _Result(plan, records, list(map(as_pair, records)))
         proof = "optimal" if plan.optimal else f"no plan is below {plan.lower_bound * 1e3:.3f} ms"
-        self._journal.log(logging.INFO, f"Chose a plan of {plan.cost * 1e3:.3f} ms ({proof}).")
+        self._log.log(logging.INFO, f"Chose a plan of {plan.cost * 1e3:.3f} ms ({proof}).")
 
 
 class DPTuner(BaseGraphTuner):
@@ -189,14 +209,15 @@ class DPTuner(BaseGraphTuner):
     def run(self, max_num_states: int | None = None, **kwargs: Any) -> None:
         """With `max_num_states`, use only dynamic programming, and no larger table than that."""
         if max_num_states is None:
-            self._solve("auto")
-        elif (least := sum(map(len, self._answers.candidates.values()))) > max_num_states:
+            return self._solve("auto")
+        with checks.as_stock_errors():
+            checks.at_least("max_num_states", max_num_states, 0)
+        if (least := sum(map(len, self._answers.candidates.values()))) > max_num_states:
             raise StockError(
                 f"Too many states: there are {least} candidates, and max_num_states is "
                 f"{max_num_states}; raise it or leave it out"
             )
-        else:
-            self._solve("dp", max_states=int(max_num_states))
+        self._solve("dp", max_states=int(min(max_num_states, sys.maxsize)))
 
 
 class PBQPTuner(BaseGraphTuner):
@@ -205,18 +226,3 @@ class PBQPTuner(BaseGraphTuner):
     def run(self, **kwargs: Any) -> None:
         """Choose the records."""
         self._solve("pbqp")
-
-
-def _cpu_target(target: Any) -> Any:
-    try:
-        parsed = tvm.target.Target(target)
-    except (ValueError, TypeError, tvm.TVMError) as error:
-        raise StockError(
-            f"bad target {target!r}: {one_line(error)}; write one like llvm"
-        ) from error
-    if parsed.kind.name != "llvm" or "cpu" not in parsed.keys or "arm_cpu" in parsed.keys:
-        raise StockError(
-            f"apply_graph_best chooses layouts only for TVM's x86 templates, which {parsed} "
-            "does not use; call tune() instead"
-        )
-    return parsed

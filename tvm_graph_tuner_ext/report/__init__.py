@@ -29,6 +29,6 @@ def leave_page(subject: Any, folder: Path) -> None:
         write_text(path, page_of(subject))
     except Exception as error:  # the results are worth more than their picture
         warn(
-            f"{path} was not written ({one_line(error)}); the other results are saved, "
+            f"{FILE_NAME} was not written ({one_line(error)}); the other results are saved, "
             "and `tvm-graph-tuner report` tries again"
         )

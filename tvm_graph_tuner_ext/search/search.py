@@ -2,21 +2,22 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..backends.backend import load_backend
-from ..backends.toolchain import TargetInfo
 from ..core.configs import Candidate, Config, Cpu, Kernel
 from ..core.workloads import Task, Workload
-from ..devices.kernels import KernelTimer, last_cache_bytes
-from ..devices.worker import Worker
+from ..devices.device import Device
+from ..devices.jobs import Progress
+from ..devices.kernels import last_cache_bytes
+from ..devices.store import KernelTiming
 from ..planning.fusion import fuse
 from ..planning.layout_pairs import useful_pairs
 from ..planning.network import Network
 from ..planning.problem import Option
 from .study import Study
 
-Progress = Callable[[str, float | None], None]
 Candidates = dict[int, list[Candidate]]
 Choose = Callable[[Candidates], Sequence[Option]]
 
@@ -30,21 +31,27 @@ class Search:
         self,
         net: Network,
         records: Mapping[Workload, Sequence[Candidate]],
-        info: TargetInfo,
+        device: Device,
         cpu: Cpu,
-        worker: Worker,
         winograd: bool = True,
     ) -> None:
-        self._info, self._cutoff = info, 0.0
+        self._device, self._info, self._cutoff = device, device.info, 0.0
         workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
         weight_bytes = sum(4 * math.prod(workload.weight_shape) for workload in workloads)
-        self._timer = KernelTimer(info, cpu.threads, worker, weight_bytes > last_cache_bytes() / 4)
-        self._stored = dict(self._timer.spent)  # by earlier runs
+        # Whether the model's weights are too many to stay in the last cache between runs.
+        self._cold = weight_bytes > last_cache_bytes(device.machine) / 4
+        # Every timing of each config; inf for one that failed.
+        self._results: dict[Task, dict[Config, list[float]]] = defaultdict(dict)
+        self._spent: dict[Task, float] = defaultdict(float)  # on trials, in earlier runs too
+        for timing in device.store.kernels:
+            if timing.cold == self._cold or not timing.kernel.task.workload.has_weight:
+                self._note(timing)
+        self._stored = dict(self._spent)  # by earlier runs
         pairs = useful_pairs(net, cpu.lanes)
         studies: dict[Task, Study] = {}
         for i, (task, *_) in sorted(fuse(net, list(pairs)).items()):
             if task not in studies:
-                known = self._timer.results[task], records.get(task.workload, ())
+                known = self._results[task], records.get(task.workload, ())
                 studies[task] = Study(task, cpu, winograd, *known)
             studies[task].ops.append(i)
             studies[task].pairs += [pair for pair in pairs[i] if pair not in studies[task].pairs]
@@ -93,7 +100,7 @@ class Search:
                     break
                 self._run_each(due, deadline)
         finally:
-            self._timer.close()
+            self._device.rest()
 
     def _explore(self, seconds: float, deadline: float, choose: Choose, progress: Progress) -> None:
         shares = {study.task: study.seconds() for study in self.studies}
@@ -101,7 +108,7 @@ class Search:
 
         def level(study: Study) -> float:
             queued = _USUAL_TRIAL * len(study.queued)
-            return (self._timer.spent[study.task] + queued) / shares[study.task]
+            return (self._spent[study.task] + queued) / shares[study.task]
 
         while open_ and (now := time.monotonic()) < deadline:
             if now >= next_round:
@@ -122,7 +129,7 @@ class Search:
 
     def _credit(self, shares: Mapping[Task, float], level: float) -> float:
         """Seconds that count as spent. One task's surplus from another model starves no other."""
-        spent = self._timer.spent
+        spent = self._spent
         return sum(
             min(spent[task], max(level * share, spent[task] - self._stored.get(task, 0)))
             for task, share in shares.items()
@@ -143,19 +150,25 @@ class Search:
     def _submit(self, study: Study, config: Config) -> list[Study]:
         """Time a config now, or with the next batch if it needs compiling. Gives what was timed."""
         if config in study.results:
-            self._timer.measure([Kernel(study.task, config)], self._cutoff)
+            self._measure([Kernel(study.task, config)])
             return [study]
         study.queued.append(config)
-        return (
-            self._flush() if sum(len(s.queued) for s in self.studies) == self._timer.width else []
-        )
+        full = sum(len(s.queued) for s in self.studies) >= self._device.width
+        return self._flush() if full else []
 
     def _flush(self) -> list[Study]:
         studies = [study for study in self.studies if study.queued]
         if studies:
-            self._timer.measure(
-                [Kernel(s.task, c) for s in studies for c in s.queued], self._cutoff
-            )
+            self._measure([Kernel(s.task, c) for s in studies for c in s.queued])
         for study in studies:
             study.queued.clear()
         return studies
+
+    def _measure(self, kernels: Sequence[Kernel]) -> None:
+        for timing in self._device.time_kernels(kernels, self._cold, self._cutoff):
+            self._note(timing)
+
+    def _note(self, timing: KernelTiming) -> None:
+        task, config = timing.kernel
+        self._results[task].setdefault(config, []).append(timing.seconds)
+        self._spent[task] += timing.spent

@@ -12,18 +12,34 @@ from ...core.files import PathLike
 from ..backend import Call
 from .read import FIELD
 from .rewrite import arrays_of
-from .toolchain import load_module
 
 Inputs = Mapping[str, np.ndarray]
 
 
 def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
-    main, args = relax.VirtualMachine(load_module(path), tvm.cpu())["main"], _arguments(inputs)
+    main, args = (
+        relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"],
+        _arguments(inputs),
+    )
     return lambda: main(*args), arrays_of(main(*args))
 
 
+def start_model(
+    library: Any, inputs: Inputs, device: Any
+) -> tuple[Callable[[], float], list[np.ndarray]]:
+    """`Toolchain.start_model`. Only tensors cross RPC, so results are fetched one by one."""
+    machine = relax.VirtualMachine(library, device)
+    machine.set_input("main", *_arguments(inputs, device))
+    machine.invoke_stateful("main")
+    outputs = arrays_of(machine.get_outputs("main"))
+    return lambda: machine.time_evaluator("invoke_stateful", device, number=1)("main").mean, outputs
+
+
 def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
-    machine, args = relax.VirtualMachine(load_module(path), tvm.cpu()), _arguments(inputs)
+    machine, args = (
+        relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu()),
+        _arguments(inputs),
+    )
     calls: list[Call] = []
     started = 0.0
 
@@ -45,7 +61,7 @@ def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
     return trace
 
 
-def _arguments(inputs: Inputs) -> list[Any]:
+def _arguments(inputs: Inputs, device: Any = None) -> list[Any]:
     """Main's arguments, with the leaves of its tuples nested again."""
     args: list[Any] = []
     for name, array in inputs.items():
@@ -54,5 +70,5 @@ def _arguments(inputs: Inputs) -> list[Any]:
             if not any(fields[depth:]):  # the first leaf of a tuple
                 holder.append([])
             holder = holder[-1]
-        holder.append(None if array is None else tvm.runtime.tensor(array))
+        holder.append(None if array is None else tvm.runtime.tensor(array, device or tvm.cpu()))
     return args

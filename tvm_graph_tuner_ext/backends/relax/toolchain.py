@@ -10,7 +10,7 @@ import tvm
 
 from ...core.files import PathLike
 from ...core.layouts import Transform
-from ...core.samples import Trial
+from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
 from ..toolchain import code_generators_of, link
 from .transforms import transform_func
@@ -43,7 +43,7 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.runtime.tensor(array, device or tvm.cpu(0))
 
 
-def write_kernel(trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+def write_kernel(trial: ScheduledTransform, info: TargetInfo, stem: Path) -> tuple[Path, str]:
     module = compile_trials({stem.name: trial}, info)
     if info.kind == "cuda":
         path, source = stem.with_suffix(".cu"), module.imports[0].inspect_source("cuda")
@@ -70,15 +70,25 @@ def connect_tracker(host: str, port: int) -> Any:
     return rpc.connect_tracker(host, port)
 
 
+def start_model(library: Any, inputs: Mapping[str, np.ndarray], device: Any) -> Any:
+    from . import running  # it imports Relax, which timing a transform does without
+
+    return running.start_model(library, inputs, device)
+
+
 def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
-    return _compile({"transform": Trial(transform)}, info, checks=True)
+    return _compile({"transform": ScheduledTransform(transform)}, info, checks=True)
 
 
-def compile_trials(trials: Mapping[str, Trial], info: TargetInfo) -> tvm.runtime.Module:
+def compile_trials(
+    trials: Mapping[str, ScheduledTransform], info: TargetInfo
+) -> tvm.runtime.Module:
     return _compile(trials, info, checks=False)
 
 
-def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm.runtime.Module:
+def _compile(
+    trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool
+) -> tvm.runtime.Module:
     functions = {
         symbol: transform_func(t.transform, info, t.is_plain).with_attr("global_symbol", symbol)
         for symbol, t in trials.items()

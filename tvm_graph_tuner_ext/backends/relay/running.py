@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,12 @@ from tvm.runtime import profiler_vm, vm
 
 from ...core.files import PathLike
 from ..backend import Call
-from .toolchain import load_module
 
 Inputs = Mapping[str, np.ndarray]
 
 
 def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
-    library = load_module(path)
+    library = tvm.runtime.load_module(str(path))
     if _is_vm(library):
         machine = vm.VirtualMachine(library, tvm.cpu())
         machine.set_input("main", *inputs.values())
@@ -28,8 +28,26 @@ def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[
     return executor.run, [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
 
+def start_model(
+    library: Any, inputs: Inputs, device: Any
+) -> tuple[Callable[[], float], list[np.ndarray]]:
+    """`Toolchain.start_model`. Only tensors cross RPC, so results are fetched one by one."""
+    try:
+        create = library["default"]
+    except AttributeError:  # a remote module does not tell its type
+        machine = vm.VirtualMachine(library, device)
+        machine.invoke_stateful("main", *(tvm.nd.array(x, device) for x in inputs.values()))
+        outputs = [output.numpy() for output in machine.get_outputs()]
+        timer = partial(machine.module.time_evaluator, "invoke_stateful", device, number=1)
+        return lambda: timer()("main").mean, outputs
+    executor = _executor(create(device), inputs)
+    executor.run()
+    outputs = [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+    return lambda: executor.module.time_evaluator("run", device, number=1)().mean, outputs
+
+
 def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
-    library = load_module(path)
+    library = tvm.runtime.load_module(str(path))
     if _is_vm(library):
         machine = profiler_vm.VirtualMachineProfiler(vm.Executable(library), tvm.cpu())
         return lambda: _calls(machine.profile(*inputs.values()))

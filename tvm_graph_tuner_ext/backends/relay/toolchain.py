@@ -13,14 +13,16 @@ from tvm.driver.build_module import schedule_to_module
 from ...core.errors import WrongTVM
 from ...core.files import PathLike
 from ...core.layouts import Transform
-from ...core.samples import Trial
+from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
 from ..toolchain import code_generators_of, link
+from . import running
 
 name = "relay"
 version = tvm.__version__
 transform_version = 1
 export = link
+start_model = running.start_model
 connect_tracker = rpc.connect_tracker
 
 
@@ -47,7 +49,7 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
     return tvm.nd.array(array, device or tvm.cpu(0))
 
 
-def write_kernel(trial: Trial, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+def write_kernel(trial: ScheduledTransform, info: TargetInfo, stem: Path) -> tuple[Path, str]:
     path = stem.with_suffix(".o")
     compile_trials({stem.name: trial}, info).save(str(path))
     return path, stem.name
@@ -62,14 +64,18 @@ def load_module(path: PathLike) -> tvm.runtime.Module:
 
 
 def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
-    return _compile({"transform": Trial(transform)}, info, checks=True)
+    return _compile({"transform": ScheduledTransform(transform)}, info, checks=True)
 
 
-def compile_trials(trials: Mapping[str, Trial], info: TargetInfo) -> tvm.runtime.Module:
+def compile_trials(
+    trials: Mapping[str, ScheduledTransform], info: TargetInfo
+) -> tvm.runtime.Module:
     return _compile(trials, info, checks=False)
 
 
-def _compile(trials: Mapping[str, Trial], info: TargetInfo, checks: bool) -> tvm.runtime.Module:
+def _compile(
+    trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool
+) -> tvm.runtime.Module:
     """The compute and schedule that relay.build picks, without the time of its graph passes."""
     functions, config = tvm.IRModule(), {"tir.disable_assert": not checks}
     with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3, config=config):

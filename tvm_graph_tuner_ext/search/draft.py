@@ -2,36 +2,34 @@
 
 import fcntl
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
 from ..core.errors import TunerError
 from ..core.files import PathLike
-from ..core.samples import FILE_NAME, Samples, Setup, Trial
-
-Report = Callable[[str, float | None], None]
+from ..core.samples import FILE_NAME, Samples, ScheduledTransform, Setup
+from ..devices.jobs import Progress
 
 _SAVE_SECONDS = 0.5  # the most that a kill -9 loses
 _HOPELESS = 5  # failures, with no success, that end the job
 
 
-class Journal:
-    """Hands out trials, to any number of threads, until the budget or the `limit` is reached.
+class ProfileDraft:
+    """Hands out kernels until the budget or the `limit` is reached.
 
     Both count what earlier runs put in the folder, so the same command resumes.
     """
 
-    def __init__(self, folder: PathLike, budget: float, limit: int | None, report: Report) -> None:
+    def __init__(
+        self, folder: PathLike, budget: float, limit: int | None, report: Progress
+    ) -> None:
         self.folder, self._budget, self._limit, self._report = Path(folder), budget, limit, report
-        self._lock = threading.Lock()
-        self._handed_out: set[Trial] = set()
-        self._returned: list[Trial] = []
+        self._handed_out: set[ScheduledTransform] = set()
         self._unsaved, self._saved_at = False, 0.0
 
-    def __enter__(self) -> "Journal":
+    def __enter__(self) -> "ProfileDraft":
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._claim = os.open(self.folder, os.O_RDONLY)
@@ -57,10 +55,10 @@ class Journal:
         finally:
             os.close(self._claim)
 
-    def begin(self, setup: Setup, trials: Iterator[Trial]) -> None:
+    def begin(self, setup: Setup, kernels: Iterator[ScheduledTransform]) -> None:
         """Start the clock."""
         self._continue_with(setup)
-        self._trials = filter(self._new, trials)
+        self._kernels = filter(self._new, kernels)
         self._started = time.monotonic() - self.samples.seconds_spent
 
     def adopt(self, samples: Samples) -> None:
@@ -83,49 +81,35 @@ class Journal:
                 f"from [{setup}] in {', '.join(changed)}; choose another folder"
             )
 
-    @property
-    def finished(self) -> bool:
-        count = len(self.samples.repeats) + len(self.samples.failures)
-        return self._seconds_left <= 0 or (self._limit is not None and count >= self._limit)
+    def take(self) -> ScheduledTransform | None:
+        """The next kernel. Follow it with `record` or `fail`."""
+        count = len(self.samples.repeats) + len(self.samples.failures) + len(self._handed_out)
+        if self._seconds_left <= 0 or (self._limit is not None and count >= self._limit):
+            return None
+        if kernel := next(self._kernels, None):
+            self._handed_out.add(kernel)
+        return kernel
 
-    def take(self) -> Trial | None:
-        """The next trial. Follow it with `record`, `fail` or `give_back`."""
-        with self._lock:
-            count = len(self.samples.repeats) + len(self.samples.failures) + len(self._handed_out)
-            if self.finished or (self._limit is not None and count >= self._limit):
-                return None
-            trial = self._returned.pop() if self._returned else next(self._trials, None)
-            if trial:
-                self._handed_out.add(trial)
-            return trial
+    def record(self, kernel: ScheduledTransform, repeats: list[float]) -> None:
+        """A kernel may be recorded again, with more repeats."""
+        self.samples.add(kernel, repeats)
+        self._save(kernel)
 
-    def give_back(self, trial: Trial) -> None:
-        with self._lock:
-            self._handed_out.remove(trial)
-            self._returned.append(trial)
-
-    def record(self, trial: Trial, repeats: list[float]) -> None:
-        """A trial may be recorded again, with more repeats."""
-        with self._lock:
-            self.samples.add(trial, repeats)
-            self._save(trial)
-
-    def fail(self, trial: Trial, reason: str) -> None:
-        with self._lock:
-            self.samples.failures[trial] = reason
-            self._save(trial)
-            if len(self.samples.failures) >= _HOPELESS and not self.samples.repeats:
-                raise TunerError(f"no kernel runs, so check --target; the last said: {reason}")
+    def fail(self, kernel: ScheduledTransform, reason: str) -> None:
+        self.samples.failures[kernel] = reason
+        self._save(kernel)
+        if len(self.samples.failures) >= _HOPELESS and not self.samples.repeats:
+            raise TunerError(f"no kernel runs, so check --target; the last said: {reason}")
 
     @property
     def _seconds_left(self) -> float:
         return self._started + self._budget - time.monotonic()
 
-    def _new(self, trial: Trial) -> bool:
-        return trial not in self.samples.repeats and trial not in self.samples.failures
+    def _new(self, kernel: ScheduledTransform) -> bool:
+        return kernel not in self.samples.repeats and kernel not in self.samples.failures
 
-    def _save(self, trial: Trial) -> None:
-        self._handed_out.discard(trial)
+    def _save(self, kernel: ScheduledTransform) -> None:
+        self._handed_out.discard(kernel)
         now = time.monotonic()
         self.samples.seconds_spent = now - self._started
         self._unsaved = now < self._saved_at + _SAVE_SECONDS

@@ -7,7 +7,7 @@ from ..backends.relay.stock.nodes import StockError
 from ..core.files import PathLike
 
 
-class Journal:
+class TunerLog:
     """Each tuner has its own handlers, and holds no file open between messages."""
 
     def __init__(self, name: str, path: PathLike | None, level: int | str, verbose: bool) -> None:

@@ -8,6 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from ..core.layouts import PLAIN, Shape, Transform, blocked
+from ..core.samples import PLAIN_SCHEDULE, ScheduledTransform
+from ..core.targets import TargetInfo
 
 T = TypeVar("T")
 
@@ -24,6 +26,19 @@ _LAYOUTS = {
     (PLAIN, "NHWC"): 0.04,
     ("NHWC", PLAIN): 0.04,
 }
+
+# On a GPU, a copy of one number times a launch, and one too large for any cache the memory.
+_LAUNCH = Transform((1, 1, 1, 1), PLAIN, PLAIN)
+_COPY = Transform((1, 64, 1024, 512), PLAIN, PLAIN)
+
+
+def profile_kernels(info: TargetInfo) -> Iterator[ScheduledTransform]:
+    if info.kind == "cuda":
+        yield from map(ScheduledTransform, (_LAUNCH, _COPY))
+    for index, transform in enumerate(sample_transforms()):
+        yield ScheduledTransform(transform)
+        if info.kind == "cuda" and index % 4 == 0:
+            yield ScheduledTransform(transform, PLAIN_SCHEDULE)
 
 
 def sample_transforms(seed: int = 0) -> Iterator[Transform]:

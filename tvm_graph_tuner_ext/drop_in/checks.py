@@ -1,0 +1,90 @@
+"""Checks of the drop-in tuners' arguments."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import tvm
+
+from ..backends.relay.stock.nodes import StockError
+from ..core import arguments
+from ..core.errors import TunerError, one_line
+
+
+@contextmanager
+def as_stock_errors() -> Iterator[None]:
+    """Scripts written for the stock tuner catch RuntimeError."""
+    try:
+        yield
+    except TunerError as error:
+        raise StockError(str(error)) from error.__cause__
+
+
+def at_least(name: str, value: Any, least: int) -> None:
+    """Stock scripts write counts such as 1e6."""
+    if not isinstance(value, Real) or not float(value) >= least:
+        raise arguments.wrong(name, value, f"a count of {least} or more")
+
+
+def inputs(input_shapes: Any, dtype: Any) -> None:
+    wanted = "a dict like {'data': (1, 3, 224, 224)}"
+    arguments.instance("input_shapes", input_shapes, Mapping, wanted)
+    arguments.by_name("input_shapes", input_shapes, wanted)
+    try:
+        tvm.DataType(arguments.text("dtype", dtype))
+    except (ValueError, tvm.TVMError) as error:
+        raise arguments.wrong("dtype", dtype, 'a name like "float32"') from error
+
+
+def records(name: str, value: Any) -> None:
+    wanted = "an autotvm log's path, or (MeasureInput, MeasureResult) pairs"
+    arguments.instance(name, value, str | os.PathLike | Iterable | None, wanted)
+
+
+def ops(name: str, value: Any) -> None:
+    arguments.instance(name, value, Iterable | tvm.ir.Op, "a list of operators, or of their names")
+
+
+def log(path: Any, level: Any, name: Any) -> None:
+    if path is not None:
+        arguments.path("log_file", path)
+    known = isinstance(level, str) and isinstance(logging.getLevelName(level), int)
+    if not known and not isinstance(level, int):
+        raise arguments.wrong("log_level", level, 'a level of logging, such as "INFO"')
+    arguments.text("name", name)
+
+
+def measuring(port: Any, n_parallel: Any, build_func: Any, runner: Any) -> None:
+    if port is not None and arguments.count("port", port) > 65535:
+        raise arguments.wrong("port", port, "the tracker's port, up to 65535")
+    if n_parallel is not None:
+        arguments.count("n_parallel", n_parallel)
+    if not callable(build_func):
+        arguments.one_of("build_func", build_func, ["default", "ndk", "stackvm"])
+    if runner is not None and not all(hasattr(runner, name) for name in ("run", "set_task")):
+        raise arguments.wrong("runner", runner, "an autotvm Runner")
+
+
+def with_host(target: Any, target_host: Any) -> Any:
+    try:
+        return tvm.target.Target.canon_target_and_host(target, target_host)[0]
+    except (ValueError, TypeError, AssertionError, tvm.TVMError) as error:
+        raise arguments.wrong("target_host", target_host, 'a target like "llvm"') from error
+
+
+def cpu_target(target: Any) -> Any:
+    try:
+        parsed = tvm.target.Target(target)
+    except (ValueError, TypeError, tvm.TVMError) as error:
+        raise StockError(
+            f"bad target {target!r}: {one_line(error)}; write one like llvm"
+        ) from error
+    if parsed.kind.name != "llvm" or "cpu" not in parsed.keys or "arm_cpu" in parsed.keys:
+        raise StockError(
+            f"apply_graph_best chooses layouts only for TVM's x86 templates, which {parsed} "
+            "does not use; call tune() instead"
+        )
+    return parsed
