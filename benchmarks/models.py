@@ -5,18 +5,24 @@ python -m benchmarks.models FOLDER --relay .venv-relay/bin/python --relax .venv-
 The Relay environment needs the `benchmarks` extra. FOLDER keeps every library and each model's
 own store, so tuning is from cold and the command resumes. Each runtime has a process to itself,
 and they take turns, so that a noisy machine slows all alike.
+
+--against PATH races another checkout of this project, tuned and run by its own code under the same
+Pythons. With --from-its-store this tree starts from that one's measurements, so the two choose
+among the same kernels, and what differs is the speed of the code and not the luck of the search.
 """
 
 import argparse
 import itertools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +32,31 @@ from tvm_graph_tuner_ext.core.hardware import this_machine
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
 OURS, PEERS = ["relay", "relax"], ["onnxruntime", "openvino"]
 BASELINES = ["untuned", "kernel-only", "stock"]
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Entrant(NamedTuple):
+    """A checkout of this project under one TVM."""
+
+    tvm: str
+    tree: Path = ROOT
+    store: str = ""  # a folder in the model's
+    starts_from: str | None = None  # another entrant's store
+
+
+def entrants(options):
+    """By name. What each makes is kept under its name, so one FOLDER serves every option."""
+    found = {}
+    for tvm in (tvm for tvm in OURS if getattr(options, tvm)):
+        if options.against:
+            other = f"{tvm}@{options.against.name}"
+            found[other] = Entrant(tvm, options.against, other)
+        if options.from_its_store:
+            name = f"{tvm}-from-{options.against.name}"
+            found[name] = Entrant(tvm, ROOT, name, starts_from=other)
+        else:
+            found[tvm] = Entrant(tvm)
+    return found
 
 
 class Case:
@@ -33,46 +64,58 @@ class Case:
 
     def __init__(self, options, model, threads):
         self.options, self.model, self.threads = options, model, threads
+        self.entrants = entrants(options)
         self.home = options.folder.resolve() / model
         self.folder, self.onnx = self.home / str(threads), self.home / "model.onnx"
         self.folder.mkdir(parents=True, exist_ok=True)
-        settings = {"XDG_CACHE_HOME": str(self.home), "TVM_NUM_THREADS": str(threads)}
-        self.env = {
-            **os.environ,
-            **settings,
+
+    def process(self, name, module, *arguments):
+        """Popen's arguments, to run a module with the Python, checkout and store of `name`."""
+        entrant = self.entrants.get(name, Entrant("relay"))
+        settings = {
+            "PYTHONPATH": str(entrant.tree),
+            "XDG_CACHE_HOME": str(self.home / entrant.store),
+            "TVM_NUM_THREADS": str(self.threads),
             "OPENBLAS_NUM_THREADS": "1",
             "TOPHUB_LOCATION": "NONE",
         }
+        command = [getattr(self.options, entrant.tvm), "-m", module, *map(str, arguments)]
+        return dict(args=command, cwd=entrant.tree, env={**os.environ, **settings})
 
-    def python(self, name):
-        return self.options.relax if name == "relax" else self.options.relay
+    def helper(self, name, *arguments):
+        return self.process(name, "benchmarks.model_runtimes", *arguments)
 
     def library(self, name):
-        if name in OURS:
+        if name in self.entrants:
             return self.folder / name / "model.so"
         return self.home / "untuned.so" if name == "untuned" else self.folder / f"{name}.so"
 
-    def helper(self, name, *arguments):
-        return [self.python(name), "-m", "benchmarks.model_runtimes", *map(str, arguments)]
+    def names(self, kind):
+        """The entrants under a TVM, the other checkout first; or a baseline."""
+        return [name for name, entrant in self.entrants.items() if entrant.tvm == kind] or [kind]
 
     def make(self, name):
         if not self.onnx.exists():
-            subprocess.run(self.helper("relay", "export", self.model, self.onnx), check=True)
+            subprocess.run(**self.helper("relay", "export", self.model, self.onnx), check=True)
         if self.library(name).exists():
             return
         print(f"{self.model}, {self.threads} threads: {name}", file=sys.stderr, flush=True)
-        if name in OURS:
+        if name in self.entrants:
             return self.tune(name)
-        logs = [self.folder / "relay" / "kernels.log"]
-        logs += Path(__file__).with_name("logs").glob(f"{self.model}.*.log")
+        logs = [self.folder / self.names("relay")[-1] / "kernels.log"]
+        logs += ROOT.glob(f"benchmarks/logs/{self.model}.*.log")
         command = self.helper(name, "build", name, self.onnx, self.library(name), *logs)
-        subprocess.run(command, env=self.env, check=name != "stock")  # it fails on some graphs
+        subprocess.run(**command, check=name != "stock")  # it fails on some graphs
 
     def tune(self, name):
-        command = [self.python(name), "-m", "tvm_graph_tuner_ext", "tune", self.onnx]
-        command += ["-o", self.folder / name, "--budget", str(self.options.budget)]
-        started = time.monotonic()
-        process = subprocess.Popen(command, env=self.env, stdout=sys.stderr)
+        entrant = self.entrants[name]
+        (self.home / entrant.store).mkdir(exist_ok=True)
+        if entrant.starts_from:
+            theirs, ours = self.home / entrant.starts_from, self.home / entrant.store
+            shutil.copytree(theirs, ours, dirs_exist_ok=True)
+        arguments = "tune", self.onnx, "-o", self.folder / name, "--budget", self.options.budget
+        command, started = self.process(name, "tvm_graph_tuner_ext", *arguments), time.monotonic()
+        process = subprocess.Popen(**command, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"tuning {self.model} failed")
@@ -81,26 +124,27 @@ class Case:
 
     def race(self):
         """Each runtime's median seconds in each round."""
-        names = PEERS + [name for name in OURS + BASELINES if self.library(name).exists()]
+        names = PEERS + [n for n in [*self.entrants, *BASELINES] if self.library(n).exists()]
         with ExitStack() as stack:
             runners = {}
             for name in names:
                 path = self.onnx if name in PEERS else self.library(name)
                 command = self.helper(name, "serve", name, path, self.onnx, self.folder / name)
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-                runners[name] = stack.enter_context(
-                    subprocess.Popen(command, env=self.env, **pipes)
-                )
+                runners[name] = stack.enter_context(subprocess.Popen(**command, **pipes))
                 runners[name].stdout.readline()
                 output, expected = (np.load(self.folder / f"{n}.npy") for n in (name, PEERS[0]))
                 np.testing.assert_allclose(
                     output, expected, 0, 1e-3 * np.ptp(expected), err_msg=name
                 )
             times = {name: [] for name in names}
-            for _, (name, runner) in itertools.product(range(self.options.rounds), runners.items()):
-                runner.stdin.write("\n")
-                times[name].append(float(runner.stdout.readline()))
-                time.sleep(0.05 if self.threads == 1 else 0.25)  # until its threads stop spinning
+            for turn in range(self.options.rounds):
+                for name in names[:: -1 if turn % 2 else 1]:  # so that none always follows another
+                    runners[name].stdin.write("\n")
+                    times[name].append(float(runners[name].stdout.readline()))
+                    time.sleep(
+                        0.05 if self.threads == 1 else 0.25
+                    )  # until its threads stop spinning
         (self.folder / "times.json").write_text(json.dumps(times))
         return times
 
@@ -117,16 +161,34 @@ def print_table(header, rows):
     print()
 
 
-def report(results):
-    names = [n for n in OURS + PEERS + BASELINES if any(n in times for times in results.values())]
+def quartiles(values, digits=2):
+    low, median, high = (f"{x:.{digits}f}" for x in np.percentile(values, [25, 50, 75]))
+    return f"{median} ({low}-{high})"
+
+
+def report_against(results, other_tree):
+    """This tree's time over the other's, round by round."""
+    rows, medians = [], []
+    for (case, times), tvm in itertools.product(results.items(), OURS):
+        if times.keys() >= set(case.names(tvm)):
+            other, this = case.names(tvm)
+            ratio = np.divide(times[this], times[other])
+            medians.append(np.median(ratio))
+            milliseconds = (f"{statistics.median(times[n]) * 1e3:.2f}" for n in (this, other))
+            rows.append([case.model, case.threads, tvm, *milliseconds, quartiles(ratio, 3)])
+    if medians:
+        rows.append(["geometric mean", *[""] * 4, f"{statistics.geometric_mean(medians):.3f}"])
+    sides = "this tree, ms", f"{other_tree.name}, ms"
+    print_table(["model", "threads", "TVM", *sides, "ratio (quartiles)"], rows)
+
+
+def report(results, ours):
+    names = [n for n in ours + PEERS + BASELINES if any(n in times for times in results.values())]
     for threads in sorted({case.threads for case in results}):
         table = {case: ratios(times) for case, times in results.items() if case.threads == threads}
         rows = []
         for case, row in table.items():
-            cells = {
-                n: "{1:.2f} ({0:.2f}-{2:.2f})".format(*np.percentile(row[n], [25, 50, 75]))
-                for n in row
-            }
+            cells = {name: quartiles(row[name]) for name in row}
             peer = min(statistics.median(results[case][name]) for name in PEERS)
             rows.append([case.model, f"{peer * 1e3:.2f}", *(cells.get(n, "-") for n in names)])
         means = [
@@ -139,8 +201,8 @@ def report(results):
             [f"threads: {threads}", "peer, ms", *names], [*rows, ["geometric mean", "", *means]]
         )
     rows = []
-    for (case, times), name in itertools.product(results.items(), OURS):
-        if name in times:
+    for (case, times), name in itertools.product(results.items(), ours):
+        if name in times and case.entrants[name].tree == ROOT:
             plan = Plan.load(case.folder / name / "plan.json")
             cost = json.loads((case.folder / f"{name}.json").read_text())
             figures = (
@@ -163,26 +225,57 @@ def report(results):
     print(f"Measured on {this_machine()}.")
 
 
+def program(name):
+    """Its full path. Links are not followed, or Python would leave its environment."""
+    if not (found := shutil.which(name)):
+        raise argparse.ArgumentTypeError(f"{name} is not a program")
+    return os.path.abspath(found)
+
+
+def checkout(name):
+    if not Path(name, "benchmarks/model_runtimes.py").is_file():
+        raise argparse.ArgumentTypeError(f"{name} is not a checkout of this project")
+    return Path(name).resolve()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--relay", default=sys.executable, help="Python of the Relay environment")
-    parser.add_argument("--relax", help="Python of the Relax environment")
+    parser.add_argument(
+        "--relay", type=program, default=sys.executable, help="Python of the Relay environment"
+    )
+    parser.add_argument("--relax", type=program, help="Python of the Relax environment")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--budget", type=float, default=300)
     parser.add_argument("--rounds", type=int, default=15, help="0 only tunes and builds")
     parser.add_argument(
-        "--make", nargs="*", choices=OURS + BASELINES, help="default: all but stock"
+        "--make",
+        nargs="*",
+        choices=OURS + BASELINES,
+        help="default: all but stock; with --against, no baseline",
+    )
+    parser.add_argument("--against", type=checkout, metavar="PATH", help="another checkout to race")
+    parser.add_argument(
+        "--from-its-store", action="store_true", help="start tuning from that checkout's store"
     )
     options = parser.parse_args()
+    if options.from_its_store and not options.against:
+        parser.error("--from-its-store needs --against")
     if options.make is None:
-        options.make = ["relay", "untuned", "kernel-only"] + ["relax"] * bool(options.relax)
+        baselines = [] if options.against else ["untuned", "kernel-only"]
+        options.make = ["relay", *baselines] + ["relax"] * bool(options.relax)
+    if "relax" in options.make and not options.relax:
+        parser.error("--make relax needs --relax")
     cases = [Case(options, *pair) for pair in itertools.product(options.models, options.threads)]
-    for case, name in itertools.product(cases, options.make):
-        case.make(name)
+    for case, kind in itertools.product(cases, options.make):
+        for name in case.names(kind):
+            case.make(name)
     if options.rounds:
-        report({case: case.race() for case in cases})
+        results = {case: case.race() for case in cases}
+        report(results, list(entrants(options)))
+        if options.against:
+            report_against(results, options.against)
 
 
 if __name__ == "__main__":
