@@ -14,8 +14,7 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
-from tvm_graph_tuner_ext.devices.kernels import KernelTimer
-from tvm_graph_tuner_ext.devices.worker import Worker
+from tvm_graph_tuner_ext.devices.device import ThisMachine
 from tvm_graph_tuner_ext.kernels.space import proposals
 
 BIAS_RELU = (
@@ -56,15 +55,14 @@ def main():
     info = load_toolchain().target()
     cpu = Cpu(info.lanes, info.registers, options.threads)
     print(f"{this_machine()}; {cpu.threads} thread(s); GFLOP/s count a direct conv's operations")
-    with tempfile.TemporaryDirectory() as store, Worker(cpu.threads) as worker:
+    with tempfile.TemporaryDirectory() as store, ThisMachine(info, cpu.threads) as device:
         os.environ["XDG_CACHE_HOME"] = store  # so that no earlier timing is reused
-        timer = KernelTimer(info, cpu.threads, worker, cold=True)
         for w in WORKLOADS:
             task = Task(w, BIAS_RELU)
             configs = proposals(w, layout(w, w.shape[1]), layout(w, w.channels), cpu)
-            for config in configs[: options.proposals]:
-                timer.measure(Kernel(task, config), math.inf)
-            rates = {c: w.flops / min(times) / 1e9 for c, times in timer.results[task].items()}
+            kernels = [Kernel(task, config) for config in configs[: options.proposals]]
+            timings = device.time_kernels(kernels, cold=True, deadline=math.inf)
+            rates = {t.kernel.config: w.flops / t.seconds / 1e9 for t in timings}
             best = max(rates, key=rates.get)
             print(f"{w!s:42} first {rates[configs[0]]:4.0f}  best {rates[best]:4.0f}  {best}")
 
