@@ -22,7 +22,6 @@ from ..planning.network import Network
 from ..planning.problem import Option
 
 MeasurePair = tuple[MeasureInput, MeasureResult]
-Pair = MeasurePair
 
 # The costs of records that nobody timed. Of a dense's templates, TVM runs the cheapest.
 _UNTIMED, _NOT_TO_RUN = 0.0, 1e9
