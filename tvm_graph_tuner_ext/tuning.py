@@ -133,7 +133,10 @@ def _check_arguments(
     mod: Any, params: Any, records: Any, transform_cost: Any, solver: Any, opt_out_ops: Any
 ) -> None:
     if not hasattr(mod, "attrs"):  # as modules and functions of either IR have
-        raise arguments.wrong("mod", mod, "an IRModule or Function, as from load_model(path)[0]")
+        raise TunerError(
+            f"mod: expected a {load_toolchain().name.capitalize()} IRModule or Function, not "
+            f"{type(mod).__name__}; load_model(path) gives one, with its params"
+        )
     arguments.params(params)
     if not isinstance(records, str | os.PathLike | Iterable | None):
         wanted = "an autotvm log's path, (MeasureInput, MeasureResult) pairs, or a list of them"

@@ -114,6 +114,14 @@ def test_a_senseless_line_is_skipped_with_one_warning(line, old, new):
     assert (store.kernels, store.transforms) == (([], {T: 0.5}) if line == 2 else ([TIMING], {}))
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_that_an_editor_saved_is_read_and_extended(newline):
+    path = filled().path
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline=newline)
+    opened().add_kernel(TIMING)
+    assert (opened().kernels, opened().transforms) == ([TIMING] * 2, {T: 0.5})
+
+
 def test_a_failed_trial_is_remembered():
     unfit = Kernel(KERNEL.task, Config("direct", "NCHW", "NCHW"))
     failures = [KernelTiming(kernel, False, math.inf, 2.0) for kernel in (KERNEL, unfit)]

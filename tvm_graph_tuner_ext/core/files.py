@@ -125,9 +125,10 @@ def _document_bytes(path: PathLike, kind: str) -> bytes:
 
 def json_lines(path: PathLike) -> list[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers, less a last one that a kill cut short."""
-    *lines, last = json_bytes(path).split(b"\n")
-    numbered = enumerate([*lines, last] if is_json(last) else lines, 1)
-    return [(number, line) for number, line in numbered if line.strip()]
+    lines = json_bytes(path).splitlines(keepends=True)
+    if lines and not lines[-1].endswith((b"\n", b"\r")) and not is_json(lines[-1]):
+        lines.pop()
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def is_json(data: bytes) -> bool:

@@ -174,9 +174,9 @@ class Store:
 def _mend_last_line(file: Any) -> bytes:
     """Remove a last line that a kill cut short. Gives the newline that a whole one lacks."""
     size = file.seek(0, os.SEEK_END)
-    if size == 0 or os.pread(file.fileno(), 1, size - 1) == b"\n":
+    if size == 0 or os.pread(file.fileno(), 1, size - 1) in b"\r\n":
         return b""
-    last = os.pread(file.fileno(), size, 0).rpartition(b"\n")[2]
+    last = os.pread(file.fileno(), size, 0).splitlines()[-1]
     if is_json(last):
         return b"\n"
     file.truncate(size - len(last))
