@@ -11,17 +11,8 @@ from .graph import Graph, Node, Type
 # How a backend runs one node that numpy has no counterpart for.
 Evaluator = Callable[[Node, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
-_RESHAPES = {"reshape", "expand_dims", "squeeze", "nn.batch_flatten", "copy"}
-_FLOAT_OPS: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "negative": np.negative,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "isnan": np.isnan,
-}
+# Relay ops that are outside the table, and common on weights.
+_RESHAPES = {"expand_dims", "squeeze", "nn.batch_flatten", "copy"}
 
 
 def parameter(name: str, value: Any, type_: Type) -> Callable[[], np.ndarray]:
@@ -67,11 +58,6 @@ class Constants:
         args = [self._arrays[value] for value in node.inputs]
         if node.op in _RESHAPES:
             return [args[0].reshape(self._graph.shape(node.outputs[0]))]
-        if node.op == "transpose":
-            return [args[0].transpose(node.attrs["axes"] or None)]
-        if node.op == "where":
-            return [np.where(*args)]
-        if node.op in _FLOAT_OPS and args[0].dtype.kind == "f":
-            with np.errstate(all="ignore"):
-                return [_FLOAT_OPS[node.op](*args)]
+        if (spec := node.spec) and spec.numpy:
+            return spec.evaluate(args, node.attrs, self._graph.values[node.outputs[0]].dtype)
         return self._evaluate(node, args)

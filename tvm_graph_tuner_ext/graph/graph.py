@@ -1,8 +1,8 @@
 """A model as a flat dataflow graph, in terms of neither IR.
 
-A backend reads a module into a Graph, and writes a Graph back into a module. Tuples, bindings
+A backend reads a module into a Graph, and writes any Graph as a module. Tuples, bindings
 and calls are gone by then: nodes take and give flat lists of values, in topological order.
-Ops and attributes carry Relay's names. A branch is the node "if", whose inputs are the condition,
+Their ops are in the op table, or else keep what they were read from. A branch is the node "if", whose inputs are the condition,
 the results of the true side, then those of the false side.
 """
 
@@ -14,13 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import TunerError
+from ..core.errors import TunerError, suggest
 from ..core.layouts import Shape
+from .ops import OPS
+from .ops.spec import REQUIRED, OpSpec, TensorType
 
 MAX_NODES = 1_000_000
+# The attribute in which a module's entry function lists its outputs' names, as JSON.
+OUTPUT_NAMES = "graph_tuner.outputs"
 
 # The shape is None for anything but a tensor of static shape.
 Type = tuple[Shape | None, str]
+
+
+def check_size(operators: int) -> None:
+    if operators > MAX_NODES:
+        raise TunerError(f"the model has over {MAX_NODES:,} operators; tune it in parts")
 
 
 class Value(NamedTuple):
@@ -40,17 +49,32 @@ class Node:
     changed: tuple[str, ...] = ()  # the attributes that no longer are the origin's
     pointwise: bool = False  # the IR declares the op element-wise
 
+    @property
+    def spec(self) -> OpSpec | None:
+        """The table's op, unless the node is something else or something more."""
+        spec = OPS.get(self.op)
+        return spec if spec and spec.describes(self.attrs) else None
+
+    @property
+    def emitter(self) -> OpSpec | None:
+        """The op that writes the node; None where its origin does."""
+        return self.spec if self.origin is None or self.changed else None
+
 
 @dataclass
 class Graph:
-    origin: Any = None  # what the backend needs to restore the module around the nodes
+    origin: Any = None  # what a backend needs to restore the module that it read, if any
     values: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     inputs: dict[str, int] = field(default_factory=dict)
     outputs: list[int] = field(default_factory=list)
+    output_names: tuple[str, ...] = ()  # if the model gives any
     # Loaded on demand, so that planning never copies a weight.
     constants: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
+    constant_names: dict[int, str] = field(default_factory=dict)
     _seen: dict[tuple[Any, ...], tuple[int, ...]] = field(default_factory=dict, repr=False)
+    _scalars: dict[tuple[str, bytes], int] = field(default_factory=dict, repr=False)
+    _numbers: dict[int, float] = field(default_factory=dict, repr=False)
 
     def add_input(self, name: str, type_: Type) -> int:
         while name in self.inputs:
@@ -64,7 +88,33 @@ class Graph:
         return value
 
     def add_array(self, array: np.ndarray) -> int:
-        return self.add_constant((array.shape, str(array.dtype)), lambda: array)
+        """Equal scalars are one value, so that like ops merge."""
+        type_ = array.shape, str(array.dtype)
+        if array.ndim:
+            return self.add_constant(type_, lambda: array)
+        if (key := (type_[1], array.tobytes())) not in self._scalars:
+            self._scalars[key] = self.add_constant(type_, lambda: array)
+            self._numbers[self._scalars[key]] = float(array)
+        return self._scalars[key]
+
+    def number(self, value: int) -> float | None:
+        """The value of a scalar that is written in the model."""
+        return self._numbers.get(value)
+
+    def add(self, op: str, *inputs: int, name: str = "", **attrs: Any) -> tuple[int, ...]:
+        """Append an op of the table, and return its outputs."""
+        spec = OPS.get(op)
+        if spec is None or spec.shape is None:
+            raise TunerError(f"the op table cannot make {op!r}{suggest(op, OPS)}")
+        attrs = {**spec.attrs, **attrs}
+        if not spec.describes(attrs) or any(value is REQUIRED for value in attrs.values()):
+            raise TunerError(f"the attributes of {op} are {', '.join(spec.attrs) or 'none'}")
+        try:
+            types = spec.shape([TensorType(*self.static_type(value)) for value in inputs], attrs)
+        except (ValueError, IndexError) as error:
+            raise TunerError(f"{op} does not suit its inputs: {error}") from error
+        results = types if isinstance(types, list) else [types]
+        return self.add_node(op, inputs, results, attrs, name=name)
 
     def add_node(
         self,
@@ -84,8 +134,7 @@ class Graph:
         key = (op, tuple(inputs), tuple(types), repr(attrs))
         if not opaque and key in self._seen:
             return self._seen[key]
-        if len(self.nodes) >= MAX_NODES:
-            raise TunerError(f"the model has over {MAX_NODES:,} operators; tune it in parts")
+        check_size(len(self.nodes) + 1)
         is_data = (
             opaque
             or op == "if"
@@ -107,6 +156,12 @@ class Graph:
         assert shape is not None
         return shape
 
+    def static_type(self, value: int) -> tuple[Shape, str]:
+        return self.shape(value), self.values[value].dtype
+
+    def is_static(self, node: Node) -> bool:
+        return all(self.values[value].shape is not None for value in node.inputs + node.outputs)
+
     def input_types(self) -> dict[str, Type]:
         return {name: self.values[value][:2] for name, value in self.inputs.items()}
 
@@ -118,8 +173,9 @@ class Graph:
 
     def emptied(self) -> "Graph":
         """A graph with the same values and no nodes, for a rewrite to fill."""
-        values, constants = list(self.values), dict(self.constants)
-        return replace(self, values=values, constants=constants, nodes=[], outputs=[], _seen={})
+        shared = ("values", "constants", "_scalars", "_numbers")
+        copies = {name: getattr(self, name).copy() for name in shared}
+        return replace(self, **copies, nodes=[], outputs=[], _seen={})
 
     def pruned(self) -> "Graph":
         """The graph without the nodes that no output needs."""
@@ -129,6 +185,20 @@ class Graph:
                 live.update(node.inputs)
                 nodes.append(node)
         return replace(self, nodes=nodes[::-1], _seen={})
+
+    def in_depth_first_order(self) -> "Graph":
+        """The nodes in an order that depends on the data flow alone."""
+        producers = {value: node for node in self.nodes for value in node.outputs}
+        nodes: list[Node] = []
+        stack: list[int | Node] = [*reversed(self.outputs)]
+        while stack:
+            if isinstance(item := stack.pop(), Node):
+                nodes.append(item)
+            elif node := producers.get(item):
+                for value in node.outputs:
+                    del producers[value]
+                stack += [node, *reversed(node.inputs)]
+        return replace(self, nodes=nodes)
 
     def fingerprint(self) -> str:
         """A digest of the data path. Names and the values of constants do not enter it."""

@@ -1,8 +1,8 @@
 """A network and a choice become the graph that runs: kernels, moved ops and explicit transforms.
 
-Beside the ops that it was read with, the result holds "layout_transform", "reshape" (to its
-result's shape), "kernel" (ours: the `kernels` attribute lists them, and several write side by
-side as one concat) and "template" (TVM's: a `kernel` attribute, and the weight not yet packed).
+Beside the table's ops and those that it was read with, the result holds "kernel" (ours: the
+`kernels` attribute lists them, and several write side by side as one concat) and "template"
+(TVM's: a `kernel` attribute, and the weight not yet packed).
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.configs import Config, Cpu, Kernel
-from ..core.layouts import PLAIN, from_layout, physical_shape, to_layout
+from ..core.layouts import PLAIN, Shape, from_layout, physical_shape, to_layout
 from ..core.workloads import Task, Workload
 from ..graph.constants import Constants, Evaluator
 from ..graph.graph import Graph, Node, Type
@@ -19,7 +19,6 @@ from ..kernels import packing, space
 from .fusion import Fused, fuse
 from .network import Network, Op, Use, operand_layout
 from .problem import Option, held_layout, needed_layout
-from .workloads import SHUFFLE
 
 # A kernel with its arguments, not yet in the graph: a concat may still take it in.
 _Pending = tuple[Kernel, list[int]]
@@ -82,15 +81,12 @@ class _Lowering:
         placed = self.placed.get(value, value)
         if layout is None or layout == self._held(value):
             return placed
-        attrs = {"src_layout": self._held(value), "dst_layout": layout}
-        return self.graph.add_node(
-            "layout_transform", [placed], [self._type(value, layout)], attrs
-        )[0]
+        held = self._held(value)
+        return self.graph.add("layout_transform", placed, src_layout=held, dst_layout=layout)[0]
 
-    def _reshape(self, placed: int, shape: Sequence[int]) -> int:
-        have, dtype, _ = self.graph.values[placed]
-        types = [(tuple(shape), dtype)]
-        return placed if have == shape else self.graph.add_node("reshape", [placed], types)[0]
+    def _reshape(self, placed: int, shape: Shape) -> int:
+        same = self.graph.shape(placed) == shape
+        return placed if same else self.graph.add("reshape", placed, newshape=shape)[0]
 
     def _operand(self, op: Op, use: Use, option: Option) -> int:
         if use.shape is None or option.layout is None or option.candidate:
@@ -106,9 +102,6 @@ class _Lowering:
 
     def _op(self, op: Op, option: Option) -> None:
         node, inputs = op.node, [self._operand(op, use, option) for use in op.uses]
-        if node.op == SHUFFLE and node.origin is None:
-            self.placed[node.outputs[0]] = self._shuffle(node, inputs[0])
-            return
         changes = self.net.moved_attrs(op, option.layout) if option.layout else {}
         assert changes is not None
         changed = tuple(dict.fromkeys([*node.changed, *changes]))
@@ -119,17 +112,6 @@ class _Lowering:
         details = dict(origin=node.origin, name=node.name, changed=node.changed)
         outputs = self.graph.add_node(node.op, inputs, types, node.attrs, opaque=True, **details)
         self.placed.update(zip(node.outputs, outputs))
-
-    def _shuffle(self, node: Node, x: int) -> int:
-        """A channel shuffle that has no kernel, as it was written."""
-        shape, groups = self.graph.shape(x), node.attrs["groups"]
-        c = node.attrs["layout"].index("C")
-        x = self._reshape(x, (*shape[:c], groups, shape[c] // groups, *shape[c + 1 :]))
-        axes = (*range(c), c + 1, c, *range(c + 2, 5))
-        swapped = tuple(self.graph.shape(x)[axis] for axis in axes), self.graph.values[x].dtype
-        return self._reshape(
-            self.graph.add_node("transpose", [x], [swapped], {"axes": axes})[0], shape
-        )
 
     def _template(self, op: Op, option: Option, config: Config) -> None:
         assert op.workload is not None

@@ -10,7 +10,8 @@ from ..core.errors import TunerError
 from ..core.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
 from ..core.workloads import Workload
 from ..graph.graph import Graph, Node
-from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES, Attrs, Move, Rule
+from ..graph.ops.spec import Attrs, LayoutRule, Move
+from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES
 from .orientation import named_layouts, written_layouts
 from .workloads import SHUFFLE, workload_of
 
@@ -31,7 +32,7 @@ class Op:
     node: Node
     uses: tuple[Use, ...]
     written: str | None  # the layout of its first result
-    rule: Rule | None = None  # a flexible op has one
+    rule: LayoutRule | None = None  # a flexible op has one
     workload: Workload | None = None  # an op that a kernel can run has one
     transform: Transform | None = None  # a layout_transform that stays where it was written
 
@@ -79,7 +80,7 @@ class Network:
             return None
         return op.rule.move(Move(op.node.attrs, operands[0][1][1], op.written, layout))
 
-    def _rule_of(self, node: Node) -> Rule | None:
+    def _rule_of(self, node: Node) -> LayoutRule | None:
         if node.op == SHUFFLE and node.origin is None:
             return None  # without a kernel it is written back as reshapes
         carries = node.op in self.opt_out_ops and node.op not in ("layout_transform", "transpose")
@@ -117,7 +118,9 @@ class Network:
         transform = transform if node.op == "layout_transform" else None
         self.ops.append(Op(node, uses, self.layouts.get(result), transform=transform))
 
-    def _following(self, node: Node, uses: tuple[Use, ...], rule: Rule) -> tuple[Use, ...] | None:
+    def _following(
+        self, node: Node, uses: tuple[Use, ...], rule: LayoutRule
+    ) -> tuple[Use, ...] | None:
         """The uses with their NCHW shapes, or None if the op's tensors share no layout."""
         written = self.layouts.get(node.outputs[0])
         if written is None or (rule.counts_axes and block_of(written)):

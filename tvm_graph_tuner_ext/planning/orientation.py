@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from ..core.layouts import PLAIN, block_of, is_layout
 from ..graph.graph import Graph, Node
-from ..graph.roles import Rule
+from ..graph.ops.spec import LayoutRule
 
 LAYOUT_TRANSPOSES = {(0, 2, 3, 1): (PLAIN, "NHWC"), (0, 3, 1, 2): ("NHWC", PLAIN)}
 
@@ -25,7 +25,7 @@ def named_layouts(node: Node) -> tuple[str, str] | None:
     return (str(src), str(dst)) if known and node.inputs else None
 
 
-def written_layouts(graph: Graph, rule_of: Callable[[Node], Rule | None]) -> dict[int, str]:
+def written_layouts(graph: Graph, rule_of: Callable[[Node], LayoutRule | None]) -> dict[int, str]:
     """The layout of every data tensor that has one: those with four axes, and blocked ones."""
     nodes = [node for node in graph.nodes if graph.is_data(node)]
     alike = defaultdict(list)

@@ -1,23 +1,29 @@
 """Relax operators under the Graph's names, which are Relay's, and the way back."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from ...core.errors import TunerError, suggest
-from ...core.layouts import Shape
-from ...graph.roles import Attrs
+from ...graph.ops import IMPLIED, OPS, in_table_terms
+from ...graph.ops.spec import Attrs, Native
 
 # Any other op only loses its prefix.
 _RENAMED = {
-    "relax.astype": "cast",
+    **{f"relax.{op.relax.name}": op.name for op in OPS.values() if isinstance(op.relax, Native)},
     "relax.concat": "concatenate",
-    "relax.nn.leakyrelu": "nn.leaky_relu",
-    "relax.permute_dims": "transpose",
 }
-_REDUCTIONS = ("sum", "mean", "max", "min", "prod")
+RESHAPES = ("reshape", "flatten", "squeeze", "expand_dims", "nn.batch_flatten")
+_SIZED = {"broadcast_to": "shape", "image.resize2d": "size"}  # by their second argument
+# Attributes that the op table lacks, and the values at which they say nothing.
+_IDLE = {
+    "assume_inbound": IMPLIED,
+    **dict.fromkeys(("dtype", "out_dtype"), None),
+    **dict.fromkeys(("count_include_pad", "exclusive", "cubic_exclude", "extrapolation_value"), 0),
+    **{"roi": (0, 0, 0, 0), "cubic_alpha": -0.75},
+}
 
 
 class NotPlain(Exception):
@@ -61,26 +67,30 @@ def plain(value: Any) -> Any:
 
 def describe(op: str, attrs: Attrs, literals: tuple[Any, ...]) -> tuple[str, Attrs]:
     """A call's name and attributes. `literals` are its arguments, with None for each tensor."""
-    name = graph_name(op)
-    if name == "clip" and None not in literals[1:]:
-        return name, dict(zip(("a_min", "a_max"), map(float, literals[1:])))
-    if name == "strided_slice" and all(row and None not in row for row in literals[1:]):
-        row = dict(zip(("axes", "begin", "end", "strides"), literals[1:]))
-        return name, attrs | {"strides": None, "slice_mode": "end"} | row
+    name, rest = graph_name(op), literals[1:]
+    if name == "clip" and None not in rest:
+        attrs = dict(zip(("a_min", "a_max"), map(float, rest)))
+    elif name == "strided_slice" and all(row and None not in row for row in rest):
+        attrs = attrs | dict(zip(("axes", "begin", "end", "strides"), rest))
+    elif name in _SIZED and rest[0] is not None:
+        attrs = attrs | {_SIZED[name]: rest[0]}
+    else:
+        if any(set(x) != {None} if isinstance(x, tuple) else x is not None for x in literals):
+            attrs = attrs | {"literals": literals}
+        # These differ from Relay's ops of the same name, so they keep their prefix and are fixed.
+        if (
+            name in ("clip", "strided_slice", "layout_transform", "reshape", *_SIZED)
+            or (name == "nn.batch_norm" and attrs["training"])
+            or (name == "concatenate" and attrs["axis"] is None)
+        ):
+            return op, attrs
     if name == "nn.pad":
-        widths = attrs["pad_width"]
-        pairs = tuple(zip(widths[::2], widths[1::2]))
-        return name, attrs | {"pad_width": pairs, "zeros": attrs["pad_value"] == 0}
-    if any(set(x) != {None} if isinstance(x, tuple) else x is not None for x in literals):
-        attrs = attrs | {"literals": literals}
-    # These differ from Relay's ops of the same name, so they keep their prefix and are fixed.
-    if (
-        name in ("clip", "strided_slice", "layout_transform")
-        or (name == "nn.batch_norm" and attrs["training"])
-        or (name == "concatenate" and attrs["axis"] is None)
-    ):
-        return op, attrs
-    return name, attrs | ({"exclude": False} if name in _REDUCTIONS else {})
+        attrs["pad_width"] = tuple(zip(attrs["pad_width"][::2], attrs["pad_width"][1::2]))
+    elif name == "argsort":
+        attrs["is_ascend"] = not attrs.pop("descending")
+    elif attrs.get("out_layout", 0) == attrs.get("layout", attrs.get("data_layout")):
+        attrs["out_layout"] = ""
+    return name, in_table_terms(name, attrs, _IDLE)
 
 
 def changed_attrs(attrs: Any, changes: Attrs) -> Any:
@@ -90,34 +100,3 @@ def changed_attrs(attrs: Any, changes: Attrs) -> Any:
     if new.get("out_layout") == "":
         new["out_layout"] = new["layout"]
     return tvm.ir.make_node(type(attrs).__tvm_ffi_type_info__.type_key, **new)
-
-
-def _lrn(x: Any, a: Attrs) -> Any:
-    half, op = a["size"] // 2, relax.op
-    squares = op.expand_dims(op.multiply(x, x), 1)
-    window = dict(pool_size=(a["size"], 1, 1), padding=(half, 0, 0) * 2, count_include_pad=True)
-    mean = op.squeeze(op.nn.avg_pool3d(squares, **window), 1)
-    alpha, bias, beta = (relax.const(a[name], "float32") for name in ("alpha", "bias", "beta"))
-    return op.divide(x, op.power(op.add(op.multiply(mean, alpha), bias), beta))
-
-
-def _pad(x: Any, a: Attrs) -> Any:
-    widths = [width for pair in a["pad_width"] for width in pair]
-    return relax.op.nn.pad(x, widths, a["pad_mode"], a["pad_value"])
-
-
-def _slice(x: Any, a: Attrs) -> Any:
-    return relax.op.strided_slice(x, a["axes"], a["begin"], a["end"], a["strides"])
-
-
-# Ops that the tuner makes or changes, from (arguments, attributes, result shape).
-BUILDERS: dict[str, Callable[[Sequence[Any], Attrs, Shape], Any]] = {
-    "reshape": lambda x, _, shape: relax.op.reshape(x[0], relax.ShapeExpr(shape)),
-    "transpose": lambda x, a, _: relax.op.permute_dims(x[0], a["axes"]),
-    "nn.dense": lambda x, _, __: relax.op.linear(*x),
-    "nn.global_avg_pool2d": lambda x, a, _: relax.op.nn.adaptive_avg_pool2d(x[0], 1, a["layout"]),
-    "nn.lrn": lambda x, a, _: _lrn(x[0], a),
-    "nn.pad": lambda x, a, _: _pad(x[0], a),
-    "split": lambda x, a, _: relax.op.split(x[0], a["indices_or_sections"], a["axis"]),
-    "strided_slice": lambda x, a, _: _slice(x[0], a),
-}

@@ -5,6 +5,7 @@ values or literals (shapes, numbers, functions). What cannot be followed becomes
 and those that must keep their order hand a token from one to the next.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
@@ -14,10 +15,9 @@ import tvm
 from tvm import relax
 
 from ...core.errors import warn
-from ...graph.graph import Graph
+from ...graph.graph import OUTPUT_NAMES, Graph, check_size
 from ...graph.trees import leaves, shaped
 from . import modules, ops, recognise
-from .idioms import Idioms
 from .modules import type_tree
 
 # In the name of a graph input that is a part of a tuple.
@@ -71,6 +71,7 @@ _Steps = Generator[Any, Any, Any]
 def read(model: Any, params: Mapping[str, Any] | None = None) -> Graph:
     """The entry's graph. Its parameters that `params` names are constants."""
     module = modules.as_module(model)
+    _run(_counted(module[modules.entry_name(module)], dict(module.functions_items()), {}))
     try:
         return _Reader(module).read(params, whole=False)
     except _Unreadable as reason:
@@ -82,7 +83,6 @@ class _Reader:
     def __init__(self, module: Any) -> None:
         self.module, self.entry = module, module[modules.entry_name(module)]
         self.graph = Graph()
-        self.idioms = Idioms(self.graph)
         self.known: dict[Any, Any] = {}
         self.token: tuple[int, ...] = ()
         self.readers: dict[int, list[int]] = defaultdict(list)
@@ -105,6 +105,7 @@ class _Reader:
         body = self.entry.body
         result = self._whole(body) if whole else _run(self._sequence(body))
         self.graph.outputs = [*self._values(result), *self.token]
+        self.graph.output_names = tuple(json.loads(str(self.entry.attrs.get(OUTPUT_NAMES, "[]"))))
         self.graph.origin = Source(self.module, variables, result)
         return self.graph.pruned()
 
@@ -153,7 +154,7 @@ class _Reader:
         if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
             type_ = type_tree(expr.ty)
             if type_[0] == ():
-                return self.idioms.scalar(expr.value.numpy())
+                return self.graph.add_array(expr.value.numpy())
             return self.graph.add_constant(type_, expr.value.numpy)
         return expr
 
@@ -203,9 +204,9 @@ class _Reader:
             return self._opaque(origin)
         if op == "relax.shape_to_tensor" and not inputs:
             return self.graph.add_array(np.array(literals[0], "int64"))
+        if static and ops.graph_name(op) in ops.RESHAPES:
+            return self._add("reshape", inputs[:1], types, {"newshape": types[0][0]})[0]
         name, attrs = ops.describe(op, attrs, literals)
-        if static and (value := self.idioms.read(name, inputs, attrs, types[0][0])) is not None:
-            return self._note_readers(inputs, (value,))[0]
         return shaped(origin.result, self._add(name, inputs, types, attrs, origin=origin))
 
     def _recognise(self, op: str, origin: Origin) -> int | None:
@@ -217,13 +218,11 @@ class _Reader:
             found = recognise.primitive(call, self.module[call.args[0]])
         if found is None:
             return None
-        inputs += [] if found.operand is None else [self.idioms.scalar(found.operand)]
+        inputs += [] if found.operand is None else [self.graph.add_array(found.operand)]
         return self._add(found.op, inputs, [origin.result], found.attrs)[0]
 
     def _add(self, op: str, inputs: list[int], *args: Any, **details: Any) -> tuple[int, ...]:
-        return self._note_readers(inputs, self.graph.add_node(op, inputs, *args, **details))
-
-    def _note_readers(self, inputs: list[int], outputs: tuple[int, ...]) -> tuple[int, ...]:
+        outputs = self.graph.add_node(op, inputs, *args, **details)
         for value in inputs if self.has_order else ():
             self.readers[value] += outputs
         return outputs
@@ -265,6 +264,28 @@ def _run(steps: _Steps) -> Any:
             stack.pop()
             result = done.value
     return result
+
+
+def _counted(function: Any, meanings: dict[Any, Any], totals: dict[Any, int]) -> _Steps:
+    """A function's operators once its calls are inlined. Too many are refused before any work."""
+    if function in totals:
+        return totals[function]
+    totals[function], total, waiting = 1, 0, [function.body]  # a recursive call stays a call
+    while waiting:
+        for block in waiting.pop().blocks:
+            check_size(len(block.bindings))
+            for binding in block.bindings:
+                if isinstance(value := binding.value, relax.Call):
+                    callee = meanings.get(value.op)
+                    inlined = isinstance(callee, relax.Function)
+                    total += (yield _counted(callee, meanings, totals)) if inlined else 1
+                    check_size(total)
+                elif isinstance(value, relax.If):
+                    waiting += [value.true_branch, value.false_branch]
+                elif isinstance(value, relax.Function):
+                    meanings[binding.var] = value
+    totals[function] = max(total, 1)
+    return totals[function]
 
 
 def _inputs(origin: Origin) -> list[int]:

@@ -13,7 +13,7 @@ from tvm import tirx, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
 from ...core.layouts import PLAIN, Shape, block_of, blocked, logical_shape
-from ...graph.roles import Attrs
+from ...graph.ops.spec import Attrs
 from .modules import type_tree
 
 
@@ -51,7 +51,7 @@ def primitive(call: Any, function: Any) -> Found | None:
     except (AttributeError, TypeError, ValueError, IndexError):  # other code under such a name
         return None
     attrs = {"pad_width": tuple(zip(before, after)), "pad_mode": "constant"}
-    return Found("nn.pad", attrs | {"pad_value": float(fill.value), "zeros": fill.value == 0})
+    return Found("nn.pad", attrs | {"pad_value": float(fill.value)})
 
 
 def _only_store(function: Any) -> Any:

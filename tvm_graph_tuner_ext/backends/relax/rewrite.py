@@ -1,5 +1,6 @@
 """From a Graph back to a Relax module."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from tvm import relax, s_tir, tirx
 from ...core.errors import TunerError
 from ...core.layouts import Transform, logical_shape
 from ...core.targets import TargetInfo
-from ...graph.graph import Graph, Node
+from ...graph.graph import OUTPUT_NAMES, Graph, Node
+from ...graph.ops.spec import OpCall
 from ...graph.trees import joined, leaves, parts, shaped
 from . import kernels, modules, ops
 from .branches import lift_branches
@@ -22,9 +24,20 @@ from .transforms import transform_func
 LAYOUTS = "graph_tuner.layouts"
 
 
+def _empty_source(graph: Graph) -> Source:
+    """For a graph that was read from no module."""
+    types = graph.input_types()
+    variables = [(relax.Var(n, relax.TensorType(*types[n])), v) for n, v in graph.inputs.items()]
+    result = graph.outputs[0] if len(graph.outputs) == 1 else list(graph.outputs)
+    main = relax.Function([var for var, _ in variables], relax.Tuple([]), relax.TupleType([]))
+    return Source(
+        tvm.IRModule({"main": main.with_attr("global_symbol", "main")}), variables, result
+    )
+
+
 def write(graph: Graph, info: TargetInfo) -> Any:
-    """The module that `graph` was read from, with the graph as its entry function."""
-    source: Source = graph.origin
+    """A module with the graph as its entry, and the other functions of any it was read from."""
+    source: Source = graph.origin or _empty_source(graph)
     name = modules.entry_name(source.module)
     entry, variables = source.module[name], [var for var, _ in source.variables]
     own = source.module.get_global_var(name)
@@ -37,6 +50,8 @@ def write(graph: Graph, info: TargetInfo) -> Any:
     builder.begin_scope(variables)
     body = _Writer(graph, builder, info).body(source)
     builder.end_scope()
+    if graph.output_names:
+        entry = entry.with_attr(OUTPUT_NAMES, json.dumps(graph.output_names))
     builder.add_func(modules.with_body(entry, variables, body), name)
     module = builder.get()
     for var, function in module.functions_items():
@@ -58,7 +73,7 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run one node on constants."""
     builder = relax.BlockBuilder()
     with builder.function("main", []):
-        result = _expression(node, list(map(modules.constant, arrays)), ())
+        result = _expression(node, list(map(modules.constant, arrays)), arrays)
         builder.emit_func_output(builder.emit(result))
     machine = relax.VirtualMachine(relax.build(builder.get(), "llvm"), tvm.cpu())
     return arrays_of(machine["main"]())
@@ -172,10 +187,12 @@ class _Writer:
         elif origin and isinstance(origin.expr, relax.MatchCast):
             result = builder.match_cast(*_operands(origin, args), origin.expr.ty)
         else:
-            shape = self.graph.values[node.outputs[0]].shape or ()
-            result = builder.emit(_expression(node, args, shape))
+            types = [self.graph.values[value] for value in node.inputs]
+            result = builder.emit(_expression(node, args, types))
+        if origin is None:
+            return self._parts(result, list(node.outputs)) if node.outputs[1:] else [result]
         # The last of a node's further outputs is the token, which has no expression.
-        return [*self._parts(result, origin.result), *args, None] if origin else [result]
+        return [*self._parts(result, origin.result), *args, None]
 
     def _transform(self, node: Node, x: Any) -> Any:
         src, dst = node.attrs["src_layout"], node.attrs["dst_layout"]
@@ -193,12 +210,12 @@ def _operands(origin: Origin, args: Sequence[Any]) -> list[Any]:
     return [joined(tree, relax.Tuple) for tree in shaped(origin.operands, filled)]
 
 
-def _expression(node: Node, args: Sequence[Any], shape: Any) -> Any:
-    origin: Origin | None = node.origin
-    if node.op in ops.BUILDERS and (origin is None or node.changed):
-        return ops.BUILDERS[node.op](args, node.attrs, shape)
-    if origin is None:
-        return relax.Call(f"relax.{node.op}", args)
+def _expression(node: Node, args: Sequence[Any], types: Sequence[Any]) -> Any:
+    """`types` have each argument's shape and dtype."""
+    if spec := node.emitter:
+        attrs = {name: None if value == "" else value for name, value in node.attrs.items()}
+        return spec.emit("relax", OpCall.of(tvm, relax.op, args, types, attrs))
+    origin: Origin = node.origin
     first, *operands = _operands(origin, args)
     call = origin.expr
     if call is None:  # a literal

@@ -22,6 +22,7 @@ from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, read
 from .rewrite import evaluate
 from .running import load_model, load_tracer
+from .size import check_operator_count
 from .stock import view
 from .toolchain import tvm_target
 
@@ -42,7 +43,9 @@ def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
 
 
 def prepare(module: Any) -> tuple[Any, list[str]]:
-    return passes.prepare(as_module(module))
+    module = as_module(module)
+    check_operator_count(module)
+    return passes.prepare(module)
 
 
 def write(graph: Graph, info: TargetInfo) -> Any:
@@ -64,7 +67,7 @@ def build(graph: Graph, info: TargetInfo) -> Any:
     convs = (node for node in graph.nodes if node.op in ("nn.conv2d", "qnn.conv2d"))
     has_int8 = any("int8" in graph.values[node.inputs[0]].dtype for node in convs)
     disabled = [name for name in _DISABLED if not (has_int8 and name == "AlterOpLayout")]
-    return _compile(write(graph, info), graph.origin.needs_vm, info, disabled)
+    return _compile(write(graph, info), rewrite.source_of(graph).needs_vm, info, disabled)
 
 
 def bind(module: Any, params: Params | None) -> Any:

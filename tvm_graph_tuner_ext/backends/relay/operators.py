@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
-from tvm import relay
+from tvm import relay, te
+
+from ...graph.ops.elementwise import RELAY_ROUND_EVEN
 
 
 def declare(
@@ -20,3 +22,15 @@ def declare(
     op.add_type_rel(name, relation)
     relay.op.register_pattern(name, pattern)
     return op
+
+
+def _round_even(attrs: Any, inputs: Any, _: Any) -> list[te.Tensor]:
+    (x,) = inputs
+    return [te.compute(x.shape, lambda *i: te.nearbyint(x(*i)), tag="elemwise")]
+
+
+if RELAY_ROUND_EVEN not in tvm.ir.Op.list_op_names():
+    _PATTERN = relay.op.OpPattern.ELEMWISE
+    declare(RELAY_ROUND_EVEN, {"data": "Tensor"}, lambda types, _: types[0], _PATTERN)
+    relay.op.register_compute(RELAY_ROUND_EVEN, _round_even)
+    relay.op.op.register_injective_schedule(RELAY_ROUND_EVEN)

@@ -4,19 +4,30 @@ Calls are inlined and tuples dissolved. What cannot be followed (recursion, Matc
 becomes an opaque node that is written back as it was.
 """
 
+import json
 from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import tvm
 from tvm import relay
 
 from ...core.errors import TunerError, one_line, suggest
 from ...graph.constants import parameter
-from ...graph.graph import Graph
+from ...graph.graph import OUTPUT_NAMES, Graph
+from ...graph.ops import IMPLIED, in_table_terms
+from ...graph.ops.elementwise import RELAY_ROUND_EVEN
 from .attributes import op_attr, plain_attrs
+from .size import check_operator_count
 from .trees import leaves, shaped, type_tree
+
+# Attributes that the op table lacks, and the values at which they say nothing.
+_IDLE = {
+    **dict.fromkeys(("channels", "kernel_size", "units", "allowzero"), IMPLIED),
+    **dict.fromkeys(("dtype", "out_dtype"), ""),
+    **dict.fromkeys(("batch_dims", "exclusive", "cubic_exclude", "extrapolation_value"), 0),
+    **{"slice_mode": "end", "roi": (0, 0, 0, 0), "cubic_alpha": -0.5},
+}
 
 
 class Source(NamedTuple):
@@ -106,7 +117,9 @@ def read(
     model: Any, params: Mapping[str, Any] | None = None, reader: "type[Reader] | None" = None
 ) -> Graph:
     """Main's graph. Its parameters named in `params` are constants; None stands for no value."""
-    module, opaque = typed(as_module(model)), list[Any]()
+    module = as_module(model)
+    check_operator_count(module)
+    module, opaque = typed(module), list[Any]()
     while True:
         try:
             return (reader or Reader)(module, opaque).read(params or {}).pruned()
@@ -118,7 +131,6 @@ class Reader:
     def __init__(self, module: Any, opaque: list[Any]) -> None:
         self.module, self.main, self.opaque = module, module["main"], opaque
         self.graph, self.needs_vm = Graph(), False
-        self.scalars: dict[tuple[str, bytes], int] = {}
 
     def read(self, params: Mapping[str, Any]) -> Graph:
         frame, variables = _Frame(self.main), []
@@ -136,6 +148,9 @@ class Reader:
         else:
             result = self._run(self._expr(self.main.body, frame))
         self.graph.outputs = self._values(result)
+        attrs = self.main.attrs or {}
+        if OUTPUT_NAMES in attrs:
+            self.graph.output_names = tuple(json.loads(str(attrs[OUTPUT_NAMES])))
         self.needs_vm |= any(value.shape is None for value in self.graph.values)
         self.graph.origin = Source(self.module, variables, result, self.needs_vm)
         return self.graph
@@ -208,10 +223,7 @@ class Reader:
         shape, dtype = type_tree(expr.checked_type)
         if shape:
             return self.graph.add_constant((shape, dtype), expr.data.numpy)
-        array = expr.data.numpy()  # equal scalars are one value, so that like ops merge
-        if (dtype, array.tobytes()) not in self.scalars:
-            self.scalars[dtype, array.tobytes()] = self.graph.add_constant(((), dtype), array.copy)
-        return self.scalars[dtype, array.tobytes()]
+        return self.graph.add_array(expr.data.numpy())
 
     def _branch(self, condition: int, true: Any, false: Any, types: Any) -> Any:
         self.needs_vm = True
@@ -286,15 +298,21 @@ class Reader:
 
     def _operator(self, op: str, origin: Origin) -> Any:
         call, attrs = origin.expr, plain_attrs(op, origin.expr.attrs)
-        if op == "nn.pad":
-            fill = self.graph.constants.get(origin.operands[1])
-            literal = isinstance(call.args[1], relay.Constant)
-            attrs["zeros"] = bool(fill and literal and not np.any(fill()))
         name = str(call.span.source_name.name) if isinstance(call.span, tvm.ir.Span) else ""
         # Random and debugging ops have effects, and annotations must reach the compiler.
         opaque = op_attr(op, "TOpIsStateful") or op.startswith(("annotation.", "on_device"))
         pointwise = op_attr(op, "TOpPattern") in (0, 1)
-        return self._node(op, origin, attrs, bool(opaque), name=name, pointwise=pointwise)
+        details: dict[str, Any] = dict(name=name, pointwise=pointwise)
+        if op == RELAY_ROUND_EVEN:
+            op = "round_even"
+        elif op == "reshape" and origin.result[0] is not None:
+            attrs["newshape"] = origin.result[0]
+        elif op == "nn.pad":
+            attrs["pad_value"] = fill = self.graph.number(origin.operands[1])
+            if fill is not None and ("float" in origin.result[1] or abs(fill) < 2**53):
+                origin = origin._replace(operands=origin.operands[:1])
+                details["changed"] = ("pad_value",)  # so the table writes it, from the attribute
+        return self._node(op, origin, in_table_terms(op, attrs, _IDLE), bool(opaque), **details)
 
     def _node(
         self, op: str, origin: Origin, attrs: Any = None, opaque: bool = True, **details: Any

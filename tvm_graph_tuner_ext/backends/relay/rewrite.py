@@ -1,52 +1,54 @@
 """From a Graph back to a Relay module."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relay
 
-from ...core.layouts import Shape
-from ...graph.graph import Graph, Node
-from . import kernels, templates
+from ...graph.graph import OUTPUT_NAMES, Graph, Node
+from ...graph.ops.spec import OpCall
+from . import kernels, shuffle, templates  # noqa: F401 (shuffle declares its op)
 from .context import offline, pass_context
 from .read import Origin, Source
 from .trees import leaves, pack, shaped, unpack
 
-# Ops that the tuner makes or changes, from (arguments, attributes, result shape). Other changed
-# ops get a copy of their attribute node, which suits strings and flat lists of numbers.
-_BUILDERS: dict[str, Callable[[Sequence[Any], dict[str, Any], Shape], Any]] = {
-    "layout_transform": lambda x, a, _: relay.layout_transform(x[0], **a),
-    "reshape": lambda x, _, shape: relay.reshape(x[0], shape),
-    "transpose": lambda x, a, _: relay.transpose(x[0], a["axes"]),
-    "nn.global_avg_pool2d": lambda x, a, _: relay.nn.global_avg_pool2d(x[0], a["layout"]),
-    "nn.pad": lambda x, a, _: relay.nn.pad(x[0], a["pad_width"], x[1], a["pad_mode"]),
-    "split": lambda x, a, _: relay.split(x[0], **a).astuple(),
-    "strided_slice": lambda x, a, _: relay.strided_slice(x[0], **a),
-    "kernel": lambda x, a, _: kernels.call(a["kernels"], x),
-    "template": lambda x, a, _: _template(a["kernel"], *x),
-}
+
+def source_of(graph: Graph) -> Source:
+    """What a graph was read from, or else an empty module that suits it."""
+    if graph.origin:
+        return graph.origin
+    types = graph.input_types()
+    variables = [(relay.var(n, relay.TensorType(*types[n])), v) for n, v in graph.inputs.items()]
+    result = graph.outputs[0] if len(graph.outputs) == 1 else list(graph.outputs)
+    dynamic = not all(map(graph.is_static, graph.nodes))
+    branches = any(node.op in ("if", "opaque") for node in graph.nodes)
+    return Source(tvm.IRModule.from_expr(relay.Tuple([])), variables, result, dynamic or branches)
 
 
 def write(graph: Graph) -> Any:
-    """The module that `graph` was read from, with the graph as its main."""
-    source: Source = graph.origin
+    """A module with the graph as its main, and the other functions of any that it was read from."""
+    source = source_of(graph)
     exprs: dict[int, Any] = {}
     for var, tree in source.variables:
         exprs.update(zip(leaves(tree), unpack(var, tree)))
 
     def expr_of(value: int) -> Any:
         if value not in exprs:
-            exprs[value] = relay.Constant(tvm.nd.array(graph.constants[value]()))
+            array = tvm.nd.array(graph.constants[value]())
+            exprs[value] = relay.Constant(array, _span(graph.constant_names.get(value, "")))
         return exprs[value]
 
     for node in graph.nodes:
-        shape = graph.values[node.outputs[0]].shape or ()
-        exprs.update(zip(node.outputs, _emit(node, [expr_of(v) for v in node.inputs], shape)))
+        args, types = list(map(expr_of, node.inputs)), [graph.values[v] for v in node.inputs]
+        exprs.update(zip(node.outputs, _emit(node, args, types)))
     body = pack(shaped(source.result, [expr_of(value) for value in graph.outputs]))
     old = source.module
     main = relay.Function([var for var, _ in source.variables], body, attrs=old["main"].attrs)
+    if graph.output_names:
+        main = main.with_attr(OUTPUT_NAMES, json.dumps(graph.output_names))
     others = {name: f for name, f in old.functions.items() if name.name_hint != "main"}
     # A new name for main, since type inference writes the new signature into it.
     module = tvm.IRModule({**others, relay.GlobalVar("main"): main}, old.type_definitions)
@@ -55,26 +57,34 @@ def write(graph: Graph) -> Any:
 
 def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run one node on constants."""
-    results = _emit(node, [relay.Constant(tvm.nd.array(array)) for array in arrays], ())
+    results = _emit(node, [relay.Constant(tvm.nd.array(array)) for array in arrays], arrays)
     module = tvm.IRModule.from_expr(relay.Tuple(results))
-    with offline(), pass_context(["FoldConstant"]):
+    with offline(), pass_context(["FoldConstant", "AlterOpLayout"]):
         outputs = relay.create_executor("graph", module, tvm.cpu(), "llvm").evaluate()()
     return [output.numpy() for output in outputs]
 
 
-def _emit(node: Node, args: list[Any], shape: Shape) -> list[Any]:
+def _span(name: str) -> Any:
+    return relay.Span(relay.SourceName(name), 0, 0, 0, 0) if name else None
+
+
+def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
+    """`types` have each argument's shape and dtype."""
     origin: Origin | None = node.origin
     if node.op == "if":
         count = len(node.outputs)
         tree = list(node.outputs) if count > 1 else node.outputs[0]
         true, false = (pack(shaped(tree, args[start:])) for start in (1, 1 + count))
         return unpack(relay.If(args[0], true, false), tree)
-    if origin is None or (node.changed and node.op in _BUILDERS):
-        if node.op in _BUILDERS:
-            expr = _BUILDERS[node.op](args, node.attrs, shape)
-        else:
-            expr = relay.Call(relay.op.get(node.op), args)
-        return unpack(expr, origin.result) if origin else [expr]
+    if node.op == "kernel":
+        return [kernels.call(node.attrs["kernels"], args)]
+    if node.op == "template":
+        return [_template(node.attrs["kernel"], *args)]
+    if spec := node.emitter:
+        call = spec.emit("relay", OpCall.of(tvm, relay, args, types, node.attrs))
+        call = relay.Call(call.op, call.args, call.attrs, span=_span(node.name))
+        return unpack(call, list(node.outputs)) if node.op == "split" else [call]
+    assert origin is not None
     operands = [pack(tree) for tree in shaped(origin.operands, args)]
     if origin.variables is not None:
         # A function of its own binds each variable once, however often this was inlined.
@@ -95,7 +105,7 @@ def _changed_attrs(attrs: Any, node: Node) -> Any:
         value = node.attrs[name]
         if isinstance(value, tuple):
             value = [tvm.tir.IntImm("int32", item) for item in value]
-        fields[name] = tvm.tir.IntImm("int32", value) if name == "channels" else value
+        fields[name] = value
     if isinstance(attrs, tvm.ir.DictAttrs):
         return tvm.ir.make_node("DictAttrs", **fields)
     return tvm.ir.make_node(str(attrs).partition("(")[0], **fields)  # it prints as Type(address)

@@ -1,12 +1,38 @@
-"""The op table."""
+"""The op table: each op's attributes, shape rule, role, and an emitter for each IR.
 
-from collections.abc import Sequence
+Ops and attributes carry Relay's names. Any other op of a module is written back as it was read.
+"""
 
-from ...core.layouts import Shape
+from collections.abc import Mapping
+from typing import Any
 
-CONV, DENSE, SHUFFLE = "nn.conv2d", "nn.dense", "graph_tuner.channel_shuffle"
+from . import elementwise, images, movement, reductions
+from .images import CONV, four_sides
+from .movement import SHUFFLE
+from .reductions import DENSE
+from .spec import Attrs, OpSpec
+
+__all__ = ["CONV", "DENSE", "IMPLIED", "OPS", "SHUFFLE", "four_sides", "in_table_terms"]
+
+OPS: dict[str, OpSpec] = {
+    spec.name: spec for part in (elementwise, movement, reductions, images) for spec in part.OPS
+}
+
+IMPLIED: Any = object()  # whatever its value, the attribute adds nothing to the tensors' types
 
 
-def four_sides(padding: Sequence[int]) -> Shape:
-    """Top, left, bottom and right, from one, two or four numbers."""
-    return tuple(padding) * (4 // len(padding))
+def in_table_terms(op: str, attrs: Attrs, idle: Mapping[str, Any]) -> Attrs:
+    """A TVM call's attributes as the table has them.
+
+    One that the table lacks is dropped if it has its `idle` value, and otherwise stays, so that
+    the node is not taken for the table's op.
+    """
+    spec = OPS.get(op)
+    if spec is None or spec.shape is None:
+        return attrs
+    known = {}
+    for name, default in spec.attrs.items():
+        value = attrs.get(name, default)
+        known[name] = type(default)(value or "") if type(default) in (bool, str) else value
+    rest = {name: value for name, value in attrs.items() if name not in known}
+    return known | {k: v for k, v in rest.items() if idle.get(k, [v]) not in (v, IMPLIED)}

@@ -11,15 +11,15 @@ import tvm
 from tvm.ir.transform import PassContext, module_pass
 
 from ....core.errors import TunerError, warn
+from ..shuffle import channel_shuffle
+from ..walk import Program
 from .builtin_rules import BATCH_NORM, CHANNEL_SHUFFLE
 from .flatten import flatten_tuple_args
 from .fuse import fuse_scopes
 from .inference import infer
 from .minimize import minimize_layout_transforms, weigher
 from .rules import IGNORED, Mismatch, Rule, Scope
-from .shuffle import channel_shuffle
 from .type_transforms import insert_type_transforms
-from .walk import Program
 
 __all__ = [
     "IGNORED",

@@ -3,37 +3,59 @@
 import numpy as np
 from tvm import relay
 
-from ....core.layouts import PLAIN
+from ....graph.patterns import Call, Found, Producer, matches, number
+from ....graph.rewrites.folds import SPELLED_SHUFFLE, shuffle_of
+from ..shuffle import channel_shuffle
+from ..walk import op_name
 from .kinds import dims
 from .rules import Mismatch, Rule, Scope
-from .shuffle import channel_shuffle
-from .walk import op_name
 
 
-def _args(node: relay.Expr, op: str, what: str) -> list[relay.Expr]:
-    if op_name(node) != op:
-        raise Mismatch(f"{what} is {op_name(node) or 'no operator'}, not {op}")
-    return node.args[:]
+class _Expressions:
+    """Relay's expressions, for the matcher."""
+
+    def producer(self, value: relay.Expr) -> Producer | None:
+        name = op_name(value)
+        return Producer(name, value.args[:], value) if name else None
+
+    def is_constant(self, value: relay.Expr) -> bool:
+        return isinstance(value, relay.Constant)
+
+    def number(self, value: relay.Expr) -> float | None:
+        single = self.is_constant(value) and np.prod(value.data.shape) == 1
+        return float(value.data.numpy().item()) if single else None
+
+    def is_private(self, value: relay.Expr) -> bool:
+        return True  # a scope's check has seen to that
 
 
-def _other(node: relay.Expr, op: str, operand: relay.Expr, what: str) -> relay.Expr:
-    """What the commutative `op` at `node` combines with `operand`."""
-    first, second = _args(node, op, what)
-    if operand not in (first, second):
-        raise Mismatch(f"{what} is not wired as in a batch norm")
-    return second if first == operand else first
+_FLOW = _Expressions()
+
+# x * scale + (beta - mean * scale), where scale = rsqrt(variance + epsilon) * gamma. Each row is
+# a child, the name of its value, and its forms, so that a mismatch can name the child.
+_BATCH_NORM = [
+    ("mul_1", "scaled", [Call("multiply", "x", "scale")]),
+    ("add_1", "result", [Call("add", "scaled", "shift")]),
+    ("sub", "shift", [Call("subtract", "beta", "product")]),
+    ("mul_2", "product", [Call("multiply", "mean", "scale")]),
+    ("mul", "scale", [Call("multiply", "gamma", "root")]),
+    # ONNX has no Rsqrt.
+    ("Rsqrt", "root", [Call("rsqrt", "sum"), Call("divide", number("one"), Call("sqrt", "sum"))]),
+    ("add", "sum", [Call("add", "variance", "epsilon")]),
+]
 
 
-def _number(node: relay.Expr) -> float | None:
-    if isinstance(node, relay.Constant) and np.prod(node.data.shape) == 1:
-        return float(node.data.numpy().item())
-    return None
-
-
-def _under_rsqrt(node: relay.Expr) -> relay.Expr:
-    if op_name(node) == "divide" and _number(node.args[0]) == 1:  # ONNX has no Rsqrt
-        return _args(node.args[1], "sqrt", "Rsqrt")[0]
-    return _args(node, "rsqrt", "Rsqrt")[0]
+def _batch_norm_parts(scope: Scope) -> Found:
+    found: Found = dict(zip(("x", "gamma", "beta", "mean", "variance"), scope.inputs))
+    found.update(scaled=scope.children["mul_1"][-1], result=scope.outputs[0], one=1.0)
+    for child, name, forms in _BATCH_NORM:
+        value, wanted = found[name], [form.ops[0] for form in forms]
+        if op_name(value) not in wanted:
+            raise Mismatch(f"{child} is {op_name(value) or 'no operator'}, not {wanted[0]}")
+        found = next((m for form in forms for m in matches(form, value, _FLOW, found)), {})
+        if not found:
+            raise Mismatch(f"{child} is not wired as in a batch norm")
+    return found
 
 
 def _channel_axis(scope: Scope) -> int:
@@ -47,15 +69,7 @@ def _channel_axis(scope: Scope) -> int:
 
 
 def _batch_norm(scope: Scope, data: relay.Expr, *statistics: relay.Expr) -> relay.Expr:
-    """x * scale + (beta - mean * scale), where scale = rsqrt(variance + epsilon) * gamma."""
-    x, gamma, beta, mean, variance = scope.inputs
-    scaled = scope.children["mul_1"][-1]
-    scale = _other(scaled, "multiply", x, "mul_1")
-    minuend, product = _args(_other(scope.outputs[0], "add", scaled, "add_1"), "subtract", "sub")
-    if minuend != beta or _other(product, "multiply", mean, "mul_2") != scale:
-        raise Mismatch("sub is not beta - mean * mul")
-    root = _other(scale, "multiply", gamma, "mul")
-    epsilon = _other(_under_rsqrt(root), "add", variance, "add")
+    epsilon = _batch_norm_parts(scope)["epsilon"]
     if epsilon not in scope.children["add/y"] or set(dims(epsilon.checked_type)) - {1}:
         raise Mismatch("add/y is not one number that is added to the variance")
     axis = _channel_axis(scope)
@@ -63,23 +77,17 @@ def _batch_norm(scope: Scope, data: relay.Expr, *statistics: relay.Expr) -> rela
         vector if len(value.checked_type.shape) == 1 else relay.reshape(vector, [-1])
         for vector, value in zip(statistics, scope.inputs[1:])
     ]
-    number = _number(epsilon)
-    if number is None:  # a parameter, whose value is not known yet
+    known = _FLOW.number(epsilon)
+    if known is None:  # a parameter, whose value is not known yet
         vectors[3] += relay.reshape(epsilon, [1])
-    return relay.nn.batch_norm(data, *vectors, axis=axis, epsilon=number or 0.0)[0]
+    return relay.nn.batch_norm(data, *vectors, axis=axis, epsilon=known or 0.0)[0]
 
 
 def _channel_shuffle(scope: Scope, data: relay.Expr, *_: relay.Expr) -> relay.Expr:
-    swapped = _args(scope.outputs[0], "reshape", "its last node")[0]
-    split = _args(swapped, "transpose", "its middle node")[0]
-    source = _args(split, "reshape", "its first node")[0]
-    shape, parts = dims(source.checked_type), dims(split.checked_type)
-    axes = [int(axis) % len(parts) for axis in swapped.attrs.axes or ()]
-    if source == scope.inputs[0] and len(shape) == 4 and len(parts) == 5 and None not in parts:
-        for layout, at in ((PLAIN, 1), ("NHWC", 3)):
-            swap = [*range(at), at + 1, at, *range(at + 2, 5)]
-            if axes == swap and (parts[:at], parts[at + 2 :]) == (shape[:at], shape[at + 1 :]):
-                return channel_shuffle(data, parts[at] or 1, layout)
+    for found in matches(SPELLED_SHUFFLE, scope.outputs[0], _FLOW, {"x": scope.inputs[0]}):
+        shape, parts = (dims(found[name].checked_type) for name in ("x", "split"))
+        if shuffle := shuffle_of(shape, parts, list(map(int, found["swap"].attrs.axes or ()))):
+            return channel_shuffle(data, *shuffle)
     raise Mismatch("it does not split the channels in two axes and swap those")
 
 

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 import tvm
 from tvm import relay
 
+from ..walk import Dag, Program, Steps, each, rebuild, unwind
 from .flow import RESULT, Flow
 from .inference import infer
-from .kinds import Value, convert, leaf_types, leaves
-from .walk import Dag, Program, Steps, each, rebuild, unwind
+from .kinds import Typed, convert, leaf_types, leaves
 
 
 def flatten_tuple_args(program: Program) -> tuple[Program, int]:
@@ -78,7 +78,7 @@ class _Rewriter:
         types = leaf_types([whole])
         params = [relay.Var(f"{param.name_hint}_{i}", of) for i, of in enumerate(types)]
         self.leaf_params[param] = params
-        (self.new[param],) = convert([Value(*pair) for pair in zip(params, types)], [whole])
+        (self.new[param],) = convert([Typed(*pair) for pair in zip(params, types)], [whole])
         self.packed.add(self.new[param])
 
     def _node(self, node: relay.Expr, old: list[relay.Expr], new: list[relay.Expr]) -> relay.Expr:
@@ -88,7 +88,7 @@ class _Rewriter:
                 self.packed.add(field)
             return field
         if isinstance(node, relay.Call) and not self.flow.escapes(old[0]) and _has_tuple(old[1:]):
-            args = [Value(expr, arg.checked_type) for expr, arg in zip(new[1:], old[1:])]
+            args = [Typed(expr, arg.checked_type) for expr, arg in zip(new[1:], old[1:])]
             return _flat_call(node, new[0], args)
         if isinstance(node, relay.Var) and not self.flow.escapes(node):
             retyped = self.new_type(node)
@@ -103,7 +103,7 @@ class _Rewriter:
         return rebuild(node, old, new)
 
 
-def _flat_call(call: relay.Call, callee: relay.Expr, args: list[Value]) -> relay.Expr:
+def _flat_call(call: relay.Call, callee: relay.Expr, args: list[Typed]) -> relay.Expr:
     flat = convert(args, leaf_types([arg.type for arg in args]))
     result = relay.Call(callee, flat, call.attrs, span=call.span)
     # An empty tuple has no leaves to pass, but computing it may write to a reference.

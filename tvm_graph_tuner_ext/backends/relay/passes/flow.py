@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import tvm
 from tvm import relay
 
-from .walk import Program, is_sealed
+from ..walk import Program, is_sealed
 
 RESULT = "result"  # the other parts of a value are numbered
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import tvm
 from tvm import relay
 
+from ..walk import Dag, Program, arguments, dag_of, post_order, rebuild, users_in
 from .inference import infer
-from .kinds import Value, convert, leaf_types
-from .rules import ROLE_ATTR, Matcher, Mismatch, Rule, Scope
+from .kinds import Typed, convert, leaf_types
+from .rules import ROLE_ATTR, Mismatch, Rule, Scope, ScopeFinder
 from .scopes import Instance, check, find_instances, is_settled
-from .walk import Dag, Program, arguments, dag_of, post_order, rebuild, users_in
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Fusion(NamedTuple):
 
 def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, Outcome]:
     """Fuse the scopes of a type-checked program."""
-    fuser = _Fuser(program, Matcher(rules))
+    fuser = _Fuser(program, ScopeFinder(rules))
     for name, function in program.functions.items():
         if fusions := fuser.valid_fusions(program.dags[name]):
             fuser.in_main = name.name_hint == "main"
@@ -43,8 +43,8 @@ def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, Outco
 
 
 class _Fuser:
-    def __init__(self, program: Program, matcher: Matcher) -> None:
-        self.matcher = matcher
+    def __init__(self, program: Program, finder: ScopeFinder) -> None:
+        self.finder = finder
         self.outcome = Outcome()
         self.functions: dict[relay.GlobalVar, relay.Function] = {}
         self.taken = {name.name_hint for name in program.mod.get_global_vars()}
@@ -54,7 +54,7 @@ class _Fuser:
         self.outcome.diagnostics.append(f"scope {instance.name!r} stays as it is: {reason}")
 
     def valid_fusions(self, dag: Dag) -> list[_Fusion]:
-        instances = find_instances(dag, self.matcher)
+        instances = find_instances(dag, self.finder)
         if not instances:
             return []
         users, fusions = users_in(dag), []
@@ -91,7 +91,7 @@ class _Fuser:
         """The outputs of the fused scope, given what it reads."""
         rule, function = fusion.instance.rule, fusion.function
         self.outcome.fused[rule.label or f"{rule.name} scope"] += 1
-        values = [Value(arg, read.checked_type) for arg, read in zip(args, fusion.reads)]
+        values = [Typed(arg, read.checked_type) for arg, read in zip(args, fusion.reads)]
         args = convert(values, [param.type_annotation for param in function.params])
         span = relay.Span(relay.SourceName(fusion.scope.name), 0, 0, 0, 0)
         if rule.op:
@@ -99,7 +99,7 @@ class _Fuser:
         else:
             result = relay.Call(self._composite(function, rule), args, span=span)
         types = [output.checked_type for output in fusion.scope.outputs]
-        return convert([Value(result, _result_type(fusion.scope))], types)
+        return convert([Typed(result, _result_type(fusion.scope))], types)
 
     def _composite(self, function: relay.Function, rule: Rule) -> relay.GlobalVar:
         attrs = {"Composite": rule.name, ROLE_ATTR: rule.role}
@@ -160,7 +160,7 @@ def _as_composite(instance: Instance, scope: Scope, dag: Dag) -> _Fusion:
     reads = [*scope.inputs, *dict.fromkeys(value for value in rest if value not in scope.inputs)]
     types = [value.checked_type for value in reads]
     params = _stand_ins(leaf_types(types))
-    new = dict(zip(reads, convert([Value(p, p.type_annotation) for p in params], types)))
+    new = dict(zip(reads, convert([Typed(p, p.type_annotation) for p in params], types)))
     for node in instance.nodes:
         if isinstance(node, relay.Call) and not isinstance(node.op, tvm.ir.Op):
             raise Mismatch(f"its child {instance.nodes[node]} calls a function, not an operator")

@@ -8,7 +8,7 @@ from tvm import relay
 from tvm.ir import diagnostics
 
 from ....core.errors import TunerError, one_line
-from .walk import Program
+from ..walk import Program
 
 _RENDERER = "diagnostics.OverrideRenderer"
 

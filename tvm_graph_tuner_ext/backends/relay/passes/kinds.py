@@ -14,7 +14,7 @@ import tvm
 from tvm import relay
 
 from ..trees import type_tree
-from .walk import Steps, each, unwind
+from ..walk import Steps, each, unwind
 
 
 class Kind(Enum):
@@ -25,12 +25,14 @@ class Kind(Enum):
     OTHER = "non-tensor value"  # a function, a reference or a data type: it never converts
 
 
-class Value(NamedTuple):
+class Typed(NamedTuple):
+    """An expression with its type."""
+
     expr: relay.Expr
     type: relay.Type
 
 
-Values = Sequence[Value]
+Values = Sequence[Typed]
 Types = Sequence[relay.Type]
 Converted = Steps[list[relay.Expr]]
 
@@ -88,13 +90,13 @@ def _same_tensor(a: relay.TensorType, b: relay.TensorType) -> bool:
     return a.dtype == b.dtype and len(a.shape) == len(b.shape) and sizes_agree
 
 
-def fields(value: Value) -> list[Value]:
+def fields(value: Typed) -> list[Typed]:
     if isinstance(value.expr, relay.Tuple):
-        return [Value(*pair) for pair in zip(value.expr.fields[:], value.type.fields[:])]
-    return [Value(relay.TupleGetItem(value.expr, i), of) for i, of in enumerate(value.type.fields)]
+        return [Typed(*pair) for pair in zip(value.expr.fields[:], value.type.fields[:])]
+    return [Typed(relay.TupleGetItem(value.expr, i), of) for i, of in enumerate(value.type.fields)]
 
 
-def leaves(values: Values, keep_empty: bool = False) -> list[Value]:
+def leaves(values: Values, keep_empty: bool = False) -> list[Typed]:
     found, pending = [], list(values)[::-1]
     while pending:
         value = pending.pop()
@@ -244,7 +246,7 @@ def _unstack(values: Values, needs: Types) -> Converted:
         rows = [_constant(array, have) for array in expr.data.numpy()]
     else:
         rows = [relay.take(expr, relay.const(index), axis=0) for index in range(len(wanted))]
-    made = yield each(_convert([Value(r, row)], [of]) for r, of in zip(rows, wanted))
+    made = yield each(_convert([Typed(r, row)], [of]) for r, of in zip(rows, wanted))
     return [relay.Tuple([exprs[0] for exprs in made])]
 
 

@@ -17,9 +17,9 @@ from ....solvers import NotACut, solve
 from ..read import read
 from ..rewrite import evaluate, write
 from ..trees import leaves
+from ..walk import Dag, Program, dag_of, is_sealed
 from .inference import infer
 from .regions import Region, Regions, transforms_in
-from .walk import Dag, Program, dag_of, is_sealed
 
 Weigh = Callable[[list[Transform]], Sequence[float]]
 

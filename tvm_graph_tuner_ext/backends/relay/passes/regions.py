@@ -14,7 +14,7 @@ from tvm import relay
 from ....graph.roles import RULES
 from ....planning.orientation import LAYOUT_TRANSPOSES
 from ..trees import leaves, type_tree
-from .walk import Dag, arguments, op_name, operands, post_order, rebuild, sealed_nodes, users_in
+from ..walk import Dag, arguments, op_name, operands, post_order, rebuild, sealed_nodes, users_in
 
 _AXES = {layouts: axes for axes, layouts in LAYOUT_TRANSPOSES.items()}
 

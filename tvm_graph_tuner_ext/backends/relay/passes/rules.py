@@ -88,7 +88,7 @@ class Place(NamedTuple):
     child: str
 
 
-class Matcher:
+class ScopeFinder:
     """Finds the outermost scope in a node's name that some rule is for. Later rules prevail."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import tvm
 from tvm import relay
 
-from .rules import IGNORED, Matcher, Mismatch, Ports, Rule, Scope
-from .walk import Dag, arguments, op_name, sealed_nodes
+from ..walk import Dag, arguments, op_name, sealed_nodes
+from .rules import IGNORED, Mismatch, Ports, Rule, Scope, ScopeFinder
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 _ALREADY_FUSED = ("nn.batch_norm", "graph_tuner.channel_shuffle")
@@ -32,7 +32,7 @@ def _is_leaf(node: relay.Expr) -> bool:
     return isinstance(node, relay.Var | relay.Constant)
 
 
-def find_instances(dag: Dag, matcher: Matcher) -> list[Instance]:
+def find_instances(dag: Dag, finder: ScopeFinder) -> list[Instance]:
     sealed = sealed_nodes(dag)
     instances: dict[str, Instance] = {}
     owner: dict[relay.Expr, Instance] = {}
@@ -42,11 +42,11 @@ def find_instances(dag: Dag, matcher: Matcher) -> list[Instance]:
         if isinstance(node, relay.TupleGetItem) and parts[0] in owner:
             instance = owner[parts[0]]  # an output of that child, whatever its name
             instance.nodes[node] = instance.nodes[parts[0]]
-        elif place := matcher.place(name_of(node)):
+        elif place := finder.place(name_of(node)):
             instance = instances.setdefault(place.scope, Instance(place.rule, place.scope))
             instance.nodes[node] = place.child
             for leaf in filter(_is_leaf, arguments(dag, node)):
-                if child := _leaf_child(leaf, instance, place.child, matcher):
+                if child := _leaf_child(leaf, instance, place.child, finder):
                     instance.leaves[leaf] = child
         else:
             continue
@@ -54,7 +54,7 @@ def find_instances(dag: Dag, matcher: Matcher) -> list[Instance]:
     return list(instances.values())
 
 
-def _leaf_child(leaf: relay.Expr, instance: Instance, user: str, matcher: Matcher) -> str | None:
+def _leaf_child(leaf: relay.Expr, instance: Instance, user: str, finder: ScopeFinder) -> str | None:
     """The child that a constant or variable stands for. Weights named `bn/gamma` are none.
 
     It may be named for another instance of the rule, because exporters merge equal constants.
@@ -63,7 +63,7 @@ def _leaf_child(leaf: relay.Expr, instance: Instance, user: str, matcher: Matche
     # The importers name a weight "<its first user>.<its own name>".
     names = [leaf.name_hint, name] if isinstance(leaf, relay.Var) else [name]
     names += [name[at + 1 :] for at, letter in enumerate(name) if letter == "."]
-    for place in filter(None, map(matcher.place, names)):
+    for place in filter(None, map(finder.place, names)):
         declared = place.child in instance.rule.known_children
         if place.rule is instance.rule and (declared or place.child == user):
             return place.child

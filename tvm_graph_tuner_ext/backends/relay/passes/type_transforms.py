@@ -8,9 +8,9 @@ import tvm
 from tvm import relay
 
 from ....core.errors import TunerError
+from ..walk import Program, post_order, rebuild
 from .inference import infer, result_type
-from .kinds import Impossible, Kind, Value, convert, dims, is_open, kind_of, leaf_types, suits
-from .walk import Program, post_order, rebuild
+from .kinds import Impossible, Kind, Typed, convert, dims, is_open, kind_of, leaf_types, suits
 
 # Operators do not declare the kinds of their parameters. Those not listed take tensors.
 _TUPLE_PORTS = {
@@ -86,7 +86,7 @@ class _Mender:
             for node, old in dags[name].items():
                 parts = [new[part] for part in old]
                 if isinstance(node, relay.Call):
-                    values = [Value(*pair) for pair in zip(parts, map(self._type, old))]
+                    values = [Typed(*pair) for pair in zip(parts, map(self._type, old))]
                     parts[1:], self.types[node] = self._call(node, values[0], values[1:], name)
                 elif old or isinstance(node, relay.Tuple):
                     self.types[node] = _type_from_parts(node, [self._type(part) for part in old])
@@ -111,7 +111,7 @@ class _Mender:
         return self.types.get(node, _OPEN)
 
     def _call(
-        self, call: relay.Call, callee: Value, args: list[Value], inside: relay.GlobalVar
+        self, call: relay.Call, callee: Typed, args: list[Typed], inside: relay.GlobalVar
     ) -> tuple[list[relay.Expr], relay.Type]:
         """The arguments that the call should have, and the type of its result."""
         exprs, types = [arg.expr for arg in args], [arg.type for arg in args]
@@ -138,11 +138,11 @@ class _Mender:
             result = self._op_result(call, needs)
         return exprs, _OPEN if result is None else result
 
-    def _constant_if_bound(self, value: Value) -> Value:
+    def _constant_if_bound(self, value: Typed) -> Typed:
         bound = self.bound.get(value.expr, value.expr)
         parts = bound.fields if isinstance(bound, relay.Tuple) else [bound]
         constant = all(isinstance(part, relay.Constant) for part in parts)
-        return Value(bound, value.type) if constant else value
+        return Typed(bound, value.type) if constant else value
 
     def _op_result(self, call: relay.Call, types: list[relay.Type]) -> relay.Type | None:
         attrs = [] if call.attrs is None else [call.attrs]

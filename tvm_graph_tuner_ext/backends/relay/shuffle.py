@@ -9,20 +9,20 @@ import tvm
 from tvm import relay, te
 from tvm.target import Target
 
-from ....core.errors import TunerError
-from ....core.layouts import PLAIN, block_of
-from ..operators import declare
-from .kinds import dims
-
-OP_NAME = "graph_tuner.channel_shuffle"
+from ...core import arguments
+from ...core.errors import TunerError
+from ...core.layouts import PLAIN, block_of
+from ...graph.ops import SHUFFLE
+from .operators import declare
 
 
 def channel_shuffle(data: relay.Expr, groups: int, layout: str = PLAIN) -> relay.Call:
-    block_of(layout)
-    if groups < 1:
-        raise TunerError(f"a channel shuffle needs at least one group, not {groups}")
+    arguments.instance("data", data, relay.Expr, "a Relay expression")
+    block_of(arguments.text("layout", layout, "a layout such as NCHW"))
+    if not hasattr(groups, "__index__") or groups < 1:
+        raise TunerError(f"groups is {groups!r}; a channel shuffle needs at least one group")
     attrs = tvm.ir.make_node("DictAttrs", groups=int(groups), layout=layout)
-    return relay.Call(tvm.ir.Op.get(OP_NAME), [data], attrs)
+    return relay.Call(tvm.ir.Op.get(SHUFFLE), [data], attrs)
 
 
 def _channels(shape: Sequence, layout: str) -> tvm.tir.PrimExpr:
@@ -37,7 +37,7 @@ def _relation(types: Sequence[relay.Type], attrs: tvm.ir.DictAttrs) -> relay.Typ
     channels = _channels(data.shape, layout)
     if not isinstance(channels, tvm.tir.IntImm) or int(channels) % int(attrs["groups"]):
         return None
-    return data if not block or dims(data)[4] == block else None
+    return data if not block or getattr(data.shape[4], "value", None) == block else None
 
 
 def _compute(attrs: tvm.ir.DictAttrs, inputs: Sequence[te.Tensor], _: relay.Type) -> list:
@@ -71,11 +71,11 @@ def _schedule(attrs: tvm.ir.DictAttrs, outs: Sequence[te.Tensor], target: Target
 
 def _register() -> None:
     # Opaque, or it gets another op's schedule.
-    declare(OP_NAME, {"data": "Tensor"}, _relation, relay.op.OpPattern.OPAQUE)
-    relay.op.register_compute(OP_NAME, _compute)
-    relay.op.op.register_schedule(OP_NAME, _schedule)
-    relay.op.op.register_shape_func(OP_NAME, False, relay.op._tensor.elemwise_shape_func)
+    declare(SHUFFLE, {"data": "Tensor"}, _relation, relay.op.OpPattern.OPAQUE)
+    relay.op.register_compute(SHUFFLE, _compute)
+    relay.op.op.register_schedule(SHUFFLE, _schedule)
+    relay.op.op.register_shape_func(SHUFFLE, False, relay.op._tensor.elemwise_shape_func)
 
 
-if OP_NAME not in tvm.ir.Op.list_op_names():
+if SHUFFLE not in tvm.ir.Op.list_op_names():
     _register()

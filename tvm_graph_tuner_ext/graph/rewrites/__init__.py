@@ -1,0 +1,20 @@
+"""Rewrites that bring a graph to the few forms that kernels know, the same under both TVMs.
+
+New constants are nodes too, so no weight is touched until a module is written.
+"""
+
+from ..graph import Graph
+from . import folds, spellings
+from .rewriter import rewritten
+
+# Goes up whenever the same model may come to another graph, here or in a reader. A plan of
+# another revision is then matched by its workloads, and not by its fingerprint.
+REVISION = 2
+
+
+def simplify(graph: Graph) -> Graph:
+    """An equivalent graph in canonical form."""
+    graph = graph.pruned()
+    for table in (spellings.TABLE, folds.EXPANSIONS, folds.TABLE):
+        graph = rewritten(graph, table)
+    return graph.in_depth_first_order()

@@ -1,0 +1,109 @@
+"""Applying a table of (pattern, rewrite) to a graph."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..graph import Graph, Node
+from ..patterns import Call, Producer, matches
+
+# A rewrite takes the Rewriter, the node and, by name, what the pattern found. It gives the
+# value that replaces the node's first result, or None to decline.
+Table = Sequence[tuple[Call, Callable[..., int | None]]]
+
+
+def rewritten(graph: Graph, table: Table) -> Graph:
+    """One pass over the data nodes of static shape. The first rewrite that accepts a node wins."""
+    return Rewriter(graph, table).run()
+
+
+class Rewriter:
+    """Copies a graph node by node, so patterns see what earlier rewrites made."""
+
+    def __init__(self, source: Graph, table: Table) -> None:
+        self.graph, self._source, self._uses = source.emptied(), source, source.use_counts()
+        self._producers: dict[int, Node] = {}
+        self._rows = defaultdict(list)
+        for pattern, rewrite in table:
+            for op in pattern.ops:
+                self._rows[op].append((pattern, rewrite))
+
+    def run(self) -> Graph:
+        renamed: dict[int, int] = {}
+        for node in self._source.nodes:
+            if not renamed.keys().isdisjoint(node.inputs):
+                node = replace(node, inputs=tuple(renamed.get(v, v) for v in node.inputs))
+            first = node.outputs[0]
+            if self.graph.is_static(node):
+                self._producers[first] = node
+            value = self._replacement(node) if node.op in self._rows else None
+            if value is None:
+                self.graph.nodes.append(node)
+            else:
+                renamed[first] = value
+                self._uses[value] += self._uses[first] - (value in node.inputs)
+        self.graph.outputs = [renamed.get(value, value) for value in self._source.outputs]
+        return self.graph.pruned()
+
+    def _replacement(self, node: Node) -> int | None:
+        if not self.graph.is_data(node) or any(self._uses[value] for value in node.outputs[1:]):
+            return None
+        for pattern, rewrite in self._rows[node.op]:
+            for found in matches(pattern, node.outputs[0], self, {}):
+                if (value := rewrite(self, node, **found)) is not None:
+                    return value
+        return None
+
+    # What patterns ask.
+
+    def producer(self, value: int) -> Producer | None:
+        node = self._producers.get(value)
+        return node and Producer(node.op, node.inputs, node)
+
+    def is_constant(self, value: int) -> bool:
+        return not self.graph.values[value].is_data
+
+    def number(self, value: int) -> float | None:
+        return self.graph.number(value)
+
+    def is_private(self, value: int) -> bool:
+        return self._uses[value] <= 1
+
+    # What rewrites use.
+
+    def shape(self, of: int | Node) -> tuple[int, ...]:
+        return self.graph.shape(of if isinstance(of, int) else of.outputs[0])
+
+    def dtype(self, value: int) -> str:
+        return self.graph.values[value].dtype
+
+    def make(self, op: str, *inputs: int, **attrs: Any) -> int:
+        return self._track(self.graph.add(op, *inputs, **attrs)[0])
+
+    def remake(self, node: Node, *inputs: int, **changes: object) -> int:
+        """`node` again, on other inputs and with some attributes changed."""
+        types = [self.graph.values[node.outputs[0]][:2]]
+        changed = tuple(dict.fromkeys([*node.changed, *changes]))
+        details = dict(origin=node.origin, name=node.name, changed=changed)
+        attrs = node.attrs | changes
+        return self._track(self.graph.add_node(node.op, inputs, types, attrs, **details)[0])
+
+    def _track(self, value: int) -> int:
+        if value in self.graph.nodes[-1].outputs:
+            self._producers[value] = self.graph.nodes[-1]
+        return value
+
+    def reshape(self, value: int, shape: Sequence[int]) -> int:
+        same = self.shape(value) == tuple(shape)
+        return value if same else self.make("reshape", value, newshape=tuple(shape))
+
+    def scalar(self, number: float, like: int) -> int:
+        return self.graph.add_array(np.array(number, self.dtype(like)))
+
+    def along(self, vector: int, axis: int, rank: int) -> int:
+        """A vector, shaped to broadcast along one axis of a tensor."""
+        size = int(np.prod(self.shape(vector)))
+        return self.reshape(vector, (size,) + (1,) * (rank - 1 - axis % rank))
