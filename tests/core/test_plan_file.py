@@ -11,7 +11,8 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "plan-v1-relay.json"
 def test_version_1_opens_whole(tmp_path):
     plan = gt.Plan.load(FIXTURE)
     plan.save(tmp_path / "plan.json")
-    assert json.loads((tmp_path / "plan.json").read_text()) == json.loads(FIXTURE.read_text())
+    saved, released = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", FIXTURE))
+    assert {name: saved[name] for name in released} == released | {"version": 2}
     assert gt.Plan.load(tmp_path / "plan.json") == plan
     assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
     kernels = sum(layer.kernel is not None for layer in plan.layers)
@@ -23,9 +24,11 @@ def test_version_1_opens_whole(tmp_path):
     [
         (lambda text: text[:900], "corrupt"),
         (lambda text: "[]", "not a plan"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "upgrade"),
         (lambda text: text.replace('"layers"', '"levels"'), "no field 'layers'"),
         (lambda text: text.replace('"NCHW', '"NCW'), "unknown layout"),
+        (lambda text: text.replace('"layout": "NCHW', '"layout": "NHWC'), "layer 0 .nn.conv2d"),
+        (lambda text: text.replace('"threads": 2', '"threads": "2"'), r"\$.cpu.threads"),
         (lambda text: text.replace('"readers": [', '"readers": [999,'), "does not have"),
     ],
 )

@@ -39,7 +39,7 @@ CASES = {
     "batch_norm": ("y = BatchNormalization (c, b, b, b, b)", 15, []),
     "sum": ("s = Sum (c, x, x) y = Mean (s, c)", 13, ["add", "add", "add", "divide"]),
     "lrn": ("y = LRN <size = 3, alpha = 0.5> (c)", 13, ["nn.lrn"]),
-    "prelu": ("y = PRelu (c, slope)", 13, ["minimum", "multiply", "maximum", "add"]),
+    "prelu": ("y = PRelu (c, slope)", 13, ["maximum", "minimum", "multiply", "add"]),
     "old_clip": ("y = Clip <min = 0.0, max = 0.5> (c)", 9, ["maximum", "minimum"]),
     "clip": ("low = Constant <value = float {0.1}> () y = Clip (c, low)", 13, ["maximum"]),
     "same": ('y = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (c, w)', 13, ["nn.conv2d"]),

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from tvm import relay
-from tvm_graph_tuner_ext.backends.relay.walk import dag_of
 
 from tests.support.pass_checks import (
     apply,
@@ -14,6 +13,7 @@ from tests.support.pass_checks import (
 )
 from tvm_graph_tuner_ext.backends.relay.passes import FlattenTupleArgs, prepare
 from tvm_graph_tuner_ext.backends.relay.passes.inference import infer
+from tvm_graph_tuner_ext.backends.relay.walk import dag_of
 
 V = tensor(3)
 NESTED = tuple_of(V, tuple_of(V, V))

@@ -3,9 +3,9 @@
 import numpy as np
 import tvm
 from tvm import relay
-from tvm_graph_tuner_ext.backends.relay.walk import dag_of, op_name
 
 from tvm_graph_tuner_ext.backends.relay.passes.inference import infer
+from tvm_graph_tuner_ext.backends.relay.walk import dag_of, op_name
 
 STATISTICS = ("gamma", "beta", "mean", "variance")
 

@@ -2,8 +2,8 @@
 
 A backend reads a module into a Graph, and writes any Graph as a module. Tuples, bindings
 and calls are gone by then: nodes take and give flat lists of values, in topological order.
-Their ops are in the op table, or else keep what they were read from. A branch is the node "if", whose inputs are the condition,
-the results of the true side, then those of the false side.
+Their ops are in the op table, or else keep what they were read from. A branch is the node "if",
+whose inputs are the condition, the results of the true side, then those of the false side.
 """
 
 import hashlib

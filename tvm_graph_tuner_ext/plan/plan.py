@@ -6,58 +6,20 @@ from typing import Any
 
 from ..backends.backend import Params, load_backend
 from ..backends.toolchain import TargetInfo, load_toolchain
+from ..core import arguments
 from ..core.configs import Candidate, Cpu
 from ..core.errors import TunerError, WrongTVM
 from ..core.files import PathLike
 from ..core.isolation import compile_apart
-from ..core.layouts import Shape, Transform
-from ..core.workloads import Workload
+from ..core.layouts import Transform
 from ..graph.graph import Graph, Type
-from ..graph.rewrites import simplify
+from ..graph.indices import index_ranges
+from ..graph.rewrites import REVISION, simplify
 from ..planning.lowering import lower
 from ..planning.network import Network
-from ..planning.problem import Option, Solved, conversions
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One op of the data path."""
-
-    op: str
-    name: str  # from the model, if it gives one
-    inputs: tuple[int, ...]  # the layers that it reads
-    shape: Shape | None  # of its first result; NCHW if that has a layout
-    layout: str | None  # of its first result
-    placed: bool = False  # whether the layout was the solver's to choose
-    workload: Workload | None = None
-    kernel: Candidate | None = None
-    fastest: Candidate | None = None  # the kernel that would win if transforms were free
-
-    @property
-    def option(self) -> Option:
-        if self.kernel and not self.workload:
-            return Option()  # its weight is data, which only TVM's own build can pack
-        return Option(self.layout if self.placed else None, self.kernel)
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """One transform that the built module runs."""
-
-    transform: Transform
-    seconds: float
-    source: str  # "measured", "predicted", "given", or "default" (TVM's choice, not priced)
-    producer: int | None = None  # a layer; None for a graph input
-    readers: tuple[int, ...] = ()  # layers; len(plan.layers) stands for the graph's outputs
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Seconds for the whole model, measured in turns."""
-
-    machine: str
-    untuned: float | None  # None if TVM could not build the untuned model
-    tuned: float
+from ..planning.problem import Solved
+from . import checks, migration
+from .parts import Conversion, Layer, Prices, Timing, conversions_of, layers_of
 
 
 @dataclass
@@ -83,34 +45,38 @@ class Plan:
     # Made by DPTuner or PBQPTuner, on the graph as TVM's own first passes leave it.
     drop_in: bool = False
     spent: dict[str, float] = field(default_factory=dict)  # seconds of tuning, by activity
+    outputs: tuple[str, ...] = ()  # their names, if the model gives any
+    # The least and the greatest value of each input that serves as an index.
+    index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    tvm_version: str = ""
+    revision: int = REVISION  # of how models were read when the plan was made
 
     @staticmethod
     def of(
         net: Network,
         solved: Solved,
         candidates: Mapping[int, Sequence[Candidate]],
-        prices: Mapping[Transform, tuple[float, str]],
+        prices: Prices,
         target: str,
         cpu: Cpu,
     ) -> "Plan":
-        layers, placed = [], []
-        for i, (op, option) in enumerate(zip(net.ops, solved.choice)):
-            result = op.node.outputs[0]
-            shape = net.logical_shape(result) if op.written else net.graph.values[result].shape
-            sources = [net.producers.get(use.value) for use in op.uses]
-            inputs = tuple(dict.fromkeys(j for j in sources if j is not None))
-            fastest = min(candidates.get(i, ()), key=lambda c: c.seconds, default=None)
-            head = op.node.op, op.node.name, inputs, shape, option.layout or op.written
-            layers.append(Layer(*head, bool(option.layout), op.workload, option.candidate, fastest))
-            if op.transform:
-                placed.append(Conversion(op.transform, *prices[op.transform], sources[0], (i,)))
-        for (value, t), readers in conversions(net, solved.choice).items():
-            ends = net.producers.get(value), tuple(dict.fromkeys(readers))
-            placed.append(Conversion(t, *prices[t], *ends))
-        s = solved.solution
-        identity = net.graph.fingerprint(), load_toolchain().name, target, cpu, net.opt_out_ops
-        proof = s.cost, s.lower_bound, s.optimal, s.method
-        return Plan(*identity, net.graph.input_types(), layers, placed, *proof)
+        return Plan(
+            fingerprint=net.graph.fingerprint(),
+            ir=load_toolchain().name,
+            target=target,
+            cpu=cpu,
+            opt_out_ops=net.opt_out_ops,
+            inputs=net.graph.input_types(),
+            layers=layers_of(net, solved.choice, candidates),
+            conversions=conversions_of(net, solved.choice, prices),
+            cost=solved.solution.cost,
+            lower_bound=solved.solution.lower_bound,
+            optimal=solved.solution.optimal,
+            method=solved.solution.method,
+            outputs=net.graph.output_names,
+            index_ranges=index_ranges(net.graph),
+            tvm_version=load_toolchain().version,
+        )
 
     @property
     def transforms(self) -> list[Transform]:
@@ -149,6 +115,7 @@ class Plan:
 
     def as_pass(self, params: Params | None = None) -> Any:
         """`apply` as a TVM pass, for a pipeline of one's own."""
+        arguments.params(params)
         return load_backend().as_pass(lambda mod: self.apply(mod, params), "ApplyLayoutPlan")
 
     def lower(self, net: Network) -> Graph:
@@ -163,38 +130,31 @@ class Plan:
         return load_toolchain().target(self.target)
 
     def _network(self, mod: Any, params: Params | None) -> Network:
+        """The model as the plan sees it. A plan from another revision is first fitted to it."""
+        checks.check_alone(self)
+        arguments.params(params)
         if self.drop_in:
             net = load_backend().compiler_view(mod, params, self.target_here(), self.opt_out_ops)
         else:
             net, _ = read_network(mod, params, self.opt_out_ops)
-        if net.graph.fingerprint() != self.fingerprint:
-            raise TunerError(
-                "the plan was made for another graph; pass the model, shapes and params that "
-                "were tuned, or tune this model"
-            )
-        ops = list(zip(net.ops, self.layers))
-        if len(net.ops) != len(self.layers) or not all(
-            op.workload == layer.workload
-            if layer.kernel
-            else not layer.placed or net.moved_attrs(op, str(layer.layout)) is not None
-            for op, layer in ops
-        ):
-            raise TunerError(
-                "the plan's layers do not fit its graph: it was edited, or made with other "
-                "registered roles; tune again"
-            )
+        if self.revision != REVISION:
+            migration.fit(self, net)
+        elif net.graph.fingerprint() != self.fingerprint:
+            raise TunerError(f"the plan was made for another graph; {migration.CURE}")
+        if not self.untuned:
+            checks.check_against(self, net)
         return net
 
     def save(self, path: PathLike) -> None:
         from .file import save
 
-        save(self, path)
+        save(self, arguments.path("path", path))
 
     @staticmethod
     def load(path: PathLike) -> "Plan":
         from .file import load
 
-        return load(path)
+        return load(arguments.path("path", path))
 
     def __repr__(self) -> str:
         parts = f"{len(self.layers)} layers, {len(self.conversions)} transforms"

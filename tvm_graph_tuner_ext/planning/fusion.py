@@ -41,6 +41,9 @@ def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: Tr
 def _is_pointwise(net: Network, op: Op, host: Op) -> bool:
     result, first = op.node.outputs[0], host.node.outputs[0]
     if host.written:
+        # A plane with too few axes has no layout, so the op cannot follow the kernel's.
+        if any(u.is_view and u.shape and math.prod(u.shape) > max(u.shape) for u in op.uses):
+            return False
         return op.rule is ELEMENTWISE and net.logical_shape(result) == net.logical_shape(first)
     same_shape = net.graph.values[result].shape == net.graph.shape(first)
     return same_shape and RULES.get(op.node.op) is ELEMENTWISE
@@ -84,7 +87,7 @@ def _operand_kind(net: Network, op: Op, use: Use) -> str | None:
         return None
     shape = use.shape or (1,) * (len(out) - len(value.shape)) + value.shape
     if value.is_data:
-        return "tensor" if shape == out else None
+        return "tensor" if shape == out and len(value.shape) >= len(out) else None
     return "channel" if math.prod(shape) == shape[1] else None
 
 

@@ -66,7 +66,8 @@ class OpCall(NamedTuple):
         return OpCall(tvm, ops, inputs, types, attrs)
 
 
-class Native(NamedTuple):
+@dataclass(frozen=True)
+class Native:
     """The emitter that calls one of TVM's functions with the inputs, and attributes by name."""
 
     name: str

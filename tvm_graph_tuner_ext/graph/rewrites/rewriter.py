@@ -61,7 +61,7 @@ class Rewriter:
 
     def producer(self, value: int) -> Producer | None:
         node = self._producers.get(value)
-        return node and Producer(node.op, node.inputs, node)
+        return Producer(node.op, node.inputs, node) if node else None
 
     def is_constant(self, value: int) -> bool:
         return not self.graph.values[value].is_data

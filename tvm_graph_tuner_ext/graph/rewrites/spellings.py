@@ -5,6 +5,7 @@ from functools import reduce
 
 from ..graph import Node
 from ..ops import DENSE
+from ..ops.spec import Attrs
 from ..patterns import Call, constant, number
 from .rewriter import Rewriter, Table
 
@@ -54,7 +55,7 @@ def _lrn(r: Rewriter, node: Node, x: int, pool: Node, mean: Node, **numbers: flo
     shape, size = r.shape(x), pool.attrs["pool_size"][0]
     if len(shape) != 4 or r.dtype(x) != "float32" or r.shape(mean) != shape:
         return None
-    expected = dict(pool_size=(size, 1, 1), padding=(size // 2, 0, 0) * 2, layout="NCDHW")
+    expected: Attrs = dict(pool_size=(size, 1, 1), padding=(size // 2, 0, 0) * 2, layout="NCDHW")
     expected |= dict(strides=(1, 1, 1), dilation=(1, 1, 1), count_include_pad=True)
     volumes = {r.shape(pool), r.shape(pool.inputs[0])}
     if volumes != {(shape[0], 1, *shape[1:])} or pool.attrs | expected != pool.attrs:

@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 from tvm.ir.transform import PassContext, module_pass
 
+from ....core import arguments
 from ....core.errors import TunerError, warn
 from ..shuffle import channel_shuffle
 from ..walk import Program
@@ -46,7 +47,7 @@ def register_rule(rule: Rule) -> None:
 
 def _checked(rule: Rule) -> Rule:
     if not isinstance(rule, Rule):
-        raise TunerError(f"a scope rule is a passes.Rule, not {type(rule).__name__}")
+        raise TunerError(f"rule is a {type(rule).__name__}; a scope rule is a passes.Rule")
     return rule
 
 
@@ -74,8 +75,8 @@ class FuseScopes:
     """
 
     def __init__(self, rules: Sequence[Rule] = (), strict: bool = False) -> None:
-        self.rules = [_checked(rule) for rule in rules]
-        self.strict = strict
+        self.rules = list(map(_checked, arguments.items("rules", rules, "a list of passes.Rule")))
+        self.strict = arguments.flag("strict", strict)
         self.diagnostics: list[str] = []
 
     def transform_module(self, mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:

@@ -1,7 +1,7 @@
 """What a scope rule says, and how node names are matched to rules."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,7 +54,12 @@ class Rule:
             raise TunerError(f"rule {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
-        if isinstance(self.required, str) or isinstance(self.aliases, str):
+        lists = self.required, self.aliases
+        if not (self.op is None or callable(self.op)):
+            return "`op` is a function"
+        if not all(isinstance(ports, Mapping | None) for ports in (self.inputs, self.outputs)):
+            return "`inputs` and `outputs` are dicts"
+        if not all(isinstance(x, Collection) and not isinstance(x, str) for x in lists):
             return "`required` and `aliases` are lists of names"
         if not all(isinstance(name, str) and all(name.split("/")) for name in self.names):
             return "a scope's name is not empty, and has no slash at either end"

@@ -1,0 +1,85 @@
+"""What a plan is made of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..core.configs import Candidate
+from ..core.layouts import Shape, Transform
+from ..core.workloads import Workload
+from ..planning.network import Network
+from ..planning.problem import Option, conversions
+
+Prices = Mapping[Transform, tuple[float, str]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One op of the data path."""
+
+    op: str
+    name: str  # from the model, if it gives one
+    inputs: tuple[int, ...]  # the layers that it reads
+    shape: Shape | None  # of its first result; NCHW if that has a layout
+    layout: str | None  # of its first result
+    placed: bool = False  # whether the layout was the solver's to choose
+    workload: Workload | None = None
+    kernel: Candidate | None = None
+    fastest: Candidate | None = None  # the kernel that would win if transforms were free
+
+    @property
+    def option(self) -> Option:
+        if self.kernel and not self.workload:
+            return Option()  # its weight is data, which only TVM's own build can pack
+        return Option(self.layout if self.placed else None, self.kernel)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One transform that the built module runs."""
+
+    transform: Transform
+    seconds: float
+    source: str  # "measured", "predicted", "given", or "default" (TVM's choice, not priced)
+    producer: int | None = None  # a layer; None for a graph input
+    readers: tuple[int, ...] = ()  # layers; len(plan.layers) stands for the graph's outputs
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for the whole model, measured in turns."""
+
+    machine: str
+    untuned: float | None  # None if TVM could not build the untuned model
+    tuned: float
+
+
+def layers_of(
+    net: Network, choice: Sequence[Option], candidates: Mapping[int, Sequence[Candidate]]
+) -> list[Layer]:
+    layers = []
+    for i, (op, option) in enumerate(zip(net.ops, choice)):
+        result = op.node.outputs[0]
+        sources = (net.producers.get(use.value) for use in op.uses)
+        layer = Layer(
+            op=op.node.op,
+            name=op.node.name,
+            inputs=tuple(dict.fromkeys(j for j in sources if j is not None)),
+            shape=net.logical_shape(result) if op.written else net.graph.values[result].shape,
+            layout=option.layout or op.written,
+            placed=bool(option.layout),
+            workload=op.workload,
+            kernel=option.candidate,
+            fastest=min(candidates.get(i, ()), key=lambda c: c.seconds, default=None),
+        )
+        layers.append(layer)
+    return layers
+
+
+def conversions_of(net: Network, choice: Sequence[Option], prices: Prices) -> list[Conversion]:
+    """Those that stay as they were written, then those that the choice calls for."""
+    runs = [(op.uses[0].value, op.transform, [i]) for i, op in enumerate(net.ops) if op.transform]
+    runs += [(value, t, readers) for (value, t), readers in conversions(net, choice).items()]
+    return [
+        Conversion(t, *prices[t], net.producers.get(value), tuple(dict.fromkeys(readers)))
+        for value, t, readers in runs
+    ]
