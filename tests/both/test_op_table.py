@@ -22,6 +22,9 @@ SHUFFLED = X.reshape(1, 2, 4, 4, 6).swapaxes(1, 2).reshape(X.shape)
 SQUARES = sum(np.pad(X**2, [(0, 0), (1, 1), (0, 0), (0, 0)])[:, i : i + 8] for i in range(3))
 HALVES = dict(pool_size=(2, 2), strides=(2, 2))
 NEAREST = dict(method="nearest_neighbor", coordinate_transformation_mode="asymmetric")
+OF_TWO_FLOATS = "subtract multiply maximum minimum power mod"
+OF_TWO_INTEGERS = """add divide mod floor_mod floor_divide left_shift right_shift bitwise_and
+    bitwise_or bitwise_xor equal not_equal less less_equal greater greater_equal"""
 
 # An op, its inputs and attributes, and the result where the table has no numpy rule.
 CASES = [
@@ -33,12 +36,8 @@ CASES = [
     ("logical_not", [X > Y], {}, None),
     ("bitwise_not", [INTEGERS], {}, None),
     *((f"logical_{name}", [X > Y, X > 0.5], {}, None) for name in ("and", "or", "xor")),
-    *((name, [X, Y], {}, None) for name in "subtract multiply maximum minimum power mod".split()),
-    *(
-        (name, [INTEGERS, SHIFTS], {}, None)
-        for name in """add divide mod floor_mod floor_divide left_shift right_shift bitwise_and
-        bitwise_or bitwise_xor equal not_equal less less_equal greater greater_equal""".split()
-    ),
+    *((name, [X, Y], {}, None) for name in OF_TWO_FLOATS.split()),
+    *((name, [INTEGERS, SHIFTS], {}, None) for name in OF_TWO_INTEGERS.split()),
     ("reshape", [X], dict(newshape=(8, 24)), None),
     ("broadcast_to", [X], dict(shape=(2, 8, 4, 6)), None),
     ("transpose", [X], dict(axes=(3, 0, 2, 1)), None),

@@ -57,6 +57,13 @@ def _reduction(name: str) -> OpSpec:
     return OpSpec(name, _reduced, attrs, LayoutRule(_move_reduction), relax=relax, numpy=numpy)
 
 
+def _scan(name: str) -> OpSpec:
+    def relay(c: OpCall) -> Any:
+        return getattr(c.ops, name)(*c.inputs, **c.attrs, exclusive=False)
+
+    return OpSpec(name, unchanged, {"axis": 0}, relay=relay, numpy=getattr(np, name))
+
+
 def _dense_type(types: Types, attrs: Attrs) -> TensorType:
     (data, dtype), (outputs, inputs) = types[0], types[1].shape
     if data[-1] != inputs:
@@ -88,8 +95,7 @@ OPS = [
     *map(_reduction, ("sum", "mean", "max", "min", "prod")),
     OpSpec("nn.softmax", unchanged, {"axis": -1}, _WHOLE_AXIS),
     OpSpec("nn.log_softmax", unchanged, {"axis": -1}, _WHOLE_AXIS),
-    OpSpec("cumsum", unchanged, {"axis": 0}, numpy=np.cumsum),
-    OpSpec("cumprod", unchanged, {"axis": 0}, numpy=np.cumprod),
+    *map(_scan, ("cumsum", "cumprod")),
     # Equal elements keep their order.
     OpSpec(
         "argsort",
