@@ -40,24 +40,25 @@ def workload_of(graph: Graph, node: Node, layout: str | None) -> Workload | None
     if node.op in _POOLS:
         return _pool(node, data, out)
     if node.op == "nn.lrn" and layout[attrs["axis"]] == "C" and attrs["size"] % 2:
-        extra = tuple(attrs[name] for name in ("size", "bias", "alpha", "beta"))
-        return Workload("lrn", data, data[1], extra=extra)
+        return Workload.of_lrn(data, *(attrs[name] for name in ("size", "bias", "alpha", "beta")))
     if node.op == SHUFFLE:
         return Workload("channel_shuffle", data, data[1], groups=attrs["groups"])
     return None
 
 
 def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:
-    op, attrs = _POOLS[node.op], node.attrs
-    counted: Shape = (0, 0, 0, 0) if op == "avg_pool2d" else ()
-    if "pool_size" not in attrs:
-        return Workload(op, data, data[1], data[2:], extra=counted) if out[2:] == (1, 1) else None
-    window, strides, written = attrs["pool_size"], attrs["strides"], four_sides(attrs["padding"])
+    attrs = node.attrs
+    if "pool_size" not in attrs and out[2:] != (1, 1):
+        return None
+    window, strides = attrs.get("pool_size", data[2:]), attrs.get("strides", (1, 1))
+    written = four_sides(attrs.get("padding", [0]))
     # ceil_mode is more padding at the far ends, which never counts in an average.
     reach = [(out[2 + i] - 1) * strides[i] + window[i] - data[2 + i] - written[i] for i in (0, 1)]
     padding = (*written[:2], *map(max, written[2:], reach))
-    if attrs["dilation"] != (1, 1) or any(pad >= size for pad, size in zip(padding, window * 2)):
+    dilated = attrs.get("dilation", (1, 1)) != (1, 1)
+    if dilated or any(pad >= size for pad, size in zip(padding, window * 2)):
         return None  # some window may hold nothing but padding
-    if counted and attrs["count_include_pad"]:
-        counted = written
-    return Workload(op, data, data[1], window, strides, padding, extra=counted)
+    if _POOLS[node.op] == "max_pool2d":
+        return Workload("max_pool2d", data, data[1], window, strides, padding)
+    counted = written if attrs.get("count_include_pad") else (0, 0, 0, 0)
+    return Workload.of_avg_pool(data, window, strides, padding, counted)

@@ -77,8 +77,7 @@ def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> 
 
 
 def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
-    shapes = [*packing.argument_shapes(kernel), packing.result_shape(kernel)]
-    return kernels.compile_kernel(kernel, tvm_target(info)), [(s, "float32") for s in shapes]
+    return kernels.compile_kernel(kernel, tvm_target(info)), packing.signature(kernel)
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:

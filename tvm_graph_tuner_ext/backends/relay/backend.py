@@ -132,8 +132,7 @@ def export(built: Any, path: PathLike, info: TargetInfo) -> None:
 def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
     if kernel.config.is_template:
         return templates.compile_kernel(kernel, tvm_target(info))
-    shapes = [*packing.argument_shapes(kernel), packing.result_shape(kernel)]
-    return kernels.compile_kernel(kernel, tvm_target(info)), [(s, "float32") for s in shapes]
+    return kernels.compile_kernel(kernel, tvm_target(info)), packing.signature(kernel)
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
