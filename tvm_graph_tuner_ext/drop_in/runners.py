@@ -6,14 +6,13 @@ from typing import Any
 
 import tvm
 from tvm import autotvm, relay, topi
-from tvm.autotvm.measure import MeasureInput, MeasureResult, create_measure_batch
+from tvm.autotvm.measure import MeasureInput, create_measure_batch
 
 from ..backends.relay.logs import Record
 from ..core.errors import one_line
 from ..core.layouts import Transform
 from ..devices.tracker import Tracker
-
-StockRecord = tuple[MeasureInput, MeasureResult]
+from .answers import MeasurePair
 
 
 def task_of(transform: Transform) -> tuple:
@@ -27,7 +26,7 @@ class RunnerTimer:
 
     def __init__(self, runner: Any, target: Any, n_parallel: int, build_func: Any) -> None:
         self.transform_seconds: dict[Transform, float] = {}
-        self.pairs: dict[Transform, StockRecord] = {}
+        self.pairs: dict[Transform, MeasurePair] = {}
         self._runner, self._target, self._batch = runner, target, None
         self._builder = autotvm.LocalBuilder(
             n_parallel=n_parallel, build_func=build_func, do_fork=n_parallel not in (None, 1)

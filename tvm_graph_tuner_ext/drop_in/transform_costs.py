@@ -18,8 +18,8 @@ from ..devices.device import require_native
 from ..planning.problem import LayoutProblem
 from ..search.pricing import Price, Pricer, TransformCost
 from ..search.refine import refine
-from .answers import as_pair
-from .runners import RunnerTimer, StockRecord, task_of
+from .answers import MeasurePair, as_pair
+from .runners import RunnerTimer, task_of
 
 LOCAL_BUDGET = 20.0  # seconds of measuring, when none is given
 
@@ -32,7 +32,7 @@ class TransformCosts:
     ) -> None:
         self._problem, self._target, self._info = problem, target, info
         self._given = _layout_records(layout_records, target)
-        self.records: dict[tuple, StockRecord] = {r.task: as_pair(r) for r, _ in self._given}
+        self.records: dict[tuple, MeasurePair] = {r.task: as_pair(r) for r, _ in self._given}
         times = defaultdict(list)
         for record, seconds in self._given:
             times[record.task].append(seconds)

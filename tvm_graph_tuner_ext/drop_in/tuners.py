@@ -24,9 +24,9 @@ from ..plan.plan import Plan
 from ..search.pricing import TransformCost, checked_cost
 from ..solvers import SolverError
 from . import checks
-from .answers import Answers, as_pair
+from .answers import Answers, MeasurePair, as_pair
 from .propagation import PropagatedProblem
-from .runners import RunnerTimer, StockRecord
+from .runners import RunnerTimer
 from .transform_costs import TransformCosts
 from .tuner_log import TunerLog
 
@@ -34,7 +34,7 @@ from .tuner_log import TunerLog
 class _Result(NamedTuple):
     plan: Plan
     records: list[Record]
-    pairs: list[StockRecord]
+    pairs: list[MeasurePair]
 
 
 class BaseGraphTuner:
@@ -151,7 +151,7 @@ class BaseGraphTuner:
         self._log.log(logging.INFO, f"Priced {len(sources)} transforms: {counts or 'none'}.")
 
     @property
-    def layout_transform_perf_records(self) -> dict[tuple, StockRecord]:
+    def layout_transform_perf_records(self) -> dict[tuple, MeasurePair]:
         """(MeasureInput, MeasureResult) by autotvm workload: those given, measured or inferred."""
         return self._costs.records if self._costs else {}
 
@@ -166,7 +166,7 @@ class BaseGraphTuner:
         """What `run` chose, with its cost and its transforms."""
         return self._solved().plan
 
-    def get_optimal_records(self) -> list[StockRecord]:
+    def get_optimal_records(self) -> list[MeasurePair]:
         """A record for each query that the compiler will make, in its order."""
         return list(self._result.pairs) if self._result else []
 
