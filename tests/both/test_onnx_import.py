@@ -1,13 +1,11 @@
 """Imports must mean what ONNX means."""
 
 import numpy as np
-import pytest
 from onnx import helper, numpy_helper
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, run_built
-from tvm_graph_tuner_ext.backends.backend import load_backend
 
 
 def test_reductions_whose_axes_are_an_input(tmp_path):
@@ -20,10 +18,3 @@ def test_reductions_whose_axes_are_an_input(tmp_path):
     inputs = inputs_of(*model)
     built = gt.tune(*model, budget=0).build(*model)
     assert_close(run_built(built, inputs), onnx_nets.reference(path, inputs))
-
-
-def test_an_import_of_the_wrong_size_is_refused(tmp_path, monkeypatch):
-    other = gt.load_model(onnx_nets.conv_net(tmp_path / "other.onnx", widths=(8,)))
-    monkeypatch.setattr(load_backend(), "import_onnx", lambda *_: other)
-    with pytest.raises(gt.TunerError, match="imports .* wrongly"):
-        gt.load_model(onnx_nets.conv_net(tmp_path / "net.onnx", widths=(16,)))

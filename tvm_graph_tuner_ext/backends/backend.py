@@ -33,7 +33,8 @@ class Backend(Protocol):
 
     # Reading and writing.
 
-    def import_onnx(self, model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]: ...
+    def import_onnx(self, model: Any) -> Graph:
+        """What TVM's own converter makes of a model, as nodes that may stand in any graph."""
 
     def check_op_names(self, ops: Collection[Any]) -> tuple[str, ...]:
         """The Graph's names for a user's ops. An unknown one is an error."""
@@ -49,7 +50,7 @@ class Backend(Protocol):
         """The network that the drop-in tuners plan on. Only Relay has them, and this."""
 
     def write(self, graph: Graph, info: TargetInfo) -> Any:
-        """The module for a graph that was read, or lowered from one (see planning.lowering)."""
+        """The module for any graph, a lowered one included (see planning.lowering)."""
 
     def evaluate(self, node: Node, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]: ...
 

@@ -8,7 +8,7 @@ whose inputs are the condition, the results of the true side, then those of the 
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -27,9 +27,13 @@ OUTPUT_NAMES = "graph_tuner.outputs"
 Type = tuple[Shape | None, str]
 
 
+class TooManyOperators(TunerError):
+    pass
+
+
 def check_size(operators: int) -> None:
     if operators > MAX_NODES:
-        raise TunerError(f"the model has over {MAX_NODES:,} operators; tune it in parts")
+        raise TooManyOperators(f"the model has over {MAX_NODES:,} operators; tune it in parts")
 
 
 class Value(NamedTuple):
@@ -146,6 +150,18 @@ class Graph:
         if not opaque:
             self._seen[key] = outputs
         return outputs
+
+    def splice(self, other: "Graph", inputs: Mapping[str, int]) -> list[int]:
+        """Append another graph, whose inputs are given by name, and return its outputs."""
+        placed = {value: inputs[name] for name, value in other.inputs.items()}
+        for value, load in other.constants.items():
+            placed[value] = self.add_constant(other.values[value][:2], load)
+        for node in other.nodes:
+            sources = tuple(placed[value] for value in node.inputs)
+            outputs = tuple(self._add_value(other.values[v][:2], True) for v in node.outputs)
+            self.nodes.append(replace(node, inputs=sources, outputs=outputs))
+            placed.update(zip(node.outputs, outputs))
+        return [placed[value] for value in other.outputs]
 
     def _add_value(self, type_: Type, is_data: bool) -> int:
         self.values.append(Value(*type_, is_data))

@@ -1,6 +1,8 @@
 """The `Backend` of apache-tvm 0.27."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import io
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -21,7 +23,7 @@ from .branches import lift_branches
 from .modules import bind, entry_name, without
 from .ops import check_op_names
 from .read import read
-from .rewrite import evaluate, write
+from .rewrite import evaluate, self_contained, write
 from .running import load_model, load_tracer
 from .schedules import DefaultSchedules
 from .toolchain import tvm_target
@@ -32,10 +34,12 @@ untuned_slowdown = 60.0
 export = link
 
 
-def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
-    from .onnx_import import import_model  # it needs the onnx package
+def import_onnx(model: Any) -> Graph:
+    from tvm.relax.frontend.onnx import from_onnx  # it needs the onnx package
 
-    return import_model(model, shapes), {}
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints a failing op's operands
+        module = from_onnx(model)
+    return self_contained(read(module))
 
 
 def prepare(module: Any) -> tuple[Any, list[str]]:

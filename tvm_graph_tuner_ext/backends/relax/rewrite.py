@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,22 @@ def write(graph: Graph, info: TargetInfo) -> Any:
             module[var] = _in_root_block(function)
     module = relax.transform.ConvertToDataflow(min_size=1)(lift_branches(module))
     return relax.transform.DeadCodeElimination([name])(module)
+
+
+def self_contained(graph: Graph) -> Graph:
+    """The graph with the functions that its nodes call in place of their names."""
+
+    def detached(node: Node) -> Node:
+        if node.origin is None:
+            return node
+        operands = [
+            graph.origin.module[leaf] if isinstance(leaf, relax.GlobalVar) else leaf
+            for leaf in leaves(node.origin.operands)
+        ]
+        origin = node.origin._replace(operands=shaped(node.origin.operands, operands))
+        return replace(node, origin=origin)
+
+    return replace(graph, nodes=list(map(detached, graph.nodes)))
 
 
 def _in_root_block(function: Any) -> Any:
@@ -174,6 +191,9 @@ class _Writer:
     def _emit(self, node: Node) -> list[Any]:
         builder, args = self.builder, list(map(self._expr, node.inputs))
         origin: Origin | None = node.origin
+        if origin and any(isinstance(leaf, tirx.PrimFunc) for leaf in leaves(origin.operands)):
+            operands = shaped(origin.operands, list(map(self._named, leaves(origin.operands))))
+            node = replace(node, origin=origin._replace(operands=operands))
         if node.op == "kernel":
             return [kernels.call(builder, node.attrs["kernels"], args)]
         if node.op == "layout_transform":
@@ -193,6 +213,10 @@ class _Writer:
             return self._parts(result, list(node.outputs)) if node.outputs[1:] else [result]
         # The last of a node's further outputs is the token, which has no expression.
         return [*self._parts(result, origin.result), *args, None]
+
+    def _named(self, operand: Any) -> Any:
+        is_function = isinstance(operand, tirx.PrimFunc)
+        return self.builder.add_func(operand, "converted") if is_function else operand
 
     def _transform(self, node: Node, x: Any) -> Any:
         src, dst = node.attrs["src_layout"], node.attrs["dst_layout"]

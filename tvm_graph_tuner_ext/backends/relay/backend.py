@@ -1,6 +1,6 @@
 """The `Backend` of TVM 0.19."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import tvm
@@ -36,10 +36,9 @@ template_proposals = templates.proposals
 _DISABLED = ["AlterOpLayout", "SimplifyExpr", "ForwardFoldScaleAxis", "BackwardFoldScaleAxis"]
 
 
-def import_onnx(model: Any, shapes: Mapping[str, Shape]) -> tuple[Any, Params]:
-    from .onnx_import import import_model  # it needs the onnx package
-
-    return import_model(model, shapes), {}
+def import_onnx(model: Any) -> Graph:
+    with offline(), pass_context():
+        return read(relay.frontend.from_onnx(model, freeze_params=True)[0])
 
 
 def prepare(module: Any) -> tuple[Any, list[str]]:

@@ -1,0 +1,140 @@
+"""Convs and transposed convs of any dimension, each as one conv2d, which has kernels."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..tensors import Tensor, integers
+from .indexing import scatter
+from .table import converts
+from .windows import Sizes, Window, planar, split_padding, windows
+
+
+def _correlate(x: Tensor, weight: Tensor, axes: list[Window], groups: int, dtype: str) -> Tensor:
+    if len(axes) == 2:
+        return x.apply("nn.conv2d", weight, groups=groups, out_dtype=dtype, **planar(*axes))
+    if len(axes) == 1:
+        row = x.resized(2, 2, 1), weight.resized(2, 2, 1), [Window(1, 1), *axes]
+        return _correlate(*row, groups, dtype).resized(2, 3)
+    # The first axis's outputs join the batch, and its taps the channels.
+    first, widths = axes[0], [(0, 0)] * x.rank
+    widths[2] = first.before, first.after
+    taps = x.pad(widths).take(first.places + first.before, 2).moveaxis(2, 1)
+    taps = taps.resized(0, 4, -1, x.shape[1] * first.taps)
+    y = _correlate(taps, weight.resized(1, 3, -1), axes[1:], groups, dtype)
+    return y.resized(0, 1, -1, first.outputs).moveaxis(1, 2)
+
+
+def _check_kernel(weight: Tensor, kernel_shape: Sizes) -> None:
+    if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
+        raise ValueError(f"its kernel_shape {kernel_shape} is not that of its weight")
+
+
+@converts("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = None,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+) -> Tensor:
+    _check_kernel(weight, kernel_shape)
+    axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    y = _correlate(x, weight, axes, group, "" if x.is_float else "int32")
+    return y + bias.along(1, y.rank) if bias else y
+
+
+def _phases(weight: Tensor, axes: Sequence[Window], groups: int) -> Tensor:
+    """The weight of a conv whose output channels are each output's phases of the stride."""
+    for axis, w in enumerate(axes, 2):
+        # Each phase's taps, last first, where the index past the end stands for a zero.
+        spread = np.arange(-(-w.span // w.stride) * w.stride).reshape(-1, w.stride).T[:, ::-1]
+        places = np.where(
+            (spread % w.dilation > 0) | (spread >= w.span), w.taps, spread // w.dilation
+        )
+        widths = [(0, int(i == axis)) for i in range(weight.rank)]
+        weight = weight.pad(widths).take(places.ravel(), axis)
+    split = [
+        size for w, total in zip(axes, weight.shape[2:]) for size in (w.stride, total // w.stride)
+    ]
+    weight = weight.reshape(groups, -1, weight.shape[1], *split)
+    weight = weight.transpose(0, 2, *range(3, weight.rank, 2), 1, *range(4, weight.rank, 2))
+    return weight.resized(0, 2 + len(axes), -1)
+
+
+@converts("ConvTranspose")
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = None,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    output_padding: Sizes = None,
+    output_shape: Sizes = None,
+) -> Tensor:
+    _check_kernel(weight, kernel_shape)
+    count, outputs = x.rank - 2, weight.shape[1] * group
+    axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    extra = output_padding or [0] * count
+    whole = [(w.size - 1) * w.stride + w.span + more for w, more in zip(axes, extra, strict=True)]
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-count:] if output_shape else [w.size * w.stride for w in axes]
+        # An output larger than the taps reach grows at its far end.
+        totals = [max(size - want, 0) for size, want in zip(whole, wanted, strict=True)]
+        axes = [split_padding(w, total, auto_pad) for w, total in zip(axes, totals)]
+    else:
+        wanted = [size - w.before - w.after for size, w in zip(whole, axes)]
+
+    kernel = _phases(weight, axes, group)
+    # Only the positions whose phases reach the output are computed.
+    skipped = [min(w.before // w.stride, taps - 1) for w, taps in zip(axes, kernel.shape[2:])]
+    inner = [
+        Window(w.size, taps, 1, 1, taps - 1 - skip, max(-(-(w.before + n) // w.stride) - w.size, 0))
+        for w, taps, skip, n in zip(axes, kernel.shape[2:], skipped, wanted)
+    ]
+    y = _correlate(x, kernel, inner, group, "")
+    if bias:
+        phases = math.prod(w.stride for w in axes)
+        y += bias.take(np.arange(outputs).repeat(phases), 0).along(1, y.rank)
+    sizes = [size * w.stride for size, w in zip(y.shape[2:], axes)]
+    y = y.resized(1, 2, outputs, *(w.stride for w in axes))
+    y = y.transpose(0, 1, *(2 + i + side for i in range(count) for side in (count, 0)))
+    y = y.reshape(-1, outputs, *sizes)
+    for axis, (w, skip, size) in enumerate(zip(axes, skipped, wanted), 2):
+        y = y.slice(axis, w.before - skip * w.stride, w.before - skip * w.stride + size)
+    return y
+
+
+@converts("Col2Im")
+def _columns_to_image(
+    x: Tensor,
+    image: Tensor,
+    block: Tensor,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+) -> Tensor:
+    sizes = integers(image)
+    axes = windows(sizes, integers(block), strides, dilations, pads)
+    offsets, inside = np.zeros((1, 1), "int64"), np.ones((1, 1), bool)
+    for w in axes:  # taps by outputs
+        places = w.places.T[None, :, None, :]
+        shape = len(offsets) * w.taps, -1
+        offsets = (offsets[:, None, :, None] * w.size + places.clip(0, w.size - 1)).reshape(shape)
+        inside = (inside[:, None, :, None] & (places >= 0) & (places < w.size)).reshape(shape)
+    kept = np.flatnonzero(inside)
+    planes = x.reshape(-1, inside.size).take(kept, 1)
+    firsts = np.arange(planes.shape[0])[:, None] * math.prod(sizes)
+    blank = x.like(np.zeros((x.shape[0], planes.shape[0] // x.shape[0], *sizes)))
+    return scatter(blank, x.draft.constant(firsts + offsets.ravel()[kept]), planes, "add")

@@ -1,0 +1,134 @@
+"""Gathers, scatters and sorts. Every index is brought within its axis before it is used."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..tensors import Tensor, integers, where
+from .table import NodeView, choose, converts
+
+
+def _wrapped(indices: Tensor, size: int) -> Tensor:
+    """By a lookup, from which a plan learns the range of an input."""
+    return indices.draft.constant(np.arange(size)).take(indices, 0)
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+@converts("Gather")
+def _gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x.take(indices, axis)
+
+
+def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Where in the flattened `x` each index points."""
+    axis, strides = x.axis(axis), _strides(x.shape)
+    sizes = enumerate(zip(indices.shape, x.shape, strict=True))
+    if any(size > most for i, (size, most) in sizes if i != axis):
+        raise ValueError(f"indices of shape {indices.shape} do not fit in {x.shape}")
+    places = np.indices(indices.shape, sparse=True)
+    others = sum(
+        place * stride for i, (place, stride) in enumerate(zip(places, strides)) if i != axis
+    )
+    return _wrapped(indices, x.shape[axis]) * strides[axis] + others
+
+
+@converts("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return x.reshape(-1).take(_element_offsets(x, indices, axis), 0)
+
+
+def _row_numbers(sizes: Sequence[int], indices: Tensor) -> Tensor:
+    """The last axis of `indices` holds places in a tensor of `sizes`. Gives them flattened."""
+    total = indices.draft.constant(np.zeros(indices.shape[:-1], "int64"))
+    columns = indices.unstack(-1) if sizes else []
+    for column, size, stride in zip(columns, sizes, _strides(sizes)):
+        total += _wrapped(column, size) * stride
+    return total
+
+
+@converts("GatherND")
+def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
+    if batch != indices.shape[:batch_dims] or end > x.rank:
+        raise ValueError(f"indices of shape {indices.shape} do not suit {x.shape}")
+    rows, each = _row_numbers(x.shape[batch_dims:end], indices), math.prod(x.shape[batch_dims:end])
+    firsts = np.arange(math.prod(batch)).reshape(batch + (1,) * (rows.rank - batch_dims)) * each
+    return x.resized(0, end, -1).take(rows + firsts, 0)
+
+
+def scatter(x: Tensor, offsets: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    """`offsets` lie within the flattened `x`, and later updates prevail."""
+    ways = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+    way = choose("reduction", reduction, ways)
+    if offsets.size != updates.size:
+        raise ValueError(f"it has {updates.size} updates for {offsets.size} places")
+    if not updates.size:
+        return x
+    working = "int32" if x.dtype == "bool" else x.dtype
+    data, updates = (y.reshape(-1).astype(working) for y in (x, updates))
+    result = data.apply("scatter_elements", offsets.reshape(-1), updates, reduction=way)
+    return result.astype(x.dtype).reshape(*x.shape)
+
+
+@converts("Scatter ScatterElements")
+def _scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none"
+) -> Tensor:
+    return scatter(x, _element_offsets(x, indices, axis), updates, reduction)
+
+
+@converts("ScatterND")
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    depth = indices.shape[-1]
+    rows, length = _row_numbers(x.shape[:depth], indices), math.prod(x.shape[depth:])
+    return scatter(x, rows.reshape(-1, 1) * length + np.arange(length), updates, reduction)
+
+
+@converts("TensorScatter")
+def _update_cache(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
+) -> Tensor:
+    choose("mode", mode, dict.fromkeys(("linear", "circular")))  # the same for valid starts
+    axis, positions = cache.axis(axis), np.indices(update.shape)
+    first = cache.draft.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
+    places = (first + positions[axis]) % cache.shape[axis]
+    return scatter(cache, _element_offsets(cache, places, axis), update)
+
+
+@converts("OneHot")
+def _one_hot(
+    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, node: NodeView
+) -> Tensor:
+    (count,), axis = integers(depth), axis % (indices.rank + 1)
+    indices = indices.astype("int64").resized(axis, axis, 1)
+    if node.opset > 10:
+        indices = where(indices < 0, indices + count, indices)
+    off, on = values.unstack(0)
+    return where(indices.equals(indices.like(np.arange(count)).along(axis, indices.rank)), on, off)
+
+
+@converts("ReverseSequence")
+def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    steps = lengths.like(np.arange(x.shape[time_axis])).along(time_axis, x.rank)
+    ends = lengths.along(batch_axis, x.rank)
+    places = where(steps < ends, ends - 1 - steps, steps)
+    return gather_elements(x, places.broadcast_to(x.shape), time_axis)
+
+
+@converts("TopK")
+def _top_k(
+    x: Tensor, k: Tensor | int, axis: int, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    """Sorted results are right whether or not they were asked for."""
+    (count,), axis = integers(k), x.axis(axis)
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"it takes {count} of {x.shape[axis]} elements")
+    keys = x if x.is_float else x.astype("int64")
+    if x.dtype == "uint64":
+        keys = keys.apply("bitwise_xor", keys.like(-(2**63)))  # so that the order is kept
+    indices = keys.apply("argsort", axis=axis, is_ascend=not largest).slice(axis, 0, count)
+    return [gather_elements(x, indices, axis), indices]

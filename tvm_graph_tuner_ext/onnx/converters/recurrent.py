@@ -1,0 +1,207 @@
+"""RNN, GRU and LSTM, written out step by step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...graph.graph import check_size
+from ..tensors import Tensor, concat, stack, where
+from . import arithmetic
+from .indexing import reverse_sequences
+from .products import matmul, transposed
+from .table import choose, converts
+
+Activation = Callable[[Tensor], Tensor]
+# From an input and the states to the next states, the hidden one first.
+Cell = Callable[..., list[Tensor]]
+
+
+def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return (x * beta).apply("tanh") * alpha
+
+
+# Each with how many of alpha and beta it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
+    "relu": (lambda x: x.apply("nn.relu"), 0),
+    "tanh": (lambda x: x.apply("tanh"), 0),
+    "sigmoid": (lambda x: x.apply("sigmoid"), 0),
+    "softsign": (arithmetic.softsign, 0),
+    "softplus": (arithmetic.softplus, 0),
+    "leakyrelu": (arithmetic.leaky_relu, 1),
+    "thresholdedrelu": (arithmetic.thresholded_relu, 1),
+    "elu": (arithmetic.elu, 1),
+    "hardsigmoid": (arithmetic.hard_sigmoid, 2),
+    "affine": (_affine, 2),
+    "scaledtanh": (_scaled_tanh, 2),
+}
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> Iterator[Activation]:
+    supplies = {"alpha": list(alphas), "beta": list(betas)}
+    for name in names:
+        function, count = choose("activations", name.lower(), _ACTIVATIONS)
+        wanted = list(supplies)[:count]
+        yield partial(function, **{key: supplies[key].pop(0) for key in wanted if supplies[key]})
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    return matmul(x, transposed(weight))
+
+
+def _rnn_cell(w: Tensor, r: Tensor, biases: list[Tensor], limit: Activation, f: Activation) -> Cell:
+    bias = biases[0] + biases[1]
+    return lambda x, h: [f(limit(_linear(x, w) + bias + _linear(h, r)))]
+
+
+def _gru_cell(
+    w: Tensor,
+    r: Tensor,
+    biases: list[Tensor],
+    limit: Activation,
+    f: Activation,
+    g: Activation,
+    *,
+    linear_before_reset: int,
+) -> Cell:
+    thirds = [r.shape[1]] * 3
+    parts = list(zip(r.split(thirds, 0), biases[1].split(thirds, 0)))
+
+    def cell(x: Tensor, h: Tensor) -> list[Tensor]:
+        given = (_linear(x, w) + biases[0]).split(thirds, 1)
+        if linear_before_reset:
+            kept = (_linear(h, r) + biases[1]).split(thirds, 1)
+        else:
+            kept = [_linear(h, weight) + bias for weight, bias in parts[:2]]
+        update, reset = (f(limit(given[i] + kept[i])) for i in (0, 1))
+        old = (
+            reset * kept[2]
+            if linear_before_reset
+            else _linear(reset * h, parts[2][0]) + parts[2][1]
+        )
+        return [(1 - update) * g(limit(given[2] + old)) + update * h]
+
+    return cell
+
+
+def _lstm_cell(
+    w: Tensor,
+    r: Tensor,
+    biases: list[Tensor],
+    limit: Activation,
+    f: Activation,
+    g: Activation,
+    output: Activation,
+    *,
+    input_forget: int,
+    peepholes: Tensor | None,
+) -> Cell:
+    weight, bias, size = concat([w, r], 1), biases[0] + biases[1], r.shape[1]
+    peeps = peepholes.split([size] * 3, 0) if peepholes else None
+
+    def cell(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        sums = (_linear(concat([x, h], 1), weight) + bias).split([size] * 4, 1)
+
+        def gate(i: int, state: Tensor) -> Tensor:
+            return f(limit(sums[i] + peeps[i] * state if peeps else sums[i]))
+
+        entry = gate(0, c)
+        c = (1 - entry if input_forget else gate(2, c)) * c + entry * g(limit(sums[3]))
+        return [gate(1, c) * output(c), c]
+
+    return cell
+
+
+def _run(cell: Cell, x: Tensor, states: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    """The hidden state at every step, then the last states."""
+    check_size(10 * x.shape[0])
+    hidden = []
+    for time, step in enumerate(x.unstack(0)):
+        new = cell(step, *states)
+        live = lengths.reshape(-1, 1) > time if lengths else None
+        states = [where(live, a, b) for a, b in zip(new, states)] if live else new
+        hidden.append(where(live, new[0], 0) if live else new[0])
+    if lengths:  # an empty sequence has no state
+        states = [where(lengths.reshape(-1, 1) > 0, state, 0) for state in states]
+    return [stack(hidden, 0), *states]
+
+
+def _layer(make_cell: Callable[..., Cell], defaults: list[str]) -> Callable[..., list[Tensor]]:
+    def convert(
+        x: Tensor,
+        w: Tensor,
+        r: Tensor,
+        b: Tensor | None = None,
+        lengths: Tensor | None = None,
+        hidden: Tensor | None = None,
+        memory: Tensor | None = None,
+        peepholes: Tensor | None = None,
+        *,
+        direction: str,
+        hidden_size: int | None = None,
+        layout: int = 0,
+        clip: float | None = None,
+        activations: Sequence[str] | None = None,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        input_forget: int | None = None,  # of LSTM alone
+        linear_before_reset: int = 0,  # of GRU alone
+    ) -> list[Tensor]:
+        ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+        backward, size = choose("direction", direction, ways), r.shape[2]
+        if hidden_size not in (None, size) or len(backward) != w.shape[0]:
+            raise ValueError("its hidden_size or direction does not suit its weights")
+        x, initial = x.moveaxis(layout, 0), [hidden, memory][: 1 + (make_cell is _lstm_cell)]
+        zeros = x.like(np.zeros((len(backward), x.shape[1], size)))
+        starts = [state.moveaxis(layout, 0) if state else zeros for state in initial]
+        b = b or x.like(np.zeros((len(backward), 2 * w.shape[1])))
+        if lengths and lengths.array is not None and (lengths.array == x.shape[0]).all():
+            lengths = None
+        named = activations or defaults * len(backward)
+        functions = list(_activations(named, activation_alpha, activation_beta))
+
+        def limit(y: Tensor) -> Tensor:
+            return y if clip is None else y.clip(-clip, clip)
+
+        def flipped(y: Tensor, is_backward: bool) -> Tensor:
+            if is_backward and lengths:
+                return reverse_sequences(y, lengths, batch_axis=1, time_axis=0)
+            return y.slice(0, None, None, -1 if is_backward else 1)
+
+        results = []
+        for i, is_backward in enumerate(backward):
+            extras: dict[str, Any] = {}
+            if make_cell is _lstm_cell:
+                extras.update(
+                    input_forget=input_forget, peepholes=peepholes and peepholes.unstack(0)[i]
+                )
+            elif make_cell is _gru_cell:
+                extras.update(linear_before_reset=linear_before_reset)
+            own = functions[i * len(defaults) :][: len(defaults)]
+            weights = (
+                w.unstack(0)[i],
+                r.unstack(0)[i],
+                b.reshape(-1, w.shape[1]).unstack(0)[2 * i : 2 * i + 2],
+            )
+            cell, states = (
+                make_cell(*weights, limit, *own, **extras),
+                [s.unstack(0)[i] for s in starts],
+            )
+            every, *last = _run(cell, flipped(x, is_backward), states, lengths)
+            results.append([flipped(every, is_backward), *last])
+        every, *last = (stack(parts, parts[0].rank - 2) for parts in zip(*results))
+        return [every.moveaxis(2, 0) if layout else every, *(s.moveaxis(0, layout) for s in last)]
+
+    return convert
+
+
+converts("RNN")(_layer(_rnn_cell, ["Tanh"]))
+converts("GRU")(_layer(_gru_cell, ["Sigmoid", "Tanh"]))
+converts("LSTM")(_layer(_lstm_cell, ["Sigmoid", "Tanh", "Tanh"]))

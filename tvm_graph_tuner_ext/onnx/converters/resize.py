@@ -1,0 +1,188 @@
+"""Resize in all its modes: along each axis, every output is a fixed mix of a few inputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..number_types import integer_range
+from ..tensors import Tensor, integers, where
+from .table import NodeView, choose, converts
+
+_MOST_REPEATS = 8  # up to which TVM's float32 arithmetic finds the nearest pixel exactly
+
+
+class _Axis(NamedTuple):
+    size: int
+    outputs: int
+    scale: Any  # float32, as are the coordinates, so that ties fall where ONNX Runtime has them
+    start: Any = 0  # of the region of interest
+    end: Any = 1
+
+
+def _symmetric(x: np.ndarray, a: _Axis) -> np.ndarray:
+    return a.size / 2 * (1 - a.outputs / (a.scale * a.size)) + (x + 0.5) / a.scale - 0.5
+
+
+def _cropped(x: np.ndarray, a: _Axis) -> np.ndarray:
+    if a.outputs == 1:
+        return x + 0.5 * (a.start + a.end) * (a.size - 1)
+    return a.start * (a.size - 1) + x * (a.end - a.start) * (a.size - 1) / (a.outputs - 1)
+
+
+# From an output's position to the input's.
+_COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
+    "half_pixel": lambda x, a: (x + 0.5) / a.scale - 0.5,
+    "half_pixel_symmetric": _symmetric,
+    "pytorch_half_pixel": lambda x, a: ((x + 0.5) / a.scale - 0.5) * (a.outputs > 1),
+    "align_corners": lambda x, a: x * (a.size - 1) / max(a.outputs - 1, 1),
+    "asymmetric": lambda x, a: x / a.scale,
+    "tf_half_pixel_for_nn": lambda x, a: (x + 0.5) / a.scale,
+    "tf_crop_and_resize": _cropped,
+}
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def cubic_weights(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys's kernel, for distances up to 1 and for those from 1 to 2."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return near, ((distance - 5) * distance + 8) * distance * a - 4 * a
+
+
+def _mix(
+    places: np.ndarray, size: int, cubic: float | None, stretch: float, exclude_outside: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Indices and weights, outputs by taps. `stretch` widens the filter, against aliasing."""
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    indices = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = np.abs(indices - places[:, None]) / stretch
+    if cubic is None:
+        weights = np.maximum(1 - distance, 0)
+    else:
+        weights = np.select([distance <= 1, distance < 2], cubic_weights(distance, cubic))
+    if exclude_outside:
+        weights *= (indices >= 0) & (indices < size)
+    totals = weights.sum(1, keepdims=True)
+    return indices.clip(0, size - 1).astype("int64"), weights / np.where(totals == 0, 1, totals)
+
+
+def _axes_of(
+    x: Tensor, axes: Sequence[int], roi: Any, scales: Any, sizes: Any, policy: str
+) -> list[_Axis]:
+    lengths = np.array([x.shape[axis] for axis in axes], "float32")
+    if (scales is None) == (sizes is None):
+        raise ValueError("it needs either scales or sizes")
+    if sizes is None:
+        outputs = (lengths * scales).astype(int)
+    else:
+        outputs, scales = sizes, np.array(sizes, "float32") / lengths
+        ways = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
+        if common := choose("keep_aspect_ratio_policy", policy, ways):
+            scales = np.full_like(scales, common(scales))
+            outputs = np.floor(scales * lengths + 0.5).astype(int)
+    found = [_Axis(size, size, np.float32(1)) for size in x.shape]
+    for i, (axis, count, scale) in enumerate(zip(axes, outputs, scales, strict=True)):
+        found[axis] = _Axis(
+            x.shape[axis], int(count), scale, *([] if roi is None else roi[i :: len(axes)])
+        )
+    return found
+
+
+def _as_resize2d(
+    x: Tensor, axes: list[_Axis], places: list[np.ndarray], mode: str
+) -> Tensor | None:
+    """TVM's own op, which runs in any layout, where it would sample the same places."""
+    if x.rank != 4 or x.dtype != "float32" or mode == "cubic":
+        return None
+    ways = ["asymmetric"] if mode == "nearest" else ["half_pixel", "align_corners", "asymmetric"]
+    for way in ways:
+        same = []
+        for axis, (a, ours) in enumerate(zip(axes, places)):
+            theirs = _COORDINATES[way](np.arange(a.outputs), a._replace(scale=a.outputs / a.size))
+            if mode == "nearest":
+                theirs = np.floor(theirs + 1e-6)
+                same.append(a.outputs % a.size == 0 and a.outputs <= _MOST_REPEATS * a.size)
+            ends = (np.clip(row, 0, a.size - 1) for row in (theirs, ours))
+            same += [
+                np.allclose(next(ends), next(ends), 1e-6, 1e-6),
+                a.outputs > 1 if axis > 1 else a.outputs == a.size,
+            ]
+        if all(same):
+            method = "nearest_neighbor" if mode == "nearest" else "linear"
+            attrs = dict(method=method, coordinate_transformation_mode=way)
+            return x.apply("image.resize2d", size=(axes[2].outputs, axes[3].outputs), **attrs)
+    return None
+
+
+@converts("Resize")
+def _resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    mode: str,
+    coordinate_transformation_mode: str = "asymmetric",
+    nearest_mode: str = "",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    node: NodeView,
+) -> Tensor:
+    roi, scales = (None, roi) if node.opset < 11 else (roi, scales)
+    cubic = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
+    locate = choose("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
+    crops = locate is _cropped
+    lines = _axes_of(
+        x,
+        [x.axis(axis) for axis in axes or range(x.rank)],
+        roi.known().astype("float32") if crops and roi and roi.size else None,
+        scales.known().astype("float32") if scales and scales.size else None,
+        integers(sizes) if sizes and sizes.size else None,
+        keep_aspect_ratio_policy,
+    )
+    places, outside = [], np.zeros([1] * x.rank, bool)
+    for axis, a in enumerate(lines):
+        row = np.arange(a.outputs, dtype="float32")
+        row = row if a.scale == 1 and not crops else locate(row, a).astype("float32")
+        if crops and (beyond := (row < 0) | (row > a.size - 1)).any():
+            outside = outside | beyond.reshape(-1, *[1] * (x.rank - 1 - axis))
+        if mode == "nearest":
+            # Before opset 11 a smaller tensor was sampled from above, and a larger from below.
+            rounding = nearest_mode or ("ceil" if a.scale < 1 else "floor")
+            row = choose("nearest_mode", rounding, _ROUNDINGS)(row).clip(0, a.size - 1)
+        places.append(row.astype("float64"))
+
+    changed = [i for i, a in enumerate(lines) if not np.array_equal(places[i], np.arange(a.size))]
+    stretches = [max(1 / float(a.scale), 1) if antialias else 1 for a in lines]
+    y = _as_resize2d(x, lines, places, mode) if changed and max(stretches) == 1 else None
+    if y is None:
+        y = x if x.is_float or mode == "nearest" else x.astype("float32")
+        for axis in sorted(changed, key=lambda axis: lines[axis].scale):
+            if mode == "nearest":
+                y = y.take(places[axis].astype("int64"), axis)
+                continue
+            indices, weights = _mix(
+                places[axis], x.shape[axis], cubic, stretches[axis], exclude_outside
+            )
+            y = y.take(indices, axis) * weights.reshape(weights.shape + (1,) * (x.rank - 1 - axis))
+            y = y.reduce("sum", [axis + 1], keepdims=False)
+        if y.dtype != x.dtype:
+            y = y.apply("round_even").clip(*integer_range(x.dtype)).astype(x.dtype)
+    return where(x.draft.constant(outside), extrapolation_value, y) if outside.any() else y
+
+
+@converts("Upsample")
+def _upsample(x: Tensor, scales: Tensor | Sequence[float], mode: str, node: NodeView) -> Tensor:
+    factors = scales if isinstance(scales, Tensor) else x.draft.constant(scales)
+    mode = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
+    return _resize(x, factors, factors, mode=mode, node=node)

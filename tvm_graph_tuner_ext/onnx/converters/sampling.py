@@ -1,0 +1,189 @@
+"""Ops that sample an image at places which are themselves tensors."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..tensors import Tensor, stack, where
+from .convolution import conv
+from .products import matmul
+from .resize import cubic_weights
+from .table import choose, converts
+from .windows import Sizes, windows
+
+# Indices within an axis, and their weights. The last axis of each holds the taps.
+Taps = tuple[Tensor, Tensor]
+
+
+def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Tensor:
+    """Each tap of each place times its weight: the places' axes, the taps, then the channels."""
+    rows, weight = images, x.like(1)
+    for i, (size, pair) in enumerate(zip(x.shape[2:], taps)):
+        apart = [-1 if j == i else 1 for j in range(len(taps))]
+        index, share = (y.resized(y.rank - 1, y.rank, *apart) for y in pair)
+        rows = rows if i else rows.resized(rows.rank, rows.rank, *[1] * len(taps))
+        rows, weight = rows * size + index.astype("int64"), weight * share
+    places = rows.shape[: -len(taps)]
+    pixels = x.moveaxis(1, -1).reshape(-1, x.shape[1]).take(rows.reshape(*places, -1), 0)
+    return pixels * weight.broadcast_to(rows.shape).reshape(*places, -1, 1)
+
+
+def _reflected(places: Tensor, low: float, high: float) -> Tensor:
+    if high == low:
+        return places * 0
+    period = 2 * (high - low)
+    turns = ((places - low) / period + 0.5).apply("floor")
+    return abs(places - low - turns * period) + low
+
+
+def _grid_taps(grid: Tensor, size: int, count: int, padding: str, align_corners: int) -> Taps:
+    low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+    places = (grid + 1) / 2 * (high - low) if align_corners else ((grid + 1) * size - 1) / 2
+    places = places.clip(-(2.0**23), 2.0**23)
+    if count == 1:
+        places = _reflected(places, low, high) if padding == "reflection" else places
+        index, weight = places.apply("round_even"), places.like(np.ones(1))
+    else:
+        index = places.apply("floor") + np.arange(1 - count // 2, 1 + count // 2)
+        distance = abs(index - places)
+        weight = (
+            1 - distance if count == 2 else where(distance <= 1, *cubic_weights(distance, -0.75))
+        )
+    if padding == "zeros":
+        weight = where((index >= 0) & (index < size), weight, 0)
+    elif padding == "reflection":
+        index = _reflected(index, low, high)
+    return index.clip(0, size - 1), weight.broadcast_to(index.shape)
+
+
+@converts("GridSample")
+def _grid_sample(
+    x: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: int
+) -> Tensor:
+    count = choose(
+        "mode", mode, {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
+    )
+    choose("padding_mode", padding_mode, dict.fromkeys(("zeros", "border", "reflection")))
+    data = x if x.is_float else x.astype("float32")
+    columns = (
+        grid.astype(data.dtype).reshape(x.shape[0], -1, x.rank - 2).split([1] * (x.rank - 2), 2)
+    )
+    taps = [
+        _grid_taps(column, size, count, padding_mode, align_corners)
+        for column, size in zip(columns[::-1], x.shape[2:])
+    ]
+    images = x.draft.constant(np.arange(x.shape[0])[:, None])
+    y = _terms(data, images, taps).reduce("sum", [2], keepdims=False)
+    return y.transpose(0, 2, 1).resized(2, 3, *grid.shape[1:-1]).astype(x.dtype)
+
+
+@converts("DeformConv")
+def _deformable_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    kernel_shape: Sizes = None,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+) -> Tensor:
+    axes = windows(x.shape[2:], kernel_shape or weight.shape[2:], strides, dilations, pads)
+    count, images, plane = len(axes), x.shape[0] * offset_group, offsets.shape[2:]
+    moves, taps = offsets.reshape(images, -1, count, math.prod(plane)).unstack(2), []
+    for i, (w, move) in enumerate(zip(axes, moves)):
+        grid = np.indices((*weight.shape[2:], *plane)).reshape(2 * count, *move.shape[1:])
+        places = (move + w.places[grid[count + i], grid[i]]).reshape(images, -1, 1)
+        index = places.apply("floor") + np.arange(2)
+        share = where((index >= 0) & (index < w.size), 1 - abs(index - places), 0)
+        taps.append((index.clip(0, w.size - 1), share))
+    numbers = x.draft.constant(np.arange(images)[:, None])
+    y = _terms(x.resized(0, 2, images, -1), numbers, taps).reduce("sum", [2], keepdims=False)
+    y = (y * mask.reshape(images, -1, 1) if mask else y).transpose(0, 2, 1)
+    filters = weight.reshape(weight.shape[0], -1, *[1] * count)
+    return conv(y.reshape(x.shape[0], -1, *plane), filters, bias, auto_pad="NOTSET", group=group)
+
+
+def _bin_taps(
+    start: Tensor, length: Tensor, bins: int, ratio: int, size: int
+) -> tuple[Taps, Tensor]:
+    """Regions by bins by samples by two taps, and how many samples each region's bins have."""
+    start, width = start.reshape(-1, 1, 1), length.reshape(-1, 1, 1) / bins
+    count = width.like(np.full(width.shape, ratio)) if ratio > 0 else width.apply("ceil")
+    firsts, step = start + width * np.arange(bins)[:, None], width / count.maximum(1)
+    if count.is_constant:
+        samples = count.like(np.arange(max(int(count.known().max()), 1)))
+    else:
+        # They are over half a pixel apart, so no more than these fall within the image.
+        skipped = ((-1 - firsts) / step.maximum(0.5) - 0.5).apply("floor").maximum(0)
+        samples = skipped + np.arange(2 * size + 4)
+    places = firsts + (samples + 0.5) * step
+    counts = (samples < count) & (places >= -1) & (places <= size)
+    places = places.clip(0, size - 1)
+    low = places.apply("floor")
+    weights = [where(counts, weight, 0) for weight in (1 - (places - low), places - low)]
+    return (stack([low, (low + 1).minimum(size - 1)], 3), stack(weights, 3)), count.maximum(1)
+
+
+@converts("RoiAlign")
+def _roi_align(
+    x: Tensor,
+    regions: Tensor,
+    images: Tensor,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: str = "output_half_pixel",
+) -> Tensor:
+    averages = choose("mode", mode, {"avg": True, "max": False})
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
+    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    left, top, right, bottom = (regions * spatial_scale - shift).unstack(1)
+    lengths = [n if shift else n.maximum(1) for n in (bottom - top, right - left)]
+    (rows, high), (columns, wide) = (
+        _bin_taps(start, length, bins, sampling_ratio, size)
+        for start, length, bins, size in zip(
+            (top, left), lengths, (output_height, output_width), x.shape[2:]
+        )
+    )
+    images = x.draft.constant(np.arange(x.shape[0])).take(images, 0)
+    divisor = (high * wide).reshape(-1, 1, 1, 1)
+    if averages and not high.is_constant:
+        return _by_matrices(x, images, rows, columns) / divisor
+    taps = [
+        (index.resized(1, 4, *bins, -1), weight.resized(1, 4, *bins, -1))
+        for (index, weight), bins in ((rows, (output_height, 1)), (columns, (1, output_width)))
+    ]
+    terms = _terms(x, images.reshape(-1, 1, 1), taps)
+    if averages:
+        return terms.reduce("sum", [3], keepdims=False).moveaxis(3, 1) / divisor
+    # A sample that a region does not have must not count as a zero.
+    down, across = _is_sample(high, rows[0].shape[2]), _is_sample(wide, columns[0].shape[2])
+    used = (down.resized(2, 2, 1) & across.resized(1, 1, 1)).reshape(-1, 1, 1, terms.shape[3], 1)
+    return where(used, terms, -math.inf).reduce("max", [3], keepdims=False).moveaxis(3, 1)
+
+
+def _is_sample(count: Tensor, samples: int) -> Tensor:
+    """Regions by taps."""
+    return count.reshape(-1, 1) > np.arange(samples).repeat(2)
+
+
+def _by_matrices(x: Tensor, images: Tensor, rows: Taps, columns: Taps) -> Tensor:
+    """The sums over bins, where they may have so many samples that it pays to weigh every pixel."""
+    n, c, h, w = x.shape
+
+    def matrix(index: Tensor, weight: Tensor, size: int) -> Tensor:
+        index, weight = (y.resized(2, 4, -1, 1) for y in (index, weight))
+        return where(index.equals(np.arange(size)), weight, 0).reduce("sum", [2], keepdims=False)
+
+    down = matrix(rows[0] + images.astype(x.dtype).reshape(-1, 1, 1, 1) * h, rows[1], n * h)
+    lines = matmul(down, x.moveaxis(2, 1).reshape(n * h, c * w)).reshape(down.shape[0], -1, w)
+    sums = matmul(lines, matrix(*columns, w).transpose(0, 2, 1))
+    return sums.resized(1, 2, -1, c).moveaxis(2, 1)

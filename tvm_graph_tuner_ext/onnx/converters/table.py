@@ -1,0 +1,54 @@
+"""The table of converters.
+
+A converter takes the node's inputs in order, with None for one that is left out, and its
+attributes by name, with the defaults of the model's opset filled in. An attribute that it has no
+parameter for is refused, so none is ever ignored. A parameter called `node` gets a `NodeView`.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from ..tensors import Draft, Tensor, Unsupported
+
+MICROSOFT = "com.microsoft"
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class NodeView(Protocol):
+    draft: Draft
+    opset: int
+    outputs: Sequence[str]  # empty for one that is not wanted
+
+    def call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
+        """The results of a graph that is an attribute of the node."""
+
+
+class Converter(NamedTuple):
+    function: Callable[..., Any]
+    parameters: Collection[str]
+
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}  # by domain and op
+
+
+def converts(ops: str, domain: str = "") -> Callable[[F], F]:
+    def add(function: F) -> F:
+        converter = Converter(function, inspect.signature(function).parameters)
+        CONVERTERS.update({(domain, op): converter for op in ops.split()})
+        return function
+
+    return add
+
+
+def add_converters(functions: dict[str, Callable[..., Tensor]], domain: str = "") -> None:
+    for ops, function in functions.items():
+        converts(ops, domain)(function)
+
+
+def choose(name: str, value: Any, options: dict[Any, Any]) -> Any:
+    """What an attribute's value stands for."""
+    if value not in options:
+        known = ", ".join(map(str, options))
+        raise Unsupported(f"its attribute {name} is {value!r}", f"use one of {known}")
+    return options[value]

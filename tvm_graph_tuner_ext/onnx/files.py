@@ -1,0 +1,95 @@
+"""ONNX files, and the shapes of their inputs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..core import arguments
+from ..core.errors import TunerError, one_line, suggest
+from ..core.files import PathLike
+from ..core.layouts import Shape
+
+BUILT_IN = ("resnet-18", "mobilenet-v2")
+_OLDEST_OPSET = 7
+
+
+def is_built_in(model: PathLike) -> bool:
+    return str(model) in BUILT_IN and not Path(model).is_file()
+
+
+def load_onnx(model: PathLike, external_data: bool = True) -> Any:
+    path = arguments.path("model", model)
+    try:
+        import onnx
+    except ImportError as error:
+        raise TunerError(
+            "reading ONNX needs the onnx package; run pip install 'onnx<1.19'"
+        ) from error
+    if is_built_in(model):
+        from .networks import NETWORKS
+
+        return NETWORKS[str(model)]()
+    if not path.is_file():
+        nearest = "" if path.suffix else suggest(str(model), BUILT_IN)
+        cure = nearest or f"; give an ONNX file, or {' or '.join(BUILT_IN)}"
+        raise TunerError(f"no such model file: {model}{cure}")
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=external_data)
+    except Exception as error:  # OSError, or protobuf's and onnx's own types
+        raise TunerError(
+            f"cannot read {model} as ONNX ({one_line(error)}); export or copy it again"
+        ) from error
+    if not proto.graph.output:
+        raise TunerError(f"{model} holds no ONNX graph; export or copy it again")
+    return proto
+
+
+def upgraded(proto: Any, label: str) -> Any:
+    """The model in an opset that the reader knows."""
+    from onnx import version_converter
+
+    opset = min((x.version for x in proto.opset_import if x.domain in ("", "ai.onnx")), default=99)
+    if opset >= _OLDEST_OPSET:
+        return proto
+    try:
+        return version_converter.convert_version(proto, _OLDEST_OPSET)
+    except Exception as error:  # onnx raises several types
+        raise TunerError(
+            f"{label} has opset {opset}, which onnx cannot upgrade ({one_line(error)}); "
+            f"export it with opset {_OLDEST_OPSET} or later"
+        ) from error
+
+
+def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, Shape]:
+    """The shape of each input: the one `given`, or else the file's."""
+    given = arguments.by_name("input_shapes", given, "a dict from input names to shapes")
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = {value.name: value.type for value in graph.input if value.name not in weights}
+    for name in given.keys() - inputs.keys():
+        raise TunerError(f"the model has no input {name!r}; its inputs are {', '.join(inputs)}")
+    shapes = {}
+    for name, type_ in inputs.items():
+        if not type_.HasField("tensor_type"):
+            raise TunerError(
+                f"the input {name!r} is no tensor; export the model with tensors alone"
+            )
+        dims, ranked = type_.tensor_type.shape.dim, type_.tensor_type.HasField("shape")
+        fixed = [dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims]
+        loose = [dim.dim_param or f"axis {i}" for i, dim in enumerate(dims) if not fixed[i]]
+        if name in given:
+            label = f"input_shapes[{name!r}]"
+            sizes = arguments.items(label, given[name], "a shape, such as (1, 3, 224, 224)")
+            shapes[name] = tuple(
+                n if n == 0 else arguments.count(f"a size in {label}", n) for n in sizes
+            )
+        elif loose or not ranked:
+            example = ",".join(str(max(dim.dim_value, 1)) for dim in dims) or "1,3,224,224"
+            raise TunerError(
+                f"the input {name!r} has a dynamic shape ({', '.join(loose) or 'no rank'}); "
+                f"fix it, as in --input-shape {name}={example}"
+            )
+        else:
+            shapes[name] = tuple(dim.dim_value for dim in dims)
+        if ranked and len(shapes[name]) != len(dims):
+            raise TunerError(f"the input {name!r} has {len(dims)} axes; give that many sizes")
+    return shapes

@@ -1,0 +1,116 @@
+"""ONNX's schemas and functions: a model's own, and those that define standard ops."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import defs, helper
+
+from ..core.errors import TunerError
+from ..graph.graph import check_size
+from .tensors import Tensor
+
+
+def local_functions(model: Any) -> dict[tuple[str, str, str], Any]:
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+@cache
+def schema_of(domain: str, op: str, opset: int) -> Any:
+    """None for an op that this onnx package does not know at that opset."""
+    if not domain and opset > defs.onnx_opset_version():
+        opset = defs.onnx_opset_version()  # what has been added since is refused by name
+    try:
+        return defs.get_schema(op, opset, domain)
+    except defs.SchemaError:
+        return None
+
+
+@cache
+def defaults_of(schema: Any) -> dict[str, Any]:
+    given = (attribute.default_value for attribute in schema.attributes.values()) if schema else ()
+    return {default.name: default for default in given if default.name}
+
+
+def attributes_of(node: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
+    """With references to the enclosing function's attributes followed."""
+    found = {}
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            found[attribute.name] = attribute
+        elif attribute.ref_attr_name in bound:
+            found[attribute.name] = onnx.AttributeProto()
+            found[attribute.name].CopyFrom(bound[attribute.ref_attr_name])
+            found[attribute.name].name = attribute.name
+    return found
+
+
+def body_of(
+    schema: Any, opset: int, node: Any, inputs: Sequence[Any]
+) -> tuple[Any, dict[str, int]]:
+    """The function that defines a standard op, and the opsets that it is written in."""
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if schema.has_function:
+        text = schema.get_function_with_opset_version(version)
+    else:
+        types = [type_of(x) if isinstance(x, Tensor) else onnx.TypeProto() for x in inputs]
+        text = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), [type_.SerializeToString() for type_ in types]
+        )
+    function = onnx.FunctionProto.FromString(text)
+    return function, {"": version} | {
+        entry.domain: entry.version for entry in function.opset_import
+    }
+
+
+def type_of(x: Tensor) -> Any:
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), x.shape
+    )
+
+
+def _graphs(node: Any) -> list[Any]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def outer_names(node: Any) -> set[str]:
+    """The values that a node's graphs read from around it."""
+    found: set[str] = set()
+    for graph in _graphs(node):
+        used = {name for inner in graph.node for name in (*inner.input, *outer_names(inner))}
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        found |= (used | {value.name for value in graph.output}) - own - {""}
+    return found
+
+
+def nodes_within(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for inner in _graphs(node):
+            yield from nodes_within(inner)
+
+
+def check_node_count(model: Any) -> None:
+    """Refuse a model that has too many once its functions are expanded."""
+    check_size(len(model.graph.node))
+    known, totals = local_functions(model), dict[tuple[str, str, str], int | None]()
+
+    def count(graph: Any) -> int:
+        total = 0
+        for node in nodes_within(graph):
+            key = node.domain, node.op_type, node.overload
+            if key in known and key not in totals:
+                totals[key] = None
+                totals[key] = count(known[key])
+            if (size := totals.get(key, 1)) is None:
+                raise TunerError(
+                    f"the function {node.op_type} calls itself; export the model again"
+                )
+            check_size(total := total + max(size, 1))
+        return total
+
+    count(model.graph)

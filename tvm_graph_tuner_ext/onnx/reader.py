@@ -1,0 +1,285 @@
+"""From an ONNX model to a Graph, node by node."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, defs, helper
+from onnx.reference import ReferenceEvaluator
+
+from ..core.errors import TunerError, one_line
+from ..core.layouts import Shape
+from ..graph.graph import Graph, TooManyOperators
+from . import functions, tvm_ops
+from .converters import CONVERTERS
+from .number_types import PLAIN, constant_of, held_as, sparse_constant_of, type_name
+from .tensors import Draft, NotStatic, Tensor, Unsupported
+
+_MOST_LISTED = 3  # nodes named for one reason
+
+
+class _Unread(Exception):
+    """A node that this one depends on was refused. It also stands for that node's results."""
+
+
+def read(model: Any, shapes: Mapping[str, Shape], folder: str, label: str) -> Graph:
+    """`folder` holds the external data, and `label` names the model in a refusal."""
+    functions.check_node_count(model)
+    reader = _Reader(model, folder)
+    draft, graph = reader.draft, reader.draft.graph
+    scope = _Scope(reader, ChainMap(), _opsets(model))
+    for value in (value for value in model.graph.input if value.name in shapes):
+        name = type_name(value.type.tensor_type.elem_type)
+        if name not in PLAIN:
+            raise TunerError(f"the input {value.name!r} of {label} is {name}; give it a plain type")
+        given = draft.tensor(graph.add_input(value.name, (shapes[value.name], name)))
+        scope.known[value.name] = given.astype(held_as(name)).declaring(name)
+    results = scope.run(model.graph)
+    for output, result in zip(model.graph.output, results):
+        if not isinstance(result, Tensor | tvm_ops.Deferred | _Unread):
+            reader.refuse("the output", output.name, Unsupported("it is no tensor", "join it"))
+    try:
+        if not reader.refusals:
+            graph.outputs = reader.tail.finish(list(map(_typed, results, model.graph.output)))
+    except Unsupported as reason:
+        reader.refuse("what follows", ", ".join(reader.tail.starts), reason)
+    if reader.refusals:
+        raise TunerError(f"cannot read {label}: {reader.listing()}")
+    graph.output_names = tuple(output.name for output in model.graph.output)
+    return graph.pruned()
+
+
+def _typed(result: Any, output: Any) -> Any:
+    """An output in the type that the file gives it."""
+    if not isinstance(result, Tensor):
+        return result
+    code = output.type.tensor_type.elem_type
+    name = type_name(code) if code else result.declared or result.dtype
+    if name not in PLAIN:
+        raise Unsupported(f"the output {output.name!r} is {name}", "cast it to a plain type")
+    return result.astype(name)
+
+
+def _opsets(holder: Any) -> dict[str, int]:
+    return {_domain(entry): entry.version for entry in holder.opset_import}
+
+
+def _domain(thing: Any) -> str:
+    return "" if thing.domain == "ai.onnx" else thing.domain
+
+
+class _Reader:
+    def __init__(self, model: Any, folder: str) -> None:
+        self.draft, self.folder = Draft(), folder
+        self.functions = functions.local_functions(model)
+        self.tail = tvm_ops.Tail(self.draft, _opsets(model))
+        self.refusals: dict[tuple[str, str, str], list[str]] = {}
+
+    def refuse(self, what: str, name: str, reason: Unsupported) -> None:
+        self.refusals.setdefault((what, str(reason), reason.cure), []).append(name)
+
+    def listing(self) -> str:
+        lines = []
+        for (what, reason, cure), names in self.refusals.items():
+            distinct = list(dict.fromkeys(names))
+            more = len(distinct) - _MOST_LISTED
+            shown = ", ".join(map(repr, distinct[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
+            lines.append(f"{what} {shown}: {reason}, so {cure}")
+        return "; ".join(lines)
+
+
+@dataclass
+class _Scope:
+    """One graph, or one call of a function."""
+
+    reader: _Reader
+    known: MutableMapping[str, Any]  # tensors, lists of them, None for an empty optional
+    opsets: Mapping[str, int]
+    bound: Mapping[str, Any] = field(default_factory=dict)  # a function's attributes
+    prefix: str = ""  # of its nodes' names
+
+    def run(self, graph: Any) -> list[Any]:
+        draft, folder = self.reader.draft, self.reader.folder
+        weights = [(w.name, w, constant_of) for w in getattr(graph, "initializer", ())]
+        sparse = getattr(graph, "sparse_initializer", ())
+        for name, proto, load in weights + [(w.values.name, w, sparse_constant_of) for w in sparse]:
+            try:
+                self.known[name] = load(draft, proto, folder)
+                self.known[name].label = name
+            except Exception as error:  # numpy's, onnx's or the file system's
+                self.reader.refuse("the weight", name, _as_refusal(error))
+                self.known[name] = _Unread()
+        for node in graph.node:
+            self.known.update(zip(node.output, self._results(node)))
+        names = [getattr(output, "name", output) for output in graph.output]
+        if missing := [name for name in names if name not in self.known]:
+            self.reader.refuse(
+                "the output", missing[0], _as_refusal(ValueError("nothing gives it"))
+            )
+        return [self.known.get(name, _Unread()) for name in names]
+
+    def _results(self, proto: Any) -> list[Any]:
+        node = _Node(self, proto)
+        try:
+            return node.read()
+        except _Unread:
+            pass
+        except TooManyOperators:
+            raise
+        except Exception as error:  # a node that breaks the spec can fail anywhere
+            what = f"{node.domain + '.' if node.domain else ''}{proto.op_type} (opset {node.opset})"
+            self.reader.refuse(f"{what} at node", node.name, _as_refusal(error))
+        return [_Unread()] * len(proto.output)
+
+
+def _as_refusal(error: Exception) -> Unsupported:
+    if isinstance(error, Unsupported):
+        return error
+    return Unsupported(f"it is not valid ({one_line(error)})", "export the model again")
+
+
+class _Node:
+    """One node. Converters see it as a `NodeView`."""
+
+    def __init__(self, scope: _Scope, proto: Any) -> None:
+        self.scope, self.proto, self.draft = scope, proto, scope.reader.draft
+        self.domain, self.outputs = _domain(proto), proto.output
+        self.opset = scope.opsets.get(self.domain, 0)
+        self.name = scope.prefix + (proto.name or next(filter(None, proto.output), ""))
+        self.attributes = functions.attributes_of(proto, scope.bound)
+
+    def read(self) -> list[Any]:
+        key = self.domain, self.proto.op_type
+        if local := self.scope.reader.functions.get((*key, self.proto.overload)):
+            return self._expand(local, self._inputs(), {**self.scope.opsets, **_opsets(local)})
+        schema = functions.schema_of(*key, self.opset)
+        if key not in CONVERTERS and not schema and not tvm_ops.takes(*key):
+            cure = "export the model with standard operators"
+            if not self.domain and self.opset > defs.onnx_opset_version():
+                cure = f"export the model with opset {defs.onnx_opset_version()} or lower"
+            raise Unsupported("there is no such operator", cure)
+        converter = CONVERTERS.get(key)
+        for name in self.attributes.keys() - schema.attributes.keys() if schema else ():
+            raise Unsupported(f"this opset has no attribute {name}", "export the model again")
+        unread = [
+            name for name in self.attributes if converter and name not in converter.parameters
+        ]
+        has_body = schema and (schema.has_function or schema.has_context_dependent_function)
+        if unread and not has_body:
+            raise Unsupported(f"its attribute {unread[0]} is not supported", "leave that out")
+
+        inputs = self._inputs()
+        self.draft.node_name = self.name
+        if any(isinstance(x, tvm_ops.Deferred) for x in inputs):
+            return self._by_tvm(inputs, NotStatic("the shape of its input depends on the data"))
+        try:
+            if converter and not unread:
+                results = self._convert(converter, schema, inputs)
+            elif schema and key[1] not in tvm_ops.RANDOM.split() and all(map(_is_constant, inputs)):
+                results = self._evaluate(inputs)
+            elif has_body and not tvm_ops.takes(*key):
+                body, opsets = functions.body_of(schema, self.opset, self._resolved(), inputs)
+                results = self._expand(body, inputs, opsets, schema)
+            else:
+                return self._by_tvm(inputs, Unsupported("it is not supported"))
+        except NotStatic as reason:
+            return self._by_tvm(inputs, reason)
+        if any(self.outputs[len(results) :]):
+            raise ValueError(f"it has {len(results)} outputs, not {len(self.outputs)}")
+        floats = (x.declared for x in inputs if isinstance(x, Tensor) and "float" in x.declared)
+        declared = next(floats, "float32")
+        return [_declared(result, declared, self.name) for result in results]
+
+    def _inputs(self) -> list[Any]:
+        known = self.scope.known
+        for name in (name for name in self.proto.input if name and name not in known):
+            raise ValueError(f"nothing before it gives its input {name!r}")
+        inputs = [known[name] if name else None for name in self.proto.input]
+        if any(isinstance(x, _Unread) for x in inputs):
+            raise _Unread
+        return inputs
+
+    def _convert(self, converter: Any, schema: Any, inputs: list[Any]) -> list[Any]:
+        attributes = functions.defaults_of(schema) | self.attributes
+        options = {k: self._plain(v) for k, v in attributes.items() if k in converter.parameters}
+        if "node" in converter.parameters:
+            options["node"] = self
+        results = converter.function(*inputs, **options)
+        return results if isinstance(results, list) else [results]
+
+    def _plain(self, attribute: Any) -> Any:
+        value, folder = helper.get_attribute_value(attribute), self.scope.reader.folder
+        if attribute.type == AttributeProto.TENSOR:
+            return constant_of(self.draft, value, folder)
+        if attribute.type == AttributeProto.SPARSE_TENSOR:
+            return sparse_constant_of(self.draft, value, folder)
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _resolved(self) -> Any:
+        """The node, with no reference to a function's attributes."""
+        node = helper.make_node(
+            self.proto.op_type, self.proto.input, self.outputs, domain=self.domain
+        )
+        node.attribute.extend(self.attributes.values())
+        return node
+
+    def _evaluate(self, inputs: list[Any]) -> list[Any]:
+        """Work out an op on constants by the onnx package's own implementation."""
+        node = self._resolved()
+        node.output[:] = [f"output {i}" for i in range(len(self.outputs))]
+        arrays = {name: x.known() for name, x in zip(node.input, inputs) if x is not None}
+        names = [
+            [onnx.ValueInfoProto(name=name) for name in side] for side in (arrays, node.output)
+        ]
+        evaluator = ReferenceEvaluator(
+            helper.make_graph([node], "", *names), opsets=dict(self.scope.opsets)
+        )
+        results = map(np.asarray, evaluator.run(None, arrays))
+        return [self.draft.constant(array, held_as(str(array.dtype))) for array in results]
+
+    def _expand(
+        self, function: Any, inputs: list[Any], opsets: Mapping[str, int], schema: Any = None
+    ) -> list[Any]:
+        defaults = {a.name: a for a in function.attribute_proto} | functions.defaults_of(schema)
+        known = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+        bound = defaults | self.attributes
+        return _Scope(self.scope.reader, ChainMap(known), opsets, bound, f"{self.name}/").run(
+            function
+        )
+
+    def call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
+        outer = self.scope
+        known = ChainMap(dict(zip((value.name for value in graph.input), arguments)), outer.known)
+        results = _Scope(outer.reader, known, outer.opsets, outer.bound, outer.prefix).run(graph)
+        self.draft.node_name = self.name
+        if any(isinstance(result, _Unread) for result in results):
+            raise _Unread
+        if any(isinstance(result, tvm_ops.Deferred) for result in results):
+            raise NotStatic("the shapes within it depend on the data")
+        return results
+
+    def _by_tvm(self, inputs: list[Any], reason: Unsupported) -> list[Any]:
+        if type(reason) is Unsupported and not tvm_ops.takes(self.domain, self.proto.op_type):
+            raise reason
+        node = self._resolved()
+        captured = {name: self.scope.known[name] for name in functions.outer_names(node)}
+        if any(isinstance(x, _Unread) for x in captured.values()):
+            raise _Unread
+        return self.scope.reader.tail.add(node, self.name, inputs, captured, reason)
+
+
+def _is_constant(x: Any) -> bool:
+    return x is None or (isinstance(x, Tensor) and x.is_constant)
+
+
+def _declared(result: Any, name: str, label: str) -> Any:
+    """A float result has the type of its node's inputs, unless its converter said otherwise."""
+    if not isinstance(result, Tensor):
+        return result
+    result.label = result.label or label
+    return result.declaring(name) if result.dtype == "float32" and not result.declared else result

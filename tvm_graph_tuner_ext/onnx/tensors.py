@@ -1,0 +1,261 @@
+"""Tensors with numpy's manners, whose arithmetic adds nodes to a Graph.
+
+Constants are worked out at once, so that shapes computed from shapes are known while reading.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..backends.backend import load_backend
+from ..core.layouts import Shape
+from ..graph.constants import Constants
+from ..graph.graph import Graph
+from ..graph.ops import OPS
+from ..graph.ops.spec import TensorType
+
+
+class Unsupported(Exception):
+    """The node cannot be read. The message says why, and `cure` what to do."""
+
+    def __init__(self, reason: str, cure: str = "export the model without it") -> None:
+        super().__init__(reason)
+        self.cure = cure
+
+
+class NotStatic(Unsupported):
+    """What decides a shape is known only when the model runs."""
+
+    def __init__(self, reason: str = "a shape or an axis depends on the data") -> None:
+        super().__init__(reason, "make it a constant")
+
+
+@dataclass
+class Draft:
+    """A graph in the making, and the name of the ONNX node that is being read."""
+
+    graph: Graph = field(default_factory=Graph)
+    node_name: str = ""
+
+    def constant(self, array: Any, dtype: str | None = None) -> "Tensor":
+        array = np.asarray(array, dtype)
+        return Tensor(self, array.shape, str(array.dtype), array)
+
+    def tensor(self, value: int) -> "Tensor":
+        shape, dtype = self.graph.static_type(value)
+        if 0 in shape:  # TVM's loops and buffers do not all take an empty tensor
+            return self.constant(np.zeros(shape, dtype))
+        return Tensor(self, shape, dtype, None, value)
+
+    def apply(self, op: str, *inputs: "Tensor", **attrs: Any) -> list["Tensor"]:
+        spec = OPS[op]
+        arrays = [x.array for x in inputs if x.array is not None]
+        if spec.numpy and spec.shape and len(arrays) == len(inputs):
+            attrs = {**spec.attrs, **attrs}
+            types = spec.shape([TensorType(x.shape, x.dtype) for x in inputs], attrs)
+            dtype = (types[0] if isinstance(types, list) else types).dtype
+            return list(map(self.constant, spec.evaluate(arrays, attrs, dtype)))
+        values = self.graph.add(op, *(x.value for x in inputs), name=self.node_name, **attrs)
+        return list(map(self.tensor, values))
+
+
+def _binary(op: str, swapped: bool = False) -> Any:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        a, b = (self.like(other), self) if swapped else (self, self.like(other))
+        if a.dtype != b.dtype:
+            raise ValueError(f"its inputs are {a.dtype} and {b.dtype}")
+        return a.apply(op, b)
+
+    return method
+
+
+@dataclass(eq=False)
+class Tensor:
+    draft: Draft
+    shape: Shape
+    dtype: str
+    array: np.ndarray | None = None  # of a constant
+    _value: int | None = None
+    declared: str = ""  # the file's type, where float32 stands in for it
+    label: str = ""  # a constant's name in the file
+
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+
+    @property
+    def value(self) -> int:
+        if self._value is None:
+            assert self.array is not None
+            self._value = self.draft.graph.add_array(self.array)
+            self.draft.graph.constant_names.setdefault(self._value, self.label)
+        return self._value
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
+    def is_constant(self) -> bool:
+        return self.array is not None or not self.draft.graph.values[self.value].is_data
+
+    def known(self) -> np.ndarray:
+        """The value of a constant."""
+        if not self.is_constant:
+            raise NotStatic
+        if self.array is None:
+            self.array = Constants(self.draft.graph, load_backend().evaluate)[self.value]
+        return self.array
+
+    def declaring(self, dtype: str) -> "Tensor":
+        return replace(self, declared=dtype)
+
+    def like(self, other: Any) -> "Tensor":
+        """A number or an array as a constant of this tensor's type."""
+        return other if isinstance(other, Tensor) else self.draft.constant(other, self.dtype)
+
+    def apply(self, op: str, *others: "Tensor", **attrs: Any) -> "Tensor":
+        return self.draft.apply(op, self, *others, **attrs)[0]
+
+    def axis(self, axis: int) -> int:
+        if not -self.rank <= axis < self.rank:
+            raise ValueError(f"a tensor of shape {self.shape} has no axis {axis}")
+        return int(axis) % self.rank
+
+    __add__, __radd__ = _binary("add"), _binary("add")
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply")
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
+    __mod__ = _binary("floor_mod")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __and__, __or__ = _binary("logical_and"), _binary("logical_or")
+    equals, maximum, minimum = _binary("equal"), _binary("maximum"), _binary("minimum")
+
+    def __neg__(self) -> "Tensor":
+        return self.apply("negative")
+
+    def __invert__(self) -> "Tensor":
+        return self.apply("logical_not")
+
+    def __abs__(self) -> "Tensor":
+        return self.apply("abs")
+
+    def astype(self, dtype: str) -> "Tensor":
+        return self if dtype == self.dtype else self.apply("cast", dtype=dtype)
+
+    def clip(self, low: float, high: float) -> "Tensor":
+        if self.dtype == "float32" and low <= high:
+            bounds = (float(np.float32(bound)) for bound in (low, high))
+            return self.apply("clip", **dict(zip(("a_min", "a_max"), bounds)))
+        return self.maximum(low).minimum(high)
+
+    def reshape(self, *sizes: int) -> "Tensor":
+        shape = np.broadcast_to(0, self.shape).reshape(sizes).shape
+        return self if shape == self.shape else self.apply("reshape", newshape=shape)
+
+    def resized(self, start: int, stop: int, *sizes: int) -> "Tensor":
+        """With `sizes` in place of the axes from `start` to before `stop`."""
+        return self.reshape(*self.shape[:start], *sizes, *self.shape[stop:])
+
+    def along(self, axis: int, rank: int) -> "Tensor":
+        """A vector, shaped to broadcast along one axis of a tensor."""
+        return self.reshape(self.size, *[1] * (rank - 1 - axis))
+
+    def transpose(self, *axes: int) -> "Tensor":
+        if sorted(axes) != list(range(self.rank)):
+            raise ValueError(f"{axes} is no order of {self.rank} axes")
+        if (long := [axis for axis in axes if self.shape[axis] != 1]) == sorted(long):
+            return self.reshape(*(self.shape[axis] for axis in axes))
+        return self.apply("transpose", axes=tuple(map(int, axes)))
+
+    def moveaxis(self, source: int, destination: int) -> "Tensor":
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), self.axis(source))
+        return self.transpose(*order)
+
+    def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
+        if math.prod(shape) == self.size:
+            return self.reshape(*shape)
+        return self.apply("broadcast_to", shape=tuple(map(int, shape)))
+
+    def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Tensor":
+        places = range(self.shape[axis])[start:stop:step]
+        if places == range(self.shape[axis]):
+            return self
+        if not places or (step < 0 and len(places) > 1):
+            return self.take(np.array(places, "int64"), axis)
+        ends = dict(begin=(places[0],), end=(places[-1] + 1,), axes=(self.axis(axis),))
+        return self.apply("strided_slice", **ends, strides=(step if len(places) > 1 else 1,))
+
+    def split(self, sizes: Sequence[int], axis: int) -> list["Tensor"]:
+        axis, ends = self.axis(axis), np.cumsum([0, *sizes]).tolist()
+        if ends[-1] != self.shape[axis] or min(sizes) < 0:
+            raise ValueError(f"an axis of {self.shape[axis]} cannot be split into {list(sizes)}")
+        if len(sizes) == 1 or 0 in sizes:
+            return [self.slice(axis, start, stop) for start, stop in zip(ends, ends[1:])]
+        return self.draft.apply("split", self, indices_or_sections=tuple(ends[1:-1]), axis=axis)
+
+    def unstack(self, axis: int) -> list["Tensor"]:
+        axis = self.axis(axis)
+        return [part.resized(axis, axis + 1) for part in self.split([1] * self.shape[axis], axis)]
+
+    def take(self, indices: "Tensor | np.ndarray", axis: int) -> "Tensor":
+        """Negative indices count from the end. No index reads outside the tensor."""
+        axis = self.axis(axis)
+        if not isinstance(indices, Tensor):
+            indices = self.draft.constant(indices, "int64")
+        size, array = self.shape[axis], indices.array
+        if array is not None and array.size and not -size <= array.min() <= array.max() < size:
+            raise ValueError(f"an index lies outside an axis of {size}")
+        return self.apply("take", indices, axis=axis)
+
+    def pad(self, widths: Sequence[tuple[int, int]], fill: float = 0) -> "Tensor":
+        """A negative width crops."""
+        x = self
+        if any(max(pair) > 0 for pair in widths):
+            grown = tuple((max(int(before), 0), max(int(after), 0)) for before, after in widths)
+            if x.array is not None:
+                x = x.like(np.pad(x.array, grown, constant_values=fill))
+            else:
+                x = x.apply("nn.pad", pad_width=grown, pad_value=float(fill))
+        for axis, (before, after) in enumerate(widths):
+            x = x.slice(axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        return x
+
+    def reduce(self, op: str, axes: Sequence[int], keepdims: bool = True) -> "Tensor":
+        axes = tuple(sorted(set(map(self.axis, axes))))
+        if any(self.shape[axis] != 1 for axis in axes):
+            return self.apply(op, axis=axes, keepdims=bool(keepdims))
+        return self.reshape(*(n for i, n in enumerate(self.shape) if keepdims or i not in axes))
+
+
+def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+    """One of `a` and `b` is a Tensor."""
+    like = (a if isinstance(a, Tensor) else b).like
+    return condition.apply("where", like(a), like(b))
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    parts = [part for part in parts if part.size] or parts
+    first, *others = parts
+    return first.apply("concatenate", *others, axis=first.axis(axis)) if others else first
+
+
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    axis %= parts[0].rank + 1
+    return concat([part.resized(axis, axis, 1) for part in parts], axis)
+
+
+def integers(given: Tensor | Sequence[int] | int) -> list[int]:
+    """The numbers in a constant input, or in the attribute that it was in older opsets."""
+    return [int(n) for n in np.ravel(given.known() if isinstance(given, Tensor) else given)]

@@ -1,0 +1,122 @@
+"""Rare ops, and whatever follows a shape that depends on the data, go through TVM's converter."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import helper, numpy_helper
+
+from ..backends.backend import load_backend
+from ..core.errors import TunerError
+from ..core.isolation import compile_apart
+from .converters import MICROSOFT
+from .functions import type_of
+from .tensors import Draft, Tensor, Unsupported
+
+RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+# By domain. Each TVM has some of them.
+LEFT_TO_TVM = {
+    "": f"""{RANDOM} Compress MaxRoiPool NonMaxSuppression NonZero Unique
+        ATen Affine ParametricSoftplus Scale ScaledTanh""",
+    MICROSOFT: """Attention EmbedLayerNormalization MatMulInteger16 QAttention QLinearSoftmax
+        SkipLayerNormalization""",
+    "ai.onnx.ml": "LinearRegressor",
+    "ai.onnx.preview.training": "Adagrad Adam Momentum",
+}
+
+
+def takes(domain: str, op: str) -> bool:
+    return op in LEFT_TO_TVM.get(domain, "").split()
+
+
+class Deferred(NamedTuple):
+    """A result of the tail."""
+
+    name: str
+
+
+class Tail:
+    """The nodes that have no static shapes. TVM converts them together, at the end."""
+
+    def __init__(self, draft: Draft, opsets: Mapping[str, int]) -> None:
+        self._draft, self._opsets = draft, opsets
+        self._nodes: list[Any] = []
+        self._given: dict[str, Tensor] = {}  # what they read from the rest of the model
+        self.starts: list[str] = []  # the nodes at which the tail begins
+
+    def add(
+        self,
+        node: Any,
+        label: str,
+        inputs: Sequence[Any],
+        captured: Mapping[str, Any],
+        reason: Unsupported,
+    ) -> list[Any]:
+        """The node's results. They are tensors if their shapes turn out to be static."""
+        group = [
+            helper.make_node("Identity", [self._name(x)], [name]) for name, x in captured.items()
+        ]
+        node.input[:] = [self._name(x) for x in inputs]
+        node.output[:] = [
+            name and f"tail_{len(self._nodes)}_{i}" for i, name in enumerate(node.output)
+        ]
+        names = list(filter(None, node.output))
+        results: dict[str, Any] = {name: Deferred(name) for name in names}
+        if not any(isinstance(x, Deferred) for x in [*inputs, *captured.values()]):
+            values = self._convert([*group, node], names, reason)
+            if all(self._draft.graph.values[value].shape is not None for value in values):
+                results = dict(zip(names, map(self._draft.tensor, values)))
+                return [results.get(name) for name in node.output]
+            self.starts.append(label)
+        self._nodes += [*group, node]
+        return [results.get(name) for name in node.output]
+
+    def finish(self, results: Sequence[Tensor | Deferred]) -> list[int]:
+        """The model's outputs, as values of the graph."""
+        names = list(dict.fromkeys(x.name for x in results if isinstance(x, Deferred)))
+        needed, nodes = set(names), []
+        for node in reversed(self._nodes):
+            if node.op_type == "Identity" or needed.intersection(node.output):
+                needed.update(node.input)
+                nodes.append(node)
+        reason = Unsupported("its shapes depend on the data", "cut the model before that node")
+        values = dict(zip(names, self._convert(nodes[::-1], names, reason) if names else ()))
+        return [values[x.name] if isinstance(x, Deferred) else x.value for x in results]
+
+    def _name(self, x: Any) -> str:
+        if x is None or isinstance(x, Deferred):
+            return x.name if x else ""
+        if not isinstance(x, Tensor):
+            raise Unsupported("it takes a sequence whose use depends on the data")
+        self._given[name := f"given_{len(self._given)}"] = x
+        return name
+
+    def _convert(self, nodes: list[Any], outputs: list[str], reason: Unsupported) -> list[int]:
+        used = {name: self._given[name] for n in nodes for name in n.input if name in self._given}
+        data = {name: x for name, x in used.items() if not x.is_constant}
+        graph = helper.make_graph(
+            nodes,
+            "rest",
+            [helper.make_value_info(name, type_of(x)) for name, x in data.items()],
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [
+                numpy_helper.from_array(x.known(), name)
+                for name, x in used.items()
+                if name not in data
+            ],
+        )
+        opsets = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
+        model, backend = helper.make_model(graph, opset_imports=opsets), load_backend()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the converter's remarks are not for our users
+                compile_apart(lambda: backend.import_onnx(model))  # it may end its process
+                part = backend.import_onnx(model)
+        except TunerError as error:
+            cause = str(error).partition("(")[2].rpartition(")")[0] or str(error)
+            raise Unsupported(
+                f"{reason}, and TVM's converter fails ({cause})", reason.cure
+            ) from error
+        values = self._draft.graph.splice(part, {name: x.value for name, x in data.items()})
+        return values[: len(outputs)]
