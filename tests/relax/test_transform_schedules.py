@@ -16,7 +16,7 @@ from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.backends.relax.transform_axes import axes_of, offsets
 from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
-from tvm_graph_tuner_ext.core.samples import Trial
+from tvm_graph_tuner_ext.core.samples import ScheduledTransform
 from tvm_graph_tuner_ext.devices.bundle import export_bundle
 from tvm_graph_tuner_ext.devices.timing import example
 
@@ -62,7 +62,7 @@ def test_the_cpu_schedule_matches_numpy(transform):
 
 
 def test_cuda_source_matches_numpy_when_run_on_cpu_threads(tmp_path):
-    cases = [Trial(t, schedule) for t in AWKWARD for schedule in ("default", "plain")]
+    cases = [ScheduledTransform(t, schedule) for t in AWKWARD for schedule in ("default", "plain")]
     sources = []
     for index, trial in enumerate(cases):
         path, _ = toolchain.write_kernel(trial, toolchain.target(CUDA), tmp_path / f"k{index}")

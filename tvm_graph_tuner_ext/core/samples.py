@@ -57,9 +57,6 @@ class ScheduledTransform(NamedTuple):
         return ScheduledTransform(stored_transform(shape, src, dst, dtype), schedule)
 
 
-Trial = ScheduledTransform  # its earlier name
-
-
 @dataclass(frozen=True)
 class Setup:
     """Everything but the transform that a timing depends on."""

@@ -8,7 +8,7 @@ import msgspec
 
 from ..core.configs import Config
 from ..core.errors import TunerError
-from ..core.files import read_document, write_document
+from ..core.files import corrupt, read_document, write_document
 from .checks import check_alone
 from .plan import Plan
 
@@ -37,8 +37,8 @@ def load(path: Path) -> Plan:
     except TunerError as error:
         raise TunerError(f"{path} is corrupt: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        cause = f"no field {error}" if isinstance(error, KeyError) else error
-        raise TunerError(f"{path} is corrupt ({cause}); make the plan again") from error
+        cause = ValueError(f"no field {error}") if isinstance(error, KeyError) else error
+        raise corrupt(path, "plan", cause) from error
     return plan
 
 

@@ -47,9 +47,6 @@ def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
     return pairs
 
 
-useful_pairs = layouts_to_time
-
-
 def _passes_layout(op: Op) -> bool:
     return not op.workload.has_weight if op.workload else op.rule is not None
 

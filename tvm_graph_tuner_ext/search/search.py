@@ -13,7 +13,7 @@ from ..devices.jobs import Progress
 from ..devices.kernels import last_cache_bytes
 from ..devices.store import KernelTiming
 from ..planning.fusion import fuse
-from ..planning.layout_pairs import useful_pairs
+from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
 from ..planning.problem import Option
 from .study import Study
@@ -24,6 +24,11 @@ Choose = Callable[[Candidates], Sequence[Option]]
 _EXPLORING = 0.94  # of the time; the rest goes to kernels that the plan takes on trust
 _USUAL_TRIAL = 0.3  # seconds
 _ROUNDS = 12  # times that the plan is solved again, to steer the search
+
+
+def _steps_of(task: Task) -> tuple[object, ...]:
+    steps = sorted(step.op for step in task.epilogue)
+    return task.workload, task.epilogue_arguments.count("tensor"), *steps
 
 
 class Search:
@@ -43,13 +48,18 @@ class Search:
         # Every timing of each config; inf for one that failed.
         self._results: dict[Task, dict[Config, list[float]]] = defaultdict(dict)
         self._spent: dict[Task, float] = defaultdict(float)  # on trials, in earlier runs too
+        pairs = layouts_to_time(net, cpu.lanes)
+        tasks = {i: fused.task for i, fused in sorted(fuse(net, list(pairs)).items())}
+        # A reader of another release may have spelled the same epilogue in another order.
+        own, alike = set(tasks.values()), {_steps_of(task): task for task in tasks.values()}
         for timing in device.store.kernels:
-            if timing.cold == self._cold or not timing.kernel.task.workload.has_weight:
-                self._note(timing)
+            task, config = timing.kernel
+            if timing.cold == self._cold or not task.workload.has_weight:
+                task = task if task in own else alike.get(_steps_of(task), task)
+                self._note(timing._replace(kernel=Kernel(task, config)))
         self._stored = dict(self._spent)  # by earlier runs
-        pairs = useful_pairs(net, cpu.lanes)
         studies: dict[Task, Study] = {}
-        for i, (task, *_) in sorted(fuse(net, list(pairs)).items()):
+        for i, task in tasks.items():
             if task not in studies:
                 known = self._results[task], records.get(task.workload, ())
                 studies[task] = Study(task, cpu, winograd, *known)
