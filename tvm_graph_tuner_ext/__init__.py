@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "tune": "tuning",
+    "load": "serving",
     "load_model": "onnx",
     "Plan": "plan.plan",
     "Transform": "core.layouts",

@@ -1,0 +1,47 @@
+"""A `Runner` of an exported model, by the VM."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.runtime.vm import VirtualMachine
+
+from ..runner import InputTypes, Runner, view
+from .read import FIELD
+
+
+def new_runner(library: Any, types: InputTypes) -> Runner:
+    machine = VirtualMachine(library, tvm.cpu())
+    tensors = [tvm.runtime.empty(shape, str(dtype)) for shape, dtype in types.values()]
+    main, arguments = machine["main"], nested(zip(types, tensors))
+    if (count := machine["get_function_arity"]("main")) != len(arguments):
+        raise ValueError(f"it takes {count} inputs, not {len(arguments)}")
+    inputs = [view(t, t.data_ptr(), *type_) for t, type_ in zip(tensors, types.values())]
+    return Runner(inputs, lambda: _arrays(main(*arguments)))
+
+
+def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
+    """Main's arguments: the inputs, with those that are named as fields back in their tuples."""
+    arguments: list[Any] = []
+    for name, tensor in inputs:
+        fields, holder = list(map(int, name.rstrip("'").split(FIELD)[1:])), arguments
+        for depth in range(len(fields)):
+            if not any(fields[depth:]):  # the first leaf of a tuple
+                holder.append([])
+            holder = holder[-1]
+        holder.append(tensor)
+    return arguments
+
+
+def _arrays(result: Any) -> list[np.ndarray]:
+    if isinstance(result, tvm.runtime.Tensor):
+        try:
+            return [np.from_dlpack(result).copy()]
+        except (BufferError, RuntimeError):  # the quick way knows only NumPy's own number types
+            return [result.numpy()]
+    if isinstance(result, int | float):
+        return [np.array(result)]
+    if isinstance(result, tvm.runtime.ShapeTuple):
+        return [np.array(result, "int64")]
+    return [array for item in result or () for array in _arrays(item)]

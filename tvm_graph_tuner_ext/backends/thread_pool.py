@@ -1,0 +1,57 @@
+"""Running on a given number of TVM's threads. TVM keeps a pool for each thread that calls it."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import tvm
+
+T = TypeVar("T")
+
+_CORE_EACH, _SHARE_CORES = -2, -3  # TVM's affinity modes that take a list of cores
+
+
+class _Caller(threading.local):
+    def __init__(self) -> None:
+        self.threads = 0  # that its pool is set to
+        self.forked = False
+        self.stand_ins: dict[int, ThreadPoolExecutor] = {}
+
+
+_caller = _Caller()
+
+
+def run_on(threads: int, work: Callable[[], T]) -> T:
+    """Call `work` in this thread if its pool can have that many, and otherwise in another."""
+    if _caller.threads == threads:
+        return work()
+    if threads not in _caller.stand_ins:
+        if not _caller.forked and _configure(threads):
+            return work()
+        # A pool cannot grow, but a new thread gets a new one.
+        _caller.stand_ins[threads] = ThreadPoolExecutor(1, "tvm-model", _configure, (threads,))
+    return _caller.stand_ins[threads].submit(work).result()
+
+
+def _configure(threads: int) -> bool:
+    has_mask = hasattr(os, "sched_getaffinity")
+    cores = sorted(os.sched_getaffinity(0) if has_mask else range(os.cpu_count() or 1))
+    names = [str(core) for core in cores]
+    configure = tvm.get_global_func("runtime.config_threadpool")
+    configure(_SHARE_CORES, threads, (names * threads)[:threads])  # a new pool gets this size
+    # With cores to spare, pinning would crowd every caller's pool onto the first few.
+    configure(_CORE_EACH if threads == len(cores) else _SHARE_CORES, threads, names)
+    if has_mask:
+        os.sched_setaffinity(0, cores)  # TVM moves the calling thread too
+    _caller.threads = int(tvm.get_global_func("runtime.NumThreads")())
+    return _caller.threads == threads
+
+
+def _after_fork() -> None:
+    """The child has its parent's pool without the threads, and would wait for them for ever."""
+    _caller.threads, _caller.forked, _caller.stand_ins = 0, True, {}
+
+
+os.register_at_fork(after_in_child=_after_fork)
