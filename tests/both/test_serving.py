@@ -46,6 +46,7 @@ awkward (float[2] p0, float[2] self, float[3] unused, float[2] last) => (float[2
     b = Sub(a, self)
     y = Div(b, last)
 }"""
+ODD_NAME = "0/a.b:c é"
 
 
 def tuned(folder, text):
@@ -53,6 +54,9 @@ def tuned(folder, text):
     if text is MIXED:
         weight = np.random.default_rng(0).normal(0, 0.1, (8, 8, 3, 3)).astype("float32")
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    if text is AWKWARD:
+        model.graph.input[-1].name = model.graph.node[-1].input[1] = ODD_NAME
+        model.graph.output[0].name = model.graph.node[-1].output[0] = "/y.0"
     onnx.save(model, folder / "model.onnx")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
@@ -100,15 +104,14 @@ def python(script, *arguments, **env):
     return done.stdout
 
 
-def test_outputs_are_right_named_and_the_callers_own(folder):
-    edit_plan(folder, outputs=["map", "rows"])
-    model, first, second = gt.load(folder), inputs(1), inputs(2)
+def test_outputs_are_right_named_and_the_callers_own(mixed):
+    model, first, second = gt.load(mixed), inputs(1), inputs(2)
     kept = model(**first)
     later = model({"image": np.asfortranarray(second["image"])}, ids=second["ids"])
     assert (list(kept), model.threads) == (["map", "rows"], THREADS)
     del model
     for outputs, arrays in (kept, first), (later, second):
-        assert_close(list(outputs.values()), expected(folder, arrays))
+        assert_close(list(outputs.values()), expected(mixed, arrays))
         assert all(x.flags.owndata and x.flags.writeable for x in outputs.values())
 
 
@@ -125,9 +128,9 @@ def test_control_flow_and_scalars(branch):
 
 def test_awkward_and_unused_inputs(tmp_path):
     model = gt.load(tuned(tmp_path, AWKWARD))
-    arrays = dict(p0=[1, 2], self=[4, 8], unused=[0, 0, 0], last=[2, 4])
-    (y,) = model(**{name: np.float32(values) for name, values in arrays.items()}).values()
-    assert y.tolist() == [3, 8]
+    arrays = {"p0": [1, 2], "self": [4, 8], "unused": [0, 0, 0], ODD_NAME: [2, 4]}
+    outputs = model(**{name: np.float32(values) for name, values in arrays.items()})
+    assert outputs["/y.0"].tolist() == [3, 8]
 
 
 def test_many_threads_call_one_model(mixed, branch):
@@ -197,9 +200,8 @@ def test_a_replaced_library_is_loaded_anew_and_the_old_model_lives_on(folder, br
     assert_close(list(old(inputs()).values()), references)
 
 
-def test_wrong_calls_are_refused_and_do_no_harm(folder):
-    edit_plan(folder, index_ranges={"ids": [-5, 4]})
-    model, good = gt.load(folder), inputs()
+def test_wrong_calls_are_refused_and_do_no_harm(mixed):
+    model, good = gt.load(mixed), inputs()
     image, ids = good.values()
     for message, call in {
         "input 'ids' is missing": lambda: model(image=image),
