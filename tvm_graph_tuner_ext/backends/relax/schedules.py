@@ -22,6 +22,7 @@ _UNKNOWN_EXTENT = 1 << 13  # what a symbolic extent is taken to be
 _TASKS = 64  # outer loops are fused until they give as many
 _ROWS = 4  # of a reduction's tile
 _LARGEST_COPY = 64  # nodes of an expression that inlining may repeat
+_SCALAR_ONLY = {"tirx.sinh", "tirx.cosh"}  # TVM cannot lower them on vectors
 
 
 def DefaultSchedules(target: Any = None) -> Any:
@@ -178,7 +179,8 @@ def _tile(sch: Any, block: Any, lanes: int) -> None:
         inner.insert(0, taken)
         return taken
 
-    width = _divisor(spatial[-1].extent, 2 * lanes, lanes)
+    called = {getattr(call.op, "name", "") for call in _nodes(sch.get(block).body, tvm.ir.Call)}
+    width = 1 if called & _SCALAR_ONLY else _divisor(spatial[-1].extent, 2 * lanes, lanes)
     rows = _divisor(spatial[-2].extent, _ROWS) if reduced and spatial[1:] else 1
     vector = take(-1, width) if width > 1 else None
     unrolled = take(-2, rows) if rows > 1 else None
