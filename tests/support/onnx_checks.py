@@ -1,0 +1,36 @@
+"""Compiling an ONNX model, and holding each of its outputs against a reference."""
+
+import numpy as np
+import onnx
+
+import tvm_graph_tuner_ext as gt
+from tests.support.checks import run_built
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.graph.rewrites import simplify
+from tvm_graph_tuner_ext.onnx import read_graph
+from tvm_graph_tuner_ext.plan.plan import read_network
+
+
+def fault(output, expected):
+    if (output.shape, output.dtype) != (expected.shape, expected.dtype):
+        return f"{output.dtype}{output.shape}, not {expected.dtype}{expected.shape}"
+    if expected.dtype.kind == "f":
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
+        bound = scale * (2e-3 if expected.dtype == "float16" else 1e-4)
+        right = np.allclose(output, expected, 0, bound, equal_nan=True)
+    else:  # a quantized value may round to its neighbour now and then
+        errors = np.abs(output.astype("int64") - expected.astype("int64"))
+        tipped = expected.dtype.name.endswith("int8") and errors.max(initial=0) == 1
+        right = errors.sum() <= tipped * 0.02 * errors.size
+    return None if right else f"off by {np.abs(output * 1.0 - expected * 1.0).max():.3g}"
+
+
+def faults(model, inputs, expected, folder):
+    """What is wrong with each output that is, by name."""
+    onnx.save(model, path := folder / "model.onnx")
+    module, backend = gt.load_model(path), load_backend()
+    plan, (net, _) = gt.tune(*module, budget=0), read_network(*module, gt.OPT_OUT_OP)
+    assert simplify(read_graph(path)).fingerprint() == plan.fingerprint
+    outputs = run_built(backend.build(plan.lower(net), plan.target_here()), inputs)
+    pairs = zip(expected.items(), outputs, strict=True)
+    return {name: found for (name, right), output in pairs if (found := fault(output, right))}
