@@ -20,7 +20,9 @@ lint: .venv-relay/installed-test
 test-relay: .venv-relay/installed-test tools
 	$(RELAY)/python $(PYTEST)
 
+# Only the older onnx of the Relay environment ships ONNX's test cases.
 test-relax: .venv-relax/installed-test tools
+	ONNX_PACKAGE=$$($(RELAY)/python -c "import onnx; print(*onnx.__path__)") \
 	$(RELAX)/python $(PYTEST) tests/relax tests/both
 
 # qemu and a browser. Where they cannot be installed, their tests are skipped.

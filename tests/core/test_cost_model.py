@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import shutil
@@ -55,6 +56,12 @@ def test_the_error_is_of_shapes_held_out():
     ]
     noise = np.repeat(np.random.default_rng(0).lognormal(0, 1, 40), 2)
     assert CostModel.fit(transforms, noise * 1e-5).error.median > 0.3
+
+
+def test_every_small_shape_has_a_finite_price(model):
+    shapes, layouts = itertools.product((1, 5), repeat=4), ("NCHW", "NHWC", "NCHW1c")
+    asked = [Transform(s, a, b) for s in shapes for a, b in itertools.permutations(layouts, 2)]
+    assert np.isfinite(model.predict(asked, quiet=True)).all()
 
 
 def test_nothing_and_no_change_cost_nothing(model):

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 import tvm_graph_tuner_ext as gt
+from tests.support import onnx_nets
 from tests.support.checks import run_built
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.graph.rewrites import simplify
@@ -25,9 +26,23 @@ def fault(output, expected):
     return None if right else f"off by {np.abs(output * 1.0 - expected * 1.0).max():.3g}"
 
 
-def faults(model, inputs, expected, folder):
+def against_onnx_runtime(model, folder, inputs=None, **saving):
+    """`faults`, on normal values unless `inputs` are given."""
+    rng, given = np.random.default_rng(0), inputs or {}
+    inputs = {
+        x.name: rng.normal(size=[d.dim_value for d in x.type.tensor_type.shape.dim]).astype(
+            onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type)
+        )
+        for x in model.graph.input
+    } | given
+    expected = onnx_nets.reference(model.SerializeToString(), inputs)
+    names = [output.name for output in model.graph.output]
+    return faults(model, inputs, dict(zip(names, expected)), folder, **saving)
+
+
+def faults(model, inputs, expected, folder, **saving):
     """What is wrong with each output that is, by name."""
-    onnx.save(model, path := folder / "model.onnx")
+    onnx.save(model, path := folder / "model.onnx", **saving)
     module, backend = gt.load_model(path), load_backend()
     plan, (net, _) = gt.tune(*module, budget=0), read_network(*module, gt.OPT_OUT_OP)
     assert simplify(read_graph(path)).fingerprint() == plan.fingerprint

@@ -1,6 +1,7 @@
 """ONNX's own test cases, read where an onnx 1.18 is installed. Later wheels leave them out."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,19 @@ from tvm_graph_tuner_ext.onnx.number_types import PLAIN, type_name
 # Not inference on tensors: training, random numbers, and decoding.
 LEFT_OUT = """Bernoulli RandomUniformLike NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss
     ImageDecoder TfIdfVectorizer"""
+
+# Cases whose stored result is not ONNX Runtime's, and where we give ONNX Runtime's.
+DISPUTED = r"""attention_(3d|4d_gqa|4d_with.*_matmul_bias|4d_with_qk_matmul_softcap)
+    |downsample_scales_(linear|cubic)_align_corners|maxunpool_export_with_output_shape
+    |qlinearmatmul_.D_int8"""
+# Ops that TVM lacks too, and shapes that depend on the data, which each TVM takes in part.
+MAY_BE_REFUSED = "det_|melweightmatrix|window|constantofshape|loop"
+
+
+def allowed_verdicts(name):
+    if re.search(DISPUTED, name, re.VERBOSE):
+        return {"disputed"}
+    return {"right", "refused"} if re.search(MAY_BE_REFUSED, name) else {"right"}
 
 
 def folder():

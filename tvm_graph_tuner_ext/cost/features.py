@@ -16,10 +16,8 @@ def amounts(a: Access) -> np.ndarray:
     vector = np.minimum(dst.run, VECTOR)
     side = np.maximum(_TILE // a.shared, 1)  # of the tiles that the Relax schedule transposes
     runs = [np.where(s.along_channels, s.run, a.pixels) for s in (src, dst)]
-    tile = (
-        np.minimum(np.where(a.strided, np.minimum(*runs), np.maximum(*runs) // a.shared), side)
-        * side
-    )
+    rows = np.where(a.strided, np.minimum(*runs), np.maximum(*runs) // a.shared)
+    tile = np.clip(rows, 1, side) * side
     again = a.nbytes * (a.visits - 1)  # read anew if the lines do not stay in a cache
     columns = [
         np.ones(len(n)),

@@ -205,6 +205,8 @@ class Graph:
     def in_depth_first_order(self) -> "Graph":
         """The nodes in an order that depends on the data flow alone."""
         producers = {value: node for node in self.nodes for value in node.outputs}
+        if any(self.values[value].shape is None for value in producers):
+            return self  # a symbolic size is defined before its use, with no edge between the two
         nodes: list[Node] = []
         stack: list[int | Node] = [*reversed(self.outputs)]
         while stack:

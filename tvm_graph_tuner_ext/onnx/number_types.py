@@ -39,7 +39,10 @@ def integer_range(name: str) -> tuple[int, int]:
 def constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
     """`folder` holds the model's external data."""
     name = type_name(proto.data_type)
-    held, array = held_as(name), numpy_helper.to_array(proto, folder)
+    held = held_as(name)
+    if 0 in proto.dims:  # onnx 1.18 takes a length of 0 for all of the external data
+        return draft.constant(np.zeros(proto.dims, held)).declaring(name)
+    array = numpy_helper.to_array(proto, folder)
     if name not in PLAIN and array.dtype.fields:  # onnx 1.18 gives these as their bits
         import ml_dtypes
 

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..backends.backend import load_backend
+from ..backends.toolchain import load_toolchain
 from ..core.errors import TunerError
 from ..core.isolation import compile_apart
 from .converters import MICROSOFT
@@ -108,15 +109,16 @@ class Tail:
         )
         opsets = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
         model, backend = helper.make_model(graph, opset_imports=opsets), load_backend()
+        target = load_toolchain().target()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the converter's remarks are not for our users
-                compile_apart(lambda: backend.import_onnx(model))  # it may end its process
+                # It may end its process, or give what TVM cannot compile.
+                compile_apart(lambda: backend.build(backend.import_onnx(model), target))
                 part = backend.import_onnx(model)
         except TunerError as error:
             cause = str(error).partition("(")[2].rpartition(")")[0] or str(error)
             raise Unsupported(
                 f"{reason}, and TVM's converter fails ({cause})", reason.cure
             ) from error
-        values = self._draft.graph.splice(part, {name: x.value for name, x in data.items()})
-        return values[: len(outputs)]
+        return self._draft.graph.splice(part, {name: x.value for name, x in data.items()})

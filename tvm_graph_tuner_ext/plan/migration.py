@@ -10,7 +10,6 @@ from ..core.errors import TunerError
 from ..core.workloads import Workload
 from ..planning.network import Network
 from ..planning.problem import LayoutProblem, Option
-from ..search.pricing import Pricer
 from . import checks
 from .parts import Layer, conversions_of, layers_of
 
@@ -37,6 +36,8 @@ def fit(plan: "Plan", net: Network) -> None:
         checks.fits_by_position(plan, net) and checks.has_its_transforms(plan, net)
     ):
         return
+    from ..search.pricing import Pricer  # a server that loads a plan needs no cost model
+
     kept = {i: old for i, old in twins.items() if old.kernel and old.workload == new[i].workload}
     problem = LayoutProblem.of(net, {i: [old.kernel] for i, old in kept.items() if old.kernel})
     known = {c.transform: (c.seconds, c.source) for c in plan.conversions}

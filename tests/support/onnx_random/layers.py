@@ -160,7 +160,7 @@ def batch_norm(n):
     shape, trains = image(n), n.opset > 13 and n.pick(0, 0, 1)
     statistics = [n.either(shape[1:2], "float32", low, 2) for low in (-1, -1, -1, 0.5)]
     attrs = dict(epsilon=n.pick(None, 0.1), training_mode=int(trains), outputs=1 + 2 * trains)
-    n.node(n.data(shape), *statistics, **attrs)
+    n.node(n.fresh(shape) if trains else n.data(shape), *statistics, **attrs)
 
 
 @recipe("InstanceNormalization GroupNormalization")
@@ -224,6 +224,8 @@ def einsum(n):
 @recipe("Attention")
 def attention(n):
     (queries, keys, past), heads, flat = n.numbers(3, 1, 4), n.pick(1, 2, 4), n.pick(0, 1)
+    keys = 1 if queries == 1 and n.pick(0, 1) else keys
+    is_causal = (queries > 1 or keys == 1) and n.pick(0, 1)  # ONNX Runtime masks no single query
     sizes = [(4, queries, 8), (heads, keys, 8), (heads, keys, 6)]
     inputs = [n.data([2, s, h * d] if flat else [2, h, s, d]) for h, s, d in sizes]
     attrs = dict(q_num_heads=4, kv_num_heads=heads) if flat else {}
@@ -234,7 +236,7 @@ def attention(n):
     elif n.opset > 23 and n.pick(0, 1):
         attrs["nonpad_kv_seqlen"] = n.either([2], "int64", 1, keys)
     mask = n.either(n.pick([], [2, 1], [2, 4]) + [queries, keys], n.pick("bool", "float32"))
-    attrs.update(attn_mask=n.pick(None, mask), is_causal=n.pick(0, 1), scale=n.pick(None, 0.2))
+    attrs.update(attn_mask=n.pick(None, mask), is_causal=int(is_causal), scale=n.pick(None, 0.2))
     n.node(*inputs, softcap=n.pick(None, 1.5), **attrs)
 
 

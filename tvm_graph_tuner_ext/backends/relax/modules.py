@@ -107,6 +107,8 @@ def _loaders(name: str, value: Any, types: Any) -> list[Any]:
 
 
 def constant(array: np.ndarray) -> Any:
+    if not array.size:  # a library that holds an empty constant does not load
+        return relax.op.zeros(array.shape, array.dtype.name)
     return relax.const(tvm.runtime.tensor(array))  # given an array, it would narrow 64-bit types
 
 

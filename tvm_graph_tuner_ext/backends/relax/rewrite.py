@@ -63,7 +63,9 @@ def write(graph: Graph, info: TargetInfo) -> Any:
 
 
 def self_contained(graph: Graph) -> Graph:
-    """The graph with the functions that its nodes call in place of their names."""
+    """The graph as a part for another: it holds its functions, and gives only its results."""
+    count = len(leaves(graph.origin.result))
+    results, token = graph.outputs[:count], graph.outputs[count:]
 
     def detached(node: Node) -> Node:
         if node.origin is None:
@@ -75,7 +77,16 @@ def self_contained(graph: Graph) -> Graph:
         origin = node.origin._replace(operands=shaped(node.origin.operands, operands))
         return replace(node, origin=origin)
 
-    return replace(graph, nodes=list(map(detached, graph.nodes)))
+    def after_token(value: int) -> int:
+        """What defines the symbolic sizes must stay, though no value flows from it."""
+        type_ = graph.values[value][:2]
+        origin = Origin(None, [value], type_)
+        return graph.add_node("opaque", [value, *token], [type_], opaque=True, origin=origin)[0]
+
+    graph.nodes = list(map(detached, graph.nodes))
+    graph.outputs = list(map(after_token, results)) if token else results
+    graph.origin = graph.origin._replace(result=shaped(graph.origin.result, graph.outputs))
+    return graph
 
 
 def _in_root_block(function: Any) -> Any:

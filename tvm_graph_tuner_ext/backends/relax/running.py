@@ -10,8 +10,8 @@ from tvm import relax
 
 from ...core.files import PathLike
 from ..backend import Call
-from .read import FIELD
 from .rewrite import arrays_of
+from .serving import nested
 
 Inputs = Mapping[str, np.ndarray]
 
@@ -62,13 +62,7 @@ def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
 
 
 def _arguments(inputs: Inputs, device: Any = None) -> list[Any]:
-    """Main's arguments, with the leaves of its tuples nested again."""
-    args: list[Any] = []
-    for name, array in inputs.items():
-        fields, holder = list(map(int, name.rstrip("'").split(FIELD)[1:])), args
-        for depth in range(len(fields)):
-            if not any(fields[depth:]):  # the first leaf of a tuple
-                holder.append([])
-            holder = holder[-1]
-        holder.append(None if array is None else tvm.runtime.tensor(array, device or tvm.cpu()))
-    return args
+    return nested(
+        (name, None if array is None else tvm.runtime.tensor(array, device or tvm.cpu()))
+        for name, array in inputs.items()
+    )

@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from ...core.targets import TargetInfo
+from .symbols import defined_before_use
 from .toolchain import target as resolve_target
 
 SCHEDULED = "tirx.is_scheduled"
@@ -45,6 +46,7 @@ def DefaultSchedules(target: Any = None) -> Any:
         relax.transform.FuseOps(),
         tvm.transform.module_pass(_release_empty_groups, opt_level=0),
         relax.transform.FuseTIR(),
+        tvm.transform.module_pass(defined_before_use, opt_level=0),
         relax.transform.RewriteDataflowReshape(),  # it no longer knows a scheduled reshape
         relax.transform.DeadCodeElimination(),
         tvm.transform.module_pass(schedule_all, opt_level=0, name="ScheduleLoops"),

@@ -37,8 +37,12 @@ def write(graph: Graph) -> Any:
 
     def expr_of(value: int) -> Any:
         if value not in exprs:
-            array = tvm.nd.array(graph.constants[value]())
-            exprs[value] = relay.Constant(array, _span(graph.constant_names.get(value, "")))
+            array, span = graph.constants[value](), _span(graph.constant_names.get(value, ""))
+            exprs[value] = (  # a library that holds an empty constant does not load
+                relay.Constant(tvm.nd.array(array), span)
+                if array.size
+                else relay.zeros(array.shape, array.dtype.name)
+            )
         return exprs[value]
 
     for node in graph.nodes:
