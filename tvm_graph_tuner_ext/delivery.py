@@ -1,10 +1,12 @@
-"""Building a plan's library, checking it against the untuned model, and publishing the results."""
+"""Building a plan's library, choosing between it and the untuned model, and publishing."""
 
 import hashlib
 import shutil
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from .backends.backend import Params, load_backend
 from .backends.toolchain import TargetInfo, load_toolchain
 from .core import publishing
 from .core.configs import Config
-from .core.errors import one_line, warn
+from .core.errors import TunerError, one_line, warn
 from .core.files import replacing
 from .core.isolation import compile_apart
 from .core.workloads import Workload
@@ -24,10 +26,14 @@ from .devices.jobs import Progress
 from .devices.store import cache_folder
 from .devices.worker import TrialFailed
 from .graph.graph import Graph
-from .plan.plan import Conversion, Plan, Timing
+from .plan.parts import Check, Conversion, Timing
+from .plan.plan import Plan
 from .planning.network import Network
 from .report import FILE_NAME as REPORT
 from .report import leave_page
+from .verification.apart import outputs_of
+from .verification.reference import UNTUNED, Reference
+from .verification.verdict import Mismatch, judge
 
 FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there only with the rest
 
@@ -40,49 +46,110 @@ def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> Non
     compile_apart(lambda: backend.export(backend.build(plan.lower(net), info), path, info))
 
 
-def check(
-    plan: Plan,
-    model: tuple[Any, Params | None],
-    graph: Graph,
-    library: Path,
-    device: Device,
-    seconds: float,
-    progress: Progress,
-) -> None:
-    """Time `library` against the untuned model, which replaces it if it is wrong or slower."""
-    info, untuned = plan.target_here(), library.with_name("untuned.so")
-    progress("Compiling the untuned model", None)
-    started, libraries = time.monotonic(), [library, untuned]
-    try:
-        build_untuned_library(model, graph, info, untuned)
-    except Exception as error:
-        warn(f"TVM cannot build the untuned model ({one_line(error)}), so outputs go unchecked")
-        libraries.pop()
-    plan.spent["compiling"] += time.monotonic() - started
+@dataclass
+class Delivery:
+    """Settles what `library` holds: the tuned model, or the untuned one if that is wrong or slower.
 
-    progress("Checking and timing the model", seconds)
-    started = time.monotonic()
-    try:
-        runs = models.run_models(device, libraries, plan.inputs, seconds)
-    except TrialFailed as error:
-        plan.notes.append(f"the model did not run on random inputs ({error}), so it is unchecked")
-        warn(plan.notes[-1])
-        return
-    finally:
-        plan.spent["measuring"] += time.monotonic() - started
-    times, mismatch = (
-        [run.seconds for run in runs],
-        models.mismatch(runs[0].outputs, runs[-1].outputs),
-    )
-    plan.timing = Timing(str(device.machine), times[1] if times[1:] else None, times[0])
-    if mismatch or times[-1] < times[0]:
-        reason = f"the tuned one is wrong: {mismatch}" if mismatch else "it was the faster"
-        plan.notes.append(f"the untuned model is delivered, as {reason}")
-        if mismatch:
+    Whichever it is has passed the reference.
+    """
+
+    plan: Plan
+    model: tuple[Any, Params | None]
+    graph: Graph
+    library: Path
+    reference: Reference
+    device: Device
+    progress: Progress
+
+    def settle(self, seconds: float | None) -> None:
+        """`seconds` are for timing the two; None times nothing. Raises if neither is right."""
+        plan, expected = self.plan, seconds is not None or self.reference.model is not None
+        if self.reference.wants_untuned and expected:
+            self.reference = self.reference.or_untuned(self._untuned, self.device)
+        try:
+            plan.check = self._judge(plan, self.library)
+        except Mismatch as fault:
+            try:
+                self._fall_back(f"the tuned one is wrong: {fault}")
+            except TunerError as error:
+                fate = "is wrong too" if isinstance(error, Mismatch) else f"fails ({error})"
+                raise TunerError(
+                    f"the tuned model is wrong: {fault}; the untuned one {fate}, so nothing is "
+                    "delivered; export the model without that layer, or check on real inputs"
+                ) from None
+            return
+        if expected and not plan.check.reference:
+            warn(f"the model is not checked: {plan.check.remark}")
+        if seconds is not None:
+            self._race(seconds)
+
+    def _race(self, seconds: float) -> None:
+        plan, libraries = self.plan, [self.library]
+        try:
+            libraries.append(self._untuned())
+        except TunerError as error:
+            warn(f"TVM cannot build the untuned model ({error}), so it is not timed")
+        self.progress("Timing the model", seconds)
+        try:
+            with self._spending("measuring"):
+                runs = models.run_models(self.device, libraries, self.reference.inputs, seconds)
+        except TrialFailed as error:
+            plan.notes.append(f"the model could not be timed ({error})")
             warn(plan.notes[-1])
-        transforms = load_backend().untuned_transforms(*model, info)
-        plan.untuned, plan.conversions = True, [Conversion(t, 0.0, "default") for t in transforms]
-        untuned.replace(library)
+            return
+        tuned, untuned = runs[0].seconds, runs[1].seconds if runs[1:] else None
+        plan.timing = Timing(str(self.device.machine), untuned, tuned)
+        if untuned is not None and untuned < tuned:
+            try:
+                self._fall_back("it was the faster")
+            except Mismatch as fault:
+                plan.notes.append(f"the untuned model was the faster, but is wrong: {fault}")
+                warn(plan.notes[-1])
+
+    def _fall_back(self, reason: str) -> None:
+        plan, untuned = self.plan, self._untuned()
+        if self.reference.name == UNTUNED:
+            plan.check = Check(remark=f"{self.reference.remark}; {UNTUNED} was the only reference")
+        else:
+            plan.check = self._judge(replace(plan, untuned=True), untuned)
+        transforms = load_backend().untuned_transforms(*self.model, plan.target_here())
+        plan.untuned, plan.fallback = True, reason
+        plan.conversions = [Conversion(t, 0.0, "default") for t in transforms]
+        untuned.replace(self.library)
+        warn(f"the untuned model is delivered, as {reason}")
+
+    def _judge(self, plan: Plan, library: Path) -> Check:
+        def run(inputs: Any) -> list[np.ndarray]:
+            self.progress(f"Checking against {self.reference.name}", None)
+            return outputs_of(library, inputs, self.device)
+
+        with self._spending("checking"):
+            return judge(plan, run, self.reference, self.device, locate=not plan.untuned)
+
+    def _untuned(self) -> Path:
+        if isinstance(built := self._untuned_build, str):
+            raise TunerError(built)
+        return built
+
+    @cached_property
+    def _untuned_build(self) -> Path | str:
+        """The library, or why there is none."""
+        self.progress("Compiling the untuned model", None)
+        path = self.library.with_name("untuned.so")
+        try:
+            with self._spending("compiling"):
+                build_untuned_library(self.model, self.graph, self.plan.target_here(), path)
+        except Exception as error:
+            return one_line(error)
+        return path
+
+    @contextmanager
+    def _spending(self, activity: str) -> Iterator[None]:
+        started, spent = time.monotonic(), self.plan.spent
+        try:
+            yield
+        finally:
+            spent[activity] = spent.get(activity, 0.0) + time.monotonic() - started
 
 
 def publish(

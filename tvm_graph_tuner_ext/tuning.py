@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,15 @@ from .core import arguments, publishing
 from .core.configs import Cpu
 from .core.errors import TunerError, warn
 from .core.files import PathLike
+from .core.layouts import Shape
 from .core.workloads import Workload
 from .devices.choice import open_device
 from .devices.device import Device
 from .devices.jobs import Progress
 from .graph.roles import OPT_OUT_OP
 from .kernels.families import refusals
+from .onnx import load_model, load_onnx
+from .plan.parts import Check
 from .plan.plan import Plan, read_network
 from .planning.network import Network
 from .planning.problem import LayoutProblem, Option
@@ -28,6 +31,8 @@ from .search.pricing import Pricer, TransformCost, checked_cost
 from .search.refine import refine
 from .search.search import Candidates, Search
 from .solvers import METHODS, Infeasible, SolverError
+from .verification.inputs import Arrays, checked, read_inputs, shapes_of
+from .verification.reference import of_module
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +52,15 @@ def tune(
     output: PathLike | None = None,
     progress: Progress | None = None,
     device: str | None = None,
+    input_shapes: Mapping[str, Shape] | None = None,
+    inputs: Mapping[str, Any] | PathLike | None = None,
+    reference: Callable[[dict[str, Any]], Any] | None = None,
 ) -> Plan:
-    """Choose every kernel and place every layout transform of a Relay or Relax module.
+    """Choose every kernel and place every layout transform of a model.
 
     Args:
-        mod: An IRModule, or a Relay Function. It and `params` are left unchanged.
+        mod: An ONNX file, a built-in name, an IRModule or a Relay Function. It and `params` are
+            left unchanged.
         params: Values for main's parameters, by name. The other parameters are the inputs.
         target: A TVM target in any form. None is this CPU with its vector instructions.
         records: An autotvm log: a path, (MeasureInput, MeasureResult) pairs, or several of them.
@@ -64,6 +73,9 @@ def tune(
         output: A folder for model.so, plan.json, kernels.log and report.html.
         progress: Called with a message and the seconds left (or None), as the work goes on.
         device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
+        input_shapes: For an ONNX file, the shapes of its dynamic inputs, by name.
+        inputs: Arrays by name, or an .npz file, to check the library on. They fix dynamic shapes.
+        reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
     """
     info = cpu_target(target)
     budget = arguments.seconds("budget", budget)
@@ -73,6 +85,12 @@ def tune(
     if progress is None:
         progress = lambda message, _: logger.debug("%s", message)  # noqa: E731
     arguments.function("progress", progress, "a function of a message and the seconds left")
+    if reference is not None:
+        arguments.function("reference", reference, "a function from a dict of inputs to outputs")
+    given = read_inputs(inputs)
+    shapes = arguments.by_name("input_shapes", input_shapes, "a dict from input names to shapes")
+    if shapes and not isinstance(mod, str | os.PathLike):
+        raise TunerError("input_shapes is for an ONNX file, and mod is a module; leave it out")
 
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
         cpu = Cpu(info.lanes, info.registers, hardware.threads)
@@ -88,7 +106,15 @@ def tune(
             publishing.prepare(folder, delivery.FILES)
 
         progress("Reading the model", None)
+        if isinstance(mod, str | os.PathLike):
+            mod = _load(mod, shapes, given)
         net, notes = read_network(mod, params, opt_out_ops)
+        expected = None
+        if (budget or folder) and hardware.runs_target:  # before the search, as it may be refused
+            progress("Running the reference", None)
+            expected = of_module(mod, net.graph, given, reference)
+        elif given is not None:
+            checked(given, net.graph.input_types(), {})
         workloads = {op.workload for op in net.ops if op.workload and op.workload.has_weight}
         logged = {} if records is None else load_backend().read_records(records, info, workloads)
         # A model that the caller gives is not second-guessed by the store, unless we measure.
@@ -119,9 +145,16 @@ def tune(
             started = time.monotonic()
             delivery.build_library(plan, net, info, library)
             plan.spent["compiling"] = time.monotonic() - started
-        if budget:
-            seconds = min(max(0.7 * (budget - plan.spent["measuring"]), 0.3 * checking), 4)
-            delivery.check(plan, (mod, params), net.graph, library, hardware, seconds, progress)
+        if expected:
+            left = budget - plan.spent["measuring"]
+            seconds = min(max(0.7 * left, 0.3 * checking), 4) if budget else None
+            parts = plan, (mod, params), net.graph, library, expected, hardware, progress
+            delivery.Delivery(*parts).settle(seconds)
+        elif folder:
+            cure = "run `tvm-graph-tuner verify` on one that can"
+            plan.check = Check(remark=f"this machine cannot run code for {info}; {cure}")
+        else:
+            plan.check = Check(remark="no library was built")
         if folder:
             delivery.publish(plan, library, search.log_entries(), folder)
     for note in plan.notes:
@@ -129,13 +162,20 @@ def tune(
     return plan
 
 
+def _load(model: PathLike, shapes: Mapping[str, Shape], given: Arrays | None) -> Any:
+    if given is not None:
+        shapes = shapes_of(given, load_onnx(model, external_data=False).graph) | dict(shapes)
+    return load_model(model, shapes)[0]
+
+
 def _check_arguments(
     mod: Any, params: Any, records: Any, transform_cost: Any, solver: Any, opt_out_ops: Any
 ) -> None:
-    if not hasattr(mod, "attrs"):  # as modules and functions of either IR have
+    # Modules and functions of either IR have attrs.
+    if not isinstance(mod, str | os.PathLike) and not hasattr(mod, "attrs"):
         raise TunerError(
             f"mod: expected a {load_toolchain().name.capitalize()} IRModule or Function, not "
-            f"{type(mod).__name__}; load_model(path) gives one, with its params"
+            f"{type(mod).__name__}; give one, or the path of an ONNX file"
         )
     arguments.params(params)
     if not isinstance(records, str | os.PathLike | Iterable | None):

@@ -108,7 +108,14 @@ def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
     model = onnx_nets.save(tmp_path / "net.onnx", [helper.make_node("Relu", ["image"], ["y"])])
     status, printed = run("tune", model, "-o", tmp_path, "--budget", "0")
     assert status == 0 and "nothing to tune" in printed
-    assert (tmp_path / "model.so").exists()
+    assert "checked against  ONNX Runtime" in printed
+
+    np.savez(tmp_path / "in.npz", image=np.full((1, 8, 12, 12), -1, "float32"))
+    status, printed = run("verify", tmp_path, model, "--inputs", tmp_path / "in.npz")
+    assert status == 0 and "on given inputs" in printed and "0 of an output's range" in printed
+    other = onnx_nets.save(tmp_path / "other.onnx", [helper.make_node("Abs", ["image"], ["y"])])
+    status, _ = run("verify", tmp_path, other)
+    assert status.startswith("error: ") and "'y' (Abs) is off by" in status and "\n" not in status
 
 
 @pytest.mark.parametrize(
@@ -123,6 +130,8 @@ def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
         ("dynamic.onnx --input-shape data=1,8,12,12", "its inputs are image"),
         ("dynamic.onnx --input-shape image=1,8", "has 4 axes"),
         ("dynamic.onnx --input-shape 1,8,12,12", "NAME=1,3,224,224"),
+        ("dynamic.onnx --inputs flat.npz", "has shape (4,); give 4 axes"),
+        ("net.onnx --inputs net.onnx", "not an .npz file"),
         ("net.onnx --target cuda", "tune supports llvm"),
         ("net.onnx --tracker nowhere --key k", "write HOST:PORT"),
         ("net.onnx --threads 0", "positive"),
@@ -133,6 +142,7 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, run, arguments, message)
     monkeypatch.chdir(tmp_path)
     Path("cut.onnx").write_bytes(Path(onnx_nets.conv_net("net.onnx")).read_bytes()[:5000])
     Path("empty.onnx").touch()
+    np.savez("flat.npz", image=np.zeros(4, "float32"))
     onnx_nets.conv_net("dynamic.onnx", batch="batch")
     onnx_nets.save("odd.onnx", [helper.make_node("Frobnicate", ["image"], ["y"])])
     status, _ = run("tune", "-o", "out", *arguments.split())

@@ -3,6 +3,7 @@
 import math
 import shutil
 
+import numpy as np
 import pytest
 
 import tvm_graph_tuner_ext as gt
@@ -83,7 +84,9 @@ def test_it_runs_models_and_hands_back_their_outputs(device, tmp_path):
         libraries.append(tmp_path / f"{width}.so")
         backend.export(backend.build_untuned(*gt.load_model(file), INFO), libraries[-1], INFO)
         expected.append(onnx_nets.reference(file, example_inputs(IMAGE)))
-    for run, outputs in zip(run_models(device, libraries, IMAGE, 0), expected, strict=True):
+    for run, outputs in zip(
+        run_models(device, libraries, example_inputs(IMAGE), 0), expected, strict=True
+    ):
         assert run.seconds > 0
         assert_close(run.outputs, outputs)
 
@@ -96,8 +99,8 @@ def test_it_runs_a_model_that_needs_relays_vm(device, tmp_path):
     x = relay.var("x", shape=(3,))
     mod = tvm.IRModule.from_expr(relay.Function([x], relay.Tuple([x + x, -x])))
     load_backend().export(relay.vm.compile(mod, "llvm"), tmp_path / "vm.so", INFO)
-    (run,) = run_models(device, [tmp_path / "vm.so"], types := {"x": ((3,), "float32")}, 0)
-    given = example_inputs(types)["x"]
+    given = np.arange(3, dtype="float32")
+    (run,) = run_models(device, [tmp_path / "vm.so"], {"x": given}, 0)
     assert_close(run.outputs, [given + given, -given])
 
 
@@ -131,7 +134,8 @@ def test_tuning_on_boards_outlives_one_of_them(tmp_path, monkeypatch):
             plan = gt.tune(*gt.load_model(file), **options)
     seconds = [timing.seconds for timing in stored().kernels]
     assert seconds.count(math.inf) <= 1 <= len(seconds) - seconds.count(math.inf)
-    assert plan.timing.machine == str(this_machine()) and "wrong" not in " ".join(plan.notes)
+    assert plan.timing.machine == str(this_machine()) and "wrong" not in plan.fallback
+    assert plan.check.reference.startswith("ONNX Runtime") and plan.check.error < 1e-4
     inputs = example_inputs(IMAGE)
     outputs = load_backend().load_model(tmp_path / "out/model.so", inputs)[1]
     assert_close(outputs, onnx_nets.reference(file, inputs))

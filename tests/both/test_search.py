@@ -16,15 +16,16 @@ from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 from tvm_graph_tuner_ext.core.configs import Config
 from tvm_graph_tuner_ext.core.workloads import Task
 from tvm_graph_tuner_ext.devices import device, models
-from tvm_graph_tuner_ext.devices.models import ModelRun, mismatch
+from tvm_graph_tuner_ext.devices.models import ModelRun
 from tvm_graph_tuner_ext.devices.worker import TrialFailed, Worker
+from tvm_graph_tuner_ext.verification import runtimes, verdict
 
 TRIAL = 0.5
 pytestmark = pytest.mark.filterwarnings("error:.*jsonl, line")  # the search stores only sense
 
 
-def verdict(tuned, untuned, output=1.0):
-    return [ModelRun(tuned, [np.full(1, output)]), ModelRun(untuned, [np.ones(1)])]
+def ones(model, folder, inputs):
+    return "ones", {output.name: np.ones(1, "float32") for output in model.graph.output}
 
 
 class Bench:
@@ -33,10 +34,13 @@ class Bench:
     def __init__(self, monkeypatch):
         self.now, self.trials, self.patch = 0.0, [], monkeypatch
         self.crashes = lambda config: False
-        self.verdict = verdict(1.0, 2.0)
+        self.seconds, self.outputs = (1.0, 2.0), {"tuned": 1, "untuned": 1}
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(device, "usable_cores", lambda: 2)
         monkeypatch.setattr(models, "run_models", self.run_models)
+        monkeypatch.setattr(runtimes, "onnx_runtime", ones)
+        monkeypatch.setattr(verdict, "_location", lambda *_: "")
+        monkeypatch.setattr(delivery, "outputs_of", self.outputs_of)
         monkeypatch.setattr(Worker, "start", lambda worker: None)
         monkeypatch.setattr(Worker, "call", self.call)
         monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
@@ -46,7 +50,10 @@ class Bench:
 
     def run_models(self, *args):
         self.now += args[-1]
-        return self.verdict
+        return [ModelRun(seconds, []) for seconds in self.seconds]
+
+    def outputs_of(self, library, *_):
+        return [np.full(1, self.outputs[library.read_text()], "float32")]
 
     def call(self, _, function, target, *args, timeout):
         if function.endswith("_compile"):
@@ -131,20 +138,26 @@ def test_the_kernel_log_feeds_autotvm_and_a_later_run(bench, tune, tmp_path):
     assert {k.source for k in kernels(tune(budget=0, records=records))} == {"record"}
 
 
-@pytest.mark.filterwarnings("ignore:the untuned model is delivered")
 @pytest.mark.parametrize(
-    ("verdict", "delivered"),
+    ("seconds", "wrong", "delivered", "warning"),
     [
-        (verdict(1.0, 2.0), "tuned"),
-        (verdict(2.0, 1.0), "untuned"),
-        (verdict(1.0, 2.0, output=1.1), "untuned"),
+        ((1.0, 2.0), "", "tuned", ""),
+        ((2.0, 1.0), "", "untuned", "the untuned model is delivered, as it was the faster"),
+        ((1.0, 2.0), "tuned", "untuned", "the untuned model is delivered, as the tuned one is"),
+        ((2.0, 1.0), "untuned", "tuned", "the untuned model was the faster, but is wrong"),
     ],
 )
-def test_the_slower_or_wrong_model_is_never_delivered(bench, tune, tmp_path, verdict, delivered):
-    bench.verdict = verdict
+def test_the_slower_or_wrong_model_is_never_delivered(
+    bench, tune, tmp_path, recwarn, seconds, wrong, delivered, warning
+):
+    bench.seconds, bench.outputs[wrong] = seconds, 1.1
     plan = tune(widths=(16,), budget=3, output=tmp_path)
     assert (tmp_path / "model.so").read_text() == delivered
     assert gt.Plan.load(tmp_path / "plan.json").untuned == plan.untuned == (delivered == "untuned")
+    assert (plan.check.reference, plan.check.error) == ("ones", 0)
+    said = [str(w.message)[: len(warning)] for w in recwarn if w.category is gt.TunerWarning]
+    assert said == [warning] * bool(warning)
+    assert ("UNTUNED" in str(plan).splitlines()[0]) == plan.untuned
 
 
 def test_a_plan_that_lost_builds_the_untuned_model(tune, tmp_path):
@@ -176,12 +189,3 @@ def test_a_failure_to_write_leaves_the_earlier_results(bench, tune, tmp_path, mo
     with pytest.raises(gt.TunerError, match="cannot write to .*out: No such file"):
         tune(budget=0, output=out)
     assert {path.name: path.read_bytes() for path in out.iterdir()} == before
-
-
-def test_what_counts_as_a_mismatch():
-    x = np.array([1.0, -100.0, np.nan, np.inf], "float32")
-    assert mismatch([x + np.float32(0.05)], [x]) is None
-    assert "output 0" in mismatch([x + np.float32(0.2)], [x])
-    assert "output 0" in mismatch([np.nan_to_num(x)], [x])
-    assert "shapes" in mismatch([x[:2]], [x])
-    assert "output 0" in mismatch([np.arange(4)], [np.arange(4)[::-1]])

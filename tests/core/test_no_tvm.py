@@ -20,7 +20,7 @@ def test_importing_loads_nothing_heavy():
     assert "typer" in loaded and not {"numpy", "scipy", "xgboost", "onnx"} & set(loaded)
 
 
-@pytest.mark.parametrize("command", ["", "tune", "ops", "profile", "report", "doctor"])
+@pytest.mark.parametrize("command", ["", "tune", "verify", "ops", "profile", "report", "doctor"])
 def test_help(command):
     result = python(MAIN, *command.split(), "--help")
     assert result.returncode == 0 and "Usage" in result.stdout

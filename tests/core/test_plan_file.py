@@ -16,7 +16,16 @@ def test_version_1_opens_whole(tmp_path):
     assert gt.Plan.load(tmp_path / "plan.json") == plan
     assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
     kernels = sum(layer.kernel is not None for layer in plan.layers)
-    assert len(str(plan).splitlines()) == 7 + kernels + len(plan.transforms)
+    assert len(str(plan).splitlines()) == 8 + kernels + len(plan.transforms)
+
+
+def test_version_2_opens_whole(tmp_path):
+    plan = gt.Plan.load(fixture := FIXTURE.with_name("plan-v2.json"))
+    plan.save(tmp_path / "plan.json")
+    saved, stored = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", fixture))
+    assert {name: saved[name] for name in stored} == stored
+    assert (plan.check.number_type, plan.tolerances["float32"]) == ("float32", 1e-3)
+    assert f"{plan.check.error:.2g} of an output's range  (float32 allows 0.001)" in str(plan)
 
 
 @pytest.mark.parametrize(

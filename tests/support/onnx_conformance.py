@@ -86,7 +86,7 @@ def verdict(path):
             module = gt.load_model(file, {name: array.shape for name, array in feed.items()})
         except gt.TunerError as error:
             return "refused", str(error).partition(".onnx")[2]
-    outputs = run_built(gt.tune(*module, budget=0).build(*module), feed)
+    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), feed)
     if agree(outputs, expected):
         return "right", ""
     try:

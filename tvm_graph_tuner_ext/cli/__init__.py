@@ -13,9 +13,10 @@ from .ops import ops
 from .profile import profile
 from .report import report
 from .tune import tune
+from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (tune, ops, profile, report, doctor):
+for command in (tune, verify, ops, profile, report, doctor):
     app.command()(command)
 
 

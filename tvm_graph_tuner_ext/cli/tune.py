@@ -37,26 +37,27 @@ def tune(
     winograd: Annotated[bool, typer.Option(help="Allow Winograd convolutions.")] = True,
     tracker: TrackerOption = None,
     key: KeyOption = None,
+    inputs: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.npz", help="Real inputs to check on; they fix dynamic shapes."),
+    ] = None,
 ) -> None:
     """Tune a model, and write model.so, plan.json, kernels.log and report.html."""
     from .. import tuning
     from ..cost.model import CostModel
-    from ..onnx import load_model
     from ..report.text import summary
 
     device = device_name(tracker, key)
     shapes = dict(map(_parse_shape, input_shape or ()))
-    tuning.cpu_target(target)  # refuse a target before a long import
     transform_cost = CostModel.load(cost_model) if cost_model else None
     try:
         with progress_display() as progress:
-            progress("Importing the model", None)
-            mod, params = load_model(model, shapes)
             extras: dict[str, Any] = dict(
                 threads=threads, winograd=winograd, output=output, progress=progress, device=device
             )
+            extras |= dict(input_shapes=shapes, inputs=inputs)
             plan = tuning.tune(
-                mod, params, target, records or None, budget, transform_cost, **extras
+                model, None, target, records or None, budget, transform_cost, **extras
             )
     except KeyboardInterrupt:
         print("interrupted; measurements are kept, and the same command resumes", file=sys.stderr)

@@ -1,5 +1,6 @@
 """The jobs of running whole models: for their outputs and times, or for each kernel's time."""
 
+import pickle
 import statistics
 import tempfile
 import time
@@ -16,7 +17,6 @@ from .device import Device
 from .jobs import Job, Site, Stage
 from .worker import TrialFailed
 
-TOLERANCE = 1e-3  # of an output's range
 _FEWEST_ROUNDS = 5
 _LONG_RUN = 0.5  # seconds; one timing is enough for such a model
 _HUNG_SECONDS = 3600
@@ -28,14 +28,15 @@ class ModelRun(NamedTuple):
 
 
 def run_models(
-    device: Device, libraries: Sequence[Path], types: Mapping[str, Type], seconds: float
+    device: Device, libraries: Sequence[Path], inputs: Mapping[str, Any], seconds: float
 ) -> list[ModelRun]:
-    """Run exported models in turns on `example_inputs`, for about `seconds`. Raises TrialFailed."""
+    """Run exported models in turns, for about `seconds`. Raises TrialFailed."""
     started = time.monotonic()
     device.start()
     seconds = max(seconds - (time.monotonic() - started), seconds / 3)
     with tempfile.TemporaryDirectory() as folder:
-        times = _result(device, _run, list(map(str, libraries)), types, seconds, folder)
+        Path(folder, "inputs").write_bytes(pickle.dumps(dict(inputs)))
+        times = _result(device, _run, list(map(str, libraries)), seconds, folder)
         runs = []
         for index, median in enumerate(times):
             with np.load(Path(folder, f"{index}.npz"), allow_pickle=False) as outputs:
@@ -68,29 +69,12 @@ def example_inputs(types: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def mismatch(outputs: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> str | None:
-    if [(o.shape, o.dtype) for o in outputs] != [(r.shape, r.dtype) for r in references]:
-        return "the outputs have other shapes or types"
-    for i, (output, reference) in enumerate(zip(outputs, references)):
-        if reference.dtype.kind != "f":
-            # Rounding differences may tip an argmax or a cast here and there.
-            if np.count_nonzero(output != reference) > 0.01 * reference.size:
-                return f"over 1% of output {i} differs"
-            continue
-        scale = float(np.abs(reference[np.isfinite(reference)]).max(initial=0))
-        tolerance = max(TOLERANCE, 20 * float(np.finfo(reference.dtype).eps))
-        if not np.allclose(output, reference, rtol=0, atol=tolerance * scale, equal_nan=True):
-            return f"output {i} differs by over {tolerance:.1g} of its range"
-    return None
-
-
 # The rest runs in a worker.
 
 
-def _run(
-    site: Site, paths: list[str], types: dict[str, Any], seconds: float, folder: str
-) -> list[float]:
-    started, inputs, timers = time.monotonic(), example_inputs(types), []
+def _run(site: Site, paths: list[str], seconds: float, folder: str) -> list[float]:
+    started, timers = time.monotonic(), []
+    inputs = pickle.loads(Path(folder, "inputs").read_bytes())
     for index, path in enumerate(paths):
         timer, outputs = _load(site, path, inputs)
         np.savez(Path(folder, f"{index}.npz"), *outputs)

@@ -11,15 +11,20 @@ from ..core.files import PathLike
 from ..core.layouts import Shape
 from ..graph.graph import Graph
 from .files import BUILT_IN, input_shapes_of, load_onnx, upgraded
+from .origins import remember
 
 __all__ = ["BUILT_IN", "load_model", "load_onnx", "read_graph"]
 
 
 def read_graph(model: PathLike, input_shapes: Mapping[str, Shape] | None = None) -> Graph:
     """The Graph of an ONNX file or a built-in name. It is the same under both TVMs."""
-    proto = upgraded(load_onnx(model, external_data=False), str(model))
+    return _graph_of(load_onnx(model, external_data=False), model, input_shapes)
+
+
+def _graph_of(proto: Any, model: PathLike, input_shapes: Mapping[str, Shape] | None) -> Graph:
     from .reader import read  # it needs the onnx package
 
+    proto = upgraded(proto, str(model))
     shapes = input_shapes_of(proto.graph, input_shapes)
     return read(proto, shapes, str(Path(model).parent), str(model))
 
@@ -28,10 +33,13 @@ def load_model(
     model: PathLike, input_shapes: Mapping[str, Shape] | None = None
 ) -> tuple[Any, Params]:
     """The module and params of an ONNX file or a built-in name, for the installed TVM."""
-    backend, graph = load_backend(), read_graph(model, input_shapes)
+    backend, proto = load_backend(), load_onnx(model, external_data=False)
+    graph = _graph_of(proto, model, input_shapes)
     try:
-        return backend.write(graph, load_toolchain().target()), {}
+        module = backend.write(graph, load_toolchain().target())
     except Exception as error:  # TVM raises many types
         raise TunerError(
             f"TVM does not take {model} ({one_line(error)}); replace the operator that it names"
         ) from error
+    remember(module, model, proto, graph.inputs)
+    return module, {}

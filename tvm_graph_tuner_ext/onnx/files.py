@@ -1,6 +1,6 @@
 """ONNX files, and the shapes of their inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,16 @@ def upgraded(proto: Any, label: str) -> Any:
         ) from error
 
 
+def tensors_within(proto: Any) -> Iterator[Any]:
+    """Every weight and constant of a model."""
+    from .functions import nodes_within  # it needs the onnx package
+
+    yield from proto.graph.initializer
+    for holder in (proto.graph, *proto.functions):
+        for attribute in (a for node in nodes_within(holder) for a in node.attribute):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.g.initializer
+
+
 def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, Shape]:
     """The shape of each input: the one `given`, or else the file's."""
     given = arguments.by_name("input_shapes", given, "a dict from input names to shapes")
@@ -86,7 +96,7 @@ def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, 
             example = ",".join(str(max(dim.dim_value, 1)) for dim in dims) or "1,3,224,224"
             raise TunerError(
                 f"the input {name!r} has a dynamic shape ({', '.join(loose) or 'no rank'}); "
-                f"fix it, as in --input-shape {name}={example}"
+                f"fix it, as in --input-shape {name}={example}, or give --inputs"
             )
         else:
             shapes[name] = tuple(dim.dim_value for dim in dims)

@@ -1,5 +1,6 @@
 """plan.json."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from ..core.configs import Config
 from ..core.errors import TunerError
 from ..core.files import corrupt, read_document, write_document
 from .checks import check_alone
+from .parts import TOLERANCES
 from .plan import Plan
 
 VERSION = 2
@@ -34,6 +36,9 @@ def load(path: Path) -> Plan:
             candidate["config"] = asdict(Config.from_json(candidate["config"]))
         plan = msgspec.convert(body, Plan)
         check_alone(plan)
+        plan.tolerances = TOLERANCES | plan.tolerances
+        for name in (name for name, x in plan.tolerances.items() if not 0 <= x < math.inf):
+            raise ValueError(f"its tolerance for {name} is {plan.tolerances[name]}")
     except TunerError as error:
         raise TunerError(f"{path} is corrupt: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -11,6 +11,19 @@ from ..planning.problem import Option, conversions
 
 Prices = Mapping[Transform, tuple[float, str]]
 
+# How far an output may be from the reference's, as a share of its range, by the model's coarsest
+# number type.
+TOLERANCES = {
+    "float64": 1e-5,
+    "float32": 1e-3,
+    "float16": 2e-2,
+    "bfloat16": 5e-2,
+    "integer": 0.0,
+    "quantized": 0.1,
+    "quantized_steps": 1.0,  # for each quantized layer, on the reference's own layer inputs
+    "tipped": 0.01,  # the share of an integer output that rounded floats may change
+}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -51,6 +64,20 @@ class Timing:
     machine: str
     untuned: float | None  # None if TVM could not build the untuned model
     tuned: float
+
+
+@dataclass(frozen=True)
+class Check:
+    """How the library compared with a reference, within the plan's tolerances."""
+
+    reference: str = ""  # empty if nothing was checked
+    error: float | None = None  # the largest, as a share of its output's range
+    number_type: str = ""  # whose tolerance held
+    inputs: str = ""  # "given" or "made-up"
+    tipped: int = 0  # values of integer outputs that differ at near-ties
+    layers: int = 0  # quantized tensors that were checked one by one
+    steps: int = 0  # the most that one of them is off by
+    remark: str = ""  # why nothing was checked, or not more
 
 
 def layers_of(

@@ -19,7 +19,7 @@ from ..planning.lowering import lower
 from ..planning.network import Network
 from ..planning.problem import Solved
 from . import checks, migration
-from .parts import Conversion, Layer, Prices, Timing, conversions_of, layers_of
+from .parts import TOLERANCES, Check, Conversion, Layer, Prices, Timing, conversions_of, layers_of
 
 
 @dataclass
@@ -50,6 +50,9 @@ class Plan:
     index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     tvm_version: str = ""
     revision: int = REVISION  # of how models were read when the plan was made
+    check: Check | None = None
+    tolerances: dict[str, float] = field(default_factory=TOLERANCES.copy)
+    fallback: str = ""  # why the untuned model is delivered
 
     @staticmethod
     def of(
@@ -98,8 +101,12 @@ class Plan:
             return backend.bind(mod, params)
         return backend.write(self.lower(net), info)
 
-    def build(self, mod: Any, params: Params | None = None) -> Any:
-        """What relay.build returns, or a VM executable for control flow, calls and Relax."""
+    def build(self, mod: Any, params: Params | None = None, *, check: bool = True) -> Any:
+        """What relay.build returns, or a VM executable for control flow, calls and Relax.
+
+        With `check`, the build of a module from `load_model` must agree with ONNX Runtime.
+        """
+        check = arguments.flag("check", check)
         backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
 
         def build() -> Any:
@@ -111,7 +118,12 @@ class Plan:
         # abort LLVM, so only that is worth compiling twice.
         if any("int8" in value.dtype for value in net.graph.values):
             compile_apart(build)
-        return build()
+        built = build()
+        if check:
+            from ..verification.built import check_built
+
+            check_built(self, built, mod, params, net.graph)
+        return built
 
     def as_pass(self, params: Params | None = None) -> Any:
         """`apply` as a TVM pass, for a pipeline of one's own."""

@@ -15,6 +15,8 @@ def milliseconds(seconds: float) -> str:
 
 def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     rows = []
+    if plan.untuned:
+        rows.append(("delivered", f"the UNTUNED model{plan.fallback and ', as '}{plan.fallback}"))
     if timing := plan.timing:
         threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
         rows.append(("measured on", f"{timing.machine}; {threads}"))
@@ -31,11 +33,33 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     )
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
     rows.append(("optimum", f"proved ({plan.method})" if plan.optimal else bound))
+    rows += check_rows(plan)
     if plan.spent:
         rows.append(
             ("time spent", ", ".join(f"{s:.1f} s {what}" for what, s in plan.spent.items()))
         )
     return rows
+
+
+def check_rows(plan: Plan) -> list[tuple[str, str]]:
+    check = plan.check
+    if check is None or check.error is None:
+        return [("not checked", check.remark if check else "the plan records no check")]
+    allowed = f"{check.number_type} allows {plan.tolerances.get(check.number_type, 0):g}"
+    tipped = f"; integers that tipped at near-ties: {check.tipped}" * bool(check.tipped)
+    remark = f"; {check.remark}" * bool(check.remark)
+    rows = [
+        ("checked against", f"{check.reference}, on {check.inputs} inputs{remark}"),
+        ("largest error", f"{check.error:.2g} of an output's range  ({allowed}){tipped}"),
+    ]
+    if check.layers:
+        steps = f"{check.steps} step{'s' * (check.steps != 1)}"
+        rows.append(("quantized layers", f"{check.layers}, each within {steps} of the reference's"))
+    return rows
+
+
+def check_table(plan: Plan) -> str:
+    return "\n".join(_columns(check_rows(plan)))
 
 
 def summary(plan: Plan) -> str:

@@ -1,0 +1,192 @@
+"""Libraries are compared with a reference, and a wrong one is never delivered."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import tvm_graph_tuner_ext as gt
+from tests.support import onnx_nets
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.onnx import reader
+from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.report.text import check_table
+from tvm_graph_tuner_ext.verification import runtimes
+from tvm_graph_tuner_ext.verification.folder import verify_folder
+from tvm_graph_tuner_ext.verification.reference import of_module
+
+pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
+IMAGE = np.random.default_rng(0).normal(size=(1, 8, 12, 12)).astype("float32")
+node = helper.make_node
+
+
+def weights(**arrays):
+    return [numpy_helper.from_array(np.asarray(x), name) for name, x in arrays.items()]
+
+
+def chain(path, *ops):
+    names = ["image", *(op.lower() for op in ops)]
+    return onnx_nets.save(path, [node(op, [a], [b]) for op, a, b in zip(ops, names, names[1:])])
+
+
+def reference_of(module, params=None):
+    return of_module(module, read_network(module, params, ())[0].graph)
+
+
+def misread(monkeypatch, op, other):
+    monkeypatch.setitem(reader.CONVERTERS, ("", op), reader.CONVERTERS["", other])
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_file_is_checked_on_given_inputs_and_verified_later(tmp_path, monkeypatch):
+    file, out = onnx_nets.conv_net(tmp_path / "net.onnx", (8,), batch="n"), tmp_path / "out"
+    np.savez(tmp_path / "in.npz", image=np.concatenate([IMAGE, -IMAGE]))
+    plan = gt.tune(file, budget=0, output=out, inputs=tmp_path / "in.npz")
+    assert plan.inputs["image"][0] == (2, 8, 12, 12) and gt.Plan.load(out / "plan.json") == plan
+    assert (plan.check.reference, plan.check.inputs) == (
+        f"ONNX Runtime {onnxruntime.__version__}",
+        "given",
+    )
+    assert plan.check.error < 1e-4
+    for text in (str(plan), (out / "report.html").read_text()):
+        assert plan.check.reference in text and f"{plan.check.error:.2g} of an output" in text
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "on made-up inputs" in check_table(verify_folder(out, file))
+    model = onnx.load(file)
+    weight = numpy_helper.to_array(model.graph.initializer[0])
+    model.graph.initializer[0].CopyFrom(*weights(w0=weight * np.float32(1.01)))
+    onnx.save(model, file)
+    with pytest.raises(gt.TunerError, match=r"'r0' \(Relu\) is off by 0.0099 of its range"):
+        verify_folder(out, file)
+    stored = json.loads((out / "plan.json").read_text())
+    (out / "plan.json").write_text(json.dumps(stored | {"tolerances": {"float32": 0.02}}))
+    assert verify_folder(out, file).check.error == pytest.approx(0.0099, abs=1e-4)
+
+
+def test_a_misread_file_is_refused_by_its_first_wrong_layer(tmp_path, monkeypatch):
+    file, out = chain(tmp_path / "net.onnx", "Abs", "Tanh", "Neg"), tmp_path / "out"
+    out.mkdir()
+    (out / "model.so").write_text("earlier")
+    misread(monkeypatch, "Tanh", "Sigmoid")
+    layer = r"first layer that differs is 'tanh' \(Tanh\)"
+    with pytest.raises(gt.TunerError, match=f"{layer}.*the untuned one is wrong too"):
+        gt.tune(file, budget=0, output=out)
+    assert files_in(out) == {"model.so": b"earlier"}
+    plan = gt.tune(*(model := gt.load_model(file)), budget=0)
+    assert "not checked     no library was built" in str(plan)
+    with pytest.raises(gt.TunerError, match=layer):
+        plan.build(*model)
+
+
+def test_a_wrong_kernel_gives_way_to_the_untuned_model(tmp_path, monkeypatch):
+    def build(graph, info, real=load_backend().build):
+        last = [x for x in graph.nodes if x.op in ("kernel", "template")][-1]
+        weight = graph.constants[last.inputs[1]]()
+        graph.constants[last.inputs[1]] = lambda: weight * np.float32(2)
+        return real(graph, info)
+
+    monkeypatch.setattr(load_backend(), "build", build)
+    file = onnx_nets.conv_net(tmp_path / "net.onnx", (4, 4))
+    with pytest.warns(gt.TunerWarning, match=r"untuned model is delivered.*'c1' \(Conv\)"):
+        plan = gt.tune(file, budget=0, output=tmp_path, threads=1)
+    assert plan.untuned and plan.check.error < 1e-4 and str(plan).startswith("delivered")
+    (expected,) = onnx_nets.reference(file, {"image": IMAGE})
+    np.testing.assert_allclose(gt.load(tmp_path)(image=IMAGE)["r1"], expected, atol=1e-4)
+
+
+def test_quantized_layers_are_held_to_one_step(tmp_path, monkeypatch):
+    nodes = [
+        node("QuantizeLinear", ["image", "scale"], ["a"]),
+        node("DequantizeLinear", ["a", "scale"], ["b"]),
+        node("Softplus", ["b"], ["c"]),
+        node("QuantizeLinear", ["c", "scale"], ["d"]),
+        node("DequantizeLinear", ["d", "scale"], ["e"]),
+    ]
+    file = onnx_nets.save(tmp_path / "net.onnx", nodes, weights(scale=np.float32(0.0125)))
+    inputs = {"image": np.linspace(2.5, 3, IMAGE.size, dtype="float32").reshape(IMAGE.shape)}
+    check = gt.tune(file, budget=0, output=tmp_path, inputs=inputs).check
+    assert (check.number_type, check.layers) == ("quantized", 2) and check.steps <= 1
+    misread(monkeypatch, "Softplus", "Relu")  # within the bound on the outputs, for these inputs
+    with pytest.raises(gt.TunerError, match=r"'d' \(QuantizeLinear\), which is off by . steps"):
+        verify_folder(tmp_path, file, inputs)
+
+
+def test_onnx_runtime_sums_signed_bytes_exactly(tmp_path):
+    nodes = [
+        node("QuantizeLinear", ["image", "scale"], ["a"]),
+        node("MatMulInteger", ["a", "w"], ["b"]),
+        node("Cast", ["b"], ["c"], to=onnx.TensorProto.FLOAT),
+    ]
+    given = weights(scale=np.float32(1), w=np.full((12, 16), 127, "int8"))
+    model = onnx.load(onnx_nets.save(tmp_path / "net.onnx", nodes, given))
+    model.ir_version = 99
+    _, outputs = runtimes.onnx_runtime(model, "", {"image": np.full_like(IMAGE, 255)})
+    assert (outputs["c"] == 12 * 255 * 127).all()
+
+
+def test_a_function_serves_as_the_reference(tmp_path):
+    model = gt.load_model(chain(tmp_path / "net.onnx", "Tanh"))
+    os.remove(tmp_path / "net.onnx")
+    options = dict(budget=0, output=tmp_path)
+    plan = gt.tune(*model, reference=lambda x: np.tanh(x["image"].astype("float64")), **options)
+    assert plan.check.reference == "the function <lambda>" and plan.check.error < 1e-5
+    with pytest.raises(gt.TunerError, match="output 'tanh'.* is off by 0.24"):
+        gt.tune(*model, reference=lambda x: {"tanh": x["image"]}, **options)
+    with pytest.raises(gt.TunerError, match="reference failed .KeyError"):
+        gt.tune(*model, reference=lambda x: x["data"], **options)
+
+
+def test_a_change_since_loading_is_noticed(tmp_path):
+    file = Path(onnx_nets.conv_net(tmp_path / "net.onnx", (4,)))
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights")
+    module, _ = gt.load_model(file)
+    assert reference_of(module).outputs[0].shape == (1, 4, 12, 12)
+
+    def unchecked(message, module, params=None):
+        with pytest.warns(gt.TunerWarning, match=message):
+            assert not reference_of(module, params).name
+
+    backend = load_backend()
+    graph = backend.read(module, None)
+    value, load = next(iter(graph.constants.items()))
+    graph.constants[value] = lambda: load() + np.float32(1)
+    unchecked("graph or weights", backend.write(graph, gt.tune(module, budget=0).target_here()))
+    unchecked("'image' of .* set by params", module, {"image": IMAGE})
+    (tmp_path / "weights").write_bytes(b"other")
+    unchecked("weights was changed", module)
+    (tmp_path / "weights").unlink()
+    unchecked("weights was removed", module)
+
+
+def test_other_references_step_in_when_onnx_runtime_crashes(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_: os.abort())
+    model = gt.load_model(chain(tmp_path / "net.onnx", "Log"))
+    reference = reference_of(model[0])
+    assert "reference evaluator" in reference.name and "crashed" in reference.remark
+    np.testing.assert_allclose(np.exp(reference.outputs[0]), reference.inputs["image"], 1e-5)
+    monkeypatch.setattr(runtimes, "_SMALL_BYTES", 0)
+    plan = gt.tune(*model, budget=0)
+    plan.build(*model)
+    assert "the untuned build, on made-up inputs; ONNX Runtime cannot run" in str(plan)
+
+
+def test_the_scores_behind_an_index_are_known(tmp_path):
+    nodes = [
+        node("ArgMax", ["image"], ["a"], axis=1),
+        node("Cast", ["a"], ["b"], to=onnx.TensorProto.INT32),
+    ]
+    model = onnx.load(file := onnx_nets.save(tmp_path / "net.onnx", nodes))
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT32
+    onnx.save(model, file)
+    reference = reference_of(gt.load_model(file)[0])
+    scores, axis = reference.rankings["b"]
+    np.testing.assert_array_equal(scores.argmax(axis, keepdims=True), reference.outputs[0])

@@ -1,0 +1,52 @@
+"""Running a library or a reference in a forked process, which may crash."""
+
+import pickle
+import signal
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ..backends.backend import load_backend
+from ..core.errors import TunerError, one_line
+from ..core.isolation import compile_apart
+from ..devices import models
+from ..devices.device import Device
+from ..devices.worker import TrialFailed
+
+T = TypeVar("T")
+
+
+def apart(work: Callable[[], T], seconds: int = 3600) -> T:
+    """The result of `work`. However it fails, that is a TrialFailed."""
+    with tempfile.TemporaryFile() as channel:
+
+        def answer() -> None:
+            signal.alarm(seconds)
+            try:
+                reply: tuple[T | None, str] = work(), ""
+            except Exception as error:  # each runtime has its own types
+                reply = None, one_line(error)
+            pickle.dump(reply, channel)
+            channel.flush()
+
+        try:
+            compile_apart(answer)
+        except TunerError as error:
+            raise TrialFailed("its process crashed or hung") from error
+        channel.seek(0)
+        result, failure = pickle.load(channel)
+    if failure:
+        raise TrialFailed(failure)
+    return result
+
+
+def outputs_of(
+    library: Path, inputs: Mapping[str, np.ndarray], device: Device | None = None
+) -> list[np.ndarray]:
+    """Run a library on the device's boards if it has any, else here. Raises TrialFailed."""
+    if device and device.board:
+        return models.run_models(device, [library], inputs, 0)[0].outputs
+    return apart(lambda: load_backend().load_model(library, inputs)[1])

@@ -1,0 +1,67 @@
+"""The check of what `Plan.build` returns."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..backends.backend import Params, load_backend
+from ..backends.toolchain import find_compiler
+from ..core.errors import TunerError, warn
+from ..core.isolation import compile_apart
+from ..graph.graph import Graph
+from ..plan.parts import Check
+from ..plan.plan import Plan
+from .apart import apart
+from .inputs import Arrays
+from .reference import Reference, of_module
+from .verdict import Mismatch, judge
+
+
+def check_built(plan: Plan, built: Any, mod: Any, params: Params | None, graph: Graph) -> None:
+    """Record the check in the plan, if the module is an ONNX file's and its target runs here."""
+    backend, info = load_backend(), plan.target_here()
+    if not info.native or not graph.output_names:
+        return
+    reference = of_module(mod, graph)
+    if not reference.model:
+        return
+    try:
+        find_compiler(info)
+    except TunerError as error:
+        warn(f"the build is not checked: {error}")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def run(inputs: Arrays) -> list[np.ndarray]:
+            backend.export(built, library := Path(scratch, "model.so"), info)
+            return backend.load_model(library, inputs)[1]
+
+        reference = with_last_resort(reference, plan, (mod, params), Path(scratch))
+        try:
+            check = judge(plan, lambda inputs: apart(lambda: run(inputs)), reference)
+        except Mismatch as error:
+            raise TunerError(
+                f"the build is wrong: {error}; tune again with an output folder, which also tries "
+                "the untuned model"
+            ) from None
+    if not check.reference:
+        warn(f"the build is not checked: {check.remark}")
+    elif not (plan.check or Check()).reference:
+        plan.check = check
+
+
+def with_last_resort(
+    reference: Reference, plan: Plan, model: tuple[Any, Params | None], scratch: Path
+) -> Reference:
+    """The untuned build where there is no other reference, unless that is what is checked."""
+    if plan.untuned or not reference.wants_untuned:
+        return reference
+    backend, info, path = load_backend(), plan.target_here(), scratch / "untuned.so"
+
+    def build() -> Path:
+        compile_apart(lambda: backend.export(backend.build_untuned(*model, info), path, info))
+        return path
+
+    return reference.or_untuned(build)

@@ -1,0 +1,116 @@
+"""The inputs of a check: the user's, or else made-up ones that mean something."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core import arguments
+from ..core.errors import TunerError, one_line, suggest
+from ..core.layouts import Shape
+from ..graph.graph import Type
+
+Arrays = dict[str, Any]  # an input that is no tensor has None
+Ranges = Mapping[str, tuple[int, int]]
+
+_SAVE = "write it with numpy.savez(FILE, NAME=array, ...)"
+_LENGTH = re.compile(r"length|(?<![a-z])(seq)?lens?(?![a-z])")
+
+
+def read_inputs(given: Any) -> Arrays | None:
+    """`inputs=` as arrays by name."""
+    if given is None:
+        return None
+    if isinstance(given, str | os.PathLike):
+        given = _read_file(given)
+    arrays = arguments.by_name("inputs", given, "arrays by name, in a dict or an .npz file")
+    for name, array in arrays.items():
+        arguments.instance(f"inputs[{name!r}]", array, np.ndarray | np.generic, "a NumPy array")
+    return {n: np.array(x, x.dtype.newbyteorder("="), order="C") for n, x in arrays.items()}
+
+
+def _read_file(path: Any) -> Arrays:
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except OSError as error:
+        cause = error.strerror or one_line(error)
+        raise TunerError(f"cannot read the inputs {path} ({cause}); {_SAVE}") from error
+    except Exception as error:  # zipfile's, zlib's and numpy's own types
+        raise TunerError(
+            f"the inputs {path} are not an .npz file of plain arrays ({one_line(error)}); {_SAVE}"
+        ) from error
+
+
+def shapes_of(arrays: Arrays, graph: Any) -> dict[str, Shape]:
+    """The shapes that the arrays give to the dynamic inputs of an ONNX graph."""
+    weights, shapes = {tensor.name for tensor in graph.initializer}, {}
+    types = {v.name: v.type.tensor_type for v in graph.input if v.name not in weights}
+    _check_names(arrays, types)
+    for name, type_ in types.items():
+        shape, dims = arrays[name].shape, type_.shape.dim
+        if not type_.HasField("shape"):
+            shapes[name] = shape
+        elif len(dims) != len(shape):
+            raise TunerError(f"inputs[{name!r}] has shape {shape}; give {len(dims)} axes")
+        else:
+            shapes[name] = tuple(d.dim_value if d.dim_value > 0 else n for d, n in zip(dims, shape))
+    return shapes
+
+
+def checked(arrays: Arrays, types: Mapping[str, Type], ranges: Ranges) -> Arrays:
+    """The arrays in the model's order, if they suit it."""
+    _check_names(arrays, {name: None for name, (_, dtype) in types.items() if dtype})
+    for name, array in arrays.items():
+        shape, dtype = types[name]
+        if (array.shape, str(array.dtype)) != (shape, dtype):
+            raise TunerError(
+                f"inputs[{name!r}] is {array.dtype} {array.shape}; give {dtype} {shape}"
+            )
+        if name in ranges and array.size:
+            least, greatest = ranges[name]
+            if int(array.min()) < least or int(array.max()) > greatest:
+                raise TunerError(
+                    f"inputs[{name!r}] holds an index outside its table; give values from "
+                    f"{least} to {greatest}"
+                )
+    return {name: arrays.get(name) for name in types}
+
+
+def _check_names(arrays: Arrays, wanted: Mapping[str, Any]) -> None:
+    missing, listing = [name for name in wanted if name not in arrays], ", ".join(wanted) or "none"
+    for name in (name for name in arrays if name not in wanted):
+        cure = suggest(name, missing) or f"; name the arrays as its inputs: {listing}"
+        raise TunerError(f"inputs has {name!r}, which the model does not take{cure}")
+    if missing:
+        raise TunerError(f"inputs lacks {missing[0]!r}; give an array for each of {listing}")
+
+
+def made_up(types: Mapping[str, Type], ranges: Ranges) -> Iterator[Arrays]:
+    """Seeded inputs, then tamer ones for a model that fails on those or gives NaN."""
+    sizes = (n for shape, _ in types.values() for n in shape or () if n > 1)
+    length = min(sizes, default=1)  # whichever axis is time, it is at least this long
+    for plain in (None, 1, 0):
+        rng, arrays = np.random.default_rng(0), dict.fromkeys(types)
+        for name, (shape, dtype) in types.items():
+            if not dtype:
+                continue
+            values: Any
+            if "mask" in name.lower():
+                values = np.full(shape or (), plain != 0)
+            elif "float" in dtype:
+                values = rng.uniform(-1 if plain is None else 0.1, 1, shape)
+            elif name in ranges:
+                values = rng.integers(0, min(ranges[name][1], np.iinfo(dtype).max) + 1, shape)
+            elif plain is not None:
+                values = np.full(shape or (), plain)
+            elif dtype in ("int8", "uint8"):  # pixels, or a quantized tensor
+                values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
+            elif _LENGTH.search(name.lower()):
+                values = np.full(shape or (), length)
+            else:
+                values = rng.integers(0, 2, shape)
+            arrays[name] = np.asarray(values).astype(dtype)
+        yield arrays

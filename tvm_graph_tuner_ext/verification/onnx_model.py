@@ -1,0 +1,112 @@
+"""An ONNX model as a check sees it: its number types, its layers, and copies that show them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..core.files import PathLike
+from ..onnx.files import load_onnx, tensors_within, upgraded
+from ..onnx.functions import nodes_within, outer_names
+from ..onnx.number_types import type_name
+from ..onnx.tvm_ops import RANDOM
+
+_KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+
+
+class OnnxModel:
+    def __init__(self, model: PathLike) -> None:
+        self.path, self.folder = model, str(Path(model).parent)
+        self.proto = upgraded(load_onnx(model, external_data=False), str(model))
+        self.outputs = [value.name for value in self.proto.graph.output]
+        weights = {tensor.name for tensor in self.proto.graph.initializer}
+        self.inputs = [value.name for value in self.proto.graph.input if value.name not in weights]
+
+    @cached_property
+    def layers(self) -> dict[str, Any]:
+        """The node that gives each tensor that depends on the inputs, in the order they run."""
+        found = dict.fromkeys(self.inputs)
+        for node in self.proto.graph.node:
+            if any(name in found for name in (*node.input, *outer_names(node))):
+                found.update(dict.fromkeys(filter(None, node.output), node))
+        return {name: node for name, node in found.items() if node}
+
+    def label(self, tensor: str) -> str:
+        node = self.layers[tensor]
+        return f"{node.name or node.output[0]!r} ({node.op_type})"
+
+    @cached_property
+    def quantized(self) -> list[str]:
+        """The results of the layers that round to a grid."""
+        return [name for name, node in self.layers.items() if _quantizes(node)]
+
+    @property
+    def random_op(self) -> str | None:
+        return next((n.op_type for n in self._nodes() if n.op_type in RANDOM.split()), None)
+
+    @property
+    def number_types(self) -> set[str]:
+        graph = self.proto.graph
+        codes = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+        codes |= {tensor.data_type for tensor in tensors_within(self.proto)}
+        codes |= {_attribute(node, "to", 0) for node in self._nodes() if node.op_type == "Cast"}
+        names = set(map(type_name, codes))
+        # At the top, one that does not depend on the inputs only makes a weight.
+        nested = sum(map(_quantizes, self._nodes())) > sum(map(_quantizes, graph.node))
+        return names | {"quantized"} if self.quantized or nested else names
+
+    def rankings(self) -> dict[str, tuple[str, int]]:
+        """For each output that holds the places of the best scores: those scores, and the axis."""
+        found = {}
+        for output in self.outputs:
+            name = output
+            while (node := self.layers.get(name)) and node.op_type in _KEEP_INDICES:
+                name = node.input[0]
+            if node and node.op_type in ("ArgMax", "ArgMin"):
+                found[output] = node.input[0], _attribute(node, "axis", 0)
+            elif node and node.op_type == "TopK" and name == node.output[1]:
+                found[output] = node.input[0], _attribute(node, "axis", -1)
+        return found
+
+    def showing(
+        self, outputs: Iterable[str], inputs: Mapping[str, np.ndarray], cuts: Iterable[str] = ()
+    ) -> Any:
+        """A copy with these outputs, that takes arrays like `inputs`.
+
+        Whatever reads a tensor in `cuts` reads the input `cut_name(tensor)` instead.
+        """
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        graph, renamed = model.graph, {name: cut_name(name) for name in cuts}
+        for node in graph.node:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+        # The shapes that the file states may not hold for these inputs.
+        del graph.value_info[:], graph.input[:], graph.output[:]
+        graph.input.extend(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in inputs.items()
+        )
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
+        model.ir_version = max(model.ir_version, 4)  # from which weights need not be inputs
+        return model
+
+    def _nodes(self) -> Iterator[Any]:
+        for holder in (self.proto.graph, *self.proto.functions):
+            yield from nodes_within(holder)
+
+
+def cut_name(tensor: str) -> str:
+    return f"reference_{tensor}"
+
+
+def _quantizes(node: Any) -> bool:
+    op = node.op_type
+    return op in ("QuantizeLinear", "DynamicQuantizeLinear", "QGemm") or op.startswith("QLinear")
+
+
+def _attribute(node: Any, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)

@@ -1,0 +1,148 @@
+"""Finding what a library is compared with, and the inputs to compare on."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..core.errors import TunerError, one_line, warn
+from ..devices.device import Device
+from ..devices.worker import TrialFailed
+from ..graph.graph import Graph, Type
+from ..graph.indices import index_ranges
+from ..onnx.origins import origin_of
+from .apart import outputs_of
+from .comparison import Ranking, coarsest
+from .inputs import Arrays, Ranges, checked, made_up
+
+if TYPE_CHECKING:  # they need the onnx package
+    from .onnx_model import OnnxModel
+    from .runtimes import Runtime
+
+UNTUNED = "the untuned build"
+
+
+@dataclass(frozen=True)
+class Reference:
+    inputs: Arrays
+    given: bool  # whether the user gave the inputs
+    number_type: str
+    names: Sequence[str]  # of the outputs, if the model gives any
+    name: str = ""  # empty where there is no reference
+    outputs: Sequence[np.ndarray] = ()
+    rankings: Mapping[str, Ranking] = field(default_factory=dict)
+    remark: str = ""  # why there is none, or no better one
+    model: "OnnxModel | None" = None
+    runtime: "Runtime | None" = None  # what ran the model, and can show its layers
+    is_random: bool = False
+
+    @property
+    def wants_untuned(self) -> bool:
+        """Whether there is none yet, and the untuned build could be one."""
+        return not self.name and not self.is_random
+
+    def or_untuned(self, build: Callable[[], Path], device: Device | None = None) -> "Reference":
+        try:
+            outputs = outputs_of(build(), self.inputs, device)
+        except TunerError as error:
+            return replace(self, remark=f"{self.remark}, and {UNTUNED} fails ({one_line(error)})")
+        return replace(self, name=UNTUNED, outputs=outputs)
+
+
+def of_module(
+    module: Any, graph: Graph, given: Arrays | None = None, function: Any = None
+) -> Reference:
+    """`function` if there is one, or else the file that the module still equals."""
+    path, change = origin_of(module, graph)
+    types, ranges, model = graph.input_types(), index_ranges(graph), None
+    if path:
+        from .onnx_model import OnnxModel
+
+        model = OnnxModel(path)
+        if function is None:
+            return of_file(model, types, ranges, given)
+    kinds = model.number_types if model else {value.dtype for value in graph.values}
+    if function is not None and any("quantize" in node.op for node in graph.nodes):
+        kinds.add("quantized")
+    inputs = next(iter(_choices(types, ranges, given)))
+    found = Reference(inputs, given is not None, coarsest(kinds), graph.output_names)
+    if function is not None:
+        name = f"the function {getattr(function, '__name__', type(function).__name__)}"
+        return replace(found, name=name, outputs=_call(function, inputs, found.names))
+    if change:
+        warn(f"{change}, so ONNX Runtime cannot check it; load it again, or give tune a reference")
+    return replace(
+        found, remark=change or "the module is not from an ONNX file, and has no reference="
+    )
+
+
+def of_file(
+    model: "OnnxModel", types: Mapping[str, Type], ranges: Ranges, given: Arrays | None
+) -> Reference:
+    from .runtimes import onnx_runtime, reference_evaluator
+
+    choices = list(_choices(types, ranges, given))
+    number_type = coarsest(model.number_types)
+    none = Reference(choices[0], given is not None, number_type, model.outputs, model=model)
+    if op := model.random_op:
+        return replace(none, remark=f"the model draws random numbers ({op})", is_random=True)
+    for runtime in (onnx_runtime, reference_evaluator):
+        try:
+            return _run(none, model, runtime, choices)
+        except TrialFailed as error:
+            none = replace(
+                none, remark=none.remark or f"ONNX Runtime cannot run the file ({error})"
+            )
+    return none
+
+
+def _choices(types: Mapping[str, Type], ranges: Ranges, given: Arrays | None) -> Iterable[Arrays]:
+    return made_up(types, ranges) if given is None else [checked(given, types, ranges)]
+
+
+def _run(
+    none: Reference, model: "OnnxModel", runtime: "Runtime", choices: Sequence[Arrays]
+) -> Reference:
+    """On the first inputs that give finite outputs, or else the first that give any."""
+    places, runs, failures = model.rankings(), [], []
+    wanted = [*model.outputs, *(scores for scores, _ in places.values())]
+    for inputs in choices:
+        try:
+            name, tensors = runtime(model.showing(wanted, inputs), model.folder, inputs)
+        except TrialFailed as error:
+            failures.append(error)
+            continue
+        outputs = [np.asarray(tensors[output]) for output in model.outputs]
+        rankings = {output: Ranking(tensors[x], axis) for output, (x, axis) in places.items()}
+        found = replace(none, name=name, inputs=inputs, outputs=outputs, rankings=rankings)
+        runs.append(replace(found, runtime=runtime))
+        if all(np.isfinite(x).all() for x in outputs if x.dtype.kind == "f"):
+            return runs[-1]
+    if not runs:
+        raise failures[0]
+    return runs[0]
+
+
+def _call(function: Any, inputs: Arrays, names: Sequence[str]) -> list[np.ndarray]:
+    cure = "give a function from a dict of input arrays to a dict or list of output arrays"
+    try:
+        result = function({name: x if x is None else x.copy() for name, x in inputs.items()})
+    except Exception as error:
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise TunerError(f"reference failed ({cause}); {cure}") from error
+    if isinstance(result, Mapping):
+        for name in (name for name in names if name not in result):
+            raise TunerError(f"reference gave no {name!r}; return each of {', '.join(names)}")
+        result = [result[name] for name in names or result]
+    outputs = _flattened(result)
+    if not outputs or any(x.dtype.kind not in "biuf" for x in outputs):
+        raise TunerError(f"reference gave a {type(result).__name__}, not arrays; {cure}")
+    return outputs
+
+
+def _flattened(result: Any) -> list[np.ndarray]:
+    if isinstance(result, list | tuple):
+        return [array for item in result for array in _flattened(item)]
+    return [np.asarray(result.numpy() if hasattr(result, "numpy") else result)]

@@ -1,0 +1,120 @@
+"""The programs, none of them ours or TVM's, that can run an ONNX model."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from ..devices.worker import TrialFailed
+from .apart import apart
+from .inputs import Arrays
+
+# From a model, the folder of its external data and the inputs, to its own name and the outputs.
+Runtime = Callable[[Any, str, Arrays], tuple[str, Arrays]]
+
+_SMALL_BYTES, _SMALL_SECONDS = 16 << 20, 120
+# Where integer products have each operand and its zero point, and the result's zero point.
+_PRODUCTS = {
+    "MatMulInteger": ([(0, 2), (1, 3)], None),
+    "ConvInteger": ([(0, 2), (1, 3)], None),
+    "QLinearMatMul": ([(0, 2), (3, 5)], 7),
+    "QLinearConv": ([(0, 2), (3, 5)], 7),
+    "QGemm": ([(0, 2), (3, 5)], 8),
+}
+
+
+def onnx_runtime(model: Any, folder: str, inputs: Arrays) -> tuple[str, Arrays]:
+    def run() -> tuple[str, Arrays]:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", folder
+        )
+
+        def start() -> Any:
+            providers = ["CPUExecutionProvider"]
+            return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+
+        _make_products_unsigned(model.graph)
+        try:
+            session = start()
+        except Exception as error:
+            if not (newest := re.search(r"max supported IR version: (\d+)", str(error))):
+                raise
+            model.ir_version = int(newest[1])  # anything that it then lacks is refused by name
+            session = start()
+        names = [output.name for output in model.graph.output]
+        outputs = dict(zip(names, session.run(names, inputs)))
+        return f"ONNX Runtime {onnxruntime.__version__}", outputs
+
+    return apart(run)
+
+
+def reference_evaluator(model: Any, folder: str, inputs: Arrays) -> tuple[str, Arrays]:
+    def run() -> tuple[str, Arrays]:
+        from onnx.reference import ReferenceEvaluator
+
+        onnx.load_external_data_for_model(model, folder)
+        if model.ByteSize() > _SMALL_BYTES:
+            raise TrialFailed("the model is too large for it")
+        results = ReferenceEvaluator(model).run(None, inputs)
+        arrays = [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
+        names = [output.name for output in model.graph.output]
+        return f"the reference evaluator of onnx {onnx.__version__}", dict(zip(names, arrays))
+
+    return apart(run, _SMALL_SECONDS)
+
+
+def _make_products_unsigned(graph: Any) -> None:
+    """On x86 without VNNI, ONNX Runtime's sums saturate if an operand is signed.
+
+    Adding 128 to a tensor and to its zero point means the same, and is summed exactly.
+    """
+    signed = {w.name for w in graph.initializer if w.data_type == TensorProto.INT8}
+    signed |= {v.name for v in graph.input if v.type.tensor_type.elem_type == TensorProto.INT8}
+    for node in graph.node:
+        holds = node.op_type == "Constant" and node.attribute[0].t.data_type == TensorProto.INT8
+        if holds or (node.op_type == "QuantizeLinear" and signed.intersection(node.input[2:])):
+            signed.add(node.output[0])
+    nodes: list[Any] = []
+    for i, node in enumerate(graph.node):
+        operands, result = _PRODUCTS.get(node.op_type, ([], None))
+        names, after = [*node.input, *[""] * 9], []
+        slots = [slot for pair in operands if signed & {names[k] for k in pair} for slot in pair]
+        if result and names[result] in signed:
+            slots.append(result)
+            after = list(_shifted(f"unsigned/{i}", node.output[0], -128))
+            node.output[0] = f"unsigned/{i}"
+        for slot in slots:
+            node.input.extend([""] * (slot + 1 - len(node.input)))
+            node.input[slot] = f"unsigned/{i}/{slot}"
+            if names[slot]:
+                nodes += _shifted(names[slot], node.input[slot], 128)
+            else:
+                nodes.append(_constant(node.input[slot], np.array(128, "uint8")))
+        nodes += [node, *after]
+    if len(nodes) > len(graph.node):
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
+def _shifted(source: str, result: str, shift: int) -> Iterator[Any]:
+    wide, by, moved = (f"{result}/{part}" for part in ("wide", "shift", "shifted"))
+    narrow = TensorProto.UINT8 if shift > 0 else TensorProto.INT8
+    yield _constant(by, np.array(shift, "int32"))
+    yield helper.make_node("Cast", [source], [wide], to=TensorProto.INT32)
+    yield helper.make_node("Add", [wide, by], [moved])
+    yield helper.make_node("Cast", [moved], [result], to=narrow)
+
+
+def _constant(name: str, array: np.ndarray) -> Any:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
