@@ -273,10 +273,10 @@ def recurrent(n):
 
 @recipe("DFT")
 def fourier(n):
-    inverse, parts = n.pick(0, 1), n.pick(1, 2)
-    attrs = dict(
-        inverse=inverse, onesided=n.pick(0, 1), axis=n.pick(1, 2), dft_length=n.pick(None, 4, 7)
-    )
+    inverse, onesided, parts = n.pick(0, 1), n.pick(0, 1), n.pick(1, 2)
+    # Given more frequencies than half the length, ONNX Runtime uses some that the spec does not.
+    length = n.pick(None, 11) if inverse and onesided else n.pick(None, 4, 7)
+    attrs = dict(inverse=inverse, onesided=onesided, axis=n.pick(1, 2), dft_length=length)
     n.node(n.data([2, 5, 6, parts]), **attrs)
 
 
