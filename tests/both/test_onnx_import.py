@@ -85,7 +85,7 @@ def test_what_follows_a_shape_that_depends_on_the_data(nodes, tmp_path):
     )
     onnx.save(model, path := tmp_path / "model.onnx")
     module, inputs = gt.load_model(path), {"x": np.linspace(-1, 2, 20, dtype="f").reshape(4, 5)}
-    outputs = run_built(gt.tune(*module, budget=0).build(*module), inputs)
+    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
     assert not fault(*outputs, *onnx_nets.reference(path, inputs))
 
 
@@ -110,7 +110,7 @@ def test_no_index_leads_outside_its_tensor(tmp_path):
     module, ones = gt.load_model(path), np.ones((4, 2), "float32")
     far = np.array([[4, 2], [-5, 2**40], [-(2**62), 2**31]])
     inputs = {"x": ones, "i": far, "u": ones[:3]}
-    outputs = run_built(gt.tune(*module, budget=0).build(*module), inputs)
+    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
     assert len(outputs) == 5 and all(set(output.flat) <= {1, 2} for output in outputs)
 
 

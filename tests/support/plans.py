@@ -10,7 +10,8 @@ A, B = "NCHW8c", "NCHW16c"
 
 
 def kernel(reads=A, writes=A, seconds=1e-4, source="measured"):
-    return Candidate(Config("direct", reads, writes), seconds, source)
+    knobs = dict(lanes=8, vectors=2, pixels=4, unroll=1, chunks=1, splits=1, gather=0)
+    return Candidate(Config("direct", reads, writes, tuple(knobs.items())), seconds, source)
 
 
 def conv(*inputs, chosen=None, fastest=None, name=""):
