@@ -100,7 +100,8 @@ def tune(
                 "device, or through --tracker"
             )
             budget = 0.0
-        if budget or folder:
+        builds = bool(budget or folder or reference)
+        if builds:
             find_compiler(info)  # fail now, not after the search
         if folder:
             publishing.prepare(folder, delivery.FILES)
@@ -110,7 +111,7 @@ def tune(
             mod = _load(mod, shapes, given)
         net, notes = read_network(mod, params, opt_out_ops)
         expected = None
-        if (budget or folder) and hardware.runs_target:  # before the search, as it may be refused
+        if builds and hardware.runs_target:  # before the search, as it may be refused
             progress("Running the reference", None)
             expected = of_module(mod, net.graph, given, reference)
         elif given is not None:
@@ -139,7 +140,7 @@ def tune(
         plan.notes += _refusals(net) + _outdated(search, hardware)
 
         library = Path(scratch, "model.so")
-        if budget or folder:
+        if builds:
             plan.spent["measuring"] = time.monotonic() - started if budget else 0.0
             progress("Compiling the tuned model", None)
             started = time.monotonic()
@@ -150,7 +151,7 @@ def tune(
             seconds = min(max(0.7 * left, 0.3 * checking), 4) if budget else None
             parts = plan, (mod, params), net.graph, library, expected, hardware, progress
             delivery.Delivery(*parts).settle(seconds)
-        elif folder:
+        elif builds:
             cure = "run `tvm-graph-tuner verify` on one that can"
             plan.check = Check(remark=f"this machine cannot run code for {info}; {cure}")
         else:

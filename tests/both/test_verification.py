@@ -136,7 +136,7 @@ def test_onnx_runtime_sums_signed_bytes_exactly(tmp_path):
 def test_a_function_serves_as_the_reference(tmp_path):
     model = gt.load_model(chain(tmp_path / "net.onnx", "Tanh"))
     os.remove(tmp_path / "net.onnx")
-    options = dict(budget=0, output=tmp_path)
+    options = dict(budget=0)
     plan = gt.tune(*model, reference=lambda x: np.tanh(x["image"].astype("float64")), **options)
     assert plan.check.reference == "the function <lambda>" and plan.check.error < 1e-5
     with pytest.raises(gt.TunerError, match="output 'tanh'.* is off by 0.24"):

@@ -137,7 +137,7 @@ def test_a_workload_with_no_record_is_named():
         ({"solver": "greedy"}, "dp, pbqp"),
         ({"opt_out_ops": ["layout_transfrom"]}, "did you mean 'layout_transform'"),
         ({"params": {"w0": np.zeros(3, "float32")}}, "'w0' is"),
-        ({"mod": "model.onnx"}, "expected a Relay IRModule"),
+        ({"mod": 7}, "expected a Relay IRModule"),
         ({"target": "cuda"}, "llvm"),
         ({"transform_cost": lambda t: float("inf")}, "infeasible"),
         ({"mod": relay.Function([x := relay.var("x", shape=(relay.Any(), 3))], x)}, "axis 0"),

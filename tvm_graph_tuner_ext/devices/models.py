@@ -1,6 +1,5 @@
 """The jobs of running whole models: for their outputs and times, or for each kernel's time."""
 
-import pickle
 import statistics
 import tempfile
 import time
@@ -35,8 +34,9 @@ def run_models(
     device.start()
     seconds = max(seconds - (time.monotonic() - started), seconds / 3)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "inputs").write_bytes(pickle.dumps(dict(inputs)))
-        times = _result(device, _run, list(map(str, libraries)), seconds, folder)
+        arrays = {str(i): array for i, array in enumerate(inputs.values()) if array is not None}
+        np.savez(Path(folder, "inputs.npz"), **arrays)
+        times = _result(device, _run, list(map(str, libraries)), list(inputs), seconds, folder)
         runs = []
         for index, median in enumerate(times):
             with np.load(Path(folder, f"{index}.npz"), allow_pickle=False) as outputs:
@@ -72,9 +72,12 @@ def example_inputs(types: Mapping[str, Any]) -> dict[str, Any]:
 # The rest runs in a worker.
 
 
-def _run(site: Site, paths: list[str], seconds: float, folder: str) -> list[float]:
+def _run(
+    site: Site, paths: list[str], names: list[str], seconds: float, folder: str
+) -> list[float]:
     started, timers = time.monotonic(), []
-    inputs = pickle.loads(Path(folder, "inputs").read_bytes())
+    with np.load(Path(folder, "inputs.npz"), allow_pickle=False) as arrays:
+        inputs = {name: arrays.get(str(i)) for i, name in enumerate(names)}
     for index, path in enumerate(paths):
         timer, outputs = _load(site, path, inputs)
         np.savez(Path(folder, f"{index}.npz"), *outputs)

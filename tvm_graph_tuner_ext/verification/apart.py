@@ -1,13 +1,14 @@
 """Running a library or a reference in a forked process, which may crash."""
 
-import pickle
+import io
 import signal
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import msgpack
 
 from ..backends.backend import load_backend
 from ..core.errors import TunerError, one_line
@@ -20,16 +21,16 @@ T = TypeVar("T")
 
 
 def apart(work: Callable[[], T], seconds: int = 3600) -> T:
-    """The result of `work`. However it fails, that is a TrialFailed."""
+    """The result of `work`, in plain data and arrays. However it fails, that is a TrialFailed."""
     with tempfile.TemporaryFile() as channel:
 
         def answer() -> None:
             signal.alarm(seconds)
             try:
-                reply: tuple[T | None, str] = work(), ""
+                reply = msgpack.encode((work(), ""), enc_hook=_packed)
             except Exception as error:  # each runtime has its own types
-                reply = None, one_line(error)
-            pickle.dump(reply, channel)
+                reply = msgpack.encode((None, one_line(error)))
+            channel.write(reply)
             channel.flush()
 
         try:
@@ -37,10 +38,19 @@ def apart(work: Callable[[], T], seconds: int = 3600) -> T:
         except TunerError as error:
             raise TrialFailed("its process crashed or hung") from error
         channel.seek(0)
-        result, failure = pickle.load(channel)
+        result, failure = msgpack.decode(channel.read(), ext_hook=_unpacked)
     if failure:
         raise TrialFailed(failure)
     return result
+
+
+def _packed(array: Any) -> msgpack.Ext:
+    np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+    return msgpack.Ext(0, buffer.getvalue())
+
+
+def _unpacked(_: int, data: memoryview) -> np.ndarray:
+    return np.load(io.BytesIO(data), allow_pickle=False)
 
 
 def outputs_of(

@@ -25,7 +25,8 @@ from .verdict import Mismatch, judge
 def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
     """The folder's plan, with the check that was just made. A mismatch is a TunerError."""
     given = read_inputs(inputs)
-    plan = apart(lambda: load(folder, threads=1).plan)  # which refuses what cannot run here
+    apart(lambda: load(folder, threads=1).threads)  # which refuses what cannot run here
+    plan = Plan.load(folder / "plan.json")
     load_onnx(path, external_data=False)  # and this a missing onnx package
     from .onnx_model import OnnxModel
 

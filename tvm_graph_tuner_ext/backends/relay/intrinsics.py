@@ -1,4 +1,4 @@
-"""Brings the LLVM intrinsics in TVM's own schedules up to date with the LLVM that it links."""
+"""Mends what TVM's own schedules emit and the LLVM that it links rejects."""
 
 from functools import cache
 from typing import Any
@@ -20,6 +20,8 @@ def lowering_passes() -> list[tuple[int, Any]]:
     intrinsic = tvm.ir.Op.get("tir.call_llvm_pure_intrin")
 
     def mended(call: Any) -> Any:
+        if not isinstance(call, tir.Call):
+            return _by_truncation(call)
         if not call.op.same_as(intrinsic) or int(call.args[0]) not in identifiers:
             return None
         *head, a, b = call.args
@@ -28,9 +30,22 @@ def lowering_passes() -> list[tuple[int, Any]]:
         return tir.Call(call.dtype, call.op, [*head, *factors])
 
     def mend(function: Any, *_: Any) -> Any:
-        if not any("int8" in buffer.dtype for buffer in function.buffer_map.values()):
+        if not any("int" in buffer.dtype for buffer in function.buffer_map.values()):
             return function  # the walk calls back into Python, which is slow
-        body = tir.stmt_functor.ir_transform(function.body, None, mended, ["tir.Call"])
-        return function.with_body(body)
+        kinds = ["tir.Call", "tir.FloorDiv", "tir.FloorMod"]
+        return function.with_body(tir.stmt_functor.ir_transform(function.body, None, mended, kinds))
 
     return [(3, tir.transform.prim_func_pass(mend, 0, "MendIntrinsics"))]
+
+
+def _by_truncation(node: Any) -> Any:
+    """TVM's own lowering of a floor division binds vectors, whose debug information is invalid."""
+    a, b = node.a, node.b
+    is_positive = isinstance(number := getattr(b, "value", None), tir.IntImm) and number.value > 0
+    if is_positive or not node.dtype.startswith("int") or "x" not in node.dtype:
+        return None
+    rest, zero = tir.Mod(a, b), tir.const(0, node.dtype)
+    too_high = tir.Or(tir.And(rest < zero, b > zero), tir.And(rest > zero, b < zero))
+    if isinstance(node, tir.FloorMod):
+        return tir.Select(too_high, rest + b, rest)
+    return tir.Div(a, b) - too_high.astype(node.dtype)

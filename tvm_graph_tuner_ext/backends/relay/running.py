@@ -23,7 +23,7 @@ def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[
         machine = vm.VirtualMachine(library, tvm.cpu())
         machine.set_input("main", *inputs.values())
         return machine.run, _arrays(machine.run())
-    executor = _executor(library["default"](tvm.cpu()), inputs)
+    executor = _executor(library, library["default"](tvm.cpu()), inputs)
     executor.run()
     return executor.run, [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
@@ -40,7 +40,7 @@ def start_model(
         outputs = [output.numpy() for output in machine.get_outputs()]
         timer = partial(machine.module.time_evaluator, "invoke_stateful", device, number=1)
         return lambda: timer()("main").mean, outputs
-    executor = _executor(create(device), inputs)
+    executor = _executor(library, create(device), inputs)
     executor.run()
     outputs = [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
     return lambda: executor.module.time_evaluator("run", device, number=1)().mean, outputs
@@ -51,7 +51,7 @@ def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
     if _is_vm(library):
         machine = profiler_vm.VirtualMachineProfiler(vm.Executable(library), tvm.cpu())
         return lambda: _calls(machine.profile(*inputs.values()))
-    executor = _executor(library["debug_create"]("default", tvm.cpu()), inputs)
+    executor = _executor(library, library["debug_create"]("default", tvm.cpu()), inputs)
     return lambda: _calls(executor.module["profile"]([]))
 
 
@@ -59,11 +59,13 @@ def _is_vm(library: Any) -> bool:
     return any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules])
 
 
-def _executor(module: Any, inputs: Inputs) -> GraphModule:
-    executor = GraphModule(module)
+def _executor(library: Any, module: Any, inputs: Inputs) -> GraphModule:
+    """By name, an input called p0 would be taken for the weight that TVM calls so."""
+    executor, graph = GraphModule(module), json.loads(library["get_graph_json"]())
+    names = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
     for name, array in inputs.items():
-        if executor.get_input_index(name) >= 0:  # the compiler drops an unused input
-            executor.set_input(name, array)
+        if name in names:  # the compiler drops an unused input
+            executor.get_input(names.index(name)).copyfrom(array)
     return executor
 
 

@@ -119,7 +119,9 @@ class _Reader(Reader):
             known = self.graph.values[value] if isinstance(value, int) else None
             if not known or not known.is_data or len(known.shape or ()) < 4:
                 return value
-            return self.graph.add_node("annotation.stop_fusion", [value], [known[:2]])[0]
+            call, type_ = relay.annotation.stop_fusion(relay.var("x")), known[:2]
+            origin = Origin(call, [value], type_)
+            return self.graph.add_node(call.op.name, [value], [type_], origin=origin)[0]
 
         return shaped(tree, [mark(value) for value in leaves(tree)])
 
