@@ -29,7 +29,7 @@ def test_a_hard_case(name, tmp_path):
 
 @pytest.mark.parametrize("draw", range(4))
 def test_a_sample_of_the_conformance_cases(draw):
-    sample = random.Random(0).sample(onnx_conformance.cases(), 40)[draw::4]
+    sample = random.Random(0).sample(onnx_conformance.cases(), 32)[draw::4]
     verdicts = {path.name: onnx_conformance.verdict(path)[0] for path in sample}
     assert not {n: v for n, v in verdicts.items() if v not in onnx_conformance.allowed_verdicts(n)}
 

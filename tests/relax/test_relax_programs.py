@@ -258,7 +258,7 @@ def test_bad_arguments():
     mod, params = classifier()
     two = tvm.IRModule({name: mod["forward"].with_attr("global_symbol", name) for name in "ab"})
     for options, message in [
-        (dict(mod="model.onnx"), "expected a Relax IRModule"),
+        (dict(mod=7), "expected a Relax IRModule"),
         (dict(mod=two), "several public functions"),
         (dict(params={"conv.weight": np.zeros(3)}), "the parameter 'conv.weight' is"),
         (dict(target="cuda"), "supports llvm"),

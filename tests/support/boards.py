@@ -18,7 +18,8 @@ input()
 SERVER = """
 import os
 from tvm.rpc.server import PopenRPCServerState as Server
-server = Server("127.0.0.1", 20000, 20900, tracker_addr=("127.0.0.1", int(input())), key="board")
+first = 20000 + os.getpid() % 9000  # two that start together may both bind one port
+server = Server("127.0.0.1", first, 30000, tracker_addr=("127.0.0.1", int(input())), key="board")
 os.read(0, 1)  # input() would hold a lock that the forked sessions need
 """
 
