@@ -5,7 +5,8 @@ python -m benchmarks.serving [FOLDER]
 FOLDER is one that tune wrote. Without it, a small CNN is built that takes about 2 ms here. The
 model's call takes turns with plain TVM running the same library on inputs that are already in
 place, so the difference holds every check, and the copies of the inputs and outputs. A second
-figure leaves out one copy of the inputs, which any caller of TVM makes to align them.
+figure leaves out one copy of the inputs, which any caller of TVM makes to align them. Both
+compare two executors, which is noisy. A third is the time that a call spends outside its executor.
 """
 
 import argparse
@@ -94,6 +95,25 @@ def race(folder, rounds, loads):
     return np.transpose(times)
 
 
+def outside(model, calls=1000):
+    """The median seconds of a call before and after its executor, which also copies the outputs."""
+    inputs, runner, times = inputs_for(model), model._idle.pop(), []
+
+    def run():
+        times.append(time.perf_counter())
+        outputs = runner.run()
+        times.append(time.perf_counter())
+        return outputs
+
+    model._idle.append(runner._replace(run=run))
+    for _ in range(calls):
+        times.append(time.perf_counter())
+        model(inputs)
+        times.append(time.perf_counter())
+    start, entered, left, end = np.reshape(times, (-1, 4)).T
+    return np.median(entered - start + end - left), np.median(left - entered)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, nargs="?")
@@ -115,6 +135,8 @@ def main():
             f"over plain TVM, {name} ({np.median(base) * 1e3:.3f} ms): "
             f"{np.median(served - base) * 1e6:+.0f} µs, {median:+.2f}% ({low:+.2f} to {high:+.2f})"
         )
+    around, within = outside(model)
+    print(f"outside its executor: {around * 1e6:.0f} µs, {around / within:.2%}")
 
 
 if __name__ == "__main__":
