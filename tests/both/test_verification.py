@@ -133,6 +133,15 @@ def test_onnx_runtime_sums_signed_bytes_exactly(tmp_path):
     assert (outputs["c"] == 12 * 255 * 127).all()
 
 
+def test_inputs_are_not_those_on_which_roundings_blow_up(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 13]>
+    wild (float[500] x) => (float[500] y) <float k = {-14}> {
+        a = Mul(x, k)  b = Exp(a)  y = Sin(b) }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "net.onnx")
+    plan = gt.tune(path, budget=0, output=tmp_path)
+    assert plan.check.error < 1e-5 and not plan.untuned
+
+
 def test_a_function_serves_as_the_reference(tmp_path):
     model = gt.load_model(chain(tmp_path / "net.onnx", "Tanh"))
     os.remove(tmp_path / "net.onnx")

@@ -89,7 +89,7 @@ def _check_names(arrays: Arrays, wanted: Mapping[str, Any]) -> None:
 
 
 def made_up(types: Mapping[str, Type], ranges: Ranges) -> Iterator[Arrays]:
-    """Seeded inputs, then tamer ones for a model that fails on those or gives NaN."""
+    """Seeded inputs, then tamer ones for a model that fails on those, gives NaN or is unsteady."""
     sizes = (n for shape, _ in types.values() for n in shape or () if n > 1)
     length = min(sizes, default=1)  # whichever axis is time, it is at least this long
     for plain in (None, 1, 0):
@@ -101,7 +101,7 @@ def made_up(types: Mapping[str, Type], ranges: Ranges) -> Iterator[Arrays]:
             if "mask" in name.lower():
                 values = np.full(shape or (), plain != 0)
             elif "float" in dtype:
-                values = rng.uniform(-1 if plain is None else 0.1, 1, shape)
+                values = rng.uniform(*{None: (-1, 1), 1: (0.1, 1), 0: (0.01, 0.1)}[plain], shape)
             elif name in ranges:
                 values = rng.integers(0, min(ranges[name][1], np.iinfo(dtype).max) + 1, shape)
             elif plain is not None:

@@ -1,5 +1,6 @@
 """Finding what a library is compared with, and the inputs to compare on."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,8 +14,9 @@ from ..devices.worker import TrialFailed
 from ..graph.graph import Graph, Type
 from ..graph.indices import index_ranges
 from ..onnx.origins import origin_of
+from ..plan.parts import TOLERANCES
 from .apart import outputs_of
-from .comparison import Ranking, coarsest
+from .comparison import Ranking, coarsest, compare
 from .inputs import Arrays, Ranges, checked, made_up
 
 if TYPE_CHECKING:  # they need the onnx package
@@ -22,6 +24,7 @@ if TYPE_CHECKING:  # they need the onnx package
     from .runtimes import Runtime
 
 UNTUNED = "the untuned build"
+_NUDGE, _STEADY = 1e-6, 1e-4
 
 
 @dataclass(frozen=True)
@@ -105,24 +108,51 @@ def _choices(types: Mapping[str, Type], ranges: Ranges, given: Arrays | None) ->
 def _run(
     none: Reference, model: "OnnxModel", runtime: "Runtime", choices: Sequence[Arrays]
 ) -> Reference:
-    """On the first inputs that give finite outputs, or else the first that give any."""
+    """On the first inputs that give finite and steady outputs, or else the nearest to that."""
     places, runs, failures = model.rankings(), [], []
     wanted = [*model.outputs, *(scores for scores, _ in places.values())]
-    for inputs in choices:
-        try:
-            name, tensors = runtime(model.showing(wanted, inputs), model.folder, inputs)
-        except TrialFailed as error:
-            failures.append(error)
-            continue
+
+    def run(inputs: Arrays) -> Reference:
+        name, tensors = runtime(model.showing(wanted, inputs), model.folder, inputs)
         outputs = [np.asarray(tensors[output]) for output in model.outputs]
         rankings = {output: Ranking(tensors[x], axis) for output, (x, axis) in places.items()}
         found = replace(none, name=name, inputs=inputs, outputs=outputs, rankings=rankings)
-        runs.append(replace(found, runtime=runtime))
-        if all(np.isfinite(x).all() for x in outputs if x.dtype.kind == "f"):
-            return runs[-1]
+        return replace(found, runtime=runtime)
+
+    for inputs in choices:
+        try:
+            found = run(inputs)
+            drift = _drift(found, run) if choices[1:] else 0.0
+        except TrialFailed as error:
+            failures.append(error)
+            continue
+        if drift <= _STEADY:
+            return found
+        runs.append((drift, found))
     if not runs:
         raise failures[0]
-    return runs[0]
+    return min(runs, key=lambda pair: pair[0])[1]
+
+
+def _drift(found: Reference, run: Callable[[Arrays], Reference]) -> float:
+    """How far the outputs move when the inputs move by a few roundings.
+
+    On noise, a deep model can blow roundings up until no two runtimes agree.
+    """
+    floats = [i for i, x in enumerate(found.outputs) if x.dtype.kind == "f"]
+    if not all(np.isfinite(found.outputs[i]).all() for i in floats):
+        return math.inf
+    rng = np.random.default_rng(0)
+    nudged = {
+        name: np.asarray(x * rng.normal(1, _NUDGE, x.shape), x.dtype)
+        for name, x in found.inputs.items()
+        if x is not None and x.dtype == "float32" and "mask" not in name.lower()
+    }
+    if found.number_type != "float32" or not nudged:
+        return 0.0
+    moved = run(found.inputs | nudged).outputs
+    errors = (compare(moved[i], found.outputs[i], TOLERANCES, "float32").error for i in floats)
+    return max(errors, default=0.0)
 
 
 def _call(function: Any, inputs: Arrays, names: Sequence[str]) -> list[np.ndarray]:
