@@ -16,7 +16,6 @@ from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
 from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
 from tvm_graph_tuner_ext.cost import features, shipped
 from tvm_graph_tuner_ext.cost.regression import Regression
-from tvm_graph_tuner_ext.cost.summary import gpu_figures
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 T = Transform((1, 64, 56, 56), "NCHW8c", "NCHW16c")
@@ -221,17 +220,3 @@ def test_it_fits_stock_records_as_pairs_or_as_a_log(tmp_path):
     for bad in records[1:], tmp_path / "missing", [T], 3:
         with pytest.raises(TunerError):
             CostModel.fit(bad)
-
-
-def test_gpu_bandwidth_is_net_of_the_launch():
-    large = replace(T, shape=(1, 64, 1024, 512))
-    copy, launch = replace(large, dst=large.src), Transform((1, 1, 1, 1), "NCHW", "NCHW")
-    times = {
-        ScheduledTransform(launch): 1,
-        ScheduledTransform(copy): 3,
-        ScheduledTransform(large): 5,
-        ScheduledTransform(large, "plain"): 15,
-    }
-    assert gpu_figures(Samples(None, {trial: [s] for trial, s in times.items()})) == pytest.approx(
-        dict(launch_seconds=1, copy_bandwidth=large.nbytes, share_of_copy=0.5, plain_over_default=3)
-    )

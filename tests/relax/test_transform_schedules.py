@@ -14,9 +14,9 @@ from tvm import relax
 from tests.support import qemu
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
-from tvm_graph_tuner_ext.backends.relax.transform_axes import axes_of, offsets
 from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
 from tvm_graph_tuner_ext.core.samples import ScheduledTransform
+from tvm_graph_tuner_ext.core.transform_nest import axes_of, offsets
 from tvm_graph_tuner_ext.devices.bundle import export_bundle
 from tvm_graph_tuner_ext.devices.timing import example
 

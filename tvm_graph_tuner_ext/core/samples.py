@@ -19,13 +19,18 @@ FILE_NAME = "samples.json"
 FORMAT_VERSION = 1
 DEFAULT = "default"  # the schedule that a built model runs
 PLAIN_SCHEDULE = "plain"  # on CUDA, a thread per element, to compare with
+COLD = "cold"  # on CUDA, the default schedule on buffers that have left the L2 cache
+MEMCPY = "memcpy"  # on CUDA, the driver's own copy, on such buffers too
+EMULATOR = "Emulator"  # the name of a device whose timings mean nothing
 
 # As files hold them. The bounds are beyond any real figure, and keep arithmetic finite.
 Seconds = Annotated[float, msgspec.Meta(ge=1e-15, le=1e9)]
 Duration = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Repeats = Annotated[list[Seconds], msgspec.Meta(min_length=1)]
 TransformRow = tuple[tuple[int, int, int, int], str, str, str]
-_Row = tuple[tuple[int, int, int, int], str, str, str, Literal["default", "plain"]]
+_Row = tuple[
+    tuple[int, int, int, int], str, str, str, Literal["default", "plain", "cold", "memcpy"]
+]
 _WholeRow = tuple[Any, Any, Any, Any, Any, Any]  # a _Row, then its repeats or its failure
 _MOST_BYTES = 1 << 40
 
@@ -84,7 +89,8 @@ class Setup:
         if ir not in (None, self.ir):
             return False
         if info.kind == "cuda":
-            return f"-arch={info.arch}" in self.target.split()
+            same = self.device.name == board.name if board else self.device.name != EMULATOR
+            return same and f"-arch={info.arch}" in self.target.split()
         if board or info.native:
             hardware = self.device.same_design(board or this_machine()) and self.lanes == info.lanes
         else:

@@ -16,8 +16,8 @@ from ..core.files import MALFORMED, PathLike, corrupt, read_typed, write_documen
 from ..core.hardware import Machine, this_machine
 from ..core.layouts import Transform, block_of, transform_list
 from ..core.samples import Samples, ScheduledTransform, is_duration, label
-from . import features
-from .regression import HeldOutError, Predictions, Regression, cross_validate, read_trees
+from . import features, gpu_features
+from .regression import Hardware, HeldOutError, Predictions, Regression, cross_validate, read_trees
 from .stock_records import read_records
 
 FILE_NAME = "model.json"
@@ -28,7 +28,7 @@ _MARGIN = 2  # how far past the sizes and blocks that it has seen the model is s
 class _Document(msgspec.Struct):
     checksum: str
     fit: dict[str, Any]  # a _Fit, which is checksummed as it was written
-    features: int = 1  # the version of those that it was fitted on
+    features: int | str = 1  # the version of those that it was fitted on
 
 
 class _Fit(msgspec.Struct):
@@ -48,7 +48,7 @@ class CostModel:
         self._timings = samples.timings()
         if not self._timings:
             raise TunerError("there are no timings to fit; measure for longer")
-        self._regression = regression or Regression.fit(self._timings, _caches(samples))
+        self._regression = regression or Regression.fit(self._timings, _hardware(samples))
 
     @classmethod
     def fit(cls, data: Any, seconds: Iterable[float] | None = None) -> "CostModel":
@@ -95,7 +95,7 @@ class CostModel:
     @cached_property
     def held_out(self) -> dict[Transform, Predictions]:
         """For each sample, what a fit that had not seen its shape predicts."""
-        return cross_validate(self._timings, _caches(self.samples))
+        return cross_validate(self._timings, _hardware(self.samples))
 
     @cached_property
     def error(self) -> HeldOutError | None:
@@ -128,7 +128,7 @@ class CostModel:
             trees=trees and trees.save_raw("json").decode(),
         )
         written = msgspec.to_builtins(fit)
-        document = _Document(_digest(written), written, features.VERSION)
+        document = _Document(_digest(written), written, _features_version(self.samples))
         write_document(folder / FILE_NAME, "cost-model", FORMAT_VERSION, document)
 
     @classmethod
@@ -140,7 +140,7 @@ class CostModel:
         if not path.exists():
             return cls(samples)
         document = read_typed(path, "cost-model", FORMAT_VERSION, _Document)
-        if document.features != features.VERSION:
+        if document.features != _features_version(samples):
             return cls(samples)
         try:
             if _digest(document.fit) != document.checksum:  # xgboost may crash on damaged trees
@@ -152,7 +152,7 @@ class CostModel:
             raise corrupt(path, "profile", fault) from fault
         if fit.timings != _timings_digest(samples):
             return cls(samples)
-        model = cls(samples, Regression(fit.rates, trees, _caches(samples)))
+        model = cls(samples, Regression(fit.rates, trees, _hardware(samples)))
         model.error = error
         return model
 
@@ -167,8 +167,12 @@ class CostModel:
         return page_of(self, whole_page=False)
 
 
-def _caches(samples: Samples) -> tuple[int, ...]:
-    return samples.setup.device.caches if samples.setup else ()
+def _hardware(samples: Samples) -> Hardware:
+    return gpu_features.Gpu.of(samples) or (samples.setup.device.caches if samples.setup else ())
+
+
+def _features_version(samples: Samples) -> int | str:
+    return gpu_features.VERSION if gpu_features.Gpu.of(samples) else features.VERSION
 
 
 def _block(transform: Transform) -> int:

@@ -10,6 +10,9 @@ import numpy as np
 from ..core.layouts import Transform
 from .access import Access
 from .features import amounts, features
+from .gpu_features import Gpu
+
+Hardware = tuple[int, ...] | Gpu  # a CPU is described by its caches
 
 _FEW = 8  # samples; fewer are given one bandwidth and no trees
 _PULL = 0.3  # of the one-bandwidth fit on each rate, where a sample pulls with about 2
@@ -35,34 +38,42 @@ _PARAMETERS = {
 class Regression:
     rates: tuple[float, ...]  # the baseline: seconds for a unit of each of the first `amounts`
     trees: Any = None  # an xgboost Booster for log(seconds / baseline)
-    caches: tuple[int, ...] = ()
+    hardware: Hardware = ()
 
     def predict(self, transforms: Sequence[Transform]) -> list[float]:
         if not transforms:
             return []
-        access = Access(transforms, self.caches)
-        seconds = amounts(access)[:, : len(self.rates)] @ self.rates
+        work, columns = _explain(transforms, self.hardware)
+        seconds = work[:, : len(self.rates)] @ self.rates
         if self.trees is not None:
-            seconds *= np.exp(self.trees.inplace_predict(features(access)))
+            seconds *= np.exp(self.trees.inplace_predict(columns))
         return [0.0 if t.src == t.dst else s for t, s in zip(transforms, seconds.tolist())]
 
     @staticmethod
-    def fit(timings: dict[Transform, float], caches: tuple[int, ...]) -> "Regression":
-        access, seconds = Access(list(timings), caches), np.array(list(timings.values()))
-        rates = _one_bandwidth(access.nbytes, seconds)
+    def fit(timings: dict[Transform, float], hardware: Hardware) -> "Regression":
+        work, columns = _explain(list(timings), hardware)
+        seconds = np.array(list(timings.values()))
+        rates = _one_bandwidth(work[:, 1], seconds)
         if len(timings) < _FEW:
-            return Regression(tuple(rates.tolist()), None, caches)
+            return Regression(tuple(rates.tolist()), None, hardware)
         import xgboost
 
-        work = amounts(access)
         rates = _all_rates(work, seconds, rates)
-        data = xgboost.DMatrix(features(access), np.log(seconds / (work @ rates)), nthread=1)
+        data = xgboost.DMatrix(columns, np.log(seconds / (work @ rates)), nthread=1)
         trees = xgboost.train(_PARAMETERS, data, min(_ROUNDS, 2 * len(timings)))
-        return Regression(tuple(rates.tolist()), trees, caches)
+        return Regression(tuple(rates.tolist()), trees, hardware)
 
 
 # For when nothing has been measured: 0.1 microseconds for a call, and 10 GB/s.
 GUESS = Regression((1e-7, 1e-10))
+
+
+def _explain(transforms: Sequence[Transform], hardware: Hardware) -> tuple[np.ndarray, np.ndarray]:
+    """The amounts of work, and the columns for the trees."""
+    if isinstance(hardware, Gpu):
+        return hardware.explain(transforms)
+    access = Access(transforms, hardware)
+    return amounts(access), features(access)
 
 
 def _one_bandwidth(nbytes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
@@ -127,7 +138,7 @@ class HeldOutError(NamedTuple):
 
 
 def cross_validate(
-    timings: dict[Transform, float], caches: tuple[int, ...]
+    timings: dict[Transform, float], hardware: Hardware
 ) -> dict[Transform, Predictions]:
     """Empty if there is only one shape, so that none can be held out."""
     shapes = sorted({t.shape for t in timings}, key=lambda shape: zlib.crc32(repr(shape).encode()))
@@ -139,6 +150,6 @@ def cross_validate(
         seen = {t: seconds for t, seconds in timings.items() if t.shape not in unseen}
         asked = [t for t in timings if t.shape in unseen]
         per_element = sum(seen.values()) / sum(t.elements for t in seen)
-        for t, predicted in zip(asked, Regression.fit(seen, caches).predict(asked)):
+        for t, predicted in zip(asked, Regression.fit(seen, hardware).predict(asked)):
             held_out[t] = Predictions(predicted, per_element * t.elements)
     return held_out

@@ -8,8 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from ..core.layouts import PLAIN, Shape, Transform, blocked
-from ..core.samples import PLAIN_SCHEDULE, ScheduledTransform
+from ..core.samples import ScheduledTransform
 from ..core.targets import TargetInfo
+from .gpu_sampling import GPU_SIZES, gpu_kernels
 
 T = TypeVar("T")
 
@@ -27,26 +28,21 @@ _LAYOUTS = {
     ("NHWC", PLAIN): 0.04,
 }
 
-# On a GPU, a copy of one number times a launch, and one too large for any cache the memory.
-_LAUNCH = Transform((1, 1, 1, 1), PLAIN, PLAIN)
-_COPY = Transform((1, 64, 1024, 512), PLAIN, PLAIN)
-
 
 def profile_kernels(info: TargetInfo) -> Iterator[ScheduledTransform]:
     if info.kind == "cuda":
-        yield from map(ScheduledTransform, (_LAUNCH, _COPY))
-    for index, transform in enumerate(sample_transforms()):
-        yield ScheduledTransform(transform)
-        if info.kind == "cuda" and index % 4 == 0:
-            yield ScheduledTransform(transform, PLAIN_SCHEDULE)
+        return gpu_kernels(sample_transforms(sizes=GPU_SIZES))
+    return map(ScheduledTransform, sample_transforms())
 
 
-def sample_transforms(seed: int = 0) -> Iterator[Transform]:
+def sample_transforms(
+    seed: int = 0, sizes: dict[tuple[int, int], float] = _SIZES
+) -> Iterator[Transform]:
     """Distinct transforms, without end. Only `random()` is used, which no Python release alters."""
     rng, seen = random.Random(seed), set()
     while True:
         dtype = _pick(rng, _DTYPES)
-        shape = _shape(rng, _between(rng, *_pick(rng, _SIZES)) / np.dtype(dtype).itemsize)
+        shape = _shape(rng, _between(rng, *_pick(rng, sizes)) / np.dtype(dtype).itemsize)
         src, dst = (_layout(rng, kind, shape[1]) for kind in _pick(rng, _LAYOUTS))
         transform = Transform(shape, src, dst, dtype)
         if src != dst and transform not in seen:

@@ -46,7 +46,8 @@ def example(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
 
 def describe_gpu(device: Any) -> Machine:
     arch = "sm_" + device.compute_version.replace(".", "")
-    return Machine(str(device.device_name), arch, int(device.multi_processor_count))
+    caches = (int(device.l2_cache_size_bytes),)
+    return Machine(str(device.device_name), arch, int(device.multi_processor_count), caches)
 
 
 # The rest runs in a worker.

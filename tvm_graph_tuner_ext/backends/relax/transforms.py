@@ -11,7 +11,8 @@ from tvm import tirx
 
 from ...core.layouts import Transform
 from ...core.targets import TargetInfo
-from .transform_axes import Axis, Nest, TransformWriter, nest_of, offsets, unravel
+from ...core.transform_nest import Axis, Nest, nest_of, offsets, unravel
+from .transform_axes import TransformWriter
 from .transforms_cuda import cuda_func
 
 _SERIAL_BYTES = 16 << 10  # less than this is moved before other threads would wake

@@ -1,0 +1,117 @@
+"""The GPU's features and figures. All times here are SYNTHETIC."""
+
+import json
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+from tvm_graph_tuner_ext import CostModel, Transform
+from tvm_graph_tuner_ext.core.hardware import Machine
+from tvm_graph_tuner_ext.core.samples import EMULATOR, Samples, ScheduledTransform, Setup
+from tvm_graph_tuner_ext.core.targets import TargetInfo
+from tvm_graph_tuner_ext.cost.gpu_features import Gpu, traffic
+from tvm_graph_tuner_ext.cost.gpu_figures import gpu_figures, gpu_lines
+from tvm_graph_tuner_ext.devices.sampling import profile_kernels
+
+INFO = TargetInfo('{"arch": "sm_90", "kind": "cuda"}', "cuda", "sm_90", 4, 64, False)
+DEVICE = Machine("Made up", "sm_90", 4, (1 << 24,))
+SETUP = Setup(DEVICE, str(INFO), 4, 1, "relax", "0", 1, "synthetic")
+LAUNCH = Transform((1, 1, 1, 1), "NCHW", "NCHW")
+LARGE = Transform((1, 64, 1024, 512), "NCHW", "NHWC")
+COPY = replace(LARGE, dst="NCHW")
+
+
+def samples_of(times):
+    samples = Samples(SETUP)
+    for trial, seconds in times.items():
+        samples.add(ScheduledTransform(*trial), [seconds])
+    return samples
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        # Two whole tiles of 64 by 32, padded to 65; a warp moves 4 whole sectors.
+        (Transform((1, 64, 8, 8), "NCHW", "NHWC"), (2, 8, 32 * 65 * 4, 1, 512, 512, 512)),
+        # In int8 a warp moves one.
+        (Transform((1, 64, 8, 8), "NCHW", "NHWC", "int8"), (2, 8, 32 * 65, 1, 128, 128, 128)),
+        # The second tile has 1 of 32 channels. The result's rows are 132 bytes apart, so 7 in 8
+        # of the first tile's take 5 sectors, and each element of the second takes its own.
+        (
+            Transform((1, 33, 8, 8), "NCHW", "NHWC"),
+            (2, 8, 32 * 65 * 4, 33 / 64, 264, 8 * 4 + 56 * 5 + 64, 264),
+        ),
+        # Runs of a sector need no tile.
+        (Transform((1, 16, 4, 8), "NCHW8c", "NCHW16c"), (2, 1, 0, 1, 64, 64, 64)),
+        # Nor does a copy, whose 300 numbers take 9 warps of 4 sectors and one of 2.
+        (Transform((1, 3, 10, 10), "NCHW", "NCHW1c"), (2, 1, 0, 300 / 512, 38, 38, 38)),
+        # Neither block divides the other, so threads go pixel by pixel. The 3 warps end within
+        # pixels 2 and 5, and touch 5, 6 and 5 of each side's 12 sectors.
+        (Transform((1, 12, 1, 8), "NCHW6c", "NCHW4c"), (1, 1, 0, 96 / 256, 16, 16, 12)),
+        (LAUNCH, (1, 1, 0, 1 / 256, 1, 1, 1)),
+        (LARGE, (1 << 14, 8, 32 * 65 * 4, 1, 1 << 22, 1 << 22, 1 << 22)),
+    ],
+    ids=str,
+)
+def test_traffic_by_hand(transform, expected):
+    assert traffic(transform) == pytest.approx(expected)
+
+
+def test_the_columns_by_hand():
+    """6 blocks on 4 multiprocessors; both tensors just fill L2; a launch hides a quarter."""
+    size, sectors = 48 << 10, 1536
+    amounts, columns = Gpu(4, 2 * size, size / 4).explain([replace(LARGE, shape=(3, 64, 8, 8))])
+    shown = [0.75 * work for work in (size, sectors, sectors, sectors, 2, 16)]
+    assert amounts.tolist() == [[1, size, *shown, size / 2, size]]
+    assert columns.tolist() == [[size, 4, 0.75, 1, 1, 1, 1, 1, 8, 8320, 1.5, 0.75]]
+
+
+def test_each_figure_is_of_one_state_of_the_cache():
+    small, half = replace(LARGE, shape=(1, 64, 8, 8)), replace(LARGE, dtype="float16")
+    untiled = replace(LARGE, src="NCHW8c", dst="NCHW16c")
+    warm = {(LAUNCH,): 0.5, (COPY,): 1, (LARGE,): 2, (LARGE, "plain"): 6, (small,): 1}
+    warm |= {(untiled,): 9, (untiled, "plain"): 9}
+    cold = {(COPY, "memcpy"): 2, (COPY, "cold"): 3, (LARGE, "cold"): 2.5, (half, "cold"): 2.5}
+    cold |= {(small, "cold"): 1.5, (untiled, "cold"): 9}
+    common = dict(launch_seconds=0.5, plain_over_default=pytest.approx(3))
+    assert gpu_figures(samples_of(warm)) == common | dict(
+        copy_bandwidth=2 * LARGE.nbytes,
+        bandwidth_cache="warm",
+        share_of_copy=0.5,
+        share_by_dtype={"float32": 0.5},
+    )
+    figures = gpu_figures(samples_of(warm | cold))
+    assert figures == common | dict(
+        copy_bandwidth=LARGE.nbytes,
+        bandwidth_cache="cold",
+        share_of_copy=pytest.approx(0.6),
+        share_by_dtype=pytest.approx({"float16": 0.4, "float32": 0.8}),
+        cold_over_warm=pytest.approx(1.5),
+    )
+    assert ["L2" in line for line in gpu_lines(figures)] == [True] * 5
+    assert Gpu.of(samples_of(warm | cold)) == (4, 1 << 24, LARGE.nbytes / 4)
+
+
+def test_a_gpu_is_fitted_on_its_own_features_and_an_older_fit_is_redone(tmp_path):
+    def seconds(t):
+        return max(3e-6, t.nbytes * 4e-13 * (2 if 2 * t.nbytes > 1 << 24 else 1))
+
+    kernels = list(islice(profile_kernels(INFO), 90))
+    model = CostModel(samples_of({kernel: seconds(kernel.transform) for kernel in kernels[:70]}))
+    unseen = [t for t, _ in kernels[71:]]
+    predicted = model.predict(unseen, quiet=True)
+    assert predicted == pytest.approx(list(map(seconds, unseen)), rel=0.3)
+    model.error = None  # spares ten fits
+    model.save(tmp_path)
+    document = json.loads((tmp_path / "model.json").read_text())
+    assert document.pop("features") == "gpu-1"
+    assert CostModel.load(tmp_path).predict(unseen, quiet=True) == predicted
+    (tmp_path / "model.json").write_text(json.dumps(document | {"fit": {}}))
+    assert CostModel.load(tmp_path).predict(unseen, quiet=True) == predicted
+
+
+def test_a_profile_suits_neither_another_gpu_nor_any_if_emulated():
+    assert SETUP.suits(INFO, 1, "relax") and SETUP.suits(INFO, 1, "relax", DEVICE)
+    assert not SETUP.suits(INFO, 1, "relax", replace(DEVICE, name="Another"))
+    assert not replace(SETUP, device=replace(DEVICE, name=EMULATOR)).suits(INFO, 1, "relax")

@@ -1,0 +1,85 @@
+"""What explains a transform's time on a GPU."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.cuda_grid import SECTOR, THREADS, WARP, grid_of
+from ..core.layouts import Transform
+from ..core.samples import Samples
+from .gpu_figures import gpu_figures
+
+VERSION = "gpu-1"  # change it with any column; older fits are then redone
+_BLOCKS_FOLLOWED = 6
+_USUAL_L2 = 32 << 20  # for a profile that did not record it
+
+
+class Traffic(NamedTuple):
+    """What a kernel's launch does, whatever the GPU."""
+
+    blocks: int
+    steps: int  # elements that a thread can move
+    shared_bytes: int
+    fill: float  # the share of all threads' steps that move an element
+    read_sectors: float  # summed over each load of each warp
+    written_sectors: float
+    fetched_sectors: float  # summed over the blocks, whose warps share a level 1 cache
+
+
+@lru_cache(maxsize=1 << 14)  # each fold of a cross-validation asks again
+def traffic(transform: Transform) -> Traffic:
+    """Sectors are counted in a few evenly spaced blocks, and scaled by the elements moved."""
+    grid, item = grid_of(transform), transform.nbytes // transform.elements
+    followed = np.linspace(0, grid.blocks - 1, min(grid.blocks, _BLOCKS_FOLLOWED), dtype=np.int64)
+    block, index = np.meshgrid(followed, np.arange(grid.steps * THREADS), indexing="ij")
+    warp = np.arange(block.size).reshape(block.shape) // WARP
+
+    def sectors(loading: bool, *groupings: np.ndarray) -> list[float]:
+        place = grid.place(block, index, loading)
+        inside = np.logical_and.reduce(place.inside)
+        sector = (place.src if loading else place.dst) * item // SECTOR
+        keys = [(sector * (groups.max() + 1) + groups)[inside] for groups in groupings]
+        return [len(np.unique(key)) * transform.elements / len(key) for key in keys]
+
+    (read, fetched), (written,) = sectors(True, warp, block), sectors(False, warp)
+    fill = transform.elements / (grid.blocks * grid.steps * THREADS)
+    return Traffic(grid.blocks, grid.steps, grid.slots * item, fill, read, written, fetched)
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    l2_bytes: int
+    launch_bytes: float  # of a tensor that is copied in the time of a launch
+
+    @staticmethod
+    def of(samples: Samples) -> "Gpu | None":
+        """None unless they are a GPU's."""
+        if samples.setup is None or not samples.setup.device.arch.startswith("sm_"):
+            return None
+        device, figures = samples.setup.device, gpu_figures(samples)
+        launch = figures.get("launch_seconds", 0) * figures.get("copy_bandwidth", 0) / 2
+        return Gpu(max(device.cores, 1), max(device.caches, default=_USUAL_L2), launch)
+
+    def explain(self, transforms: Sequence[Transform]) -> tuple[np.ndarray, np.ndarray]:
+        """Amounts of work whose times add up, launch and bytes first; and columns for the trees."""
+        nbytes, elements = np.array([(t.nbytes, t.elements) for t in transforms], float).T
+        blocks, steps, shared, fill, *sectors = np.array(list(map(traffic, transforms)), float).T
+        per_multiprocessor, l2_share = blocks / self.multiprocessors, 2 * nbytes / self.l2_bytes
+        # The host makes the next launch while a kernel runs, so a launch hides the first bytes.
+        shown = np.maximum(1 - self.launch_bytes / nbytes, 0)
+        busiest = np.ceil(per_multiprocessor)
+        amounts = [
+            np.ones(len(nbytes)),
+            nbytes,
+            *(shown * work for work in (nbytes, *sectors, busiest, busiest * steps)),
+            # Bytes from memory. An L2 in two halves may hold a line in each.
+            *(nbytes * np.clip(halves * l2_share - 0.5, 0, 1) for halves in (1, 2)),
+        ]
+        columns = [
+            *(nbytes, nbytes / elements, shown, l2_share),
+            *(count * SECTOR / nbytes for count in sectors),
+            *(fill, steps, shared, per_multiprocessor, per_multiprocessor / busiest),
+        ]
+        return np.column_stack(amounts), np.column_stack(columns).astype(np.float32)

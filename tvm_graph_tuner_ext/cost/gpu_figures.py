@@ -1,0 +1,62 @@
+"""What the reference kernels of a CUDA profile say about the GPU and the schedules."""
+
+import statistics
+from typing import Any
+
+from ..core.cuda_grid import is_tiled
+from ..core.samples import COLD, DEFAULT, MEMCPY, PLAIN_SCHEDULE, Samples, ScheduledTransform
+
+LARGE = 64 << 20  # bytes of a tensor whose transform is bound by memory, not by its launch
+
+
+def gpu_figures(samples: Samples) -> dict[str, Any]:
+    """Those that the samples can give. A bandwidth counts the bytes read and those written.
+
+    No launch is taken off a bandwidth: the host makes the next while the GPU is busy.
+    """
+    best = {trial: min(repeats) for trial, repeats in samples.repeats.items()}
+    figures: dict[str, Any] = {}
+    if launches := [s for (t, _), s in best.items() if t.src == t.dst and t.elements == 1]:
+        figures["launch_seconds"] = min(launches)
+    cold = any(schedule == COLD for _, schedule in best)
+    large = [
+        (t, 2 * t.nbytes / seconds)
+        for (t, schedule), seconds in best.items()
+        if t.nbytes >= LARGE and schedule in ((COLD, MEMCPY) if cold else (DEFAULT,))
+    ]
+    if copy := max((rate for t, rate in large if t.src == t.dst), default=0):
+        figures.update(copy_bandwidth=copy, bandwidth_cache="cold" if cold else "warm")
+        if shares := [(t.dtype, rate / copy) for t, rate in large if is_tiled(t)]:
+            figures["share_of_copy"] = statistics.median(share for _, share in shares)
+            figures["share_by_dtype"] = {
+                dtype: statistics.median(share for each, share in shares if each == dtype)
+                for dtype in sorted(dict(shares))
+            }
+    l2 = max(samples.setup.device.caches, default=0) if samples.setup else 0
+    for name, other, counts in (
+        ("plain_over_default", PLAIN_SCHEDULE, is_tiled),
+        ("cold_over_warm", COLD, lambda t: 2 * t.nbytes <= l2),
+    ):
+        if ratios := [
+            seconds / best[ScheduledTransform(t)]
+            for (t, schedule), seconds in best.items()
+            if schedule == other and ScheduledTransform(t) in best and counts(t)
+        ]:
+            figures[name] = statistics.geometric_mean(ratios)
+    return figures
+
+
+def gpu_lines(figures: dict[str, Any]) -> list[str]:
+    lines, cache = [], f"L2 {figures.get('bandwidth_cache')}"
+    if launch := figures.get("launch_seconds"):
+        lines.append(f"Launch      {launch * 1e6:.1f} us; predictions include it, with L2 warm")
+    if copy := figures.get("copy_bandwidth"):
+        lines.append(f"Copy        {copy / 1e9:.0f} GB/s, read plus written, {cache}")
+    if share := figures.get("share_of_copy"):
+        each = ", ".join(f"{dtype} {s:.0%}" for dtype, s in figures["share_by_dtype"].items())
+        lines.append(f"Tiled       {share:.0%} of the copy from {LARGE >> 20} MB ({each}), {cache}")
+    if ratio := figures.get("plain_over_default"):
+        lines.append(f"Plain       takes {ratio:.2f}x as long as tiled, L2 warm")
+    if ratio := figures.get("cold_over_warm"):
+        lines.append(f"L2 cold     takes {ratio:.2f}x as long as warm, where both tensors fit L2")
+    return lines
