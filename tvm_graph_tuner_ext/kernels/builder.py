@@ -185,9 +185,15 @@ class Builder(ABC):
     def integer(self, value: Expr) -> Expr:
         return self.tir.IntImm("int32", value) if isinstance(value, int) else value
 
+    def wide(self, value: Expr) -> Expr:
+        """An integer in 64 bits. LLVM makes pointers of sums of these, and steps them in a loop."""
+        return value if isinstance(value, int) else self.tir.Cast("int64", value)
+
     def ramp(self, start: Expr, step: int, lanes: int) -> Expr:
         start = self.integer(start)
-        return start if lanes == 1 else self.tir.Ramp(start, self.integer(step), lanes)
+        if lanes == 1:
+            return start
+        return self.tir.Ramp(start, self.tir.IntImm(self.dtype(start), step), lanes)
 
     def splat(self, value: Expr, lanes: int) -> Expr:
         """A float, or a Python number as a float, in every lane."""
@@ -198,6 +204,12 @@ class Builder(ABC):
     def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
         """The given lanes of the vectors laid end to end."""
         return self.tir.Shuffle(list(vectors), [self.integer(lane) for lane in lanes])
+
+    def splat_lane(self, vector: Expr, size: int, lane: int, lanes: int) -> Expr:
+        """One of a vector's `size` floats, in every lane."""
+        if size == 1:
+            return self.splat(vector, lanes)
+        return self.shuffle([vector] * (lanes // size), [lane] * lanes)  # TVM's cannot widen
 
     def to_float(self, value: Expr, lanes: int = 1) -> Expr:
         if isinstance(value, int):

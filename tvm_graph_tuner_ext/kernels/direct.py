@@ -21,7 +21,7 @@ from .direct_geometry import Geometry, Span
 from .estimates import FROM_CACHE, NEAR_CACHE, Work
 from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
 from .gemm import Accumulators, prefetch_share
-from .product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from .product import SPLITS, VECTORS, ProductFamily, divisions, multiplies_by_lane, register_tiles
 from .tensors import (
     Output,
     View,
@@ -67,6 +67,8 @@ class Direct(ProductFamily):
         pointwise = _is_pointwise(w)
         # A longer step gains a little, and takes longer to compile.
         unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
+        if multiplies_by_lane(cpu):
+            unroll = 16  # `Geometry` cuts it down to a vector of channels, if there is one
         gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
         for (vectors, pixels), part in itertools.product(register_tiles(w, rows, cpu), (2, 6)):
             chunks = ceil_div(inputs * part // (math.prod(w.strides) if gather else 1), NEAR_CACHE)
@@ -79,9 +81,7 @@ class Direct(ProductFamily):
         chunks, splits = g.chunks, g.splits
         depth = sum(last - first + 1 for _, first, last in g.spans) * math.prod(w.weight_shape[1:])
         depth = depth // g.panels
-        compute = (
-            batch * g.panels * estimates.product(g.tiles, config["vectors"], depth, depth * g.width)
-        )
+        compute = batch * g.panels * g.cycles(depth)
         compute *= 1 + 0.25 / (g.unroll * g.taps)
         if g.tiles.size > _MOST_ADDRESSES and not _is_pointwise(w):
             compute *= 1.15
@@ -245,20 +245,19 @@ def _multiply(
     start = b.index(panel * (runs * run))
     fetch = ceil_div(run, g.tiles.count // g.chunks)
     following = b.index(start + runs * run + tile * (runs * fetch))
-    sums = Accumulators(b, len(rows), g.config["vectors"], g.config["lanes"])
+    sums = g.accumulators(b, len(rows))
     across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
     with b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
         count = b.index((step * height + y) * width + x)
         if g.panels * runs * run > _FEW_WEIGHTS:
             prefetch_share(b, weight, following, count, fetch)
-        base, inputs = b.index(start + count * run), [at + row for row in rows]
+        base = b.index(start + count * run)
         if w.window == (1, 1) and w.groups == 1:
             _prefetch_input(b, data, step * unroll, origin, rows, unroll)
-        for i in range(taps * unroll):
-            below, beside = divmod(i // unroll, w.window[1])
-            offset = below * down + beside * across + i % unroll
-            sums.update(data.array, [row + offset for row in inputs], weight, base + i * g.width)
+        places = (divmod(tap, w.window[1]) for tap in range(taps))
+        floats = [y * down + x * across + i for y, x in places for i in range(unroll)]
+        sums.multiply(data.array, at, rows, floats, weight, base)
     return sums
 
 

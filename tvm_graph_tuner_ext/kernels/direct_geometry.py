@@ -37,13 +37,17 @@ class Geometry(WorkSplit):
         """The input channels of a step. They are neighbours in memory, and in one group."""
         layout = "NHWC" if self.config["gather"] else self.config.in_layout
         block = channel_block(layout, self.workload.shape[1])
-        return largest_divisor(
-            math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
-        )
+        neighbours, most = math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
+        if self.by_lane:  # one vector, or two that overlap
+            lanes = self.config["lanes"]
+            most = min(most, 2 * lanes - 1 if neighbours % lanes else lanes)
+        return largest_divisor(neighbours, most)
 
     @cached_property
     def taps(self) -> int:
         """Of a step. With few channels in it, as in a first layer, it takes a row or them all."""
+        if self.by_lane and self.unroll >= self.config["lanes"]:
+            return 1
         window = self.workload.window
         fitting = (
             n for n in (math.prod(window), window[1]) if n * self.unroll <= self.config["unroll"]

@@ -36,14 +36,17 @@ def imbalance(units: int, threads: int) -> float:
     return ceil_div(units, threads) * threads / units if threads else 1.0
 
 
-def product(tiles: Tiles, vectors: int, depth: float, panel: float) -> float:
+def product(tiles: Tiles, vectors: int, depth: float, panel: float, by_lane: bool = False) -> float:
     """Cycles to multiply every tile by one panel of `panel` floats."""
     total = 0.0
     for size, count in ((tiles.size, tiles.full), (tiles.size - 1, tiles.count - tiles.full)):
-        loads = (size + vectors) / 1.5
+        # By lane the limit is a front end of three operations a cycle, loads and loop included.
+        issue = (
+            (size * vectors + 2 * vectors + size / 2 + 4) / 3 if by_lane else (size + vectors) / 1.5
+        )
         # Weights that overflow the first cache come from the second, at half the rate.
         step = (
-            max(size * vectors / 2, loads, 4.3) + (0.1 if panel > _FIRST_CACHE else 0.05) * vectors
+            max(size * vectors / 2, issue, 4.3) + (0.1 if panel > _FIRST_CACHE else 0.05) * vectors
         )
         total += count * (depth * step + size * (vectors + 1.5) + 14)
     return total

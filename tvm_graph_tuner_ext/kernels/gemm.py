@@ -1,10 +1,11 @@
 """The register tile of a matrix product, which direct and Winograd convs share."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .builder import LINE_FLOATS, Array, Builder, Expr
-from .tensors import ceil_div
+from .tensors import ceil_div, vector_width
 
 
 def largest_divisor(number: int, limit: int) -> int:
@@ -50,12 +51,49 @@ class Tiles:
 
 
 class Accumulators:
-    """`rows` by `vectors` registers."""
+    """`rows` by `vectors` registers.
 
-    def __init__(self, b: Builder, rows: int, vectors: int, lanes: int) -> None:
-        self.b, self.vectors, self.lanes = b, vectors, lanes
+    x86 broadcasts each input from memory. NEON cannot, but multiplies by any lane of a register,
+    so `by_lane` holds a vector of inputs for each row while the weights pass through.
+    """
+
+    def __init__(
+        self, b: Builder, rows: int, vectors: int, lanes: int, by_lane: bool = False
+    ) -> None:
+        self.b, self.vectors, self.lanes, self.by_lane = b, vectors, lanes, by_lane
         zero = b.splat(0, lanes)
         self.sums = [[b.register(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def multiply(
+        self,
+        data: Array,
+        at: Expr,
+        rows: Sequence[Expr],
+        offsets: Sequence[int],
+        weight: Array,
+        start: Expr,
+    ) -> None:
+        """One turn of a loop that moves `at` and `start`: an `update` for each of the offsets.
+
+        Row r reads `at + rows[r] + offset`, and the weights follow one another. By lane, the best
+        turn is one vector of neighbouring offsets.
+        """
+        b, lanes, width = self.b, self.lanes, self.vectors * self.lanes
+        if not self.by_lane:
+            places = [at + row for row in rows]
+            for i, offset in enumerate(offsets):
+                self.update(data, [place + offset for place in places], weight, start + i * width)
+            return
+        places, start = [b.wide(at) + b.wide(row) for row in rows], b.wide(start)
+        for first, size, used in _loads(offsets, lanes):
+            inputs = [b.let(b.load(data, place + first, size)) for place in places]
+            for lane, v in itertools.product(used, range(self.vectors)):
+                factor = b.let(b.load(weight, start, lanes))
+                start += lanes
+                for held, sums in zip(inputs, self.sums):
+                    b.assign(
+                        sums[v], b.splat_lane(held, size, lane, lanes) * factor + sums[v].value
+                    )
 
     def update(self, data: Array, rows: Sequence[Expr], weight: Array, start: Expr) -> None:
         """Add the outer product of the floats at `rows` and the vectors from `start` on."""
@@ -76,6 +114,19 @@ class Accumulators:
 
     def column(self, vector: int) -> list[Expr]:
         return [row[vector].value for row in self.sums]
+
+
+def _loads(offsets: Sequence[int], lanes: int) -> Iterator[tuple[int, int, range]]:
+    """Vectors that hold the floats at `offsets` and no others: start, size, and lanes to use.
+
+    They overlap, since LLVM would load two that abut at once, into twice the registers.
+    """
+    for _, pairs in itertools.groupby(enumerate(offsets), lambda pair: pair[1] - pair[0]):
+        run = [offset for _, offset in pairs]
+        size, done = vector_width(lanes, len(run)), 0
+        for first in [*range(0, len(run) - size, max(size - 1, 1)), len(run) - size]:
+            yield run[first], size, range(done - first, size)
+            done = first + size
 
 
 def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:

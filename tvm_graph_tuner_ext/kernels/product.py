@@ -3,19 +3,29 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
+from . import estimates
+from .builder import Builder
 from .estimates import imbalance
 from .family import Family, Knob, Knobs, doubling
-from .gemm import Tiles
+from .gemm import Accumulators, Tiles
 from .tensors import ceil_div
 
 VECTORS = Knob(16)
 SPLITS = Knob(1 << 10, lambda value, cpu: doubling(value, cpu) if cpu.threads > 1 else [])
+# A knob that is 1 or absent, so that other CPUs' configs and older plans need not name it.
+BY_LANE = "by_lane"
 _MOST_ACCUMULATORS = 32
+_MOST_POINTERS = 10  # that stay in AArch64's integer registers, one for each pixel
+
+
+def multiplies_by_lane(cpu: Cpu) -> bool:
+    """Whether it is AArch64, the only target with 32 registers of 4 floats."""
+    return (cpu.lanes, cpu.registers) == (4, 32)
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,10 @@ class WorkSplit(ABC):
     @abstractmethod
     def blocks(self) -> int:
         """The runs of output channels that the splits share out."""
+
+    @cached_property
+    def by_lane(self) -> bool:
+        return BY_LANE in dict(self.config.knobs)
 
     @cached_property
     def width(self) -> int:
@@ -57,6 +71,14 @@ class WorkSplit(ABC):
         """The pieces of work that the threads share."""
         return self.workload.shape[0] * self.splits * self.chunks
 
+    def accumulators(self, b: Builder, rows: int) -> Accumulators:
+        return Accumulators(b, rows, self.config["vectors"], self.config["lanes"], self.by_lane)
+
+    def cycles(self, depth: int) -> float:
+        """To multiply every tile by one panel."""
+        vectors = self.config["vectors"]
+        return estimates.product(self.tiles, vectors, depth, depth * self.width, self.by_lane)
+
     def imbalances(self, threads: int) -> tuple[float, float]:
         """The longest share of the channels, and of the tiles, over an even one."""
         sharing = min(self.chunks, threads // self.splits)
@@ -65,6 +87,12 @@ class WorkSplit(ABC):
 
 class ProductFamily(Family):
     """Its knobs include `vectors`, `pixels`, `chunks` and `splits`."""
+
+    def knob_fault(self, workload: Workload, config: Config) -> str | None:
+        knobs = dict(config.knobs)
+        if type(by_lane := knobs.pop(BY_LANE, 1)) is not int or by_lane != 1:
+            return f"needs {BY_LANE} to be 1, or left out"
+        return super().knob_fault(workload, replace(config, knobs=tuple(knobs.items())))
 
     def config_refusal(self, w: Workload, config: Config) -> str | None:
         if config["vectors"] * config["pixels"] > _MOST_ACCUMULATORS:
@@ -75,8 +103,20 @@ class ProductFamily(Family):
         return config["pixels"] <= _most_pixels(config["vectors"], cpu)
 
 
+def for_cpu(family: Family, config: Config, cpu: Cpu) -> Config:
+    """The config with the way to multiply that the CPU has."""
+    if not (isinstance(family, ProductFamily) and multiplies_by_lane(cpu)):
+        return config
+    return replace(config, knobs=tuple({**dict(config.knobs), BY_LANE: 1}.items()))
+
+
 def _most_pixels(vectors: int, cpu: Cpu) -> int:
-    """Beside the accumulators, registers hold the tile's shorter side and one of the other."""
+    """Beside the accumulators, registers hold the tile's shorter side and one of the other.
+
+    By lane they hold a vector for each pixel and a pair of weights, and LLVM needs one to spare.
+    """
+    if multiplies_by_lane(cpu):
+        return min((cpu.registers - 3) // (vectors + 1), _MOST_POINTERS)
     sizes = range(1, 15)
     return max((p for p in sizes if vectors * p + min(vectors, p) < cpu.registers), default=0)
 

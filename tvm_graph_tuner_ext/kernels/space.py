@@ -10,6 +10,7 @@ from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
 from .families import FAMILIES, config_fault, family_of, rounds_more
 from .family import Family
+from .product import for_cpu
 from .soundness import workload_fault
 from .tensors import as_image
 
@@ -37,7 +38,7 @@ def _proposals(
         if not (family.refusal(workload) or family.layout_fault(workload, in_layout, out_layout)):
             for knobs in family.propose(as_image(workload), in_layout, out_layout, cpu):
                 pairs = ("lanes", cpu.lanes), *knobs.items()
-                config = Config(family.name, in_layout, out_layout, pairs)
+                config = for_cpu(family, Config(family.name, in_layout, out_layout, pairs), cpu)
                 configs += [] if family.knob_fault(workload, config) else [config]
     return _ranked({config: estimate(workload, config, cpu) for config in configs})
 
@@ -69,8 +70,9 @@ def neighbours(workload: Workload, config: Config, cpu: Cpu) -> list[Config]:
     """Valid configs that differ in one knob, and in their code, the most promising first."""
     family, knobs, w = family_of(workload, config), dict(config.knobs), as_image(workload)
     found = (
-        replace(config, knobs=tuple({**knobs, name: near}.items()))
+        for_cpu(family, replace(config, knobs=tuple({**knobs, name: near}.items())), cpu)
         for name, value in config.knobs
+        if name in family.knobs
         for near in family.knobs[name].near(value, cpu)
     )
     distinct = {

@@ -107,11 +107,7 @@ class Winograd(ProductFamily):
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         g, batch, lanes = Geometry(w, config), w.shape[0], config["lanes"]
         splits, panels = g.splits, g.blocks * g.group
-        compute = (
-            panels
-            * g.points
-            * estimates.product(g.tiles, config["vectors"], g.inputs, g.inputs * g.width)
-        )
+        compute = panels * g.points * g.cycles(g.inputs)
         compute *= 1 + 0.15 / g.tiles.size + 0.1 / ceil_div(g.tiles.count, g.chunks)
         compute = math.prod(g.imbalances(cpu.threads), start=compute)
         vectors = g.tiles.total * g.points / lanes
@@ -201,13 +197,11 @@ def _multiply(
     start = b.index(panel * (steps * run))
     ahead = max(steps * run, 2048)
     following = b.index(start + ahead + tile * (steps * fetch))
-    sums = Accumulators(b, size, g.config["vectors"], g.config["lanes"])
+    sums = g.accumulators(b, size)
     with b.loop(steps) as step:
         prefetch_share(b, weight, following, step, fetch)
         at, base = b.index(row + step * unroll), b.index(start + step * run)
-        for i in range(unroll):
-            rows = [at + (r * g.depth + i) for r in range(size)]
-            sums.update(inputs, rows, weight, base + i * g.width)
+        sums.multiply(inputs, at, [r * g.depth for r in range(size)], range(unroll), weight, base)
     return sums
 
 
