@@ -54,8 +54,10 @@ class Toolchain(Protocol):
     def compile_transform(self, transform: Transform, info: TargetInfo) -> Any:
         """A module with the function `transform(source, result)`, scheduled as in a built model."""
 
-    def compile_trials(self, trials: Mapping[str, ScheduledTransform], info: TargetInfo) -> Any:
-        """One module with a function of each name. To compile sooner, they check no arguments."""
+    def compile_trials(
+        self, trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool = False
+    ) -> Any:
+        """One module with a function of each name. `checks` of their arguments compile slowly."""
 
     def export(self, module: Any, path: PathLike, info: TargetInfo) -> None:
         """Link a module, or what a model's build returned, into a shared library, atomically."""
@@ -116,6 +118,12 @@ def setup_of(machine: Machine, info: TargetInfo, threads: int, method: str) -> S
     toolchain = load_toolchain()
     versions = toolchain.name, toolchain.version, toolchain.transform_version
     return Setup(machine, str(info), info.lanes, threads, *versions, method)
+
+
+def compile_one(transform: Transform, info: TargetInfo) -> Any:
+    """`Toolchain.compile_transform`, which is the same under both TVMs."""
+    trials = {"transform": ScheduledTransform(transform)}
+    return load_toolchain().compile_trials(trials, info, checks=True)
 
 
 def link(module: Any, path: PathLike, info: TargetInfo) -> None:

@@ -9,10 +9,9 @@ import numpy as np
 import tvm
 
 from ...core.files import PathLike
-from ...core.layouts import Transform
 from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
-from ..toolchain import code_generators_of, link
+from ..toolchain import code_generators_of, compile_one, link
 from .transforms import transform_func
 from .transforms_cuda import cuda_func, with_launcher
 
@@ -20,6 +19,7 @@ name = "relax"
 version = tvm.__version__
 transform_version = 1
 export = link
+compile_transform = compile_one
 
 
 def target(spec: Any = None) -> TargetInfo:
@@ -76,18 +76,8 @@ def start_model(library: Any, inputs: Mapping[str, np.ndarray], device: Any) -> 
     return running.start_model(library, inputs, device)
 
 
-def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
-    return _compile({"transform": ScheduledTransform(transform)}, info, checks=True)
-
-
 def compile_trials(
-    trials: Mapping[str, ScheduledTransform], info: TargetInfo
-) -> tvm.runtime.Module:
-    return _compile(trials, info, checks=False)
-
-
-def _compile(
-    trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool
+    trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool = False
 ) -> tvm.runtime.Module:
     functions = {
         symbol: transform_func(t.transform, info, t.is_plain).with_attr("global_symbol", symbol)

@@ -12,16 +12,16 @@ from tvm.driver.build_module import schedule_to_module
 
 from ...core.errors import WrongTVM
 from ...core.files import PathLike
-from ...core.layouts import Transform
 from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
-from ..toolchain import code_generators_of, link
+from ..toolchain import code_generators_of, compile_one, link
 from . import running
 
 name = "relay"
 version = tvm.__version__
 transform_version = 1
 export = link
+compile_transform = compile_one
 start_model = running.start_model
 connect_tracker = rpc.connect_tracker
 
@@ -63,18 +63,8 @@ def load_module(path: PathLike) -> tvm.runtime.Module:
     return tvm.runtime.load_module(str(path))
 
 
-def compile_transform(transform: Transform, info: TargetInfo) -> tvm.runtime.Module:
-    return _compile({"transform": ScheduledTransform(transform)}, info, checks=True)
-
-
 def compile_trials(
-    trials: Mapping[str, ScheduledTransform], info: TargetInfo
-) -> tvm.runtime.Module:
-    return _compile(trials, info, checks=False)
-
-
-def _compile(
-    trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool
+    trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool = False
 ) -> tvm.runtime.Module:
     """The compute and schedule that relay.build picks, without the time of its graph passes."""
     functions, config = tvm.IRModule(), {"tir.disable_assert": not checks}
