@@ -23,7 +23,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def line(costs, ic=8, oc=8, ow=4, target=TARGET, error=0, task=None):
-    task = task or tasks.task_of(CONV, tasks.CONV)
+    task = task or tasks.task_of(CONV, "conv2d_NCHWc.x86")
     splits = {"tile_ic": ic, "tile_oc": oc, "tile_ow": ow}
     entity = [[name, "sp", [-1, size]] for name, size in splits.items()]
     config = {"index": 0, "code_hash": None, "entity": [*entity, ["unroll_kw", "ot", True]]}

@@ -111,7 +111,7 @@ def test_mistakes_are_one_line_runtime_errors(tmp_path):
         "pass a Function": lambda: DPTuner(mod["main"].body, shapes, [], [CONV2D], TARGET, **QUIET),
         "pass the IRModule": lambda: DPTuner(caller, shapes, [], [CONV2D], TARGET, **QUIET),
         "positive whole": lambda: DPTuner(mod, {"data": (-1, 8)}, [], [CONV2D], TARGET, **QUIET),
-        "call tune": lambda: DPTuner(mod, shapes, [], [CONV2D], "llvm -device=arm_cpu", **QUIET),
+        "call tune": lambda: DPTuner(mod, shapes, [], [CONV2D], "llvm -keys=hexagon", **QUIET),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(RuntimeError, match=message) as caught:

@@ -23,9 +23,9 @@ def records_for(mod, ops=(CONV2D,), count=4, seed=0):
     return conv_records([autotvm.task.create(w[0], w[1:], TARGET) for w in workloads], count, seed)
 
 
-def make(mod, params, records=None, tuner=DPTuner, ops=(CONV2D,), **options):
+def make(mod, params, records=None, tuner=DPTuner, ops=(CONV2D,), target=TARGET, **options):
     records = records_for(mod) if records is None else records
-    return tuner(mod, input_shapes(mod, params), records, ops, TARGET, **QUIET, **options)
+    return tuner(mod, input_shapes(mod, params), records, ops, target, **QUIET, **options)
 
 
 def tuned(*args, **options):
@@ -68,20 +68,26 @@ def execute(mod, params, built, bound=False):
     return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
 
-def build(mod, params, vm=False, **context):
+def build(mod, params, vm=False, target=TARGET, **context):
     relay.backend.te_compiler.get().clear()
     params = None if _only_weights(params) else params
     with tvm.transform.PassContext(**context):
-        return (relay.vm.compile if vm else relay.build)(mod.clone(), TARGET, params=params)
+        return (relay.vm.compile if vm else relay.build)(mod.clone(), target, params=params)
+
+
+def compiled_with(records, mod, params, vm=False, target=TARGET):
+    """TVM's own build under these records, and the transforms that it runs."""
+    seen = {}
+    with autotvm.apply_graph_best(records) as context:
+        built = build(mod, params, vm, target, opt_level=3, instruments=[_Spy(seen)])
+    assert seen["used"] == len(context._records)
+    return built, sorted(transforms_in(seen["mod"]))
 
 
 def build_with(records, mod, params, vm=False):
-    """The outputs of TVM's own build under these records, and the transforms that it runs."""
-    seen = {}
-    with autotvm.apply_graph_best(records) as context:
-        built = build(mod, params, vm, opt_level=3, instruments=[_Spy(seen)])
-    assert seen["used"] == len(context._records)
-    return execute(mod, params, built), sorted(transforms_in(seen["mod"]))
+    """`compiled_with`, with the outputs in place of the library."""
+    built, transforms = compiled_with(records, mod, params, vm)
+    return execute(mod, params, built), transforms
 
 
 def transforms_with(records, mod, params=None):

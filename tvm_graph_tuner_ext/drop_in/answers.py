@@ -6,24 +6,24 @@ from functools import cache
 from typing import Any
 
 import tvm
-from tvm import autotvm
+from tvm import autotvm, topi
 from tvm.autotvm.measure import MeasureInput, MeasureResult
 
 from ..backends.relay import tasks
 from ..backends.relay.logs import Record, Records
 from ..backends.relay.records import LoggedConfig, read_logged
 from ..backends.relay.stock.queries import Query, Site
+from ..backends.relay.stock.view import View
 from ..core.configs import Candidate, Config
 from ..core.errors import warn
 from ..core.layouts import PLAIN
 from ..graph.ops import CONV
-from ..kernels.templates import config_of
-from ..planning.network import Network
+from ..kernels import templates
 from ..planning.problem import Option
 
 MeasurePair = tuple[MeasureInput, MeasureResult]
 
-# The costs of records that nobody timed. Of a dense's templates, TVM runs the cheapest.
+# The costs of records that nobody timed. Of an op's templates, TVM runs the cheapest.
 _UNTIMED, _NOT_TO_RUN = 0.0, 1e9
 
 
@@ -31,23 +31,18 @@ class Answers:
     """`candidates` and `twins` are by op of the network, for `PropagatedProblem`."""
 
     def __init__(
-        self,
-        net: Network,
-        sites: Sequence[Site],
-        records: Records,
-        target: Any,
-        target_ops: Collection[str],
-        most: int,
+        self, view: View, records: Records, target: Any, target_ops: Collection[str], most: int
     ) -> None:
+        net, self._preamble, sites = view
         # Whatever asks after the last record gets its default schedule.
         needed = [i for i, site in enumerate(sites) if site.call.op.name in (CONV, *target_ops)]
         self._sites, self._target = sites[: max(needed, default=-1) + 1], str(target)
         asked = {query.task for site in self._sites for query in site.queries}
         found = read_logged(records, target, {tasks.workload_of(task) or task for task in asked})
-        self._logged = {
-            task: [e for e in found.get(tasks.workload_of(task) or task, ()) if _runs(e, task)]
-            for task in asked
-        }
+        self._logged: dict[tuple, list[LoggedConfig]] = defaultdict(list)
+        for task in (task for task in asked if _builds(task, target)):
+            entries = found.get(tasks.workload_of(task) or task, ())
+            self._logged[task] = [entry for entry in entries if entry.record.task[0] == task[0]]
         tuned = (site for site in self._sites if site.call.op.name in target_ops)
         for task, query in {q.task: q for q in map(self._winner, tuned)}.items():
             if not self._logged[task] and query.default["entity"]:
@@ -68,34 +63,35 @@ class Answers:
 
     def records(self, choice: Sequence[Option]) -> list[Record]:
         """One for each query, in the order of asking."""
-        answers = []
+        answers = list(map(self._loser, self._preamble))
         for site in self._sites:
             winner, ops = self._winner(site), self._ops[site.call]
+            picked = choice[ops[0]].candidate if ops else None
+            record = self._record(winner, picked.config if picked else None)
             if len(site.queries) == 1:
-                picked = choice[ops[0]].candidate if ops else None
-                answers.append(self._record(winner, picked.config if picked else None))
+                answers.append(record)
                 continue
-            for query in (*site.queries[:-1], winner):
-                entries = self._logged[query.task]
-                untimed = _UNTIMED if query.task == winner.task else _NOT_TO_RUN
-                result = ((entries[0].seconds if entries else untimed,), 0, -1, -1)
-                answers.append(self._record(query)._replace(result=result, pair=None))
+            record = record._replace(pair=None)  # TVM compares costs, which a pair's config lacks
+            answers += [record if q == winner else self._loser(q) for q in site.queries_for(winner)]
         return answers
 
+    def _loser(self, query: Query) -> Record:
+        return Record(self._target, query.task, query.default, ((_NOT_TO_RUN,), 0, -1, -1))
+
     def _winner(self, site: Site) -> Query:
-        timed = [query for query in site.queries if self._logged.get(query.task)]
+        timed = [query for query in site.queries if self._logged[query.task]]
         return min(timed, key=lambda q: self._logged[q.task][0].seconds, default=site.queries[-1])
 
     def _candidates(self, query: Query) -> list[Candidate]:
         """The fastest config of each layout pair, fastest first."""
         best: dict[tuple[str, str], Candidate] = {}
-        for entry in self._logged.get(query.task, ()):
+        for entry in self._logged[query.task]:
             if config := entry.config:
                 pair = config.in_layout, config.out_layout
                 best.setdefault(pair, Candidate(config, entry.seconds, "record"))
         if best or not (workload := tasks.workload_of(query.task)):
             return list(best.values())
-        config = config_of(workload, query.task[0], tasks.knobs_of(query.default) or ())
+        config = templates.config_of(workload, query.task[0], tasks.knobs_of(query.default) or ())
         return [Candidate(config, _UNTIMED, "default")] if config else []
 
     def _record(self, query: Query, config: Config | None = None) -> Record:
@@ -123,8 +119,12 @@ def as_pair(record: Record) -> MeasurePair:
     return given, MeasureResult(*record.result)
 
 
-def _runs(entry: LoggedConfig, task: tuple) -> bool:
-    return entry.record.task[0] == task[0]
+def _builds(task: tuple, target: Any) -> bool:
+    """On ARM, TVM offers x86's conv for a narrow int8 one, and then cannot schedule it."""
+    if task[0] != templates.CONV or "arm_cpu" not in target.keys:
+        return True
+    with target:
+        return not topi.arm_cpu.is_int8_hw_support(task[1][2], task[2][2])
 
 
 @cache

@@ -82,9 +82,9 @@ def cpu_target(target: Any) -> Any:
         raise StockError(
             f"bad target {target!r}: {one_line(error)}; write one like llvm"
         ) from error
-    if parsed.kind.name != "llvm" or "cpu" not in parsed.keys or "arm_cpu" in parsed.keys:
+    if parsed.kind.name != "llvm" or "cpu" not in parsed.keys:
         raise StockError(
-            f"apply_graph_best chooses layouts only for TVM's x86 templates, which {parsed} "
-            "does not use; call tune() instead"
+            f"apply_graph_best chooses layouts only for TVM's x86 and ARM templates, which "
+            f"{parsed} does not use; call tune() instead"
         )
     return parsed

@@ -80,14 +80,14 @@ class BaseGraphTuner:
 
         mod = with_inputs(graph, input_shapes, dtype)
         weights = {p.name_hint: None for p in mod["main"].params if p.name_hint not in input_shapes}
-        net, sites = compiler_view(mod, weights, self._target, listed)
-        present = {node.op for node in net.graph.nodes} | {site.call.op.name for site in sites}
+        view = compiler_view(mod, weights, self._target, listed)
+        present = {node.op for node in view.net.graph.nodes} | {s.call.op.name for s in view.sites}
         if present.isdisjoint(targets):
             raise StockError(f"the graph has none of the target_ops {list(targets)}; name its ops")
         for op in sorted(present.intersection(targets) - {CONV, DENSE}):
             self._log.log(logging.WARNING, f"{op} keeps TVM's default schedule and its layout.")
-        self._answers = Answers(net, sites, records, self._target, targets, int(max_sch_num))
-        self._problem = PropagatedProblem(net, self._answers.candidates, self._answers.twins)
+        self._answers = Answers(view, records, self._target, targets, int(max_sch_num))
+        self._problem = PropagatedProblem(view.net, self._answers.candidates, self._answers.twins)
         self._costs: TransformCosts | None = None
         self._result: _Result | None = None
 

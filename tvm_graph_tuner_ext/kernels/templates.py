@@ -1,4 +1,4 @@
-"""TVM's x86 templates as data: what each can run, with which knobs, and which are worth timing."""
+"""TVM's CPU templates as data: what each can run, with which knobs, and which are worth timing."""
 
 import itertools
 import math
@@ -14,12 +14,20 @@ from ..core.workloads import MATRIX, Workload
 
 CONV = "conv2d_NCHWc.x86"
 CONV_INT8 = "conv2d_NCHWc_int8.x86"
+CONV_INT8_ARM = "conv2d_NCHWc_int8.arm_cpu"
 DEPTHWISE = "depthwise_conv2d_NCHWc.x86"
 DENSE_PACK = "dense_pack.x86"
 DENSE_NOPACK = "dense_nopack.x86"
 
-# The int8 template multiplies groups of 4 input channels into 16 output channels.
-INT8_GROUP, INT8_LANES = 4, 16
+# The int8 templates multiply groups of 4 input channels into a vector of output channels.
+INT8_GROUP = 4
+INT8_LANES = {CONV_INT8: 16, CONV_INT8_ARM: 4}
+_INT8_BY_TYPES: dict[tuple[str, ...], str] = {
+    ("uint8", "int8", "int32"): CONV_INT8,
+    ("int8", "int8", "int32"): CONV_INT8_ARM,
+    ("uint8", "uint8", "uint32"): CONV_INT8_ARM,
+}
+_ARM_INT8_DEPTH = 64  # input channels from which TVM uses its ARM template
 
 _NUMBER_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|bfloat16")
 _MOST_PIXELS = 256  # of a conv's unrolled tile: twice the largest that autotvm tries
@@ -32,31 +40,26 @@ class Template:
     versions: Mapping[str, int]  # as a Family's
 
 
-_CONV_SPLITS = {"tile_ic": 2, "tile_oc": 2, "tile_ow": 2}
-_PACK_SPLITS = {"tile_y": 3, "tile_x": 3, "tile_k": 2, "tile_inner": 2}
-_NOPACK_SPLITS = {"tile_y": 2, "tile_x": 2, "tile_k": 2}
+_VERSIONS = dict(sse=5, avx2=5, avx512=5, neon=5)
+_CONV = Template({"tile_ic": 2, "tile_oc": 2, "tile_ow": 2}, _VERSIONS)
 TEMPLATES = {
-    CONV: Template(_CONV_SPLITS, dict(sse=5, avx2=5, avx512=5, neon=5)),
-    CONV_INT8: Template(_CONV_SPLITS, dict(sse=5, avx2=5, avx512=5, neon=5)),
-    DEPTHWISE: Template(_CONV_SPLITS, dict(sse=5, avx2=5, avx512=5, neon=5)),
-    DENSE_PACK: Template(_PACK_SPLITS, dict(sse=5, avx2=5, avx512=5, neon=5)),
-    DENSE_NOPACK: Template(_NOPACK_SPLITS, dict(sse=5, avx2=5, avx512=5, neon=5)),
+    **dict.fromkeys((CONV, CONV_INT8, CONV_INT8_ARM, DEPTHWISE), _CONV),
+    DENSE_PACK: Template({"tile_y": 3, "tile_x": 3, "tile_k": 2, "tile_inner": 2}, _VERSIONS),
+    DENSE_NOPACK: Template({"tile_y": 2, "tile_x": 2, "tile_k": 2}, _VERSIONS),
 }
 
 
-def able_to_run(w: Workload, has_int8: bool = True) -> list[str]:
-    """The templates for a workload, the one that TVM would pick first.
-
-    `has_int8` is whether the target has x86's int8 instructions.
-    """
+def able_to_run(w: Workload) -> list[str]:
+    """The templates for a workload on any target, the one that TVM would pick first."""
     if not all(map(_NUMBER_TYPE.fullmatch, w.dtypes)):
         return []
     if w.op == "dense" and len(w.shape) == 2:
         return [DENSE_PACK, DENSE_NOPACK]
     if w.op == "conv2d" and w.groups == 1:
-        fits = w.shape[1] % INT8_GROUP == 0 and w.channels % INT8_LANES == 0
-        int8 = has_int8 and fits and w.dtypes == ("uint8", "int8", "int32")
-        return [CONV_INT8, CONV] if int8 else [CONV]
+        int8 = _INT8_BY_TYPES.get(w.dtypes)
+        if not int8 or w.shape[1] % INT8_GROUP or w.channels % INT8_LANES[int8]:
+            return [CONV]
+        return [int8, CONV] if int8 == CONV_INT8 or w.shape[1] >= _ARM_INT8_DEPTH else [CONV]
     alike = w.dtypes[0] == w.dtypes[1] or w.dtypes[:2] == ("uint8", "int8")
     return [DEPTHWISE] if w.is_depthwise and w.channels == w.groups and alike else []
 
@@ -105,7 +108,7 @@ def _dense_fault(w: Workload, kernel: str, knobs: Mapping[str, Any]) -> str | No
 
 
 def _conv_fault(w: Workload, kernel: str, knobs: Mapping[str, Any]) -> str | None:
-    steps = (INT8_GROUP, INT8_LANES) if kernel == CONV_INT8 else (1, 1)
+    steps = (INT8_GROUP, INT8_LANES[kernel]) if kernel in INT8_LANES else (1, 1)
     for name, size, step in zip(("tile_ic", "tile_oc"), (w.shape[1], w.channels), steps):
         block = knobs[name][-1]
         if size % block or block % step:
@@ -144,8 +147,9 @@ def config_of(workload: Workload, kernel: str, knobs: Iterable[tuple[str, Any]])
 
 def proposals(workload: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> list[Config]:
     """Configs worth timing between these layouts, the most promising first."""
-    # Vectors of 8 or more lanes are x86's, which has the int8 instructions.
-    kernels = able_to_run(workload, has_int8=cpu.lanes >= 8)
+    # Vectors of 8 or more lanes are x86's. Whether a CPU is ARM, with its instructions, is unknown.
+    lacking = {CONV_INT8_ARM} if cpu.lanes >= 8 else INT8_LANES.keys()
+    kernels = [kernel for kernel in able_to_run(workload) if kernel not in lacking]
     if not kernels:
         return []
     if workload.op == "dense":

@@ -54,7 +54,7 @@ def write(graph: Graph, info: TargetInfo) -> Any:
 def compiler_view(
     module: Any, params: Params | None, info: TargetInfo, opt_out_ops: Collection[str]
 ) -> Network:
-    return view.compiler_view(module, params or {}, tvm_target(info), opt_out_ops)[0]
+    return view.compiler_view(module, params or {}, tvm_target(info), opt_out_ops).net
 
 
 def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import tvm
 from tvm import autotvm
@@ -17,11 +18,14 @@ def pass_context(disabled: Sequence[str] = ()) -> tvm.transform.PassContext:
 
 
 @contextmanager
-def offline() -> Iterator[None]:
+def offline(dispatcher: Any = None) -> Iterator[None]:
     """Stop Relay from downloading TopHub's logs, and from remarking on each untuned op."""
-    was_silent, autotvm.GLOBAL_SCOPE.silent = autotvm.GLOBAL_SCOPE.silent, True
+    scope, tophub = autotvm.GLOBAL_SCOPE, autotvm.tophub
+    before = scope.silent, tophub.load_reference_log
+    # ARM's default schedules look there too, whatever the dispatcher.
+    scope.silent, tophub.load_reference_log = True, lambda *_: []
     try:
-        with autotvm.apply_history_best([]):
+        with dispatcher or autotvm.apply_history_best([]):
             yield
     finally:
-        autotvm.GLOBAL_SCOPE.silent = was_silent
+        scope.silent, tophub.load_reference_log = before

@@ -6,9 +6,9 @@ from typing import Any
 from ...core.configs import Config
 from ...core.layouts import PLAIN
 from ...core.workloads import Workload
-from ...kernels.templates import CONV, CONV_INT8, DENSE_NOPACK, DENSE_PACK, DEPTHWISE
+from ...kernels.templates import DENSE_NOPACK, DENSE_PACK, DEPTHWISE, TEMPLATES
 
-GROUPED = "group_conv2d_nchw.x86"  # only the drop-in tuners meet it
+_GROUPED = ("group_conv2d_nchw.x86", "group_conv2d_nchw.arm_cpu")  # only drop-in tuners meet them
 
 
 def task_of(workload: Workload, kernel: str) -> tuple:
@@ -27,7 +27,7 @@ def workload_of(task: tuple) -> Workload | None:
         dtypes = (data_type, weight_type, out_type or data_type)
         if kernel in (DENSE_PACK, DENSE_NOPACK) and len(shape) == len(weight) == 2:
             return Workload("dense", shape, weight[0], dtypes=dtypes)
-        if kernel not in (CONV, CONV_INT8, DEPTHWISE) or not len(shape) == len(weight) == 4:
+        if kernel not in TEMPLATES or not len(shape) == len(weight) == 4:
             return None
         if any(layout != PLAIN for layout in rest[3:]):
             return None
@@ -43,7 +43,7 @@ def workload_of(task: tuple) -> Workload | None:
 
 def fits_groups(task: tuple, knobs: Iterable[tuple[str, Any]]) -> bool:
     """False for a grouped conv whose blocks straddle its groups, as TVM's search space allows."""
-    if task[0] != GROUPED:
+    if task[0] not in _GROUPED:
         return True
     (outputs, inputs), groups, given = task[2][1][:2], task[6], dict(knobs)
     sizes = {"tile_ic": inputs, "tile_oc": outputs // groups}
@@ -62,13 +62,13 @@ def knobs_of(entity: dict[str, Any] | None) -> tuple[tuple[str, Any], ...] | Non
     return knobs
 
 
-def entity_of(config: Config, index: int = -1) -> dict[str, Any]:
+def entity_of(config: Config) -> dict[str, Any]:
     """What ConfigEntity.from_json_dict reads."""
     entity = [
         [name, "sp", list(value)] if isinstance(value, tuple) else [name, "ot", value]
         for name, value in config.knobs
     ]
-    return {"index": index, "code_hash": None, "entity": entity}
+    return {"index": -1, "code_hash": None, "entity": entity}
 
 
 def _counts(value: Any) -> bool:

@@ -14,6 +14,7 @@ from ...core.configs import Config
 from ...core.workloads import Workload
 from ...kernels.templates import (
     CONV_INT8,
+    CONV_INT8_ARM,
     DENSE_PACK,
     DEPTHWISE,
     INT8_LANES,
@@ -24,9 +25,14 @@ from ...kernels.templates import (
 
 def templates_for(workload: Workload, target: tvm.target.Target) -> list[str]:
     """The templates that can run `workload`, the one that TVM would pick first."""
-    found = able_to_run(workload)
-    lacking = CONV_INT8 in found and not target_has_features("sse4.2", target)
-    return able_to_run(workload, has_int8=False) if lacking else found
+    return [kernel for kernel in able_to_run(workload) if _suits(kernel, workload, target)]
+
+
+def _suits(kernel: str, workload: Workload, target: tvm.target.Target) -> bool:
+    if kernel == CONV_INT8_ARM:  # without a dot product, it takes only signed numbers
+        has = target.features
+        return bool(has.has_dotprod or (has.has_asimd and workload.dtypes[0] == "int8"))
+    return kernel != CONV_INT8 or target_has_features("sse4.2", target)
 
 
 @lru_cache(maxsize=4096)
@@ -42,8 +48,8 @@ def default(workload: Workload, target: tvm.target.Target) -> Config | None:
     with target:
         if kernel == DENSE_PACK:
             _default_dense_pack_config(entity, w.shape[0], w.channels, w.shape[1])
-        elif kernel == CONV_INT8:
-            _get_default_config_int8(*conv, int32_lanes=INT8_LANES)
+        elif kernel in INT8_LANES:
+            _get_default_config_int8(*conv, int32_lanes=INT8_LANES[kernel])
         else:
             _get_default_config(*conv, is_depthwise=kernel == DEPTHWISE)
     knobs = [

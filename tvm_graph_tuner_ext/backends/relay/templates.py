@@ -1,4 +1,4 @@
-"""TVM's own x86 templates behind one Relay op that carries its config.
+"""TVM's own templates behind one Relay op that carries its config.
 
 autotvm looks configs up by workload or by position. This op needs no look-up, so two like convs
 can run different schedules, under any dispatch context or none.
@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import relay, te
 from tvm.autotvm.task import ConfigEntity
-from tvm.topi import x86
+from tvm.topi import arm_cpu, x86
 
 from ...core.configs import Config, Kernel
 from ...core.layouts import Shape, physical_shape
@@ -20,10 +20,12 @@ from ...core.workloads import Task, Workload
 from ...kernels.templates import (
     CONV,
     CONV_INT8,
+    CONV_INT8_ARM,
     DENSE_NOPACK,
     DENSE_PACK,
     DEPTHWISE,
     INT8_GROUP,
+    INT8_LANES,
     proposals,
 )
 from .context import pass_context
@@ -39,6 +41,7 @@ OP = "graph_tuner.template"
 _TOPI = {
     CONV: (x86.conv2d_NCHWc, x86.schedule_conv2d_NCHWc),
     CONV_INT8: (x86.conv2d_NCHWc_int8, x86.schedule_conv2d_NCHWc_int8),
+    CONV_INT8_ARM: (arm_cpu.conv2d_NCHWc_int8, arm_cpu.schedule_conv2d_NCHWc_int8),
     DEPTHWISE: (x86.depthwise_conv2d_NCHWc, x86.schedule_depthwise_conv2d_NCHWc),
     DENSE_PACK: (x86.dense_pack, x86.schedule_dense_pack),
     DENSE_NOPACK: (x86.dense_nopack, x86.schedule_dense_nopack),
@@ -85,7 +88,7 @@ def _packing(w: Workload, config: Config) -> tuple[Shape, Shape]:
     block_out = config["tile_oc"][-1]
     block_in = 1 if config.kernel == DEPTHWISE else config["tile_ic"][-1]
     outer = (outputs // block_out, block_out, inputs // block_in)
-    if config.kernel == CONV_INT8:
+    if config.kernel in INT8_LANES:
         return (*outer, block_in // INT8_GROUP, INT8_GROUP, *w.window), (0, 2, 5, 6, 3, 1, 4)
     return (*outer, block_in, *w.window), (0, 2, 4, 5, 3, 1)
 

@@ -1,11 +1,13 @@
 """The questions that a build puts to autotvm, in order, found without building.
 
-ApplyGraphBest answers each question with its next record, whatever is asked. A conv asks once, in
-AlterOpLayout. A dense asks there too, twice per template and once more. Before either, an op on
-constants alone asks while FoldConstant compiles it.
+ApplyGraphBest answers each question with its next record, whatever is asked. On x86 a conv asks
+once, in AlterOpLayout. A dense, or a conv on ARM, asks there twice per template and then for the
+one that it picked. Before that, an op on constants alone asks while FoldConstant compiles it.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,8 @@ from tvm import autotvm, relay, te
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 
 from ....graph.ops import CONV, DENSE
+from ..context import offline
+from ..walk import op_name, operands, post_order
 
 # The operand of which the compiler keeps only the type, so that it may never be computed.
 _TYPE_ONLY = {
@@ -22,31 +26,33 @@ _TYPE_ONLY = {
 }
 
 
-class Query(NamedTuple):
+@dataclass(frozen=True)
+class Query:
     task: tuple
-    default: dict[str, Any]  # TVM's fallback config, in JSON form
+    default: dict[str, Any] = field(compare=False)  # TVM's fallback config, in JSON form
 
 
 class Site(NamedTuple):
-    """A call that asks. The last query is for the template that runs if there are no records."""
+    """A call that asks. The last query is for the template that runs."""
 
     call: relay.Call
-    queries: list[Query]
+    queries: list[Query]  # if there are no records
+    queries_for: Callable[[Query], list[Query]]  # if that query's template has the fastest one
 
 
 def sites(functions: Sequence[relay.Function], params: Collection[Any], target: Any) -> list[Site]:
-    """Every call that asks before code is generated. `params` are the variables to be bound."""
+    """Every call that asks once convs are legalized. `params` are the variables to be bound."""
     early, late = [], []
-    asked: dict[tuple, list[Query]] = {}
+    askers: dict[tuple, Callable[[Query | None], list[Query]]] = {}
     for function in functions:
         for call, is_constant in _calls(function, params):
             if is_constant and call.op.get_attr("TOpPattern") == _COMPLEX:
-                early.append(Site(call, _ask_folding(call, target)))
+                early.append((call, cache(partial(_ask_folding, call, target))))
             elif call.op.name in (CONV, DENSE):
                 key = tuple(map(tvm.ir.structural_hash, [call.attrs, *_types(call)]))
-                asked[key] = asked.get(key) or _ask_altering(call, target)
-                late.append(Site(call, asked[key]))
-    return [site for site in early + late if site.queries]
+                askers.setdefault(key, cache(partial(_ask_altering, call, target)))
+                late.append((call, askers[key]))
+    return [Site(call, queries, ask) for call, ask in early + late if (queries := ask(None))]
 
 
 def templates_of(call: relay.Call, target: Any) -> list[tuple]:
@@ -57,21 +63,16 @@ def templates_of(call: relay.Call, target: Any) -> list[tuple]:
 _COMPLEX = relay.op.OpPattern.OUT_ELEMWISE_FUSABLE  # ops with a template have this pattern
 
 
-class _Listener(autotvm.task.DispatchContext):
-    """Notes each query, and lets the template fill in its fallback."""
+class Listener(autotvm.task.DispatchContext):
+    """Notes each query, and lets the template fill in its fallback. Only `winner` has a record."""
 
-    def __init__(self) -> None:
+    def __init__(self, winner: Query | None = None) -> None:
         super().__init__()
         self._tasks: list[tuple] = []
         self._configs: dict[tuple, Any] = {}
-
-    def __enter__(self) -> "_Listener":
-        self._was_silent, autotvm.GLOBAL_SCOPE.silent = autotvm.GLOBAL_SCOPE.silent, True
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        autotvm.GLOBAL_SCOPE.silent = self._was_silent
-        super().__exit__(*error)
+        if winner:
+            self._configs[winner.task] = ConfigEntity.from_json_dict(winner.default)
+            self._configs[winner.task].cost = 0
 
     def _query_inside(self, target: Any, workload: tuple) -> Any:
         self._tasks.append(workload)
@@ -98,31 +99,31 @@ def _ask_templates(call: relay.Call, target: Any) -> tuple[str, list[Query]]:
     """The name of the call's first implementation, and a query for each template."""
     if not all(isinstance(type_, relay.TensorType) for type_ in _types(call)):
         return call.op.name, []
-    operands = (call.attrs, _tensors(call), call.checked_type)
-    with target, _Listener() as listener:
-        found = relay.backend.te_compiler.get_valid_implementations(call.op, *operands, target)
+    given = (call.attrs, _tensors(call), call.checked_type)
+    with target, offline(listener := Listener()):
+        found = relay.backend.te_compiler.get_valid_implementations(call.op, *given, target)
         for implementation in found:
-            implementation.compute(*operands)
+            implementation.compute(*given)
     return str(found[0].name), listener.queries()
 
 
-def _ask_altering(call: relay.Call, target: Any) -> list[Query]:
-    if call.op.name == CONV:
+def _ask_altering(call: relay.Call, target: Any, winner: Query | None) -> list[Query]:
+    if call.op.name == CONV and "arm_cpu" not in target.keys:
         # A conv with no template still takes a record, and ignores it.
         name, queries = _ask_templates(call, target)
         task = autotvm.task.args_to_workload(_tensors(call), name)
         return queries[:1] or [Query(task, {"index": -1, "code_hash": None, "entity": []})]
     alter = call.op.get_attr("FTVMAlterOpLayout")
-    with target, _Listener() as listener:
+    with target, offline(listener := Listener(winner)):
         alter(call.attrs, call.args, _tensors(call), call.checked_type)
     return listener.queries()
 
 
-def _ask_folding(call: relay.Call, target: Any) -> list[Query]:
+def _ask_folding(call: relay.Call, target: Any, winner: Query | None) -> list[Query]:
     if not templates_of(call, target):
         return []
     zeros = [relay.const(np.zeros(t.concrete_shape, t.dtype)) for t in _types(call)]
-    with target, _Listener() as listener:
+    with target, offline(listener := Listener(winner)):
         module = tvm.IRModule.from_expr(relay.Call(call.op, zeros, call.attrs))
         relay.transform.FoldConstant()(module)
     return listener.queries()
@@ -130,20 +131,10 @@ def _ask_folding(call: relay.Call, target: Any) -> list[Query]:
 
 def _calls(function: relay.Function, params: Collection[Any]) -> Iterator[tuple[relay.Call, bool]]:
     """The calls of ops in the order of TVM's passes, each with whether it folds to a constant."""
-    constants, seen = set(params), set()
-    stack: list[tuple[Any, list[Any] | None]] = [(function.body, None)]
-    bound: dict[Any, Any] = {}
-    while stack:
-        expr, parts = stack.pop()
-        if parts is None:
-            if expr not in seen:
-                seen.add(expr)
-                if isinstance(expr, relay.Let):
-                    bound[expr.var] = expr.value
-                parts = _parts(expr)
-                stack += [(expr, parts), *((part, None) for part in reversed(parts))]
-            continue
-        is_op = isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)
+    dag, constants = post_order([function.body], _parts), set(params)
+    bound = {let.var: let.value for let in dag if isinstance(let, relay.Let)}
+    for expr, parts in dag.items():
+        is_op = op_name(expr) is not None
         if is_op or isinstance(expr, relay.Tuple | relay.TupleGetItem):
             folds = bool(parts) and constants.issuperset(parts)
         else:
@@ -156,10 +147,8 @@ def _calls(function: relay.Function, params: Collection[Any]) -> Iterator[tuple[
 
 def _parts(expr: Any) -> list[Any]:
     """The subexpressions that are left after FoldConstant and SimplifyExpr."""
-    if isinstance(expr, relay.Call):
-        if not isinstance(expr.op, tvm.ir.Op):
-            return [expr.op, *expr.args]
-        return [arg for i, arg in enumerate(expr.args) if i != _TYPE_ONLY.get(expr.op.name)]
+    if name := op_name(expr):
+        return [arg for i, arg in enumerate(expr.args) if i != _TYPE_ONLY.get(name)]
     if isinstance(expr, relay.TupleGetItem):
         path: list[int] = []
         while isinstance(expr, relay.TupleGetItem) or (path and isinstance(expr, relay.Tuple)):
@@ -169,22 +158,6 @@ def _parts(expr: Any) -> list[Any]:
                 path.append(expr.index)
                 expr = expr.tuple_value
         return [expr]
-    if isinstance(expr, relay.If):
-        if isinstance(expr.cond, relay.Constant):
-            return [expr.true_branch if expr.cond.data.numpy() else expr.false_branch]
-        return [expr.cond, expr.true_branch, expr.false_branch]
-    if isinstance(expr, relay.Match):
-        return [expr.data, *(clause.rhs for clause in expr.clauses)]
-    if isinstance(expr, relay.Function):
-        return [expr.body]
-    if isinstance(expr, relay.Tuple):
-        return list(expr.fields)
-    return [getattr(expr, name) for name in _FIELDS.get(type(expr), ())]
-
-
-_FIELDS = {
-    relay.Let: ("value", "body"),
-    relay.RefCreate: ("value",),
-    relay.RefRead: ("ref",),
-    relay.RefWrite: ("ref", "value"),
-}
+    if isinstance(expr, relay.If) and isinstance(expr.cond, relay.Constant):
+        return [expr.true_branch if expr.cond.data.numpy() else expr.false_branch]
+    return [expr.value, expr.body] if isinstance(expr, relay.Let) else operands(expr)

@@ -7,7 +7,7 @@ own build follows: they plan on what TVM's first passes leave.
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relay
@@ -22,9 +22,15 @@ from ..context import offline
 from ..read import Origin, Reader, as_module, read
 from ..trees import leaves, shaped
 from .nodes import StockError, infer_types, post_order, rebound
-from .queries import Site, sites
+from .queries import Listener, Query, Site, sites
 
 _ORDERED_FUNCTIONS = 4  # a larger module keeps its functions in a table ordered by address
+
+
+class View(NamedTuple):
+    net: Network
+    preamble: list[Query]  # what is asked first, to no effect: on ARM, while convs are legalized
+    sites: list[Site]
 
 
 def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.IRModule:
@@ -57,8 +63,8 @@ def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.
 
 def compiler_view(
     mod: tvm.IRModule, params: Params, target: Any, opt_out_ops: Collection[str]
-) -> tuple[Network, list[Site]]:
-    """The network, and the calls in it that will ask for records."""
+) -> View:
+    """The network, and the records that its build will ask for."""
     passes = relay.transform
     # Those of relay.build, less the slow ones, whose effects the reader and `sites` imitate.
     early = [
@@ -76,7 +82,7 @@ def compiler_view(
         passes.CanonicalizeOps(),
         passes.FlattenAtrousConv(),
     ]
-    with target, offline(), tvm.transform.PassContext(opt_level=3):
+    with target, offline(listener := Listener()), tvm.transform.PassContext(opt_level=3):
         seen = tvm.transform.Sequential(early)(_own(mod))
     graph = read(seen, params, _Reader)
     typed = graph.origin.module
@@ -87,7 +93,7 @@ def compiler_view(
             "apply_graph_best may mismatch the records; build with tuner.plan.build(mod, params)"
         )
     bound = [param for param in typed["main"].params if param.name_hint in params]
-    return _Network(graph, opt_out_ops), sites(functions, bound, target)
+    return View(_Network(graph, opt_out_ops), listener.queries(), sites(functions, bound, target))
 
 
 def _shape(name: str, sizes: Any) -> tuple[int, ...]:
