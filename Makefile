@@ -7,7 +7,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 .PHONY: demo test lint test-relay test-relax tools
 
 demo: .venv-relay/installed
-	$(RELAY)/tvm-graph-tuner tune resnet-18 -o out/resnet-18 --budget 45
+	$(RELAY)/tvm-graph-tuner tune resnet-18 -o out/resnet-18 --budget 45 --baseline onnxruntime
 
 test: lint test-relay test-relax
 

@@ -1,29 +1,26 @@
 """Building a plan's library, choosing between it and the untuned model, and publishing."""
 
-import hashlib
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .backends.backend import Params, load_backend
-from .backends.toolchain import TargetInfo, load_toolchain
+from .backends.toolchain import TargetInfo
 from .core import publishing
 from .core.configs import Config
 from .core.errors import TunerError, one_line, warn
-from .core.files import replacing
 from .core.isolation import compile_apart
 from .core.workloads import Workload
 from .devices import models
 from .devices.device import Device
 from .devices.jobs import Progress
-from .devices.store import cache_folder
 from .devices.worker import TrialFailed
 from .graph.graph import Graph
 from .plan.parts import Check, Conversion, Timing
@@ -33,12 +30,13 @@ from .report import FILE_NAME as REPORT
 from .report import leave_page
 from .verification.apart import outputs_of
 from .verification.reference import UNTUNED, Reference
+from .verification.untuned import build_untuned_library
 from .verification.verdict import Mismatch, judge
 
-FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there only with the rest
+if TYPE_CHECKING:  # it needs the onnx package
+    from .verification.onnx_model import OnnxModel
 
-# An untuned build that took this many seconds is kept for the next run, and so many are kept.
-_WORTH_KEEPING, _KEPT = 8, 4
+FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there only with the rest
 
 
 def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> None:
@@ -61,8 +59,11 @@ class Delivery:
     device: Device
     progress: Progress
 
-    def settle(self, seconds: float | None) -> None:
-        """`seconds` are for timing the two; None times nothing. Raises if neither is right."""
+    def settle(self, seconds: float | None, peer: "OnnxModel | None" = None) -> None:
+        """Raises if neither is right. `seconds` are for timing the two; None times nothing.
+
+        With a `peer`, ONNX Runtime on that model is timed in place of the untuned one.
+        """
         plan, expected = self.plan, seconds is not None or self.reference.model is not None
         if self.reference.wants_untuned and expected:
             self.reference = self.reference.or_untuned(self._untuned, self.device)
@@ -81,7 +82,26 @@ class Delivery:
         if expected and not plan.check.reference:
             warn(f"the model is not checked: {plan.check.remark}")
         if seconds is not None:
-            self._race(seconds)
+            try:
+                if peer:
+                    self._race_peer(peer, seconds)
+                else:
+                    self._race(seconds)
+            except TrialFailed as error:
+                self._remark(f"the model could not be timed ({error})")
+
+    def _race_peer(self, peer: "OnnxModel", seconds: float) -> None:
+        self.progress("Timing the model beside ONNX Runtime", seconds)
+        inputs = self.reference.inputs
+        with self._spending("measuring"):
+            model = peer.showing(peer.outputs, inputs).SerializeToString()
+            tuned, theirs, name = models.race_onnx_runtime(
+                self.device, self.library, model, peer.folder, inputs, seconds
+            )
+        if theirs is None:
+            self._remark(f"ONNX Runtime cannot run the file ({name}), so it is not timed")
+            name = "ONNX Runtime"
+        self.plan.timing = Timing(str(self.device.machine), None, tuned, theirs, name)
 
     def _race(self, seconds: float) -> None:
         plan, libraries = self.plan, [self.library]
@@ -90,21 +110,19 @@ class Delivery:
         except TunerError as error:
             warn(f"TVM cannot build the untuned model ({error}), so it is not timed")
         self.progress("Timing the model", seconds)
-        try:
-            with self._spending("measuring"):
-                runs = models.run_models(self.device, libraries, self.reference.inputs, seconds)
-        except TrialFailed as error:
-            plan.notes.append(f"the model could not be timed ({error})")
-            warn(plan.notes[-1])
-            return
+        with self._spending("measuring"):
+            runs = models.run_models(self.device, libraries, self.reference.inputs, seconds)
         tuned, untuned = runs[0].seconds, runs[1].seconds if runs[1:] else None
         plan.timing = Timing(str(self.device.machine), untuned, tuned)
         if untuned is not None and untuned < tuned:
             try:
                 self._fall_back("it was the faster")
             except Mismatch as fault:
-                plan.notes.append(f"the untuned model was the faster, but is wrong: {fault}")
-                warn(plan.notes[-1])
+                self._remark(f"the untuned model was the faster, but is wrong: {fault}")
+
+    def _remark(self, note: str) -> None:
+        self.plan.notes.append(note)
+        warn(note)
 
     def _fall_back(self, reason: str) -> None:
         plan, untuned = self.plan, self._untuned()
@@ -160,34 +178,3 @@ def publish(
         plan.save(stage / "plan.json")
         load_backend().write_records(stage / "kernels.log", log, plan.target_here())
         leave_page(plan, stage)
-
-
-def build_untuned_library(
-    model: tuple[Any, Params | None], graph: Graph, info: TargetInfo, path: Path
-) -> None:
-    digest = _digest(graph, info)
-    kept = cache_folder() / "untuned" / f"{digest}.so"
-    with suppress(OSError):
-        shutil.copyfile(kept, path)
-        return
-    started, backend = time.monotonic(), load_backend()
-    compile_apart(lambda: backend.export(backend.build_untuned(*model, info), path, info))
-    if time.monotonic() - started > _WORTH_KEEPING and all(n.op != "opaque" for n in graph.nodes):
-        with suppress(OSError):
-            with replacing(kept) as scratch:
-                shutil.copyfile(path, scratch)
-            for old in sorted(kept.parent.glob("[!.]*.so"), key=lambda p: p.stat().st_mtime)[
-                :-_KEPT
-            ]:
-                old.unlink()
-
-
-def _digest(graph: Graph, info: TargetInfo) -> str:
-    nodes = [(node.op, node.inputs, node.attrs) for node in graph.nodes]
-    text = repr(
-        (load_toolchain().version, info.text, graph.inputs, graph.values, nodes, graph.outputs)
-    )
-    digest = hashlib.sha256(text.encode())
-    for load in graph.constants.values():
-        digest.update(np.ascontiguousarray(load()).tobytes())
-    return digest.hexdigest()[:32]

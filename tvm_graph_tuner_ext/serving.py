@@ -1,12 +1,9 @@
 """Running a tuned model: `gt.load(folder)(name=array, ...)`."""
 
-import fcntl
-import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +16,7 @@ from .core.errors import TunerError, WrongTVM, one_line, suggest, warn
 from .core.files import PathLike
 from .core.hardware import this_machine, usable_cores
 from .core.layouts import Shape
+from .core.publishing import locked
 from .plan.plan import Plan
 
 _ARRAYS = np.ndarray, np.generic
@@ -109,7 +107,7 @@ def load(folder: PathLike, *, threads: int | None = None) -> Model:
     threads = None if threads is None else arguments.count("threads", threads)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            with _unchanging(folder):
+            with locked(folder, shared=True):
                 plan = _runnable_plan(folder)
                 # The loader answers a path that it has seen with the old library, and a mapped
                 # file that is overwritten crashes its process. A private copy is safe from both.
@@ -132,18 +130,6 @@ def load(folder: PathLike, *, threads: int | None = None) -> Model:
             f"{folder / 'model.so'} is not the model of its plan.json ({one_line(error)}); "
             f"{_TUNE_AGAIN}"
         ) from error
-
-
-@contextmanager
-def _unchanging(folder: Path) -> Iterator[None]:
-    """`tune` locks the folder while it replaces the files."""
-    claim = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems lock no folders
-            fcntl.flock(claim, fcntl.LOCK_SH)
-        yield
-    finally:
-        os.close(claim)
 
 
 def _runnable_plan(folder: Path) -> Plan:

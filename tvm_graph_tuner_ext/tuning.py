@@ -35,6 +35,7 @@ from .verification.inputs import Arrays, checked, read_inputs, shapes_of
 from .verification.reference import of_module
 
 logger = logging.getLogger(__name__)
+BASELINES = "untuned", "onnxruntime"
 
 
 def tune(
@@ -55,6 +56,7 @@ def tune(
     input_shapes: Mapping[str, Shape] | None = None,
     inputs: Mapping[str, Any] | PathLike | None = None,
     reference: Callable[[dict[str, Any]], Any] | None = None,
+    baseline: str = "untuned",
 ) -> Plan:
     """Choose every kernel and place every layout transform of a model.
 
@@ -76,6 +78,7 @@ def tune(
         input_shapes: For an ONNX file, the shapes of its dynamic inputs, by name.
         inputs: Arrays by name, or an .npz file, to check the library on. They fix dynamic shapes.
         reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
+        baseline: What the library is timed beside: "untuned", or "onnxruntime", which is quicker.
     """
     info = cpu_target(target)
     budget = arguments.seconds("budget", budget)
@@ -87,6 +90,9 @@ def tune(
     arguments.function("progress", progress, "a function of a message and the seconds left")
     if reference is not None:
         arguments.function("reference", reference, "a function from a dict of inputs to outputs")
+    beside_peer = arguments.one_of("baseline", baseline, BASELINES) == "onnxruntime"
+    if beside_peer and device is not None:
+        raise TunerError("ONNX Runtime cannot be timed on a board; use the baseline untuned")
     given = read_inputs(inputs)
     shapes = arguments.by_name("input_shapes", input_shapes, "a dict from input names to shapes")
     if shapes and not isinstance(mod, str | os.PathLike):
@@ -114,6 +120,11 @@ def tune(
         if builds and hardware.runs_target:  # before the search, as it may be refused
             progress("Running the reference", None)
             expected = of_module(mod, net.graph, given, reference)
+            if beside_peer and not expected.model:
+                raise TunerError(
+                    "the baseline onnxruntime needs an ONNX file, or its module as load_model "
+                    "gave it; give one, or use the baseline untuned"
+                )
         elif given is not None:
             checked(given, net.graph.input_types(), {})
         workloads = {op.workload for op in net.ops if op.workload and op.workload.has_weight}
@@ -123,7 +134,7 @@ def tune(
         pricer = Pricer(transform_cost, info, cpu.threads, timer, hardware.board)
         search = Search(net, logged, hardware, cpu, winograd)
         started = time.monotonic()
-        checking = _checking_seconds(budget, search)
+        checking = _checking_seconds(budget, search, beside_peer)
         deadline = started + budget - checking
         try:
             if budget:
@@ -150,7 +161,7 @@ def tune(
             left = budget - plan.spent["measuring"]
             seconds = min(max(0.7 * left, 0.3 * checking), 4) if budget else None
             parts = plan, (mod, params), net.graph, library, expected, hardware, progress
-            delivery.Delivery(*parts).settle(seconds)
+            delivery.Delivery(*parts).settle(seconds, expected.model if beside_peer else None)
         elif builds:
             cure = "run `tvm-graph-tuner verify` on one that can"
             plan.check = Check(remark=f"this machine cannot run code for {info}; {cure}")
@@ -211,11 +222,11 @@ def _search(
     search.run(deadline, cutoff, choose, progress)
 
 
-def _checking_seconds(budget: float, search: Search) -> float:
+def _checking_seconds(budget: float, search: Search, beside_peer: bool) -> float:
     """The part of the budget kept for the final check."""
     if not budget:
         return 0.0
-    runs = 30 + 2 * load_backend().untuned_slowdown
+    runs = 30 + (20 if beside_peer else 2 * load_backend().untuned_slowdown)
     return min(0.25 * budget, 2 + runs * sum(study.seconds() for study in search.studies))
 
 

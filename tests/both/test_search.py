@@ -24,8 +24,8 @@ TRIAL = 0.5
 pytestmark = pytest.mark.filterwarnings("error:.*jsonl, line")  # the search stores only sense
 
 
-def ones(model, folder, inputs):
-    return "ones", {output.name: np.ones(1, "float32") for output in model.graph.output}
+def ones(model, folder, runs):
+    return "ones", [{x.name: np.ones(1, "float32") for x in model.graph.output}] * len(runs)
 
 
 class Bench:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -129,8 +130,26 @@ def test_onnx_runtime_sums_signed_bytes_exactly(tmp_path):
     given = weights(scale=np.float32(1), w=np.full((12, 16), 127, "int8"))
     model = onnx.load(onnx_nets.save(tmp_path / "net.onnx", nodes, given))
     model.ir_version = 99
-    _, outputs = runtimes.onnx_runtime(model, "", {"image": np.full_like(IMAGE, 255)})
+    _, (outputs,) = runtimes.onnx_runtime(model, "", [{"image": np.full_like(IMAGE, 255)}])
     assert (outputs["c"] == 12 * 255 * 127).all()
+
+
+def test_onnx_runtime_as_the_baseline_spares_the_untuned_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(load_backend(), "build_untuned", None)
+    file, options = chain(tmp_path / "net.onnx", "Tanh"), dict(budget=0.5, baseline="onnxruntime")
+    plan = gt.tune(file, output=tmp_path, **options)
+    assert plan.timing.untuned is None and plan.timing.reference > 0 < plan.timing.tuned
+    assert gt.Plan.load(tmp_path / "plan.json").timing == plan.timing
+    assert "speed-up, measured" in (tmp_path / "report.html").read_text()
+    assert re.search(
+        rf"^ONNX Runtime {onnxruntime.__version__} .* ms\ntuned.*speed-up", str(plan), re.M
+    )
+    with pytest.raises(gt.TunerError, match="cannot be timed on a board"):
+        gt.tune(file, device="127.0.0.1:1/board", **options)
+    module, _ = gt.load_model(file)
+    os.remove(file)
+    with pytest.warns(gt.TunerWarning), pytest.raises(gt.TunerError, match="needs an ONNX file"):
+        gt.tune(module, **options)
 
 
 def test_inputs_are_not_those_on_which_roundings_blow_up(tmp_path):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import tvm_graph_tuner_ext as gt
+from tvm_graph_tuner_ext.devices.models import example_inputs
 from tvm_graph_tuner_ext.plan.parts import TOLERANCES
 from tvm_graph_tuner_ext.verification.comparison import Ranking, coarsest, compare
-from tvm_graph_tuner_ext.verification.inputs import checked, made_up, read_inputs
+from tvm_graph_tuner_ext.verification.inputs import checked, read_inputs
 
 
 def fault(ours, theirs, number_type="float32", ranking=None):
@@ -40,7 +41,7 @@ def test_an_index_may_differ_only_at_a_near_tie():
 def test_made_up_inputs_mean_something():
     types = dict.fromkeys(["ids", "attention_mask", "other"], ((1, 64), "int64"))
     types |= {"seq_lens": ((1,), "int32"), "x": ((64,), "float16")}
-    first, tamer, _ = made_up(types, {"ids": (-1000, 999)})
+    first, tamer = (example_inputs(types, {"ids": (-1000, 999)}, style) for style in (0, 1))
     assert {name: (x.shape, x.dtype) for name, x in first.items()} == types
     assert 0 <= first["ids"].min() < 200 and 800 < first["ids"].max() <= 999
     assert first["attention_mask"].all() and first["seq_lens"] == 64

@@ -78,7 +78,7 @@ UNTUNED = dict(
     "plan, said",
     [
         (small_plan(), "Not measured"),
-        (small_plan(timing=Timing("CPU", None, 1e-3)), "TVM built no untuned model"),
+        (small_plan(timing=Timing("CPU", None, 1e-3)), "the baseline could not run"),
         (replace(small_plan(), **UNTUNED), "TVM's choice"),
         (small_plan(optimal=False, lower_bound=5e-4), "no plan costs under 500 µs"),
         (plan_of([op("nn.softmax", layout=None)], notes=["nothing to tune"]), "Nothing to tune."),

@@ -41,6 +41,9 @@ def tune(
         Path | None,
         typer.Option(metavar="FILE.npz", help="Real inputs to check on; they fix dynamic shapes."),
     ] = None,
+    baseline: Annotated[
+        str, typer.Option(help="What to time it beside: untuned, or onnxruntime, which is quicker.")
+    ] = "untuned",
 ) -> None:
     """Tune a model, and write model.so, plan.json, kernels.log and report.html."""
     from .. import tuning
@@ -55,7 +58,7 @@ def tune(
             extras: dict[str, Any] = dict(
                 threads=threads, winograd=winograd, output=output, progress=progress, device=device
             )
-            extras |= dict(input_shapes=shapes, inputs=inputs)
+            extras |= dict(input_shapes=shapes, inputs=inputs, baseline=baseline)
             plan = tuning.tune(
                 model, None, target, records or None, budget, transform_cost, **extras
             )

@@ -44,20 +44,27 @@ def publishing(folder: Path, names: Sequence[str]) -> Iterator[Path]:
 
 
 @contextmanager
+def locked(folder: Path, shared: bool = False) -> Iterator[None]:
+    """Readers share the lock, and so see the files of one set."""
+    claim = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems lock no folders
+            fcntl.flock(claim, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(claim)
+
+
+@contextmanager
 def _holding(folder: Path, names: Sequence[str]) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        claim = os.open(folder, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # some network file systems lock no folders
-                fcntl.flock(claim, fcntl.LOCK_EX)
+        with locked(folder):
             for path in (folder / name for name in names):
                 if path.is_dir() and not path.is_symlink():
                     raise TunerError(f"cannot write {path}, which is a folder; move it away")
             _finish(folder, names)
             yield
-        finally:
-            os.close(claim)
     except OSError as error:
         raise TunerError(
             f"cannot write to {folder}: {error.strerror}; choose another output folder"

@@ -98,8 +98,8 @@ def perform(function: str, target: list[Any] | None, *arguments: Any) -> Any:
     return getattr(import_module(module), name)(site, *arguments)
 
 
-def settle(_: Site) -> None:
-    """Wait until TVM's threads stop spinning, or they would slow the next worker's run."""
+def settle(_: Site | None = None) -> None:
+    """Wait until this process's threads stop spinning, or they would slow the next worker's run."""
     for _turn in range(500):
         before = time.process_time()
         time.sleep(0.005)

@@ -33,8 +33,8 @@ class TrialFailed(TunerError):
 class Worker:
     """Runs functions in a child whose TVM uses `threads` threads. One call at a time."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads, self.interrupted = threads, False
+    def __init__(self, threads: int, needs_tvm: bool = True) -> None:
+        self.threads, self.interrupted, self._needs_tvm = threads, False, needs_tvm
         self._child: _Child | None = None
 
     def __enter__(self) -> "Worker":
@@ -53,7 +53,8 @@ class Worker:
             self.close()
             self._child = _Child(self.threads)
             try:
-                self._exchange(f"{__package__}.child:import_tvm", (), _START_SECONDS)
+                if self._needs_tvm:
+                    self._exchange(f"{__package__}.child:import_tvm", (), _START_SECONDS)
             except TrialFailed as error:
                 self.close()
                 raise TunerError(f"cannot start a measuring process: {error}") from error

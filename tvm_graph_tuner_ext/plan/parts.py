@@ -62,8 +62,16 @@ class Timing:
     """Seconds for the whole model, measured in turns."""
 
     machine: str
-    untuned: float | None  # None if TVM could not build the untuned model
+    untuned: float | None  # None if it was not the baseline, or TVM could not build it
     tuned: float
+    reference: float | None = None  # ONNX Runtime's, if that was the baseline
+    reference_name: str = ""  # with its version
+
+    @property
+    def baseline(self) -> tuple[str, float | None]:
+        """What the tuned model was timed beside, and its seconds unless it failed."""
+        name = self.reference_name
+        return (name, self.reference) if name else ("untuned", self.untuned)
 
 
 @dataclass(frozen=True)

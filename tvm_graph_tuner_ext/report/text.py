@@ -20,8 +20,18 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     if timing := plan.timing:
         threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
         rows.append(("measured on", f"{timing.machine}; {threads}"))
-        rows.append(("untuned", milliseconds(timing.untuned) if timing.untuned else "not built"))
-        gain = f"  (speed-up {timing.untuned / timing.tuned:.2f}x)" if timing.untuned else ""
+        name, seconds = timing.baseline
+        rows.append(
+            (
+                name,
+                milliseconds(seconds)
+                if seconds
+                else "not run"
+                if timing.reference_name
+                else "not built",
+            )
+        )
+        gain = f"  (speed-up {seconds / timing.tuned:.2f}x)" if seconds else ""
         rows.append(("tuned", milliseconds(timing.tuned) + gain))
     else:
         rows += [("untuned", "not measured"), ("tuned", "not measured")]

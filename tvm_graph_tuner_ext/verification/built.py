@@ -9,13 +9,13 @@ import numpy as np
 from ..backends.backend import Params, load_backend
 from ..backends.toolchain import find_compiler
 from ..core.errors import TunerError, warn
-from ..core.isolation import compile_apart
 from ..graph.graph import Graph
 from ..plan.parts import Check
 from ..plan.plan import Plan
 from .apart import apart
 from .inputs import Arrays
-from .reference import Reference, of_module
+from .reference import of_module
+from .untuned import with_last_resort
 from .verdict import Mismatch, judge
 
 
@@ -32,13 +32,13 @@ def check_built(plan: Plan, built: Any, mod: Any, params: Params | None, graph: 
     except TunerError as error:
         warn(f"the build is not checked: {error}")
         return
+    reference = with_last_resort(reference, plan, (mod, params), graph)
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(inputs: Arrays) -> list[np.ndarray]:
             backend.export(built, library := Path(scratch, "model.so"), info)
             return backend.load_model(library, inputs)[1]
 
-        reference = with_last_resort(reference, plan, (mod, params), Path(scratch))
         try:
             check = judge(plan, lambda inputs: apart(lambda: run(inputs)), reference)
         except Mismatch as error:
@@ -50,18 +50,3 @@ def check_built(plan: Plan, built: Any, mod: Any, params: Params | None, graph: 
         warn(f"the build is not checked: {check.remark}")
     elif not (plan.check or Check()).reference:
         plan.check = check
-
-
-def with_last_resort(
-    reference: Reference, plan: Plan, model: tuple[Any, Params | None], scratch: Path
-) -> Reference:
-    """The untuned build where there is no other reference, unless that is what is checked."""
-    if plan.untuned or not reference.wants_untuned:
-        return reference
-    backend, info, path = load_backend(), plan.target_here(), scratch / "untuned.so"
-
-    def build() -> Path:
-        compile_apart(lambda: backend.export(backend.build_untuned(*model, info), path, info))
-        return path
-
-    return reference.or_untuned(build)

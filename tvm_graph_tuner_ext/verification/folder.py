@@ -1,13 +1,13 @@
 """The check of a folder that `tune` wrote, against an ONNX file."""
 
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..backends.backend import load_backend
 from ..core.errors import TunerError
 from ..core.files import PathLike
 from ..graph.indices import index_ranges
@@ -16,9 +16,9 @@ from ..onnx.files import load_onnx
 from ..plan.plan import Plan
 from ..serving import load
 from .apart import apart
-from .built import with_last_resort
 from .inputs import Arrays, read_inputs
 from .reference import of_file
+from .untuned import with_last_resort
 from .verdict import Mismatch, judge
 
 
@@ -45,8 +45,8 @@ def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
 
     reference = of_file(model, types, ranges, given)
     if reference.wants_untuned:
-        with tempfile.TemporaryDirectory() as scratch:
-            reference = with_last_resort(reference, plan, load_model(path, shapes), Path(scratch))
+        module = load_model(path, shapes)
+        reference = with_last_resort(reference, plan, module, load_backend().read(*module))
     if not reference.name:
         raise TunerError(f"nothing can be checked: {reference.remark}; compare it by other means")
     try:

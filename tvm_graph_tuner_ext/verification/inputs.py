@@ -1,8 +1,7 @@
-"""The inputs of a check: the user's, or else made-up ones that mean something."""
+"""The inputs that a user gives for a check."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ Arrays = dict[str, Any]  # an input that is no tensor has None
 Ranges = Mapping[str, tuple[int, int]]
 
 _SAVE = "write it with numpy.savez(FILE, NAME=array, ...)"
-_LENGTH = re.compile(r"length|(?<![a-z])(seq)?lens?(?![a-z])")
 
 
 def read_inputs(given: Any) -> Arrays | None:
@@ -86,31 +84,3 @@ def _check_names(arrays: Arrays, wanted: Mapping[str, Any]) -> None:
         raise TunerError(f"inputs has {name!r}, which the model does not take{cure}")
     if missing:
         raise TunerError(f"inputs lacks {missing[0]!r}; give an array for each of {listing}")
-
-
-def made_up(types: Mapping[str, Type], ranges: Ranges) -> Iterator[Arrays]:
-    """Seeded inputs, then tamer ones for a model that fails on those, gives NaN or is unsteady."""
-    sizes = (n for shape, _ in types.values() for n in shape or () if n > 1)
-    length = min(sizes, default=1)  # whichever axis is time, it is at least this long
-    for plain in (None, 1, 0):
-        rng, arrays = np.random.default_rng(0), dict.fromkeys(types)
-        for name, (shape, dtype) in types.items():
-            if not dtype:
-                continue
-            values: Any
-            if "mask" in name.lower():
-                values = np.full(shape or (), plain != 0)
-            elif "float" in dtype:
-                values = rng.uniform(*{None: (-1, 1), 1: (0.1, 1), 0: (0.01, 0.1)}[plain], shape)
-            elif name in ranges:
-                values = rng.integers(0, min(ranges[name][1], np.iinfo(dtype).max) + 1, shape)
-            elif plain is not None:
-                values = np.full(shape or (), plain)
-            elif dtype in ("int8", "uint8"):  # pixels, or a quantized tensor
-                values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
-            elif _LENGTH.search(name.lower()):
-                values = np.full(shape or (), length)
-            else:
-                values = rng.integers(0, 2, shape)
-            arrays[name] = np.asarray(values).astype(dtype)
-        yield arrays

@@ -39,7 +39,7 @@ def compare_layers(plan: Plan, reference: Reference, device: Device | None, ever
     find_compiler(plan.target_here())
     few = {*model.quantized, *model.outputs}
     names = [name for name in model.layers if every or name in few]
-    _, tensors = runtime(model.showing(names, inputs), model.folder, inputs)
+    _, (tensors,) = runtime(model.showing(names, inputs), model.folder, [inputs])
     theirs = {
         name: x
         for name, x in tensors.items()

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.errors import TunerError, one_line, warn
 from ..devices.device import Device
+from ..devices.models import INPUT_STYLES, example_inputs, is_mask
 from ..devices.worker import TrialFailed
 from ..graph.graph import Graph, Type
 from ..graph.indices import index_ranges
@@ -17,7 +18,7 @@ from ..onnx.origins import origin_of
 from ..plan.parts import TOLERANCES
 from .apart import outputs_of
 from .comparison import Ranking, coarsest, compare
-from .inputs import Arrays, Ranges, checked, made_up
+from .inputs import Arrays, Ranges, checked
 
 if TYPE_CHECKING:  # they need the onnx package
     from .onnx_model import OnnxModel
@@ -37,7 +38,7 @@ class Reference:
     outputs: Sequence[np.ndarray] = ()
     rankings: Mapping[str, Ranking] = field(default_factory=dict)
     remark: str = ""  # why there is none, or no better one
-    model: "OnnxModel | None" = None
+    model: "OnnxModel | None" = None  # the file that the module equals
     runtime: "Runtime | None" = None  # what ran the model, and can show its layers
     is_random: bool = False
 
@@ -70,7 +71,7 @@ def of_module(
     if function is not None and any("quantize" in node.op for node in graph.nodes):
         kinds.add("quantized")
     inputs = next(iter(_choices(types, ranges, given)))
-    found = Reference(inputs, given is not None, coarsest(kinds), graph.output_names)
+    found = Reference(inputs, given is not None, coarsest(kinds), graph.output_names, model=model)
     if function is not None:
         name = f"the function {getattr(function, '__name__', type(function).__name__)}"
         return replace(found, name=name, outputs=_call(function, inputs, found.names))
@@ -102,7 +103,9 @@ def of_file(
 
 
 def _choices(types: Mapping[str, Type], ranges: Ranges, given: Arrays | None) -> Iterable[Arrays]:
-    return made_up(types, ranges) if given is None else [checked(given, types, ranges)]
+    if given is not None:
+        return [checked(given, types, ranges)]
+    return (example_inputs(types, ranges, style) for style in range(len(INPUT_STYLES)))
 
 
 def _run(
@@ -112,21 +115,19 @@ def _run(
     places, runs, failures = model.rankings(), [], []
     wanted = [*model.outputs, *(scores for scores, _ in places.values())]
 
-    def run(inputs: Arrays) -> Reference:
-        name, tensors = runtime(model.showing(wanted, inputs), model.folder, inputs)
-        outputs = [np.asarray(tensors[output]) for output in model.outputs]
-        rankings = {output: Ranking(tensors[x], axis) for output, (x, axis) in places.items()}
-        found = replace(none, name=name, inputs=inputs, outputs=outputs, rankings=rankings)
-        return replace(found, runtime=runtime)
-
     for inputs in choices:
+        nudged = _nudged(inputs) if choices[1:] and none.number_type == "float32" else []
         try:
-            found = run(inputs)
-            drift = _drift(found, run) if choices[1:] else 0.0
+            name, results = runtime(model.showing(wanted, inputs), model.folder, [inputs, *nudged])
         except TrialFailed as error:
             failures.append(error)
             continue
-        if drift <= _STEADY:
+        outputs, *moved = ([np.asarray(tensors[x]) for x in model.outputs] for tensors in results)
+        rankings = {output: Ranking(results[0][x], axis) for output, (x, axis) in places.items()}
+        found = replace(
+            none, name=name, inputs=inputs, outputs=outputs, rankings=rankings, runtime=runtime
+        )
+        if (drift := _drift(outputs, *moved)) <= _STEADY:
             return found
         runs.append((drift, found))
     if not runs:
@@ -134,24 +135,22 @@ def _run(
     return min(runs, key=lambda pair: pair[0])[1]
 
 
-def _drift(found: Reference, run: Callable[[Arrays], Reference]) -> float:
-    """How far the outputs move when the inputs move by a few roundings.
-
-    On noise, a deep model can blow roundings up until no two runtimes agree.
-    """
-    floats = [i for i, x in enumerate(found.outputs) if x.dtype.kind == "f"]
-    if not all(np.isfinite(found.outputs[i]).all() for i in floats):
-        return math.inf
+def _nudged(inputs: Arrays) -> list[Arrays]:
+    """The inputs with their floats moved by a few roundings, if they have any."""
     rng = np.random.default_rng(0)
     nudged = {
         name: np.asarray(x * rng.normal(1, _NUDGE, x.shape), x.dtype)
-        for name, x in found.inputs.items()
-        if x is not None and x.dtype == "float32" and "mask" not in name.lower()
+        for name, x in inputs.items()
+        if x.dtype == "float32" and not is_mask(name)
     }
-    if found.number_type != "float32" or not nudged:
-        return 0.0
-    moved = run(found.inputs | nudged).outputs
-    errors = (compare(moved[i], found.outputs[i], TOLERANCES, "float32").error for i in floats)
+    return [inputs | nudged] if nudged else []
+
+
+def _drift(outputs: Sequence[np.ndarray], moved: Sequence[np.ndarray] = ()) -> float:
+    """On noise, a deep model can blow roundings up until no two runtimes agree."""
+    if not all(np.isfinite(x).all() for x in outputs if x.dtype.kind == "f"):
+        return math.inf
+    errors = (compare(a, b, TOLERANCES, "float32").error for a, b in zip(moved, outputs))
     return max(errors, default=0.0)
 
 

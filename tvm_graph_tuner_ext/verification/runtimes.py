@@ -1,7 +1,5 @@
 """The programs, none of them ours or TVM's, that can run an ONNX model."""
 
-import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,12 +7,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from ..devices.onnx_runtime import open_session
 from ..devices.worker import TrialFailed
 from .apart import apart
 from .inputs import Arrays
 
-# From a model, the folder of its external data and the inputs, to its own name and the outputs.
-Runtime = Callable[[Any, str, Arrays], tuple[str, Arrays]]
+Results = tuple[str, list[Arrays]]  # the runtime's name, and the outputs for each set of inputs
+# From a model, the folder of its external data, and sets of inputs.
+Runtime = Callable[[Any, str, list[Arrays]], Results]
 
 _SMALL_BYTES, _SMALL_SECONDS = 16 << 20, 120
 # Where integer products have each operand and its zero point, and the result's zero point.
@@ -27,49 +27,26 @@ _PRODUCTS = {
 }
 
 
-def onnx_runtime(model: Any, folder: str, inputs: Arrays) -> tuple[str, Arrays]:
-    def run() -> tuple[str, Arrays]:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = 1
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", folder
-        )
-
-        def start() -> Any:
-            providers = ["CPUExecutionProvider"]
-            return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
-
+def onnx_runtime(model: Any, folder: str, runs: list[Arrays]) -> Results:
+    def run() -> Results:
         _make_products_unsigned(model.graph)
-        try:
-            session = start()
-        except Exception as error:
-            if not (newest := re.search(r"max supported IR version: (\d+)", str(error))):
-                raise
-            model.ir_version = int(newest[1])  # anything that it then lacks is refused by name
-            session = start()
+        name, session = open_session(model.SerializeToString(), folder, 1, optimised=False)
         names = [output.name for output in model.graph.output]
-        outputs = dict(zip(names, session.run(names, inputs)))
-        return f"ONNX Runtime {onnxruntime.__version__}", outputs
+        return name, [dict(zip(names, session.run(names, inputs))) for inputs in runs]
 
     return apart(run)
 
 
-def reference_evaluator(model: Any, folder: str, inputs: Arrays) -> tuple[str, Arrays]:
-    def run() -> tuple[str, Arrays]:
+def reference_evaluator(model: Any, folder: str, runs: list[Arrays]) -> Results:
+    def run() -> Results:
         from onnx.reference import ReferenceEvaluator
 
         onnx.load_external_data_for_model(model, folder)
         if model.ByteSize() > _SMALL_BYTES:
             raise TrialFailed("the model is too large for it")
-        results = ReferenceEvaluator(model).run(None, inputs)
-        arrays = [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
-        names = [output.name for output in model.graph.output]
-        return f"the reference evaluator of onnx {onnx.__version__}", dict(zip(names, arrays))
+        evaluator = ReferenceEvaluator(model)
+        outputs = [dict(zip(evaluator.output_names, evaluator.run(None, x))) for x in runs]
+        return f"the reference evaluator of onnx {onnx.__version__}", outputs
 
     return apart(run, _SMALL_SECONDS)
 

@@ -50,7 +50,7 @@ def _whole(plan: Plan, outputs: Sequence[np.ndarray], reference: Reference) -> C
     model, error, tipped = reference.model, 0.0, 0
     for i, (ours, theirs) in enumerate(zip(outputs, reference.outputs)):
         name = reference.names[i] if reference.names else str(i)
-        if not model and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
+        if not reference.runtime and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
             theirs = theirs.astype(ours.dtype)  # a function may well compute in wider types
         ranking = reference.rankings.get(name)
         found = compare(ours, theirs, plan.tolerances, reference.number_type, ranking)

@@ -19,6 +19,7 @@ from ...graph.trees import joined, leaves, parts, shaped
 from . import kernels, modules, ops
 from .branches import lift_branches
 from .read import Origin, Source
+from .serving import arrays_of
 from .transforms import transform_func
 
 # The attribute in which a transform's function names its two layouts.
@@ -105,16 +106,6 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         builder.emit_func_output(builder.emit(result))
     machine = relax.VirtualMachine(relax.build(builder.get(), "llvm"), tvm.cpu())
     return arrays_of(machine["main"]())
-
-
-def arrays_of(result: Any) -> list[np.ndarray]:
-    """The tensors and shapes in what the virtual machine returned."""
-    if isinstance(result, tvm.runtime.Tensor):
-        return [result.numpy()]
-    if isinstance(result, int | float):
-        return [np.array(result)]
-    items = result if isinstance(result, list | tuple | tvm.ir.Array) else ()
-    return [array for item in items for array in arrays_of(item)]
 
 
 class _Branch(NamedTuple):

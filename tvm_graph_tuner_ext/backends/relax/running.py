@@ -10,8 +10,7 @@ from tvm import relax
 
 from ...core.files import PathLike
 from ..backend import Call
-from .rewrite import arrays_of
-from .serving import nested
+from .serving import arrays_of, nested
 
 Inputs = Mapping[str, np.ndarray]
 

@@ -1,6 +1,7 @@
 """A `Runner` of an exported model, by the VM."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ def new_runner(library: Any, types: InputTypes) -> Runner:
     if (count := machine["get_function_arity"]("main")) != len(arguments):
         raise ValueError(f"it takes {count} inputs, not {len(arguments)}")
     inputs = [view(t, t.data_ptr(), *type_) for t, type_ in zip(tensors, types.values())]
-    return Runner(inputs, lambda: _arrays(main(*arguments)))
+    execute = partial(main, *arguments)
+    return Runner(inputs, lambda: arrays_of(execute()))
 
 
 def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
@@ -34,14 +36,16 @@ def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
     return arguments
 
 
-def _arrays(result: Any) -> list[np.ndarray]:
+def arrays_of(result: Any) -> list[np.ndarray]:
+    """Copies of the tensors, numbers and shapes that the VM returned."""
     if isinstance(result, tvm.runtime.Tensor):
-        try:
+        try:  # the quick way knows only local memory and NumPy's types
             return [np.from_dlpack(result).copy()]
-        except (BufferError, RuntimeError):  # the quick way knows only NumPy's own number types
+        except (BufferError, RuntimeError):
             return [result.numpy()]
     if isinstance(result, int | float):
         return [np.array(result)]
     if isinstance(result, tvm.runtime.ShapeTuple):
         return [np.array(result, "int64")]
-    return [array for item in result or () for array in _arrays(item)]
+    items = result if isinstance(result, Sequence) and not isinstance(result, str) else ()
+    return [array for item in items for array in arrays_of(item)]

@@ -90,7 +90,7 @@ def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
 
 def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
     try:
-        with offline(), pass_context():
+        with offline(), pass_context(folds=True):
             module, _ = relay.optimize(bind(module, params), tvm_target(info))
     except tvm.TVMError:
         module = bind(module, params)
@@ -120,7 +120,7 @@ def transforms_in(module: Any) -> list[Transform]:
 
 def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
     relay.backend.te_compiler.get().clear()
-    with offline(), pass_context(disabled):
+    with offline(), pass_context(disabled, folds="AlterOpLayout" not in disabled):
         return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
 
 

@@ -13,19 +13,19 @@ from tvm.runtime import profiler_vm, vm
 
 from ...core.files import PathLike
 from ..backend import Call
+from .serving import arrays_of, is_vm
 
-Inputs = Mapping[str, np.ndarray]
+Inputs = Mapping[str, np.ndarray]  # in the order of the library's arguments
 
 
 def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
     library = tvm.runtime.load_module(str(path))
-    if _is_vm(library):
+    if is_vm(library):
         machine = vm.VirtualMachine(library, tvm.cpu())
         machine.set_input("main", *inputs.values())
-        return machine.run, _arrays(machine.run())
-    executor = _executor(library, library["default"](tvm.cpu()), inputs)
-    executor.run()
-    return executor.run, [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+        return machine.run, arrays_of(machine.run())
+    executor = _executor(library["default"](tvm.cpu()), inputs)
+    return executor.run, _outputs(executor)
 
 
 def start_model(
@@ -40,39 +40,30 @@ def start_model(
         outputs = [output.numpy() for output in machine.get_outputs()]
         timer = partial(machine.module.time_evaluator, "invoke_stateful", device, number=1)
         return lambda: timer()("main").mean, outputs
-    executor = _executor(library, create(device), inputs)
-    executor.run()
-    outputs = [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
-    return lambda: executor.module.time_evaluator("run", device, number=1)().mean, outputs
+    executor = _executor(create(device), inputs)
+    timer = partial(executor.module.time_evaluator, "run", device, number=1)
+    return lambda: timer()().mean, _outputs(executor)
 
 
 def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
     library = tvm.runtime.load_module(str(path))
-    if _is_vm(library):
+    if is_vm(library):
         machine = profiler_vm.VirtualMachineProfiler(vm.Executable(library), tvm.cpu())
         return lambda: _calls(machine.profile(*inputs.values()))
-    executor = _executor(library, library["debug_create"]("default", tvm.cpu()), inputs)
+    executor = _executor(library["debug_create"]("default", tvm.cpu()), inputs)
     return lambda: _calls(executor.module["profile"]([]))
 
 
-def _is_vm(library: Any) -> bool:
-    return any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules])
-
-
-def _executor(library: Any, module: Any, inputs: Inputs) -> GraphModule:
-    """By name, an input called p0 would be taken for the weight that TVM calls so."""
-    executor, graph = GraphModule(module), json.loads(library["get_graph_json"]())
-    names = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
-    for name, array in inputs.items():
-        if name in names:  # the compiler drops an unused input
-            executor.get_input(names.index(name)).copyfrom(array)
+def _executor(module: Any, inputs: Inputs) -> GraphModule:
+    executor = GraphModule(module)
+    for i, array in enumerate(inputs.values()):
+        executor.get_input(i).copyfrom(array)
     return executor
 
 
-def _arrays(result: Any) -> list[np.ndarray]:
-    if isinstance(result, tvm.nd.NDArray):
-        return [result.numpy()]
-    return [array for item in result for array in _arrays(item)]
+def _outputs(executor: GraphModule) -> list[np.ndarray]:
+    executor.run()
+    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
 
 def _calls(report: Any) -> list[Call]:

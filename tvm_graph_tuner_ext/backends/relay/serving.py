@@ -1,6 +1,7 @@
 """A `Runner` of an exported model, by the graph executor or the VM."""
 
 import json
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,21 @@ from ..runner import InputTypes, Runner, view
 
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
-    if any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules]):
-        return _vm_runner(library, types)
-    return _graph_runner(library, types)
+    return (_vm_runner if is_vm(library) else _graph_runner)(library, types)
+
+
+def is_vm(library: Any) -> bool:
+    return any(module.type_key == "VMExecutable" for module in [library, *library.imported_modules])
 
 
 def _graph_runner(library: Any, types: InputTypes) -> Runner:
-    executor, names = library["default"](tvm.cpu()), _input_names(library)
-    if len(names) == len(types):
-        names = list(types)
-    # The compiler drops an unused input, which then gets memory that nothing reads.
-    inputs = {name: np.empty(*type_) for name, type_ in types.items()}
-    for i, name in enumerate(names):
-        inputs[name] = array = _view(executor["get_input"](i))
-        if (array.shape, array.dtype) != types.get(name):
-            raise ValueError(f"its input {i} is {array.dtype} {array.shape}")
+    executor = library["default"](tvm.cpu())
+    # They come before the weights. By name, an input p0 would be taken for TVM's weight p0.
+    arguments = json.loads(library["get_graph_json"]())["arg_nodes"]
+    count = len(arguments) - len(library["get_graph_params"]())
+    inputs = [_view(executor["get_input"](i)) for i in range(count)]
+    if [(x.shape, x.dtype) for x in inputs] != list(types.values()):
+        raise ValueError(f"it takes {', '.join(f'{x.dtype} {x.shape}' for x in inputs)}")
     outputs = [_view(executor["get_output"](i)) for i in range(executor["get_num_outputs"]())]
     execute = executor["run"]
 
@@ -33,28 +34,22 @@ def _graph_runner(library: Any, types: InputTypes) -> Runner:
         execute()
         return [output.copy() for output in outputs]
 
-    return Runner(list(inputs.values()), run)
-
-
-def _input_names(library: Any) -> list[str]:
-    """The arguments before the weights. A look-up by name would take an input p0 for a weight."""
-    graph = json.loads(library["get_graph_json"]())
-    count = len(graph["arg_nodes"]) - len(library["get_graph_params"]())
-    return [graph["nodes"][node]["name"] for node in graph["arg_nodes"][:count]]
+    return Runner(inputs, run)
 
 
 def _vm_runner(library: Any, types: InputTypes) -> Runner:
     machine = vm.VirtualMachine(library, tvm.cpu()).module
     tensors = [tvm.nd.empty(shape, str(dtype)) for shape, dtype in types.values()]
     machine["set_input"]("main", *tensors)  # it keeps them, and copies nothing
-    invoke = machine["invoke"]
-    return Runner(list(map(_view, tensors)), lambda: _arrays(invoke("main")))
+    execute = partial(machine["invoke"], "main")
+    return Runner(list(map(_view, tensors)), lambda: arrays_of(execute()))
 
 
-def _arrays(result: Any) -> list[np.ndarray]:
+def arrays_of(result: Any) -> list[np.ndarray]:
+    """Copies of the tensors that the VM returned."""
     if isinstance(result, tvm.nd.NDArray):
         return [_view(result).copy()]
-    return [array for item in result for array in _arrays(item)]
+    return [array for item in result for array in arrays_of(item)]
 
 
 def _view(tensor: Any) -> np.ndarray:
