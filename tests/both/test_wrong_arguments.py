@@ -36,6 +36,7 @@ WRONG = {
         input_shapes=[3, {1: 2}, {"image": (1, 8, 12, 12)}],
         inputs=[3, "missing.npz", [1], {"image": [1.0]}, {}],
         reference=[3, "net.onnx"],
+        baseline=["tvm", 3],
     ),
     "measure_transforms": dict(
         transforms=TRANSFORMS, target=TARGETS, threads=THREADS, device=DEVICES
