@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,8 @@ import onnx
 import pytest
 
 import tvm_graph_tuner_ext as gt
-from tests.conftest import IR
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, kernels_built, random_plan, run_built
-from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.graph.rewrites import REVISION
 from tvm_graph_tuner_ext.plan import migration
 from tvm_graph_tuner_ext.plan import plan as plan_module
@@ -154,31 +151,3 @@ def test_a_wrong_argument_is_named(call, name, tuned_cnn):
 def tuned_cnn():
     model = gt.load_model(CNN)
     return gt.tune(*model, budget=0), model
-
-
-def nested_calls(depth):
-    """A few lines that hold 2 ** depth operators."""
-    if IR == "relay":
-        import tvm
-        from tvm import relay
-
-        module, call = tvm.IRModule(), relay.tanh
-        for name in [*(f"f{i}" for i in range(depth - 1)), "main"]:
-            x, callee = relay.var("x", shape=(2,)), relay.GlobalVar(name)
-            module[callee], call = relay.Function([x], call(call(x)), x.type_annotation), callee
-        return module
-    from tvm import relax
-
-    builder, call = relax.BlockBuilder(), relax.op.tanh
-    for name in [*(f"f{i}" for i in range(depth - 1)), "main"]:
-        x = relax.Var("x", relax.TensorType((2,), "float32"))
-        with builder.function(name, [x]):
-            call = builder.emit_func_output(builder.emit(call(builder.emit(call(x)))))
-    return builder.get()
-
-
-def test_operators_are_counted_before_any_is_read(monkeypatch):
-    assert len(load_backend().read(nested_calls(5), {}).nodes) == 32
-    monkeypatch.delattr("tvm_graph_tuner_ext.graph.graph.Graph.add_node")
-    with pytest.raises(gt.TunerError, match=re.escape("over 1,000,000 operators")):
-        gt.tune(nested_calls(60), budget=0)

@@ -179,6 +179,25 @@ def test_an_entry_that_cannot_be_followed_is_compiled_with_a_warning():
         assert tuned_convs(check_plan(program(body), {}, built_transforms)) == 0
 
 
+def test_a_function_that_runs_within_itself_is_not_inlined():
+    builder, y, f = (
+        relax.BlockBuilder(),
+        var("y", SHAPE),
+        relax.Var("f", relax.FuncType([IMAGE], IMAGE)),
+    )
+    with builder.function("twice", [f, y]):
+        twice = builder.emit_func_output(f(builder.emit(f(y))))
+    with builder.function("once", [y := var("y", SHAPE)]):
+        once = builder.emit_func_output(op.sin(y))
+    with builder.function("both", [y := var("y", SHAPE)]):
+        both = builder.emit_func_output(twice(once, y))
+    mod = program(lambda b, x: twice(both, x), builder=builder)
+    x = np.linspace(0, 2, 288, dtype="float32").reshape(SHAPE)
+    with pytest.warns(TunerWarning, match="stays as written"):
+        outputs = run_built(gt.tune(mod, budget=0).build(mod), {"x": x})
+    assert_close(outputs, [np.sin(np.sin(np.sin(np.sin(x))))])
+
+
 def test_written_layout_transforms_are_dissolved_unless_unlisted():
     def body(b, x):
         x = op.layout_transform(x, lambda n, c, h, w: (n, c // 4, h, w, c % 4))

@@ -8,6 +8,8 @@ from ..core import arguments
 from ..core.errors import TunerError, one_line, suggest
 from ..core.files import PathLike
 from ..core.layouts import Shape
+from ..graph.graph import TooManyOperators
+from .size import check_file_size
 
 BUILT_IN = ("resnet-18", "mobilenet-v2")
 _OLDEST_OPSET = 7
@@ -34,7 +36,10 @@ def load_onnx(model: PathLike, external_data: bool = True) -> Any:
         cure = nearest or f"; give an ONNX file, or {' or '.join(BUILT_IN)}"
         raise TunerError(f"no such model file: {model}{cure}")
     try:
+        check_file_size(path)
         proto = onnx.load(path, format="protobuf", load_external_data=external_data)
+    except TooManyOperators:
+        raise
     except Exception as error:  # OSError, or protobuf's and onnx's own types
         raise TunerError(
             f"cannot read {model} as ONNX ({one_line(error)}); export or copy it again"

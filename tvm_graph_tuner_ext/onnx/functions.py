@@ -9,6 +9,7 @@ import onnx
 from onnx import defs, helper
 
 from ..core.errors import TunerError
+from ..core.walks import post_order
 from ..graph.graph import check_size
 from .tensors import Tensor
 
@@ -96,21 +97,14 @@ def nodes_within(graph: Any) -> Iterator[Any]:
 
 def check_node_count(model: Any) -> None:
     """Refuse a model that has too many once its functions are expanded."""
-    check_size(len(model.graph.node))
-    known, totals = local_functions(model), dict[tuple[str, str, str], int | None]()
+    known, totals = local_functions(model), dict[Any, int]()
 
-    def count(graph: Any) -> int:
-        total = 0
-        for node in nodes_within(graph):
-            key = node.domain, node.op_type, node.overload
-            if key in known and key not in totals:
-                totals[key] = None
-                totals[key] = count(known[key])
-            if (size := totals.get(key, 1)) is None:
-                raise TunerError(
-                    f"the function {node.op_type} calls itself; export the model again"
-                )
-            check_size(total := total + max(size, 1))
-        return total
+    def nodes(key: Any) -> list[Any]:
+        holder = known[key] if key else model.graph
+        return [(node.domain, node.op_type, node.overload) for node in nodes_within(holder)]
 
-    count(model.graph)
+    for key in post_order([()], lambda key: [each for each in nodes(key) if each in known]):
+        for _, name, _ in (set(keys := nodes(key)) & known.keys()) - totals.keys():
+            raise TunerError(f"the function {name} calls itself; export the model again")
+        totals[key] = max(sum(totals.get(each, 1) for each in keys), 1)
+        check_size(totals[key])

@@ -1,7 +1,7 @@
 """From an ONNX model to a Graph, node by node."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 from ..core.errors import TunerError, one_line
 from ..core.layouts import Shape
-from ..graph.graph import Graph, TooManyOperators
+from ..graph.graph import Graph, TooManyOperators, check_size
 from . import functions, tvm_ops
 from .converters import CONVERTERS
 from .number_types import PLAIN, constant_of, held_as, sparse_constant_of, type_name
@@ -73,7 +73,7 @@ def _domain(thing: Any) -> str:
 
 class _Reader:
     def __init__(self, model: Any, folder: str) -> None:
-        self.draft, self.folder = Draft(), folder
+        self.draft, self.folder, self.nodes_read = Draft(), folder, 0
         self.functions = functions.local_functions(model)
         self.tail = tvm_ops.Tail(self.draft, _opsets(model))
         self.refusals: dict[tuple[str, str, str], list[str]] = {}
@@ -123,6 +123,8 @@ class _Scope:
 
     def _results(self, proto: Any) -> list[Any]:
         node = _Node(self, proto)
+        self.reader.nodes_read += 1
+        check_size(self.reader.nodes_read)
         try:
             return node.read()
         except _Unread:
@@ -262,6 +264,15 @@ class _Node:
         if any(isinstance(result, tvm_ops.Deferred) for result in results):
             raise NotStatic("the shapes within it depend on the data")
         return results
+
+    def steps(self, count: int) -> Iterator[int]:
+        reader, graph = self.scope.reader, self.draft.graph
+        before = reader.nodes_read, len(graph.nodes)
+        for step in range(count):
+            yield step
+            if not step:
+                for old, new in zip(before, (reader.nodes_read, len(graph.nodes))):
+                    check_size(old + count * max(new - old, 1))
 
     def _by_tvm(self, inputs: list[Any], reason: Unsupported) -> list[Any]:
         if type(reason) is Unsupported and not tvm_ops.takes(self.domain, self.proto.op_type):

@@ -13,7 +13,7 @@ import numpy as np
 from ..backends.backend import load_backend
 from ..core.layouts import Shape
 from ..graph.constants import Constants
-from ..graph.graph import Graph
+from ..graph.graph import Graph, check_size
 from ..graph.ops import OPS
 from ..graph.ops.spec import TensorType
 
@@ -206,7 +206,7 @@ class Tensor:
         return self.draft.apply("split", self, indices_or_sections=tuple(ends[1:-1]), axis=axis)
 
     def unstack(self, axis: int) -> list["Tensor"]:
-        axis = self.axis(axis)
+        check_size(self.shape[axis := self.axis(axis)])
         return [part.resized(axis, axis + 1) for part in self.split([1] * self.shape[axis], axis)]
 
     def take(self, indices: "Tensor | np.ndarray", axis: int) -> "Tensor":

@@ -11,6 +11,7 @@ from ...core.errors import TunerError, one_line
 from ...core.layouts import Shape
 from ...graph.constants import parameter
 from ...graph.trees import joined, shaped
+from ..size import check_inlined_size
 
 _EFFECT_SETUP = "_initialize_effect"  # relax.frontend.nn exports it beside the model
 
@@ -21,6 +22,7 @@ def as_module(model: Any) -> Any:
         model = tvm.IRModule({"main": model.with_attr("global_symbol", "main")})
     if not isinstance(model, tvm.IRModule):
         raise TunerError(f"expected a Relax IRModule or Function, not {type(model).__name__}")
+    check_inlined_size(model, model[entry_name(model)], shares=False)
     try:
         return relax.transform.Normalize()(model.clone())
     except Exception as error:  # TVM raises a different type for each mistake

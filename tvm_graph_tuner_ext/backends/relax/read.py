@@ -7,7 +7,7 @@ and those that must keep their order hand a token from one to the next.
 
 import json
 from collections import defaultdict
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ import tvm
 from tvm import relax
 
 from ...core.errors import warn
-from ...graph.graph import OUTPUT_NAMES, Graph, check_size
+from ...core.walks import Steps, unwind
+from ...graph.graph import OUTPUT_NAMES, Graph
 from ...graph.trees import leaves, shaped
 from . import modules, ops, recognise
 from .modules import type_tree
@@ -64,14 +65,9 @@ class _Unreadable(Exception):
     """The entry function must stay as it is."""
 
 
-# Steps yield other steps to have them run, so deep nesting needs no deep Python stack.
-_Steps = Generator[Any, Any, Any]
-
-
 def read(model: Any, params: Mapping[str, Any] | None = None) -> Graph:
     """The entry's graph. Its parameters that `params` names are constants."""
     module = modules.as_module(model)
-    _run(_counted(module[modules.entry_name(module)], dict(module.functions_items()), {}))
     try:
         return _Reader(module).read(params, whole=False)
     except _Unreadable as reason:
@@ -84,6 +80,7 @@ class _Reader:
         self.module, self.entry = module, module[modules.entry_name(module)]
         self.graph = Graph()
         self.known: dict[Any, Any] = {}
+        self.in_use: set[Any] = set()  # functions that are running, or have returned a closure
         self.token: tuple[int, ...] = ()
         self.readers: dict[int, list[int]] = defaultdict(list)
         self.renamed: dict[int, int] = {}  # a tensor before and after a call that may write to it
@@ -103,19 +100,19 @@ class _Reader:
                 variables.append((var, shaped(types, values)))
             self.known[var] = shaped(types, values)
         body = self.entry.body
-        result = self._whole(body) if whole else _run(self._sequence(body))
+        result = self._whole(body) if whole else unwind(self._sequence(body))
         self.graph.outputs = [*self._values(result), *self.token]
         self.graph.output_names = tuple(json.loads(str(self.entry.attrs.get(OUTPUT_NAMES, "[]"))))
         self.graph.origin = Source(self.module, variables, result)
         return self.graph.pruned()
 
-    def _sequence(self, sequence: Any) -> _Steps:
+    def _sequence(self, sequence: Any) -> Steps[Any]:
         for block in sequence.blocks:
             for binding in block.bindings:
                 self.known[binding.var] = yield from self._binding(binding)
         return self._leaf(sequence.body)
 
-    def _binding(self, binding: Any) -> _Steps:
+    def _binding(self, binding: Any) -> Steps[Any]:
         if isinstance(binding.var.ty, tvm.ir.PrimType):
             raise _Unreadable("computes a scalar that is no tensor")  # shapes may refer to it
         tree = yield from self._value(binding)
@@ -123,7 +120,7 @@ class _Reader:
             return self._in_order(Origin(binding, [tree], type_tree(binding.ty)), writes=False)
         return tree
 
-    def _value(self, binding: Any) -> _Steps:
+    def _value(self, binding: Any) -> Steps[Any]:
         value = binding.value
         if isinstance(value, relax.Call):
             return (yield from self._call(value))
@@ -170,7 +167,7 @@ class _Reader:
             for leaf in leaves(tree)
         ]
 
-    def _call(self, call: Any) -> _Steps:
+    def _call(self, call: Any) -> Steps[Any]:
         operands, callee = [self._leaf(arg) for arg in call.args], self._leaf(call.op)
         origin = Origin(call, [callee, *operands], type_tree(call.ty))
         if _writes_or_shows(call):
@@ -181,8 +178,14 @@ class _Reader:
             callee = self.module[callee]
         if not isinstance(callee, relax.Function) or not _is_inlinable(callee):
             return self._opaque(origin)
+        if callee in self.in_use:  # `known` has room for one call of each function
+            raise _Unreadable("calls a function again while an earlier call's values are in use")
+        self.in_use.add(callee)
         self.known.update(zip(callee.params, operands))
-        return (yield self._sequence(callee.body))
+        result = yield self._sequence(callee.body)
+        if not any(isinstance(leaf, relax.Function) for leaf in leaves(result)):
+            self.in_use.remove(callee)
+        return result
 
     def _operator(self, op: str, origin: Origin) -> Any:
         call, inputs, types = origin.expr, _inputs(origin), leaves(origin.result)
@@ -252,40 +255,6 @@ class _Reader:
         variables = [var for var in relax.analysis.free_vars(expr) if var in self.known]
         operands = list(map(self._leaf, variables))
         return self._in_order(Origin(expr, operands, type_tree(expr.ty), variables))
-
-
-def _run(steps: _Steps) -> Any:
-    stack, result = [steps], None
-    while stack:
-        try:
-            stack.append(stack[-1].send(result))
-            result = None
-        except StopIteration as done:
-            stack.pop()
-            result = done.value
-    return result
-
-
-def _counted(function: Any, meanings: dict[Any, Any], totals: dict[Any, int]) -> _Steps:
-    """A function's operators once its calls are inlined. Too many are refused before any work."""
-    if function in totals:
-        return totals[function]
-    totals[function], total, waiting = 1, 0, [function.body]  # a recursive call stays a call
-    while waiting:
-        for block in waiting.pop().blocks:
-            check_size(len(block.bindings))
-            for binding in block.bindings:
-                if isinstance(value := binding.value, relax.Call):
-                    callee = meanings.get(value.op)
-                    inlined = isinstance(callee, relax.Function)
-                    total += (yield _counted(callee, meanings, totals)) if inlined else 1
-                    check_size(total)
-                elif isinstance(value, relax.If):
-                    waiting += [value.true_branch, value.false_branch]
-                elif isinstance(value, relax.Function):
-                    meanings[binding.var] = value
-    totals[function] = max(total, 1)
-    return totals[function]
 
 
 def _inputs(origin: Origin) -> list[int]:

@@ -19,10 +19,9 @@ from ..toolchain import TargetInfo, link
 from . import kernels, passes, records, rewrite, templates
 from .context import offline, pass_context
 from .passes.type_transforms import insert_type_transforms
-from .read import as_module, check_op_names, read
+from .read import as_module, check_op_names, check_operator_count, read
 from .rewrite import evaluate
 from .running import load_model, load_tracer
-from .size import check_operator_count
 from .stock import view
 from .toolchain import tvm_target
 

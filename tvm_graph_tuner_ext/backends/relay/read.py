@@ -14,11 +14,11 @@ from tvm import relay
 
 from ...core.errors import TunerError, one_line, suggest
 from ...graph.constants import parameter
-from ...graph.graph import OUTPUT_NAMES, Graph
+from ...graph.graph import OUTPUT_NAMES, Graph, check_size
 from ...graph.ops import IMPLIED, in_table_terms
 from ...graph.ops.elementwise import RELAY_ROUND_EVEN
+from ..size import check_inlined_size
 from .attributes import op_attr, plain_attrs
-from .size import check_operator_count
 from .trees import leaves, shaped, type_tree
 
 # Attributes that the op table lacks, and the values at which they say nothing.
@@ -93,6 +93,16 @@ def as_module(model: Any) -> Any:
     if not isinstance(model["main"], relay.Function):
         raise TunerError("main is not a Relay function; for Relax, install the relax extra")
     return tvm.IRModule(dict(model.functions.items()), model.type_definitions)
+
+
+def check_operator_count(module: Any) -> None:
+    """Refuse a module that has too many once its calls are inlined."""
+    main = module["main"]
+    bound = len(relay.analysis.bound_vars(main.body))
+    # TVM counts much faster, but follows no call, and a long chain of lets overflows its stack.
+    check_size(bound or sum(map(int, relay.analysis.list_op_freqs(module).values())))
+    if bound or len(module.functions) > 1:
+        check_inlined_size(module, main, shares=True)
 
 
 def typed(module: Any) -> Any:

@@ -3,15 +3,14 @@
 TVM's Python visitors and its `post_order_visit` both recurse once per node.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
 
 import tvm
 from tvm import relay
 
-T = TypeVar("T")
-Steps = Generator[Any, Any, T]
+from ...core.walks import post_order
+
 Dag = dict[relay.Expr, list[relay.Expr]]  # each node's operands; operands come before their users
 
 
@@ -58,23 +57,6 @@ def rebuild(node: relay.Expr, old: Sequence[relay.Expr], new: Sequence[relay.Exp
     return type(node)(*new, node.span)
 
 
-def post_order(roots: Iterable[T], children: Callable[[T], list[T]]) -> dict[T, list[T]]:
-    """Everything below `roots` with its children, children first. Cycles are cut."""
-    order: dict[T, list[T]] = {}
-    seen: set[T] = set()
-    stack: list[tuple[T, list[T] | None]] = [(root, None) for root in reversed([*roots])]
-    while stack:
-        node, below = stack.pop()
-        if below is not None:
-            order[node] = below
-        elif node not in seen:
-            seen.add(node)
-            below = children(node)
-            stack.append((node, below))
-            stack.extend((child, None) for child in reversed(below))
-    return order
-
-
 def dag_of(root: relay.Expr) -> Dag:
     return post_order([root], operands)
 
@@ -90,34 +72,6 @@ def users_in(dag: Dag) -> Dag:
         for part in parts:
             users[part].append(node)
     return users
-
-
-def unwind(steps: Steps[T]) -> T:
-    """Run a generator that yields the calls which it would otherwise make recursively."""
-    stack = [steps]
-    value: Any = None
-    error: Exception | None = None
-    while stack:
-        try:
-            stack.append(stack[-1].throw(error) if error else stack[-1].send(value))
-            value = error = None
-        except StopIteration as done:
-            stack.pop()
-            value, error = done.value, None
-        except Exception as raised:
-            stack.pop()
-            error = raised.with_traceback(None) if stack else raised
-    if error:
-        raise error
-    return value
-
-
-def each(calls: Iterator[Steps[T]]) -> Steps[list[T]]:
-    """The results of several calls under `unwind`."""
-    results = []
-    for call in calls:
-        results.append((yield call))
-    return results
 
 
 def op_name(node: relay.Expr) -> str | None:

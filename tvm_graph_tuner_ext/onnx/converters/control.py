@@ -1,10 +1,11 @@
 """Branches, loops that are unrolled, and sequences, which are Python lists while reading."""
 
-import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ...graph.graph import check_size
+from ..functions import outer_names
 from ..tensors import NotStatic, Tensor, Unsupported, concat, integers, stack
 from .table import NodeView, add_converters, converts
 
@@ -36,6 +37,15 @@ def _stacked(
     ]
 
 
+def _may_stop(body: Any) -> bool:
+    """Whether a loop's condition depends on the step or the state."""
+    varying = {value.name for value in (body.input[0], *body.input[2:])}
+    for node in body.node:
+        if not varying.isdisjoint([*node.input, *outer_names(node)]):
+            varying.update(node.output)
+    return body.output[0].name in varying
+
+
 @converts("Loop")
 def _loop(
     trips: Tensor | None, going: Tensor | None, *state: Any, body: Any, node: NodeView
@@ -44,15 +54,18 @@ def _loop(
         raise Unsupported("it never ends")
     count, rows = len(state), list[Any]()
     condition = going or node.draft.constant(True)
-    for step in itertools.count():
-        check_size(step * len(body.node) + len(node.draft.graph.nodes))
-        if (trips and step >= trips.known().item()) or (going and not condition.known().item()):
-            break
+    most = trips.known().item() if trips else sys.maxsize
+    if most and going and not going.known().item():
+        most = 0
+    for step in range(most) if going and _may_stop(body) else node.steps(most):
+        check_size(step)
         condition, *results = node.call(
             body, [node.draft.constant(step, "int64"), condition, *state]
         )
         state = tuple(results[:count])
         rows.append(results[count:])
+        if going and step + 1 < most and not condition.known().item():
+            break
     scanned = len(body.output) - 1 - count
     if scanned and not rows:
         raise NotStatic("it has outputs for each step, and takes none")
@@ -77,9 +90,8 @@ def _scan(
         columns = [
             x.unstack(axis)[:: -1 if back else 1] for x, (axis, back) in zip(tensors[count:], ways)
         ]
-        check_size(len(columns[0]) * len(body.node))
         state, rows = list(tensors[:count]), []
-        for step in zip(*columns, strict=True):
+        for _, step in zip(node.steps(len(columns[0])), zip(*columns, strict=True), strict=True):
             results = node.call(body, [*state, *step])
             state = results[:count]
             rows.append(results[count:])
@@ -114,6 +126,7 @@ def _split(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) 
         return x.unstack(axis)
     size, sizes = x.shape[axis], integers(split or 1)
     if split is None or not split.rank:
+        check_size(size // sizes[0])
         sizes = [min(sizes[0], size - start) for start in range(0, size, sizes[0])]
     return x.split(sizes, axis)
 

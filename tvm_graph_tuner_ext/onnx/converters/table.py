@@ -6,7 +6,7 @@ parameter for is refused, so none is ever ignored. A parameter called `node` get
 """
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..tensors import Draft, Tensor, Unsupported
@@ -22,6 +22,9 @@ class NodeView(Protocol):
 
     def call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
         """The results of a graph that is an attribute of the node."""
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Those of a loop to unroll. It is refused if `count` like the first are too much."""
 
 
 class Converter(NamedTuple):

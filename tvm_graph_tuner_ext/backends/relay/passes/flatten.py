@@ -5,7 +5,8 @@ from collections.abc import Hashable
 import tvm
 from tvm import relay
 
-from ..walk import Dag, Program, Steps, each, rebuild, unwind
+from ....core.walks import Steps, each, unwind
+from ..walk import Dag, Program, rebuild
 from .flow import RESULT, Flow
 from .inference import infer
 from .kinds import Typed, convert, leaf_types, leaves

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import tvm
 from tvm import relay
 
-from ..walk import Dag, Program, arguments, dag_of, post_order, rebuild, users_in
+from ....core.walks import post_order
+from ..walk import Dag, Program, arguments, dag_of, rebuild, users_in
 from .inference import infer
 from .kinds import Typed, convert, leaf_types
 from .rules import ROLE_ATTR, Mismatch, Rule, Scope, ScopeFinder

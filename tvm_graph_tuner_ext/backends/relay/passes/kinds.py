@@ -13,8 +13,8 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from ....core.walks import Steps, each, unwind
 from ..trees import type_tree
-from ..walk import Steps, each, unwind
 
 
 class Kind(Enum):

@@ -11,10 +11,11 @@ from functools import cache
 import tvm
 from tvm import relay
 
+from ....core.walks import post_order
 from ....graph.roles import RULES
 from ....planning.orientation import LAYOUT_TRANSPOSES
 from ..trees import leaves, type_tree
-from ..walk import Dag, arguments, op_name, operands, post_order, rebuild, sealed_nodes, users_in
+from ..walk import Dag, arguments, op_name, operands, rebuild, sealed_nodes, users_in
 
 _AXES = {layouts: axes for axes, layouts in LAYOUT_TRANSPOSES.items()}
 

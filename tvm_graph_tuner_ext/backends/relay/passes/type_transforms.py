@@ -8,7 +8,8 @@ import tvm
 from tvm import relay
 
 from ....core.errors import TunerError
-from ..walk import Program, post_order, rebuild
+from ....core.walks import post_order
+from ..walk import Program, rebuild
 from .inference import infer, result_type
 from .kinds import Impossible, Kind, Typed, convert, dims, is_open, kind_of, leaf_types, suits
 

@@ -15,9 +15,10 @@ import tvm
 from tvm import autotvm, relay, te
 from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 
+from ....core.walks import post_order
 from ....graph.ops import CONV, DENSE
 from ..context import offline
-from ..walk import op_name, operands, post_order
+from ..walk import op_name, operands
 
 # The operand of which the compiler keeps only the type, so that it may never be computed.
 _TYPE_ONLY = {

@@ -19,9 +19,10 @@ from ....planning.network import Network, Op, Use
 from ....planning.orientation import named_layouts
 from ...backend import Params
 from ..context import offline
-from ..read import Origin, Reader, as_module, read
+from ..read import Origin, Reader, as_module, check_operator_count, read
 from ..trees import leaves, shaped
-from .nodes import StockError, infer_types, post_order, rebound
+from ..walk import dag_of
+from .nodes import StockError, infer_types, rebound
 from .queries import Listener, Query, Site, sites
 
 _ORDERED_FUNCTIONS = 4  # a larger module keeps its functions in a table ordered by address
@@ -37,10 +38,10 @@ def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.
     """A module of our own whose inputs have these shapes. `dtype` is for those with none."""
     if not isinstance(graph, tvm.IRModule | relay.Function):
         raise StockError(f"the graph is a {type(graph).__name__}; pass a Function or an IRModule")
-    nodes = post_order(graph) if isinstance(graph, relay.Function) else ()
+    mod = _own(graph)
+    nodes = dag_of(graph) if isinstance(graph, relay.Function) else ()
     if any(isinstance(node, relay.GlobalVar) for node in nodes):
         raise StockError("the function calls others of its module; pass the IRModule")
-    mod = _own(graph)
     main = mod["main"]
     types = {str(param.name_hint): param.type_annotation for param in main.params}
     if not isinstance(input_shapes, Mapping) or not input_shapes:
@@ -104,7 +105,7 @@ def _shape(name: str, sizes: Any) -> tuple[int, ...]:
 
 
 def _own(model: Any) -> tvm.IRModule:
-    mod = as_module(model)
+    check_operator_count(mod := as_module(model))
     return model.clone() if isinstance(model, tvm.IRModule) else mod  # in the functions' order
 
 
