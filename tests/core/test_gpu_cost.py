@@ -3,15 +3,18 @@
 import json
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tvm_graph_tuner_ext import CostModel, Transform
+from tvm_graph_tuner_ext import CostModel, Transform, TunerWarning
 from tvm_graph_tuner_ext.core.hardware import Machine
 from tvm_graph_tuner_ext.core.samples import EMULATOR, Samples, ScheduledTransform, Setup
 from tvm_graph_tuner_ext.core.targets import TargetInfo
 from tvm_graph_tuner_ext.cost.gpu_features import Gpu, traffic
 from tvm_graph_tuner_ext.cost.gpu_figures import gpu_figures, gpu_lines
+from tvm_graph_tuner_ext.devices.results import read_results
 from tvm_graph_tuner_ext.devices.sampling import profile_kernels
 
 INFO = TargetInfo('{"arch": "sm_90", "kind": "cuda"}', "cuda", "sm_90", 4, 64, False)
@@ -43,9 +46,9 @@ def samples_of(times):
             (2, 8, 32 * 65 * 4, 33 / 64, 264, 8 * 4 + 56 * 5 + 64, 264),
         ),
         # Runs of a sector need no tile.
-        (Transform((1, 16, 4, 8), "NCHW8c", "NCHW16c"), (2, 1, 0, 1, 64, 64, 64)),
+        (Transform((1, 16, 4, 8), "NCHW8c", "NCHW16c"), (1, 2, 0, 1, 64, 64, 64)),
         # Nor does a copy, whose 300 numbers take 9 warps of 4 sectors and one of 2.
-        (Transform((1, 3, 10, 10), "NCHW", "NCHW1c"), (2, 1, 0, 300 / 512, 38, 38, 38)),
+        (Transform((1, 3, 10, 10), "NCHW", "NCHW1c"), (1, 2, 0, 300 / 512, 38, 38, 38)),
         # Neither block divides the other, so threads go pixel by pixel. The 3 warps end within
         # pixels 2 and 5, and touch 5, 6 and 5 of each side's 12 sectors.
         (Transform((1, 12, 1, 8), "NCHW6c", "NCHW4c"), (1, 1, 0, 96 / 256, 16, 16, 12)),
@@ -91,6 +94,12 @@ def test_each_figure_is_of_one_state_of_the_cache():
     )
     assert ["L2" in line for line in gpu_lines(figures)] == [True] * 5
     assert Gpu.of(samples_of(warm | cold)) == (4, 1 << 24, LARGE.nbytes / 4)
+    apart = samples_of(warm | cold | {(LAUNCH, "launched"): 0.75})
+    assert gpu_figures(apart) == figures | dict(launch_seconds=0.75, start_seconds=0.5)
+    assert Gpu.of(apart).launch_bytes == 0
+    assert not gpu_figures(
+        replace(apart, setup=replace(SETUP, device=replace(DEVICE, arch="x86_64")))
+    )
 
 
 def test_a_gpu_is_fitted_on_its_own_features_and_an_older_fit_is_redone(tmp_path):
@@ -101,14 +110,27 @@ def test_a_gpu_is_fitted_on_its_own_features_and_an_older_fit_is_redone(tmp_path
     model = CostModel(samples_of({kernel: seconds(kernel.transform) for kernel in kernels[:70]}))
     unseen = [t for t, _ in kernels[71:]]
     predicted = model.predict(unseen, quiet=True)
-    assert predicted == pytest.approx(list(map(seconds, unseen)), rel=0.3)
+    errors = np.abs(np.divide(predicted, list(map(seconds, unseen))) - 1)
+    assert np.median(errors) < 0.05 and errors.max() < 0.5  # the cliff at L2 is a factor of 2
     model.error = None  # spares ten fits
     model.save(tmp_path)
     document = json.loads((tmp_path / "model.json").read_text())
-    assert document.pop("features") == "gpu-1"
+    assert document.pop("features") == "gpu-2"
     assert CostModel.load(tmp_path).predict(unseen, quiet=True) == predicted
     (tmp_path / "model.json").write_text(json.dumps(document | {"fit": {}}))
     assert CostModel.load(tmp_path).predict(unseen, quiet=True) == predicted
+
+
+def test_a_released_cuda_bundle_and_profile_open_whole():
+    """Release 0.1 made them against the stub driver."""
+    folder = Path(__file__).parents[1] / "fixtures/release-0.1/cuda-stub"
+    with pytest.warns(TunerWarning, match="emulator"):
+        samples = read_results(folder)
+    model = CostModel.load(folder)
+    assert model.samples == samples and len(samples.repeats) == 13
+    assert gpu_figures(samples)["launch_seconds"] == 4e-5
+    timings = samples.timings()
+    assert model.predict(timings) == pytest.approx(list(timings.values()), rel=0.3)
 
 
 def test_a_profile_suits_neither_another_gpu_nor_any_if_emulated():

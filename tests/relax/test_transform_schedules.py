@@ -1,10 +1,6 @@
 import ctypes
 import math
 import random
-import re
-import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,15 +8,15 @@ import tvm
 from tvm import relax
 
 from tests.support import qemu
+from tests.support.cuda import kernels_on_cpu
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
+from tvm_graph_tuner_ext.core.cuda_grid import THREADS, grid_of
 from tvm_graph_tuner_ext.core.samples import ScheduledTransform
 from tvm_graph_tuner_ext.core.transform_nest import axes_of, offsets
-from tvm_graph_tuner_ext.devices.bundle import export_bundle
 from tvm_graph_tuner_ext.devices.timing import example
 
-CUDA = "cuda -arch=sm_80"
 AWKWARD = [
     Transform((1, 32, 9, 9), "NCHW", "NCHW16c"),
     Transform((2, 40, 7, 11), "NHWC", "NCHW", "float16"),
@@ -30,6 +26,11 @@ AWKWARD = [
     Transform((2, 24, 5, 3), "NCHW6c", "NCHW4c"),
     Transform((1, 5, 23, 29), "NCHW", "NCHW1c"),
     Transform((1, 1, 1, 1), "NCHW", "NHWC", "int64"),
+]
+RAGGED = [  # several blocks, the last of which overhang
+    Transform((2, 75, 9, 15), "NCHW", "NHWC"),
+    Transform((1, 150, 7, 11), "NCHW3c", "NHWC", "float16"),
+    Transform((3, 48, 5, 7), "NCHW8c", "NCHW24c"),
 ]
 
 
@@ -61,45 +62,35 @@ def test_the_cpu_schedule_matches_numpy(transform):
     np.testing.assert_array_equal(result.numpy(), expected)
 
 
-def test_cuda_source_matches_numpy_when_run_on_cpu_threads(tmp_path):
+def test_a_cuda_grid_moves_every_element_once():
+    for transform in [*AWKWARD, *random_transforms(300)]:
+        (source, expected), grid = example(transform), grid_of(transform)
+        block, index = np.indices((grid.blocks, grid.steps * THREADS))
+        loads, stores = (grid.place(block, index, loading) for loading in (True, False))
+        loaded, stored = (np.logical_and.reduce(p.inside) for p in (loads, stores))
+        src, dst = (loads.src + 0 * block)[loaded], (stores.dst + 0 * block)[stored]
+        assert np.array_equal(np.sort([src, dst]), [range(transform.elements)] * 2), transform
+        values = source.flat[src]
+        if grid.slots:
+            tiles = np.zeros((grid.blocks, grid.slots), source.dtype)
+            filled = loads.slot[0][loads.inside[0][0]]
+            assert len(set(filled)) == len(filled) and filled.max() < grid.slots <= 4096
+            tiles[block[loaded], loads.slot[loaded]] = values
+            values = tiles[block[stored], stores.slot[stored]]
+        np.testing.assert_array_equal(values, expected.flat[dst], str(transform))
+
+
+def test_cuda_source_matches_numpy_when_run_on_the_cpu(tmp_path):
     cases = [ScheduledTransform(t, schedule) for t in AWKWARD for schedule in ("default", "plain")]
-    sources = []
-    for index, trial in enumerate(cases):
-        path, _ = toolchain.write_kernel(trial, toolchain.target(CUDA), tmp_path / f"k{index}")
-        sources.append(path.read_text())
-    assert ["__shared__" in source for source in sources[:8]] == [True, False] * 4
-    launch = r'extern "C" \1 { launch(\3, [=] { \2\4; }); }'
-    text = re.sub(r"(void k\d+\(.*?\)) { (\w+)<<<(.*)>>>(.*); }", launch, "".join(sources))
-    (tmp_path / "all.cc").write_text(text)
-    (tmp_path / "cuda.h").touch()
-    shim = Path(__file__).parents[1] / "support/cuda_on_cpu.h"
-    command = [
-        "g++",
-        "-shared",
-        "-fPIC",
-        "-pthread",
-        "-I.",
-        "-include",
-        shim,
-        "all.cc",
-        "-o",
-        "all.so",
-    ]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    library = ctypes.CDLL(str(tmp_path / "all.so"))
+    cases += map(ScheduledTransform, RAGGED)
+    library = ctypes.CDLL(str(kernels_on_cpu(cases, tmp_path)))
+    tiled = ["__shared__" in (tmp_path / f"k{index}.cu").read_text() for index in range(8)]
+    assert tiled == [True, False] * 4
     for index, (transform, _) in enumerate(cases):
         source, expected = example(transform)
         result = np.zeros(expected.size + 4096, expected.dtype)  # with room to see an overrun
         library[f"k{index}"](source.ctypes, result.ctypes)
         np.testing.assert_array_equal(result, np.pad(expected.ravel(), (0, 4096)), str(transform))
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-def test_a_cuda_bundle_compiles_and_runs_or_says_why_not(tmp_path):
-    count, size = export_bundle(tmp_path, toolchain.target(CUDA), None, 200, 6, lambda *_: None)
-    assert count == 6 and size < 40e6
-    done = subprocess.run([tmp_path / "run"], capture_output=True, text=True)
-    assert done.returncode == 0 or "GPU" in done.stderr
 
 
 @qemu.needs_qemu

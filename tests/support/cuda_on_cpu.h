@@ -1,33 +1,22 @@
-// Just enough CUDA for g++ to run a kernel's source: a block's threads are real threads.
-#include <pthread.h>
-
-#include <algorithm>
-#include <thread>
-#include <vector>
-
+// Just enough CUDA for g++ to run a kernel's source, one thread after another.
 #define __global__
 #define __launch_bounds__(n)
 #define __shared__ static
 #define alignas(n)
-using std::max;
-using std::min;
 
-static thread_local struct { int x; } threadIdx, blockIdx;
-static pthread_barrier_t barrier;
+// Threads first run up to the one barrier. Then each runs again from the start, and passes it.
+#define __syncthreads() \
+  if (!passing) { waiting = true; return; }
 
-static void __syncthreads() { pthread_barrier_wait(&barrier); }
+static bool waiting, passing;
+static struct { int x; } threadIdx, blockIdx;
 
-template <typename Kernel>
-void launch(int blocks, int threads, Kernel kernel) {
-  pthread_barrier_init(&barrier, nullptr, threads);
-  std::vector<std::thread> running;
-  for (int t = 0; t < threads; ++t)
-    running.emplace_back([=] {
-      threadIdx.x = t;
-      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-        kernel();
-        __syncthreads();
-      }
-    });
-  for (auto& thread : running) thread.join();
+template <typename A, typename B>
+static void launch(void (*kernel)(A*, B*), int blocks, int threads, void* first, void* second) {
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    waiting = passing = false;
+    do {
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel((A*)first, (B*)second);
+    } while (waiting && (passing = !passing));
+  }
 }

@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 
+from ..core import cuda_grid
 from ..core.errors import TunerError, WrongTVM, one_line, warn
 from ..core.files import PathLike, replacing
 from ..core.hardware import Machine, this_machine
@@ -35,7 +36,7 @@ class Toolchain(Protocol):
 
     name: str  # "relay" or "relax"
     version: str  # of TVM
-    transform_version: int  # of the transforms' schedules; stored timings are keyed by it
+    transform_version: int  # of the transforms' schedules; see `transform_code`
 
     def target(self, spec: Any = None) -> TargetInfo:
         """Resolve None (this CPU), an option string, JSON, a dict, a Target or a TargetInfo."""
@@ -113,10 +114,15 @@ def load_toolchain() -> Toolchain:
     return toolchain
 
 
+def transform_code(toolchain: Toolchain, info: TargetInfo) -> int:
+    """The version of the transforms' code for that target. Stored timings are keyed by it."""
+    return toolchain.transform_version + (cuda_grid.REVISION if info.kind == "cuda" else 0)
+
+
 def setup_of(machine: Machine, info: TargetInfo, threads: int, method: str) -> Setup:
     """The setup of transforms that the installed TVM compiles."""
     toolchain = load_toolchain()
-    versions = toolchain.name, toolchain.version, toolchain.transform_version
+    versions = toolchain.name, toolchain.version, transform_code(toolchain, info)
     return Setup(machine, str(info), info.lanes, threads, *versions, method)
 
 
@@ -156,6 +162,13 @@ def find_compiler(info: TargetInfo) -> str:
         f"no C++ compiler to link {info.arch} code; install one (apt install {package}) "
         f"or set {variable}"
     )
+
+
+def find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    if nvcc := shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc"):
+        return nvcc
+    raise TunerError("compiling for CUDA needs nvcc; install the CUDA toolkit, or set CUDA_HOME")
 
 
 def code_generators_of(tvm: Any) -> list[str]:

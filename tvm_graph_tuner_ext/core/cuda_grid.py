@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from .layouts import Transform
 from .transform_nest import axes_of, nest_of, offsets, unravel
 
+REVISION = 1  # of the CUDA schedules; raise it with any change to their code
 THREADS = 256  # in a block
 WARP = 32
 SECTOR = 32  # bytes that the memory system moves at once; runs this long are coalesced already
+LARGE = 64 << 20  # bytes of a tensor whose transform is bound by memory, not by its launch
 _TILE = 2048  # elements
 
 
@@ -16,20 +18,21 @@ class Place(NamedTuple):
     src: Any
     dst: Any
     slot: Any  # in shared memory
-    inside: list[Any]  # the thread moves an element if all of these hold
+    inside: list[Any]  # an element is moved if all hold; the first says that its slot exists
 
 
 class PlainGrid:
-    """A thread for each element, along the result's runs."""
+    """A block moves up to `share` elements, along the result's runs."""
 
-    steps, slots = 1, 0
+    slots = 0
 
-    def __init__(self, transform: Transform) -> None:
+    def __init__(self, transform: Transform, share: int) -> None:
         self._axes, self._elements = axes_of(transform), transform.elements
-        self.blocks = -(-transform.elements // THREADS)
+        self.steps = -(-min(share, transform.elements) // THREADS)
+        self.blocks = -(-transform.elements // (self.steps * THREADS))
 
     def place(self, block: Any, index: Any, loading: bool) -> Place:
-        index = block * THREADS + index
+        index = block * (self.steps * THREADS) + index
         src, dst = offsets(self._axes, unravel(index, [axis.extent for axis in self._axes]))
         return Place(src, dst, None, [index < self._elements])
 
@@ -70,4 +73,6 @@ def is_tiled(transform: Transform) -> bool:
 
 
 def grid_of(transform: Transform, plain: bool = False) -> PlainGrid | TiledGrid:
-    return TiledGrid(transform) if is_tiled(transform) and not plain else PlainGrid(transform)
+    if plain:
+        return PlainGrid(transform, THREADS)
+    return TiledGrid(transform) if is_tiled(transform) else PlainGrid(transform, _TILE)

@@ -21,6 +21,7 @@ DEFAULT = "default"  # the schedule that a built model runs
 PLAIN_SCHEDULE = "plain"  # on CUDA, a thread per element, to compare with
 COLD = "cold"  # on CUDA, the default schedule on buffers that have left the L2 cache
 MEMCPY = "memcpy"  # on CUDA, the driver's own copy, on such buffers too
+LAUNCHED = "launched"  # on CUDA, the default schedule, each run launched by the host
 EMULATOR = "Emulator"  # the name of a device whose timings mean nothing
 
 # As files hold them. The bounds are beyond any real figure, and keep arithmetic finite.
@@ -29,7 +30,11 @@ Duration = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 Repeats = Annotated[list[Seconds], msgspec.Meta(min_length=1)]
 TransformRow = tuple[tuple[int, int, int, int], str, str, str]
 _Row = tuple[
-    tuple[int, int, int, int], str, str, str, Literal["default", "plain", "cold", "memcpy"]
+    tuple[int, int, int, int],
+    str,
+    str,
+    str,
+    Literal["default", "plain", "cold", "memcpy", "launched"],
 ]
 _WholeRow = tuple[Any, Any, Any, Any, Any, Any]  # a _Row, then its repeats or its failure
 _MOST_BYTES = 1 << 40
@@ -81,6 +86,12 @@ class Setup:
 
     def __str__(self) -> str:
         return label(self.device, self.target, self.threads, self.ir)
+
+    @property
+    def origin(self) -> str:
+        """For the head of a report."""
+        emulated = self.device.name == EMULATOR
+        return f"{'NOT MEASURED: the times are from' if emulated else 'Measured on'} {self}"
 
     def suits(
         self, info: TargetInfo, threads: int, ir: str | None, board: Machine | None = None

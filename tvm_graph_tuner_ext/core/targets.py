@@ -49,12 +49,15 @@ class TargetInfo:
         return shlex.join(words)
 
 
-def describe(spec: Any, api: Any, has_gpu: Callable[[], bool] = bool) -> TargetInfo:
+def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> TargetInfo:
     """Resolve a user's target. `api` is the `tvm.target` package of the installed TVM."""
     if isinstance(spec, TargetInfo):
         spec = spec.text
     try:
-        options = _canonical(_host_options(api) if spec is None else _options(spec, api), api)
+        options = _host_options(api) if spec is None else _options(spec, api)
+        if options.get("kind") == "cuda":
+            options.setdefault("arch", gpu_arch() or _DEFAULT_CUDA_ARCH)
+        options = _canonical(options, api)
     except TunerError:
         raise
     except Exception as error:  # TVM raises a different type for each mistake
@@ -63,7 +66,9 @@ def describe(spec: Any, api: Any, has_gpu: Callable[[], bool] = bool) -> TargetI
     if options["kind"] == "cuda":
         if not re.fullmatch(r"sm_[0-9]{2,3}[a-z]?", options["arch"]):
             raise TunerError(f"unknown CUDA arch {options['arch']!r}; write one like sm_80")
-        return TargetInfo(text, "cuda", options["arch"], 4, 64, has_gpu())
+        return TargetInfo(
+            text, "cuda", options["arch"], 4, 64, _runs_on(options["arch"], gpu_arch())
+        )
     arch = _checked_arch(options, api)
     features = _features(options, api)
     if arch != "x86_64":
@@ -74,6 +79,14 @@ def describe(spec: Any, api: Any, has_gpu: Callable[[], bool] = bool) -> TargetI
         lanes, registers = 8 if "avx" in features else 4, 16
     native = arch == this_machine().arch and features & set(_FLAGS) <= _host_features(api)
     return TargetInfo(text, "llvm", arch, lanes, registers, native)
+
+
+def _runs_on(arch: str, gpu: str | None) -> bool:
+    """Machine code runs on the later GPUs of its generation, but that of sm_90a on sm_90 only."""
+    if not gpu or arch.endswith("a"):
+        return arch[:-1] == gpu
+    arch = arch.removesuffix("f")
+    return arch[:-1] == gpu[:-1] and arch <= gpu
 
 
 def _options(spec: Any, api: Any) -> dict[str, Any]:
@@ -122,9 +135,7 @@ def _canonical(options: dict[str, Any], api: Any) -> dict[str, Any]:
         raise TunerError(f"the target kind {kind!r} is not llvm or cuda; {_EXAMPLE}")
     options = {k: v for k, v in options.items() if k != "tag" and not k.startswith("feature.")}
     host = options.pop("host", None)
-    if kind == "cuda":
-        options.setdefault("arch", _DEFAULT_CUDA_ARCH)
-    elif options.get("mcpu") == "native":
+    if options.get("mcpu") == "native":
         options.update(_host_options(api))
     core = {name: options[name] for name in ("kind", "mtriple", "mcpu", "arch") if name in options}
     defaults = _plain(api.Target(core).export())

@@ -9,9 +9,9 @@ import numpy as np
 from ..core.cuda_grid import SECTOR, THREADS, WARP, grid_of
 from ..core.layouts import Transform
 from ..core.samples import Samples
-from .gpu_figures import gpu_figures
+from .gpu_figures import gpu_figures, is_of_gpu
 
-VERSION = "gpu-1"  # change it with any column; older fits are then redone
+VERSION = "gpu-2"  # change it with any column; older fits are then redone
 _BLOCKS_FOLLOWED = 6
 _USUAL_L2 = 32 << 20  # for a profile that did not record it
 
@@ -51,15 +51,18 @@ def traffic(transform: Transform) -> Traffic:
 class Gpu(NamedTuple):
     multiprocessors: int
     l2_bytes: int
-    launch_bytes: float  # of a tensor that is copied in the time of a launch
+    launch_bytes: (
+        float  # of a tensor that is copied in the time of a launch, if timings include that
+    )
 
     @staticmethod
     def of(samples: Samples) -> "Gpu | None":
         """None unless they are a GPU's."""
-        if samples.setup is None or not samples.setup.device.arch.startswith("sm_"):
+        if samples.setup is None or not is_of_gpu(samples):
             return None
         device, figures = samples.setup.device, gpu_figures(samples)
-        launch = figures.get("launch_seconds", 0) * figures.get("copy_bandwidth", 0) / 2
+        included = 0 if "start_seconds" in figures else figures.get("launch_seconds", 0)
+        launch = included * figures.get("copy_bandwidth", 0) / 2
         return Gpu(max(device.cores, 1), max(device.caches, default=_USUAL_L2), launch)
 
     def explain(self, transforms: Sequence[Transform]) -> tuple[np.ndarray, np.ndarray]:

@@ -3,22 +3,38 @@
 import statistics
 from typing import Any
 
-from ..core.cuda_grid import is_tiled
-from ..core.samples import COLD, DEFAULT, MEMCPY, PLAIN_SCHEDULE, Samples, ScheduledTransform
+from ..core.cuda_grid import LARGE, is_tiled
+from ..core.samples import (
+    COLD,
+    DEFAULT,
+    LAUNCHED,
+    MEMCPY,
+    PLAIN_SCHEDULE,
+    Samples,
+    ScheduledTransform,
+)
 
-LARGE = 64 << 20  # bytes of a tensor whose transform is bound by memory, not by its launch
+
+def is_of_gpu(samples: Samples) -> bool:
+    return samples.setup is not None and samples.setup.device.arch.startswith("sm_")
 
 
 def gpu_figures(samples: Samples) -> dict[str, Any]:
     """Those that the samples can give. A bandwidth counts the bytes read and those written.
 
-    No launch is taken off a bandwidth: the host makes the next while the GPU is busy.
+    Nothing is taken off a time: the host makes the next launch while a large kernel runs.
     """
-    best = {trial: min(repeats) for trial, repeats in samples.repeats.items()}
-    figures: dict[str, Any] = {}
-    if launches := [s for (t, _), s in best.items() if t.src == t.dst and t.elements == 1]:
-        figures["launch_seconds"] = min(launches)
-    cold = any(schedule == COLD for _, schedule in best)
+    best = {trial: min(repeats) for trial, repeats in samples.repeats.items() if is_of_gpu(samples)}
+    empty = {schedule: seconds for (t, schedule), seconds in best.items() if t.elements == 1}
+    # Where launches were timed apart, the host made none of those in the default timings.
+    names = {
+        LAUNCHED: "launch_seconds",
+        DEFAULT: "start_seconds" if LAUNCHED in empty else "launch_seconds",
+    }
+    figures: dict[str, Any] = {
+        name: empty[schedule] for schedule, name in names.items() if schedule in empty
+    }
+    cold = any(schedule in (COLD, MEMCPY) for _, schedule in best)
     large = [
         (t, 2 * t.nbytes / seconds)
         for (t, schedule), seconds in best.items()
@@ -48,10 +64,17 @@ def gpu_figures(samples: Samples) -> dict[str, Any]:
 
 def gpu_lines(figures: dict[str, Any]) -> list[str]:
     lines, cache = [], f"L2 {figures.get('bandwidth_cache')}"
+    start = figures.get("start_seconds")
     if launch := figures.get("launch_seconds"):
-        lines.append(f"Launch      {launch * 1e6:.1f} us; predictions include it, with L2 warm")
+        where = "predictions leave it out" if start else "predictions, for L2 warm, include it"
+        lines.append(f"Launch      {launch * 1e6:.1f} us from the host; {where}")
+    if start:
+        lines.append(
+            f"Start       {start * 1e6:.1f} us on the GPU; predictions, for L2 warm, include it"
+        )
     if copy := figures.get("copy_bandwidth"):
-        lines.append(f"Copy        {copy / 1e9:.0f} GB/s, read plus written, {cache}")
+        by = "cudaMemcpy" if figures["bandwidth_cache"] == "cold" else "an untiled kernel"
+        lines.append(f"Copy        {copy / 1e9:.0f} GB/s by {by}, read plus written, {cache}")
     if share := figures.get("share_of_copy"):
         each = ", ".join(f"{dtype} {s:.0%}" for dtype, s in figures["share_by_dtype"].items())
         lines.append(f"Tiled       {share:.0%} of the copy from {LARGE >> 20} MB ({each}), {cache}")

@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-from ..core.samples import EMULATOR
 from .gpu_figures import gpu_figures, gpu_lines
 from .model import CostModel
 
@@ -18,9 +17,8 @@ def summarise(model: CostModel) -> tuple[dict[str, Any], list[str]]:
         "held_out_error": error and error._asdict(),
         **gpu_figures(samples),
     }
-    emulated = samples.setup and samples.setup.device.name == EMULATOR
     lines = [
-        f"{'NOT MEASURED: the times are from' if emulated else 'Measured on'} {samples.setup}",
+        samples.setup.origin if samples.setup else "Measured on unknown hardware",
         f"Samples     {len(samples.repeats)}, each checked against numpy",
         f"Error       {f'{error} on unseen shapes' if error else 'unknown: too few shapes'}",
     ]

@@ -5,8 +5,6 @@ runner/. It writes results.jsonl, which manifest.json explains.
 """
 
 import itertools
-import os
-import shutil
 import subprocess
 import tempfile
 import time
@@ -16,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain, setup_of
+from ..backends.toolchain import TargetInfo, find_compiler, find_nvcc, load_toolchain, setup_of
 from ..core.errors import TunerError
 from ..core.files import replacing, write_document
 from ..core.hardware import Machine
 from ..core.layouts import Transform, from_layout, to_layout
-from ..core.samples import ScheduledTransform
+from ..core.samples import COLD, LAUNCHED, MEMCPY, ScheduledTransform
 from .jobs import Progress
 from .results import FORMAT_VERSION, MANIFEST, RESULTS, Manifest
 from .sampling import profile_kernels
@@ -29,7 +27,9 @@ from .timing import PERIOD, REPEAT_MS, REPEATS
 
 RUNNER = Path(__file__).parent / "runner"
 _DLPACK_CODES = {"i": 0, "u": 1, "f": 2}
+_WAYS = {COLD: "kCold", MEMCPY: "kMemcpy", LAUNCHED: "kLaunched"}
 _METHOD = f"best of {REPEATS} means over {REPEAT_MS} ms or more of back-to-back runs, caches warm"
+_GPU_CLOCK = "CUDA events around a replayed graph; the cold and memcpy rows have L2 cold"
 _MOST_KERNELS = 3000  # keeps a bundle small enough to carry
 
 
@@ -44,17 +44,17 @@ def export_bundle(
     """Compile kernels for `budget` seconds, then link them. Returns their count, and the bytes."""
     toolchain = load_toolchain()
     toolchain.tvm_target(info)  # refuses what this TVM cannot compile
-    compiler = _find_nvcc() if info.kind == "cuda" else find_compiler(info)
+    compiler = find_nvcc() if info.kind == "cuda" else find_compiler(info)
     _prepare(folder)
     deadline, bundle_id = time.monotonic() + budget, uuid.uuid4().hex
     chosen: list[ScheduledTransform] = []
     with tempfile.TemporaryDirectory() as scratch:
         kernels, rows = [], []
-        for trial in itertools.islice(profile_kernels(info), limit or _MOST_KERNELS):
+        for trial in itertools.islice(profile_kernels(info, bundled=True), limit or _MOST_KERNELS):
             stem = Path(scratch) / f"k{len(chosen)}"
             path, symbol = toolchain.write_kernel(trial, info, stem)
             kernels.append((path.name, symbol))
-            rows.append(_table_row(symbol, trial.transform))
+            rows.append(_table_row(symbol, trial))
             chosen.append(trial)
             report(f"Compiled {len(chosen)} kernels", deadline - time.monotonic())
             if time.monotonic() >= deadline:
@@ -63,7 +63,7 @@ def export_bundle(
         table = _table(rows, bundle_id, threads)
         with replacing(folder / "run") as program:
             _link(compiler, info, kernels, table, Path(scratch), program.absolute())
-    clock = "CUDA events, launches included" if info.kind == "cuda" else "its own thread pool"
+    clock = _GPU_CLOCK if info.kind == "cuda" else "its own thread pool"
     setup = setup_of(Machine("", "", 0), info, 0, f"{_METHOD}, by a bundle's runner with {clock}")
     manifest = Manifest(bundle_id, setup, [kernel.to_json() for kernel in chosen])
     write_document(folder / MANIFEST, "bundle", FORMAT_VERSION, manifest)
@@ -87,14 +87,8 @@ def _prepare(folder: Path) -> None:
         raise TunerError(f"cannot use {folder} as a folder: {error.strerror}") from error
 
 
-def _find_nvcc() -> str:
-    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    if nvcc := shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc"):
-        return nvcc
-    raise TunerError("a CUDA bundle needs nvcc; install the CUDA toolkit, or set CUDA_HOME")
-
-
-def _table_row(symbol: str, transform: Transform) -> str:
+def _table_row(symbol: str, trial: ScheduledTransform) -> str:
+    transform = trial.transform
     dtype, shapes = np.dtype(transform.dtype), (transform.src_shape, transform.dst_shape)
     fields = [
         f"(void (*)()){symbol}",
@@ -104,6 +98,7 @@ def _table_row(symbol: str, transform: Transform) -> str:
         *(f"{{{', '.join(map(str, shape))}}}" for shape in shapes),
         transform.elements,
         f"{zlib.crc32(numbered(transform)[1].data)}u",
+        _WAYS.get(trial.schedule, "kWarm"),
     ]
     return f"  {{{', '.join(map(str, fields))}}},\n"
 
@@ -128,7 +123,7 @@ def _link(
     if info.kind == "cuda":
         lines = [f'#include "{file}"\n' for file, _ in kernels]
         main = scratch / "table.cu"
-        command += [f"-arch={info.arch}", "-ccbin", find_compiler(info), "-Xlinker=-s"]
+        command += [f"-arch={info.arch}", "-ccbin", find_compiler(info), "-Xlinker=-s", "-w"]
         command += ["-Xcompiler=-static-libstdc++,-static-libgcc", str(RUNNER / "gpu.cu")]
     else:
         lines = [f'extern "C" void {symbol}();\n' for _, symbol in kernels]

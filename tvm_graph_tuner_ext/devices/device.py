@@ -170,6 +170,8 @@ class ThisMachine(Device):
             else:
                 self._hand_over(worker)
                 result = call(worker, job.run)
+                if isinstance(result, TrialFailed) and self.info.kind == "cuda":
+                    worker.close()  # after a kernel's fault, every CUDA call of its process fails
             yield Outcome(job, result, building + time.monotonic() - started)
 
     def _hand_over(self, worker: Worker) -> None:
@@ -180,8 +182,10 @@ class ThisMachine(Device):
 
 def require_native(info: TargetInfo) -> None:
     if not info.native:
+        gpu = "TVM sees no such GPU, for which it needs a driver and libcudart.so.13"
+        reason = gpu if info.kind == "cuda" else this_machine()
         raise TunerError(
-            f"this machine ({this_machine()}) cannot run code for {info}; measure on the device "
+            f"this machine ({reason}) cannot run code for {info}; measure on the device "
             "with `tvm-graph-tuner profile`, through --tracker or --export"
         )
 

@@ -9,7 +9,7 @@ import msgspec
 from ..core.errors import TunerError, one_line, warn
 from ..core.files import MALFORMED, check_format, corrupt, json_lines, read_typed, warn_of_skipped
 from ..core.hardware import Machine, cpu_name
-from ..core.samples import Repeats, Samples, ScheduledTransform, Setup
+from ..core.samples import EMULATOR, Repeats, Samples, ScheduledTransform, Setup
 
 MANIFEST, RESULTS = "manifest.json", "results.jsonl"
 FORMAT_VERSION = 1
@@ -90,9 +90,8 @@ def _setup(exported: Setup, header: _Header) -> Setup:
     device = Machine(name, header.arch, header.cores, header.caches)
     setup = replace(exported, device=device, threads=header.threads)
     # An emulator shows its host's /proc/cpuinfo, or one with no maker.
-    if device.arch.startswith(("aarch64", "arm")) and (
-        "implementer" not in name or "implementer 0x00" in name
-    ):
+    no_maker = "implementer" not in name or "implementer 0x00" in name
+    if name == EMULATOR or (device.arch.startswith(("aarch64", "arm")) and no_maker):
         warn("the bundle ran under an emulator: its checks hold, but its timings mean nothing")
-        return replace(setup, device=replace(setup.device, name="Emulator"))
+        return replace(setup, device=replace(setup.device, name=EMULATOR))
     return setup

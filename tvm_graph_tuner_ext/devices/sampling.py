@@ -29,9 +29,9 @@ _LAYOUTS = {
 }
 
 
-def profile_kernels(info: TargetInfo) -> Iterator[ScheduledTransform]:
+def profile_kernels(info: TargetInfo, bundled: bool = False) -> Iterator[ScheduledTransform]:
     if info.kind == "cuda":
-        return gpu_kernels(sample_transforms(sizes=GPU_SIZES))
+        return gpu_kernels(sample_transforms(sizes=GPU_SIZES), bundled)
     return map(ScheduledTransform, sample_transforms())
 
 

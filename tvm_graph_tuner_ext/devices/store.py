@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..backends.toolchain import TargetInfo, installed_ir, load_toolchain
+from ..backends.toolchain import TargetInfo, installed_ir, load_toolchain, transform_code
 from ..core.configs import Config, Kernel
 from ..core.errors import warn
 from ..core.files import MALFORMED, is_json, json_lines, warn_of_skipped
@@ -77,7 +77,7 @@ class Store:
         self._info, self._writable = info, True
         self._fault = cache(families.config_fault)
         toolchain = load_toolchain() if installed_ir() else None
-        self._transform_code = toolchain.transform_version if toolchain else 1
+        self._transform_code = transform_code(toolchain, info) if toolchain else 1
         key = {
             "machine": [machine.name, machine.arch, list(machine.caches)],
             "target": info.text,

@@ -1,5 +1,6 @@
 """The page of a profile."""
 
+from ..cost.gpu_figures import gpu_lines
 from ..cost.model import CostModel
 from ..cost.summary import summarise
 from . import plots
@@ -18,7 +19,8 @@ def profile_page(model: CostModel, whole_page: bool = True) -> str:
         whole_page,
         setup=setup,
         error=model.error,
-        result=summarise(model)[0],
+        result=(result := summarise(model)[0]),
+        gpu_lines=gpu_lines(result),
         accuracy=accuracy,
         by_size=plots.bandwidth_by_size(timings, setup.device.caches if setup else ()),
         by_pair=plots.bandwidth_by_pair(timings),

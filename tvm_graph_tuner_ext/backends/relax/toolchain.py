@@ -1,6 +1,7 @@
 """The `Toolchain` of apache-tvm 0.27."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from ...core.files import PathLike
 from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
 from ..toolchain import code_generators_of, compile_one, link
+from .cuda_driver import compiling_cuda, gpu_arch
 from .transforms import transform_func
-from .transforms_cuda import cuda_func, with_launcher
+from .transforms_cuda import with_launcher
 
 name = "relax"
 version = tvm.__version__
@@ -23,7 +25,7 @@ compile_transform = compile_one
 
 
 def target(spec: Any = None) -> TargetInfo:
-    return describe(spec, tvm.target, has_gpu=lambda: bool(tvm.cuda(0).exist))
+    return describe(spec, tvm.target, gpu_arch)
 
 
 @cache
@@ -44,15 +46,14 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
 
 
 def write_kernel(trial: ScheduledTransform, info: TargetInfo, stem: Path) -> tuple[Path, str]:
-    module = compile_trials({stem.name: trial}, info)
     if info.kind == "cuda":
+        with compiling_cuda(to_source=True):
+            module = compile_trials({stem.name: trial}, info)
         path, source = stem.with_suffix(".cu"), module.imports[0].inspect_source("cuda")
-        path.write_text(
-            with_launcher(source, stem.name, cuda_func(trial.transform, trial.is_plain))
-        )
+        path.write_text(with_launcher(source, stem.name, trial))
         return path, stem.name
     path = stem.with_suffix(".o")
-    module.write_to_file(str(path))
+    compile_trials({stem.name: trial}, info).write_to_file(str(path))
     return path, f"__tvm_ffi_{stem.name}"
 
 
@@ -83,5 +84,9 @@ def compile_trials(
         symbol: transform_func(t.transform, info, t.is_plain).with_attr("global_symbol", symbol)
         for symbol, t in trials.items()
     }
-    with tvm.transform.PassContext(config={"tirx.disable_assert": not checks}):
-        return tvm.tirx.build(tvm.IRModule(functions), tvm_target(info))
+    with (
+        tvm_target(info) as chosen,  # where TVM's call of nvcc finds the arch
+        tvm.transform.PassContext(config={"tirx.disable_assert": not checks}),
+        compiling_cuda(to_source=False) if info.kind == "cuda" else nullcontext(),
+    ):
+        return tvm.tirx.build(tvm.IRModule(functions), chosen)

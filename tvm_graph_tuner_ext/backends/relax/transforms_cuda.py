@@ -1,35 +1,54 @@
-"""Layout transforms for CUDA: a transpose through shared memory, or a thread per element."""
+"""Layout transforms for CUDA: through a tile in shared memory, or straight to the result."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
 
-from ...core.cuda_grid import THREADS, grid_of
+from ...core.cuda_grid import THREADS, Place, grid_of
 from ...core.layouts import Transform
+from ...core.samples import ScheduledTransform
 from .transform_axes import TransformWriter
 
 
 def cuda_func(transform: Transform, plain: bool = False) -> tirx.PrimFunc:
-    """Tiled where one side's accesses would be scattered, unless `plain`."""
+    """Tiled where one side's accesses would be scattered. `plain` is a thread per element."""
     build, grid = TransformWriter(transform), grid_of(transform, plain)
+    held = tirx.decl_buffer([build.index(grid.steps)], build.dtype, "held", scope="local")
     tile = tirx.decl_buffer([build.index(grid.slots)], build.dtype, "tile", scope="shared")
 
-    def move(block: Any, index: Any, source: Any, result: Any) -> Any:
-        src, dst, slot, inside = grid.place(block, index, loading=result is tile)
-        value = tirx.BufferLoad(source, [slot if source is tile else build.index(src)])
-        store = tirx.BufferStore(result, value, [slot if result is tile else build.index(dst)])
-        return tirx.IfThenElse(tirx.all(*inside), store, None)
+    def load(step: Any, place: Place) -> Any:
+        value, zero = (
+            tirx.BufferLoad(build.source, [build.index(place.src)]),
+            tirx.const(0, build.dtype),
+        )
+        return tirx.BufferStore(
+            held, tirx.if_then_else(tirx.all(*place.inside), value, zero), [step]
+        )
+
+    def share(step: Any, place: Place) -> Any:
+        move = tirx.BufferStore(tile, tirx.BufferLoad(held, [step]), [place.slot])
+        return tirx.IfThenElse(place.inside[0], move, None)
+
+    def store(step: Any, place: Place) -> Any:
+        value = tirx.BufferLoad(tile, [place.slot]) if grid.slots else tirx.BufferLoad(held, [step])
+        move = tirx.BufferStore(build.result, value, [build.index(place.dst)])
+        return tirx.IfThenElse(tirx.all(*place.inside), move, None)
 
     def one_thread(block: Any, thread: Any) -> Any:
-        def sweep(*ends: Any) -> Any:
-            return build.loop(grid.steps, lambda step: move(block, step * THREADS + thread, *ends))
+        def sweep(move: Callable[[Any, Place], Any]) -> Any:
+            def one_step(step: Any) -> Any:
+                return move(step, grid.place(block, step * THREADS + thread, move is not store))
 
-        if not grid.slots:
-            return move(block, thread, build.source, build.result)
-        barrier = tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
-        load, store = sweep(build.source, tile), sweep(tile, build.result)
-        return tirx.SeqStmt([tirx.AllocBuffer(tile), load, barrier, store])
+            return build.loop(grid.steps, one_step, tirx.ForKind.UNROLLED)
+
+        # All loads start before any is used. Else nvcc makes guarded ones wait for each other.
+        statements = [tirx.AllocBuffer(held), sweep(load)]
+        if grid.slots:
+            barrier = tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")
+            statements += [tirx.AllocBuffer(tile), sweep(share), tirx.Evaluate(barrier)]
+        return tirx.SeqStmt([*statements, sweep(store)])
 
     def one_block(block: Any) -> Any:
         return build.loop(THREADS, lambda thread: one_thread(block, thread), thread="threadIdx.x")
@@ -37,11 +56,12 @@ def cuda_func(transform: Transform, plain: bool = False) -> tirx.PrimFunc:
     return build.function(build.loop(grid.blocks, one_block, thread="blockIdx.x"))
 
 
-def with_launcher(source: str, name: str, function: tirx.PrimFunc) -> str:
-    """TVM's CUDA for `function`, with a host function `name(source, result)` that launches it."""
+def with_launcher(source: str, name: str, trial: ScheduledTransform) -> str:
+    """TVM's CUDA for `trial`, with a host function `name(source, result, stream)` to launch it."""
     signature = re.search(rf"{name}_kernel\((.*?)\)", source)
     assert signature is not None
     parameters = re.findall(r"(\w+\*) __restrict__ (src|dst)", signature[1])
     arguments = ", ".join(f"({kind}){which}" for kind, which in parameters)
-    launch = f"{name}_kernel<<<{int(function.body[-1].extent)}, {THREADS}>>>({arguments});"
-    return f"{source}void {name}(void* src, void* dst) {{ {launch} }}\n"
+    blocks = grid_of(trial.transform, trial.is_plain).blocks
+    launch = f"{name}_kernel<<<{blocks}, {THREADS}, 0, stream>>>({arguments});"
+    return f"{source}void {name}(void* src, void* dst, cudaStream_t stream = 0) {{ {launch} }}\n"

@@ -3,6 +3,9 @@
 #include <cstdint>
 #include <string>
 
+// How a GPU runs a kernel; see the schedules in core/samples.py.
+enum Way { kWarm, kCold, kMemcpy, kLaunched };
+
 struct Kernel {
   void (*function)();  // its real type is the device's business
   int type_code, bytes_per_element;
@@ -10,6 +13,7 @@ struct Kernel {
   int64_t src_shape[5], dst_shape[5];
   int64_t elements;
   uint32_t checksum;  // CRC-32 of numpy's result
+  Way way;
 
   size_t bytes() const { return elements * bytes_per_element; }
 };
