@@ -64,13 +64,13 @@ def tune(
         mod: An ONNX file, a built-in name, an IRModule or a Relay Function. It and `params` are
             left unchanged.
         params: Values for main's parameters, by name. The other parameters are the inputs.
-        target: A TVM target in any form. None is this CPU with its vector instructions.
+        target: A TVM target in any form. None is the device's CPU with its vector instructions.
         records: An autotvm log: a path, (MeasureInput, MeasureResult) pairs, or several of them.
         budget: Seconds of measuring, stored trials included. 0 compiles and measures nothing.
         transform_cost: A CostModel, or a function from a Transform to seconds.
         solver: "auto", "dp", "pbqp" or "milp".
         opt_out_ops: The ops to look through.
-        threads: Those that the model will run on. None is TVM_NUM_THREADS, else all cores.
+        threads: Those that the model will run on. None is TVM_NUM_THREADS, else the big cores.
         winograd: Whether Winograd convs, which round a little differently, may be chosen.
         output: A folder for model.so, plan.json, kernels.log and report.html.
         progress: Called with a message and the seconds left (or None), as the work goes on.
@@ -80,7 +80,7 @@ def tune(
         reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
         baseline: What the library is timed beside: "untuned", or "onnxruntime", which is quicker.
     """
-    info = cpu_target(target)
+    cpu_target(target)
     budget = arguments.seconds("budget", budget)
     _check_arguments(mod, params, records, transform_cost, solver, opt_out_ops)
     winograd = arguments.flag("winograd", winograd)
@@ -99,6 +99,7 @@ def tune(
         raise TunerError("input_shapes is for an ONNX file, and mod is a module; leave it out")
 
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
+        info = hardware.info
         cpu = Cpu(info.lanes, info.registers, hardware.threads)
         if budget and not hardware.runs_target:
             warn(
@@ -149,6 +150,7 @@ def tune(
         plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
         plan.notes = notes + _remarks(net, plan, warn_of_gaps=records is not None)
         plan.notes += _refusals(net) + _outdated(search, hardware)
+        plan.notes += hardware.machine.assumptions if budget else []
 
         library = Path(scratch, "model.so")
         if builds:

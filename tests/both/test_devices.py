@@ -120,7 +120,7 @@ def test_tuning_on_boards_outlives_one_of_them(tmp_path, monkeypatch):
     monkeypatch.delattr(ThisMachine, "run")
     with two_boards(tmp_path) as (name, servers):
         if INFO.arch == "x86_64" and shutil.which("aarch64-linux-gnu-g++"):
-            with pytest.raises(gt.TunerError, match="cannot load code.*give the boards' target"):
+            with pytest.raises(gt.TunerError, match="cannot run code for.*leave the target out"):
                 gt.measure_transforms([T], qemu.TARGET, device=name)
             wait_until(lambda: Tracker.parse(name.split("/")[0]).boards()["board"].free == 2)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tvm_graph_tuner_ext as gt
-from tests.support import qemu
+from tests.support import cpus, qemu
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.samples import Samples
 from tvm_graph_tuner_ext.cost import shipped
@@ -38,6 +38,17 @@ def test_every_spelling_of_a_target_is_one_target(spec, arch, lanes, registers):
 def test_the_text_is_the_same_under_both_tvms():
     expected = '{"kind": "llvm", "mattr": ["+neon"], "mtriple": "aarch64-linux-gnu"}'
     assert TOOLS.target(f"{qemu.TARGET} -keys=arm_cpu,cpu").text == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "mcpu"),
+    [(cpus.PI_5, "cortex-a76"), (cpus.RK3588, "cortex-a76"), (cpus.GRAVITON_3, "neoverse-v1")],
+)
+def test_a_board_is_targeted_by_its_big_cores(files, mcpu):
+    board = cpus.processor(files, range(4 if files is cpus.PI_5 else 8))
+    info = TOOLS.target(board)
+    assert (info.arch, info.options["mcpu"], info.lanes) == ("aarch64", mcpu, 4)
+    assert "asimddp" in info.flags and set(info.flags.split()) <= board.flags
 
 
 def test_only_code_that_runs_here_is_native():

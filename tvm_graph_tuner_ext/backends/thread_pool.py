@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import tvm
 
+from ..core.hardware import allowed_cores, cores_for
+
 T = TypeVar("T")
 
 _CORE_EACH, _SHARE_CORES = -2, -3  # TVM's affinity modes that take a list of cores
@@ -28,23 +30,24 @@ def run_on(threads: int, work: Callable[[], T]) -> T:
     if _caller.threads == threads:
         return work()
     if threads not in _caller.stand_ins:
-        if not _caller.forked and _configure(threads):
+        if not _caller.forked and configure(threads):
             return work()
         # A pool cannot grow, but a new thread gets a new one.
-        _caller.stand_ins[threads] = ThreadPoolExecutor(1, "tvm-model", _configure, (threads,))
+        _caller.stand_ins[threads] = ThreadPoolExecutor(1, "tvm-model", configure, (threads,))
     return _caller.stand_ins[threads].submit(work).result()
 
 
-def _configure(threads: int) -> bool:
-    has_mask = hasattr(os, "sched_getaffinity")
-    cores = sorted(os.sched_getaffinity(0) if has_mask else range(os.cpu_count() or 1))
+def configure(threads: int, move_caller: bool = False) -> bool:
+    """Put this thread's pool on the cores for that many. Whether it then has so many threads."""
+    allowed, cores = allowed_cores(), cores_for(threads)
     names = [str(core) for core in cores]
-    configure = tvm.get_global_func("runtime.config_threadpool")
-    configure(_SHARE_CORES, threads, (names * threads)[:threads])  # a new pool gets this size
-    # With cores to spare, pinning would crowd every caller's pool onto the first few.
-    configure(_CORE_EACH if threads == len(cores) else _SHARE_CORES, threads, names)
-    if has_mask:
-        os.sched_setaffinity(0, cores)  # TVM moves the calling thread too
+    set_pool = tvm.get_global_func("runtime.config_threadpool")
+    set_pool(_SHARE_CORES, threads, (names * threads)[:threads])  # a new pool gets this size
+    if threads > 1:  # told of one core, TVM runs without its pool
+        # With cores to spare, pinning would crowd every caller's pool onto the first few.
+        set_pool(_CORE_EACH if threads == len(cores) else _SHARE_CORES, threads, names)
+    if hasattr(os, "sched_setaffinity"):  # TVM has moved the calling thread too
+        os.sched_setaffinity(0, cores if move_caller else allowed)
     _caller.threads = int(tvm.get_global_func("runtime.NumThreads")())
     return _caller.threads == threads
 

@@ -47,7 +47,7 @@ def doctor() -> None:
         return f"shipped for this CPU at threads = {', '.join(map(str, matching))}"
 
     show("tvm-graph-tuner", lambda: f"{__version__}, Python {platform.python_version()}")
-    show("CPU", this_machine)
+    show("CPU", lambda: "; ".join([str(this_machine()), *this_machine().assumptions]))
     show("store", cache_folder)
     sound = [show("threads", default_threads)]
     sound.append(show("TVM", lambda: f"{load_toolchain().version} ({load_toolchain().name})"))

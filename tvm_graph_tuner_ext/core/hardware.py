@@ -1,9 +1,12 @@
-"""What a machine is, read from its operating system."""
+"""What a machine is, read from its operating system.
+
+With unlike cores, it is its big ones, which TVM's pool knows by their highest frequency.
+"""
 
 import math
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,12 +16,24 @@ from .errors import TunerError
 
 _ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 _CPUINFO, _QUOTA = "/proc/cpuinfo", "/sys/fs/cgroup/cpu.max"
-_CACHES = [f"/sys/devices/system/cpu/cpu0/cache/index{index}" for index in range(8)]
-DESCRIBING_FILES = [
-    _CPUINFO,
-    _QUOTA,
-    *(f"{cache}/{name}" for cache in _CACHES for name in ("level", "type", "size")),
-]
+_FREQUENCY = "/sys/devices/system/cpu/cpu{}/cpufreq/cpuinfo_max_freq"
+_CACHE = "/sys/devices/system/cpu/cpu{}/cache/index{}/{}"
+DESCRIBING_GLOBS = _CPUINFO, _QUOTA, _FREQUENCY.format("*"), _CACHE.format("*", "*", "*")
+
+# Arm's own designs, by part number. LLVM has the same names, in lower case.
+_CORTEX = {
+    **{0xD03: "A53", 0xD04: "A35", 0xD05: "A55", 0xD07: "A57", 0xD08: "A72", 0xD09: "A73"},
+    **{0xD0A: "A75", 0xD0B: "A76", 0xD0D: "A77", 0xD41: "A78", 0xD42: "A78AE", 0xD4B: "A78C"},
+    **{0xD44: "X1", 0xD46: "A510", 0xD47: "A710", 0xD4D: "A715", 0xD80: "A520", 0xD81: "A720"},
+}
+_NEOVERSE = {0xD0C: "N1", 0xD40: "V1", 0xD49: "N2", 0xD4F: "V2"}
+_ARM_DESIGNS = {
+    f"implementer 0x41 part {part:#x})": f"{line}-{model}"
+    for line, models in (("Cortex", _CORTEX), ("Neoverse", _NEOVERSE))
+    for part, model in models.items()
+}
+_QEMU_PARTS = ("", ""), ("0x00", "0x051")  # it shows its host's cpuinfo, or a core of its own
+EMULATOR = "Emulator"  # the name of a device whose timings mean nothing
 
 
 @dataclass(frozen=True)
@@ -30,7 +45,24 @@ class Machine:
 
     def __str__(self) -> str:
         cores = f", {self.cores} core{'s' * (self.cores > 1)}" if self.cores else ""
-        return f"{self.name}, {self.arch}{cores}"
+        return f"{self.arm_design or self.name}, {self.arch}{cores}"
+
+    @property
+    def arm_design(self) -> str:
+        """Such as "Cortex-A76", or empty."""
+        return _ARM_DESIGNS.get(self.name.rpartition("(")[2], "")
+
+    @property
+    def last_cache(self) -> int:
+        """Bytes. If Linux lists none past level 1, those usual for a small board, or a server."""
+        usual = (2 if self.arm_design.startswith("Cortex") else 32) << 20
+        return max(self.caches[1:], default=usual)
+
+    @property
+    def assumptions(self) -> list[str]:
+        """For the user."""
+        note = f"the CPU lists no cache sizes, so its last is taken for {self.last_cache >> 20} MB"
+        return [] if self.caches[1:] else [note]
 
     def same_design(self, other: "Machine") -> bool:
         """Whether the two have the same family and model, whatever they are sold as."""
@@ -38,15 +70,24 @@ class Machine:
         return len(designs) == 1
 
 
+@dataclass(frozen=True)
+class Processor:
+    """The cores that run a model. Only `machine` is ever stored."""
+
+    machine: Machine
+    cores: tuple[int, ...] = ()  # their numbers
+    flags: frozenset[str] = frozenset()  # the instruction sets that Linux lists
+
+
 def canonical_arch(name: str) -> str:
     return _ARCH_ALIASES.get(name.lower(), name.lower())
 
 
 def default_threads() -> int:
-    """TVM_NUM_THREADS if it is set, else the cores that this process may use."""
+    """TVM_NUM_THREADS if it is set, else the big cores that this process may use."""
     text = os.environ.get("TVM_NUM_THREADS", "").strip()
     if not text:
-        return usable_cores()
+        return _read_processor().machine.cores
     if not text.isdecimal() or int(text) < 1:
         raise TunerError(f"TVM_NUM_THREADS is {text!r}; set it to a positive integer, or unset it")
     return int(text)
@@ -57,37 +98,66 @@ def resolve_threads(threads: int | None) -> int:
     return default_threads() if threads is None else arguments.count("threads", threads)
 
 
+def allowed_cores() -> list[int]:
+    """The calling thread's affinity mask."""
+    has_mask = hasattr(os, "sched_getaffinity")
+    return sorted(os.sched_getaffinity(0) if has_mask else range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    """The cores in this process's affinity mask, capped by its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _within_quota(cores or 1, _read(_QUOTA))
+    """The allowed cores, big and little, capped by the container's CPU quota."""
+    return _within_quota(len(allowed_cores()), _read(_QUOTA))
 
 
-def _within_quota(cores: int, cpu_max: str) -> int:
-    quota, _, period = cpu_max.partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
+def cores_for(threads: int) -> list[int]:
+    """The big cores if they are enough, else all that are allowed."""
+    big = _read_processor().cores
+    return list(big) if threads <= len(big) else allowed_cores()
 
 
-@cache
+def _read_processor() -> Processor:
+    return processor_of(_read, platform.machine(), allowed_cores(), platform.processor())
+
+
+this_processor = cache(_read_processor)
+
+
 def this_machine() -> Machine:
-    files = {path: _read(path) for path in DESCRIBING_FILES}
-    return machine_of(files, platform.machine(), usable_cores(), platform.processor())
+    return this_processor().machine
 
 
-def machine_of(files: Mapping[str, str], arch: str, cores: int, name: str = "") -> Machine:
-    """From the text of its DESCRIBING_FILES. `name` serves if they give none."""
-    sizes = {}
-    for folder in _CACHES:
-        level, kind, size = (files[f"{folder}/{x}"].strip() for x in ("level", "type", "size"))
-        if kind != "Instruction" and size.removesuffix("K").isdecimal():
-            sizes[level] = int(size.removesuffix("K")) * 1024
-    caches = tuple(sizes[level] for level in sorted(sizes))
-    cores = _within_quota(cores, files[_QUOTA])
-    return Machine(cpu_name(files[_CPUINFO], name), canonical_arch(arch), cores, caches)
+def processor_of(
+    read: Callable[[str], str], arch: str, allowed: Collection[int], name: str = ""
+) -> Processor:
+    """`read` gives the text of a file in DESCRIBING_GLOBS, or "". `name` serves if none has one."""
+    blocks = {
+        int(number): block
+        for block in read(_CPUINFO).split("\n\n")
+        if (number := _fields(block).get("processor", "")).isdecimal()
+    }
+    # A design goes by its first core, whichever of its cores are allowed.
+    firsts: dict[object, int] = {}
+    design = {n: firsts.setdefault(_part(_fields(block)), n) for n, block in blocks.items()}
+    groups: dict[int, list[int]] = {}
+    for core in sorted(allowed):
+        groups.setdefault(design.get(core, 0), []).append(core)
+    speed = {first: max(_frequency(read, n) for n in group) for first, group in groups.items()}
+    big = [first for first in groups if speed[first] > min(speed.values())] or list(groups)
+    cores = tuple(sorted(core for first in big for core in groups[first]))
+    first = min(big, key=speed.__getitem__)  # work is shared evenly, so the slowest sets the pace
+
+    block, arch = blocks.get(first, ""), canonical_arch(arch)
+    info, count = _fields(block), _within_quota(len(cores), read(_QUOTA))
+    if arch == "aarch64" and block and _part(info) in _QEMU_PARTS:
+        return Processor(Machine(EMULATOR, arch, count), cores)
+    flags = frozenset((info.get("flags") or info.get("Features", "")).split())
+    return Processor(
+        Machine(cpu_name(block, name), arch, count, _caches(read, first)), cores, flags
+    )
 
 
 def cpu_name(cpuinfo: str, otherwise: str = "") -> str:
-    """The name in the text of a /proc/cpuinfo."""
+    """The name of the first core in the text of a /proc/cpuinfo. It keys stored timings."""
     info = _fields(cpuinfo)
     name = " ".join((info.get("model name") or otherwise or "CPU").split())
     # Virtual machines give several generations one name, so the numbers belong to it.
@@ -98,10 +168,27 @@ def cpu_name(cpuinfo: str, otherwise: str = "") -> str:
     return name
 
 
-def cpu_flags() -> frozenset[str]:
-    """The instruction sets that Linux lists for this CPU; empty on other systems."""
-    info = _fields(_read(_CPUINFO))
-    return frozenset((info.get("flags") or info.get("Features", "")).split())
+def _part(info: dict[str, str]) -> tuple[str, str]:
+    return info.get("CPU implementer", ""), info.get("CPU part", "")
+
+
+def _frequency(read: Callable[[str], str], core: int) -> int:
+    text = read(_FREQUENCY.format(core))
+    return int(text) if text.isdecimal() else 0
+
+
+def _caches(read: Callable[[str], str], core: int) -> tuple[int, ...]:
+    sizes = {}
+    for index in range(8):
+        level, kind, size = (read(_CACHE.format(core, index, x)) for x in ("level", "type", "size"))
+        if kind != "Instruction" and size.removesuffix("K").isdecimal() and size != "0K":
+            sizes[level] = int(size.removesuffix("K")) * 1024
+    return tuple(sizes[level] for level in sorted(sizes))
+
+
+def _within_quota(cores: int, cpu_max: str) -> int:
+    quota, _, period = cpu_max.partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
 
 
 def _fields(cpuinfo: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ import msgspec
 
 from .errors import TunerError
 from .files import MALFORMED, PathLike, corrupt, read_rows, warn_of_skipped, write_text
-from .hardware import Machine, this_machine
+from .hardware import EMULATOR, Machine, this_machine
 from .layouts import Transform
 from .targets import TargetInfo
 
@@ -22,7 +22,6 @@ PLAIN_SCHEDULE = "plain"  # on CUDA, a thread per element, to compare with
 COLD = "cold"  # on CUDA, the default schedule on buffers that have left the L2 cache
 MEMCPY = "memcpy"  # on CUDA, the driver's own copy, on such buffers too
 LAUNCHED = "launched"  # on CUDA, the default schedule, each run launched by the host
-EMULATOR = "Emulator"  # the name of a device whose timings mean nothing
 
 # As files hold them. The bounds are beyond any real figure, and keep arithmetic finite.
 Seconds = Annotated[float, msgspec.Meta(ge=1e-15, le=1e9)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import TunerError, one_line, suggest
-from .hardware import canonical_arch, cpu_flags, this_machine
+from .hardware import Processor, canonical_arch, this_machine, this_processor
 
 _EXAMPLE = 'write one like "llvm -mcpu=skylake-avx512", or leave it out for this CPU'
 _LISTS = ("mattr", "keys", "libs", "cl-opt")
@@ -33,6 +33,7 @@ class TargetInfo:
     lanes: int  # float32 numbers in a vector register
     registers: int
     native: bool  # whether this machine can run the target's code
+    flags: str = ""  # the instruction sets that it may use, as Linux lists them
 
     @property
     def options(self) -> dict[str, Any]:
@@ -50,11 +51,11 @@ class TargetInfo:
 
 
 def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> TargetInfo:
-    """Resolve a user's target. `api` is the `tvm.target` package of the installed TVM."""
+    """Resolve a user's target, or a Processor's. `api` is the installed `tvm.target` package."""
     if isinstance(spec, TargetInfo):
         spec = spec.text
     try:
-        options = _host_options(api) if spec is None else _options(spec, api)
+        options = _options(this_processor() if spec is None else spec, api)
         if options.get("kind") == "cuda":
             options.setdefault("arch", gpu_arch() or _DEFAULT_CUDA_ARCH)
         options = _canonical(options, api)
@@ -77,8 +78,10 @@ def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> T
         lanes, registers = 16, 32
     else:
         lanes, registers = 8 if "avx" in features else 4, 16
-    native = arch == this_machine().arch and features & set(_FLAGS) <= _host_features(api)
-    return TargetInfo(text, "llvm", arch, lanes, registers, native)
+    used = features & set(_FLAGS)
+    native = arch == this_machine().arch and used <= _present(this_processor(), api)
+    flags = " ".join(sorted(_FLAGS[name] for name in used))
+    return TargetInfo(text, "llvm", arch, lanes, registers, native, flags)
 
 
 def _runs_on(arch: str, gpu: str | None) -> bool:
@@ -90,6 +93,8 @@ def _runs_on(arch: str, gpu: str | None) -> bool:
 
 
 def _options(spec: Any, api: Any) -> dict[str, Any]:
+    if isinstance(spec, Processor):
+        return _options_for(spec, api)
     if isinstance(spec, api.Target):
         return _plain(spec.export())
     if isinstance(spec, Mapping):
@@ -136,7 +141,7 @@ def _canonical(options: dict[str, Any], api: Any) -> dict[str, Any]:
     options = {k: v for k, v in options.items() if k != "tag" and not k.startswith("feature.")}
     host = options.pop("host", None)
     if options.get("mcpu") == "native":
-        options.update(_host_options(api))
+        options.update(_options_for(this_processor(), api))
     core = {name: options[name] for name in ("kind", "mtriple", "mcpu", "arch") if name in options}
     defaults = _plain(api.Target(core).export())
     given = _plain(api.Target(options).export())
@@ -172,25 +177,32 @@ def _features(options: dict[str, Any], api: Any) -> set[str]:
     return {str(name) for name in api.codegen.llvm_get_cpu_features(api.Target(options))}
 
 
-def _host_cpu(api: Any) -> dict[str, Any]:
-    options = {"kind": "llvm", "mcpu": str(api.codegen.llvm_get_system_cpu())}
-    if this_machine().arch != "x86_64":  # TVM picks its ARM schedules by the triple
-        options["mtriple"] = str(api.codegen.llvm_get_system_triple())
+def _named(processor: Processor, api: Any) -> dict[str, Any]:
+    """The target that LLVM has for such a CPU, which may be a board's."""
+    arch = processor.machine.arch
+    if processor.machine.same_design(this_machine()):
+        mcpu, triple = api.codegen.llvm_get_system_cpu(), api.codegen.llvm_get_system_triple()
+    else:
+        mcpu, triple = "x86-64" if arch == "x86_64" else "generic", f"{arch}-linux-gnu"
+    mcpu = processor.machine.arm_design.lower() or mcpu  # LLVM may have seen another core
+    options = {"kind": "llvm", "mcpu": str(mcpu), "mtriple": str(triple)}
+    if arch == this_machine().arch == "x86_64":  # TVM picks its ARM schedules by the triple
+        del options["mtriple"]
     return options
 
 
-def _host_features(api: Any) -> set[str]:
-    if flags := cpu_flags():
-        return {name for name, flag in _FLAGS.items() if flag in flags}
-    return _features(_host_cpu(api), api) & set(_FLAGS)
+def _present(processor: Processor, api: Any) -> set[str]:
+    if processor.flags:
+        return {name for name, flag in _FLAGS.items() if flag in processor.flags}
+    return _features(_named(processor, api), api) & set(_FLAGS)
 
 
-def _host_options(api: Any) -> dict[str, Any]:
-    """This CPU. A hypervisor may hide some of its features, and LLVM may not know its name."""
-    options = _host_cpu(api)
-    named, present = _features(options, api) & set(_FLAGS), _host_features(api)
+def _options_for(processor: Processor, api: Any) -> dict[str, Any]:
+    """A hypervisor may hide some of a CPU's features, and LLVM may not know its name."""
+    options = _named(processor, api)
+    named, present = _features(options, api) & set(_FLAGS), _present(processor, api)
     changes = [f"+{name}" for name in sorted(present - named)]
     changes += [f"-{name}" for name in sorted(named - present)]
-    if this_machine().arch == "aarch64":
+    if processor.machine.arch == "aarch64":
         changes.insert(0, "+neon")
     return {**options, "mattr": changes} if changes else options

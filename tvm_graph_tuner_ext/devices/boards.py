@@ -5,53 +5,56 @@ hangs takes only its worker and its running job with it.
 """
 
 import math
-import subprocess
-import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain
+from ..backends.toolchain import find_compiler, load_toolchain
 from ..core import arguments
-from ..core.errors import TunerError, one_line, warn
-from ..core.hardware import DESCRIBING_FILES, Machine, machine_of
-from . import jobs
+from ..core.errors import TunerError, warn
+from ..core.hardware import Processor
+from . import session
 from .device import Device, call_stage, side_by_side
-from .jobs import BoardLost, BuildFailed, Job, Outcome, Site, Stage
-from .timing import describe_gpu
+from .jobs import BoardLost, BuildFailed, Job, Outcome, Stage
 from .tracker import Tracker
 from .worker import TrialFailed, Worker
 
 PATIENCE = 30.0  # seconds without a usable board that end the job
-_ANSWER_SECONDS = 20
+_ANSWER_SECONDS, _SET_UP_SECONDS = 20, 120
 _LOOK_SECONDS = 2  # between looks for boards that have come free
 _MOST_MOVES = 3  # of a job whose boards are lost before it runs
-_BIG_CORES = 1  # TVM's affinity mode
-_PROBE = Path(__file__).parent / "runner/describe.cc"
 
 
 class Boards(Device):
-    """With `threads` None, the boards use their own default."""
+    """A `target` or `threads` of None is the boards' own."""
 
     reached = ", over RPC"
 
-    def __init__(self, info: TargetInfo, threads: int | None, tracker: Tracker, key: str) -> None:
-        super().__init__(info)
+    def __init__(self, target: Any, threads: int | None, tracker: Tracker, key: str) -> None:
+        super().__init__(load_toolchain().target(target))
         self._asked = None if threads is None else arguments.count("threads", threads)
-        self._tracker, self._key = tracker, key
+        self._target, self._tracker, self._key = target, tracker, key
         self._looked, self._trouble = -math.inf, "every board is busy or gone"
-        find_compiler(info)
+        self._admitting, self._working = threading.Lock(), False
+        self._unfit: list[Worker] = []
+        find_compiler(self.info)
         try:
             self._recruit()
         except BaseException:
             self.__exit__()
             raise
+        self._working = True
+
+    def __exit__(self, *_: object) -> None:
+        self._workers += self._unfit
+        super().__exit__()
 
     def run(self, batch: Sequence[Job], deadline: float = math.inf) -> Iterator[Outcome]:
         waiting, losses, moves = list(batch), Counter[int](), Counter[int]()
@@ -83,19 +86,24 @@ class Boards(Device):
                 warn(f"a board {self._key!r} has dropped out")
             return BoardLost("its board had dropped out"), 0.0, False
         error = job.build and call_stage(worker, job.build, None, deadline)
+        allowed = max(min(job.run.timeout, deadline - time.monotonic()), 0)
+        if not error and not self._answers(worker, math.ceil(allowed) + 1):
+            self._drop(worker)
+            return BoardLost("its board had dropped out"), 0.0, False
         result = error or call_stage(worker, job.run, None, deadline)
+        # A compiler that crashes ends its worker. A board that does leaves the worker running.
+        compiler_died, answers = error and not worker.running, self._answers(worker)
         if isinstance(result, TrialFailed):
-            # A compiler that crashes ends its worker. A board that does leaves the worker running.
-            compiler_died = error and not worker.running
-            lost = not self._answers(worker) and self._drop(worker) and not compiler_died
+            lost = not answers and self._drop(worker) and not compiler_died
             kind = BoardLost if lost else BuildFailed if error else TrialFailed
             result = kind(str(result), result.timed_out)
         return result, time.monotonic() - started, True
 
-    def _answers(self, worker: Worker) -> bool:
+    def _answers(self, worker: Worker, end_in: int = 0) -> bool:
+        """Also has the board end its session in so many seconds, or never."""
         if worker.interrupted or not worker.running:
             return False
-        return not call_stage(worker, Stage(_ping, (), _ANSWER_SECONDS), None)
+        return not call_stage(worker, Stage(session.end_in, (end_in,), _ANSWER_SECONDS), None)
 
     def _drop(self, worker: Worker) -> bool:
         """Whether it was still in use. Closing it frees the board, if that lives."""
@@ -115,7 +123,8 @@ class Boards(Device):
             if time.monotonic() > give_up:
                 raise TunerError(
                     f"no board {self._key!r} has worked for {PATIENCE:.0f} s ({self._trouble}); "
-                    "measurements are kept, and the same command resumes"
+                    f"boards need the runtime of TVM {load_toolchain().version}; measurements are "
+                    "kept, and the same command resumes"
                 )
             time.sleep(0.2)
 
@@ -130,66 +139,62 @@ class Boards(Device):
     def _connect(self, count: int) -> None:
         workers = [Worker(1) for _ in range(count)]
         self._workers += workers
-        for worker, answer in side_by_side((w, w, partial(self._ask, w)) for w in workers):
-            if isinstance(answer, TrialFailed):
-                self._trouble = f"connecting failed: {answer}"
+        for worker, error in side_by_side((w, w, partial(self._take, w)) for w in workers):
+            if isinstance(error, TrialFailed):
+                self._trouble = f"connecting failed: {error}"
                 self._drop(worker)
-            elif isinstance(answer, str):
-                raise TunerError(
-                    f"a board {self._key!r} cannot load code for {self.info} ({answer}); give the "
-                    "boards' target, with its -mtriple"
-                )
-            else:
-                self._admit(*msgspec.convert(answer, tuple[Machine, int]))
+            elif error and not self._working:
+                raise TunerError(f"a board {self._key!r} {error}")
+            elif error:  # it is held, or it would be found again and again
+                warn(f"going on without a board {self._key!r} that {error}")
+                self._workers.remove(worker)
+                self._unfit.append(worker)
 
-    def _ask(self, worker: Worker) -> Any:
-        request = self._tracker, self._key, astuple(self.info), self._asked
+    def _take(self, worker: Worker) -> TrialFailed | str | None:
+        """A failure that may pass, or what is wrong with the board."""
+
+        def call(function: str, *args: Any, timeout: float = _SET_UP_SECONDS) -> Any:
+            return worker.call(f"{session.__name__}:{function}", *args, timeout=timeout)
+
+        processor = None
         try:
-            return worker.call(f"{__name__}:_open_session", *request, timeout=_ANSWER_SECONDS)
+            call("connect", *self._tracker, self._key, timeout=_ANSWER_SECONDS)
+            answer = call("describe", astuple(self.info), self._asked)
+            processor, threads = msgspec.convert(answer, tuple[Processor, int])
+            with self._admitting:
+                fault = self._admit(processor, threads)
+            return fault or call("attach", astuple(self.info))
         except TrialFailed as error:
+            with suppress(TrialFailed):
+                call("ping", timeout=_ANSWER_SECONDS)
+                return self._mismatch(processor, str(error))  # it lives, so it would fail again
             return error
 
-    def _admit(self, machine: Machine, threads: int) -> None:
+    def _admit(self, processor: Processor, threads: int) -> str | None:
+        """The first board says what they all are."""
+        machine = processor.machine
         if self.board is None:
             self.machine = self.board = machine
             self.threads = self._asked or threads
+            if self._target is None:
+                self.info = load_toolchain().target(processor)
         if (machine, threads) != (self.machine, self.threads):
-            raise TunerError(
-                f"a board {self._key!r} is [{machine}] with {threads} threads, not "
-                f"[{self.machine}] with {self.threads}; give like boards a key of their own, and "
-                "no more threads than they have"
+            return (
+                f"is [{machine}] with caches {machine.caches} and {threads} threads, and another "
+                f"is [{self.machine}] with {self.machine.caches} and {self.threads}; give each "
+                "kind a key of its own"
             )
+        if processor.flags and (lacking := sorted(set(self.info.flags.split()) - processor.flags)):
+            return self._mismatch(processor, f"it lacks {', '.join(lacking)}")
+        return None
 
-
-# The rest runs in a worker.
-
-
-def _open_session(address: list[Any], key: str, target: list[Any], threads: int | None) -> Any:
-    """The board's description and thread count, or else why it cannot load the target's code."""
-    session = load_toolchain().connect_tracker(*address).request(key, max_retry=1)
-    jobs.attach(site := Site(TargetInfo(*target), session))
-    try:
-        machine = describe_gpu(site.device) if site.info.kind == "cuda" else _describe_cpu(site)
-    except Exception as error:  # TVM raises many types
-        _ping(site)
-        return one_line(error)
-    if threads:
-        session.get_function("runtime.config_threadpool")(_BIG_CORES, threads)
-    return vars(machine), int(session.get_function("runtime.NumThreads")())
-
-
-def _describe_cpu(site: Site) -> Machine:
-    """RPC cannot download files of /proc and /sys, which have no size: a library copies them."""
-    paths = ",".join(f'"{path}"' for path in DESCRIBING_FILES)
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "describe.so")
-        command = [find_compiler(site.info), "-shared", "-fPIC", f"-DPATHS={paths}", "-o", library]
-        subprocess.run([*map(str, command), str(_PROBE), "-ldl"], check=True)
-        site.upload(library)
-    report = bytes(site.session.download("description")).decode(errors="replace")
-    arch, cores, *texts = report.split("\0")
-    return machine_of(dict(zip(DESCRIBING_FILES, texts)), arch, int(cores))
-
-
-def _ping(site: Site) -> None:
-    site.session.get_function("runtime.NumThreads")
+    def _mismatch(self, processor: Processor | None, reason: str) -> str:
+        toolchain = load_toolchain()
+        cure = "give its target, with its -mtriple"
+        if processor and processor.machine.arch in toolchain.code_generators():
+            cure = f'leave the target out, or give "{toolchain.target(processor)}"'
+        what = f"is [{processor.machine}] and " if processor else ""
+        return (
+            f"{what}cannot run code for {self.info} ({reason}); {cure}, and have it run TVM "
+            f"{toolchain.version}"
+        )

@@ -21,11 +21,15 @@ def serve(reply_pipe: int, lifeline: int) -> None:
             print(_answer(*json.loads(line)), file=replies, flush=True)
 
 
-def import_tvm() -> None:
+def prepare(threads: int) -> None:
+    """Left alone, TVM's pool would ignore the affinity mask, and might have fewer threads."""
     from ..backends.toolchain import installed_ir, load_toolchain
 
     if installed_ir():
         load_toolchain()
+        from ..backends.thread_pool import configure
+
+        configure(threads, move_caller=True)
 
 
 def _answer(function: str, args: list[object]) -> str:

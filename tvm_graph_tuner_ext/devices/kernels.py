@@ -19,7 +19,7 @@ _TIMED_SECONDS, _WARM_SECONDS = 0.02, 0.008
 
 
 def last_cache_bytes(machine: Machine) -> int:
-    return min(max(machine.caches, default=32 * _MB), 64 * _MB)
+    return min(machine.last_cache, 64 * _MB)
 
 
 def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int) -> Job:

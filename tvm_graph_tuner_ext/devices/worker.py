@@ -54,7 +54,7 @@ class Worker:
             self._child = _Child(self.threads)
             try:
                 if self._needs_tvm:
-                    self._exchange(f"{__package__}.child:import_tvm", (), _START_SECONDS)
+                    self._exchange(f"{__package__}.child:prepare", (self.threads,), _START_SECONDS)
             except TrialFailed as error:
                 self.close()
                 raise TunerError(f"cannot start a measuring process: {error}") from error

@@ -2,12 +2,14 @@
 #include <sched.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <thread>
 #include <vector>
 
@@ -51,11 +53,14 @@ int launch(Task new_task, void* new_closure, int) {
   return 0;
 }
 
+void keep_to(const std::vector<int>& cores) {
+  cpu_set_t mask{};
+  for (int core : cores) CPU_SET(core, &mask);
+  sched_setaffinity(0, sizeof mask, &mask);
+}
+
 void serve(int index, int core) {
-  cpu_set_t one;
-  CPU_ZERO(&one);
-  CPU_SET(core, &one);
-  sched_setaffinity(0, sizeof one, &one);
+  keep_to({core});
   for (long done = 0;; ++done) {
     while (launches.load(std::memory_order_acquire) == done) std::this_thread::yield();
     run_share(index);
@@ -72,20 +77,39 @@ std::vector<int> usable_cores() {
   return cores;
 }
 
-// The lines of /proc/cpuinfo that name the first core.
-std::string identity() {
+// The lines of /proc/cpuinfo that name each core.
+std::map<int, std::string> identities() {
   std::ifstream file("/proc/cpuinfo");
-  std::string text, line;
-  while (std::getline(file, line) && !line.empty())
+  std::map<int, std::string> texts;
+  int core = 0;
+  for (std::string line; std::getline(file, line);) {
+    sscanf(line.c_str(), "processor : %d", &core);
     for (const char* start : {"model", "cpu family", "CPU implementer", "CPU part"})
-      if (line.rfind(start, 0) == 0) text += line + '\n';
-  return text;
+      if (line.rfind(start, 0) == 0) texts[core] += line + '\n';
+  }
+  return texts;
 }
 
-std::string cache_sizes() {
+std::string folder_of(int core) { return "/sys/devices/system/cpu/cpu" + std::to_string(core); }
+
+// As in core/hardware.py: all but the slowest design, and the slowest of those first.
+std::vector<int> big_cores(std::vector<int> cores, std::map<int, std::string>& design) {
+  std::map<std::string, long> speed;
+  for (int core : cores) {
+    long frequency = 0;
+    std::ifstream(folder_of(core) + "/cpufreq/cpuinfo_max_freq") >> frequency;
+    speed[design[core]] = std::max(speed[design[core]], frequency);
+  }
+  auto slower = [&](int a, int b) { return speed[design[a]] < speed[design[b]]; };
+  std::stable_sort(cores.begin(), cores.end(), slower);
+  auto big = std::upper_bound(cores.begin(), cores.end(), cores[0], slower);
+  return big == cores.end() ? cores : std::vector<int>(big, cores.end());
+}
+
+std::string cache_sizes(int core) {
   std::string sizes, type;
   for (int index = 0;; ++index) {
-    std::string folder = "/sys/devices/system/cpu/cpu0/cache/index" + std::to_string(index);
+    std::string folder = folder_of(core) + "/cache/index" + std::to_string(index);
     std::ifstream type_file(folder + "/type"), size_file(folder + "/size");
     long kilobytes;
     if (!(type_file >> type && size_file >> kilobytes)) return "[" + sizes + "]";
@@ -123,15 +147,20 @@ void TVMFFIErrorSetRaisedFromCStrParts(const char*, const char** parts, int32_t 
 }
 
 std::string device::start() {
-  std::vector<int> cores = usable_cores();
+  std::map<int, std::string> design = identities();
+  std::vector<int> all = usable_cores(), cores = big_cores(all, design);
+  int first = 0;
+  while (design[first] != design[cores[0]]) ++first;
   const char* asked = getenv("TVM_NUM_THREADS");
   threads = bundle.threads ? bundle.threads : asked && *asked ? atoi(asked) : cores.size();
   if (threads < 1) fail("set TVM_NUM_THREADS to a positive integer, or unset it");
-  for (int i = 1; i < threads; ++i) std::thread(serve, i, cores[i % cores.size()]).detach();
+  const std::vector<int>& used = threads > int(cores.size()) ? all : cores;
+  keep_to(used);
+  for (int i = 1; i < threads; ++i) std::thread(serve, i, used[i % used.size()]).detach();
   utsname system;
   uname(&system);
-  return "\"cpuinfo\": " + quoted(identity()) + ", \"arch\": " + quoted(system.machine) +
-         ", \"cores\": " + std::to_string(cores.size()) + ", \"caches\": " + cache_sizes() +
+  return "\"cpuinfo\": " + quoted(design[first]) + ", \"arch\": " + quoted(system.machine) +
+         ", \"cores\": " + std::to_string(cores.size()) + ", \"caches\": " + cache_sizes(first) +
          ", \"threads\": " + std::to_string(threads);
 }
 

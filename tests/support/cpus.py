@@ -1,0 +1,55 @@
+"""The /proc and /sys of machines that we do not have, written from their specifications."""
+
+from tvm_graph_tuner_ext.core.hardware import processor_of
+
+_ARM = """BogoMIPS\t: 108.00
+Features\t: fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp asimdrdm asimddp{more}
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x4
+CPU part\t: {part}
+CPU revision\t: 1"""
+_A55, _A76 = (_ARM.format(part=part, more="") for part in ("0xd05", "0xd0b"))
+_V1 = _ARM.format(part="0xd40", more=" sha3 sve svei8mm svebf16 i8mm bf16")
+_ZEN = """vendor_id\t: AuthenticAMD
+cpu family\t: 25
+model\t\t: 97
+model name\t: AMD Ryzen 9 7950X3D
+flags\t\t: fpu sse2 ssse3 fma sse4_1 sse4_2 avx f16c avx2 bmi2"""
+
+
+def _files(cores, ending=""):
+    """Each core is its lines in cpuinfo, its highest MHz, and its KB of cache at each level."""
+    blocks = [f"processor\t: {n}\n{lines}\n\n" for n, (lines, *_) in enumerate(cores)]
+    files = {"/proc/cpuinfo": "".join(blocks) + ending}
+    for n, (_, megahertz, first, second, third) in enumerate(cores):
+        folder = f"/sys/devices/system/cpu/cpu{n}"
+        if megahertz:
+            files[f"{folder}/cpufreq/cpuinfo_max_freq"] = str(1000 * megahertz)
+        rows = (
+            (1, "Data", first),
+            (1, "Instruction", 16),
+            (2, "Unified", second),
+            (3, "Unified", third),
+        )
+        for index, (level, kind, size) in enumerate(rows):
+            for name, text in ("level", level), ("type", kind), ("size", f"{size}K"):
+                files[f"{folder}/cache/index{index}/{name}"] = str(text)
+    return files
+
+
+PI_5 = _files(4 * [(_A76, 2400, 64, 512, 2048)], "Revision\t: d04170\nModel\t\t: Raspberry Pi 5\n")
+# Its two pairs of big cores seldom reach the same frequency.
+RK3588 = _files(
+    4 * [(_A55, 1800, 32, 128, 3072)] + [(_A76, f, 64, 512, 3072) for f in (2256, 2256, 2304, 2304)]
+)
+GRAVITON_3 = _files(16 * [(_V1, None, 64, 1024, 32768)])
+RYZEN = _files(2 * [(_ZEN, 5250, 32, 1024, 98304)] + 2 * [(_ZEN, 5750, 32, 1024, 32768)])
+
+
+def without(files, word):
+    return {path: text for path, text in files.items() if word not in path}
+
+
+def processor(files, allowed, arch="aarch64"):
+    return processor_of(lambda path: files.get(path, ""), arch, allowed)
