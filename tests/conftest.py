@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,3 +24,18 @@ collect_ignore = [name for name in ("relay", "relax") if name != IR] + ([] if IR
 @pytest.fixture(autouse=True)
 def private_store(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command in this process: its exit status or message, and what it printed."""
+    from tvm_graph_tuner_ext import cli
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tvm-graph-tuner", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        printed, call.stderr = capsys.readouterr()
+        return stop.value.code or 0, printed
+
+    return call

@@ -44,6 +44,11 @@ def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> Non
     compile_apart(lambda: backend.export(backend.build(plan.lower(net), info), path, info))
 
 
+def check_left_undone(info: TargetInfo) -> Check:
+    cure = "run `tvm-graph-tuner verify` on one that can"
+    return Check(remark=f"this machine cannot run code for {info}; {cure}")
+
+
 @dataclass
 class Delivery:
     """Settles what `library` holds: the tuned model, or the untuned one if that is wrong or slower.
@@ -171,10 +176,14 @@ class Delivery:
 
 
 def publish(
-    plan: Plan, library: Path, log: Iterable[tuple[Workload, Config, float]], folder: Path
+    plan: Plan, library: Path, log: Iterable[tuple[Workload, Config, float]] | Path, folder: Path
 ) -> None:
+    """`log` is the entries of kernels.log, or an earlier one to keep."""
     with publishing.publishing(folder, FILES) as stage:
         shutil.move(library, stage / "model.so")
         plan.save(stage / "plan.json")
-        load_backend().write_records(stage / "kernels.log", log, plan.target_here())
+        if not isinstance(log, Path):
+            load_backend().write_records(stage / "kernels.log", log, plan.target_here())
+        elif log.is_file():
+            shutil.copyfile(log, stage / "kernels.log")
         leave_page(plan, stage)

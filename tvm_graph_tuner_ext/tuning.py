@@ -72,7 +72,7 @@ def tune(
         opt_out_ops: The ops to look through.
         threads: Those that the model will run on. None is TVM_NUM_THREADS, else the big cores.
         winograd: Whether Winograd convs, which round a little differently, may be chosen.
-        output: A folder for model.so, plan.json, kernels.log and report.html.
+        output: A folder for model.so, plan.json, report.html and, on Relay, kernels.log.
         progress: Called with a message and the seconds left (or None), as the work goes on.
         device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
         input_shapes: For an ONNX file, the shapes of its dynamic inputs, by name.
@@ -165,8 +165,7 @@ def tune(
             parts = plan, (mod, params), net.graph, library, expected, hardware, progress
             delivery.Delivery(*parts).settle(seconds, expected.model if beside_peer else None)
         elif builds:
-            cure = "run `tvm-graph-tuner verify` on one that can"
-            plan.check = Check(remark=f"this machine cannot run code for {info}; {cure}")
+            plan.check = delivery.check_left_undone(info)
         else:
             plan.check = Check(remark="no library was built")
         if folder:

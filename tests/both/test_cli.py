@@ -14,7 +14,6 @@ from onnx import helper
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, run_built
-from tvm_graph_tuner_ext import cli
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 from tvm_graph_tuner_ext.devices.store import cache_folder
 from tvm_graph_tuner_ext.onnx import BUILT_IN, load_onnx
@@ -40,19 +39,6 @@ else:
     output = relax.VirtualMachine(library, tvm.cpu())["main"](tvm.runtime.tensor(image))
 np.save("output.npy", output.numpy())
 """
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """The command in this process: its exit status or message, and what it printed."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tvm-graph-tuner", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, capsys.readouterr().out
-
-    return call
 
 
 def stored_trials():
@@ -98,10 +84,36 @@ def test_a_killed_run_resumes_and_delivers(tmp_path, run):
     assert plan.untuned == (plan.timing.untuned < plan.timing.tuned)
     built = plan.build(*gt.load_model(model, {"image": image.shape}))
     assert_close(run_built(built, {"image": image}), expected)
-    assert (tmp_path / "report.html").exists() and (tmp_path / "kernels.log").exists()
+    assert (tmp_path / "report.html").exists()
+    assert (tmp_path / "kernels.log").exists() == (installed_ir() == "relay")
 
     status, printed = run("ops", tmp_path, "--runs", "2")
     assert status == 0 and "2x16x12x12" in printed and "planned" in printed
+
+
+def test_a_retrained_model_is_built_from_its_plan(tmp_path, run):
+    model, folder = onnx_nets.conv_net(tmp_path / "net.onnx", (16,), "n"), tmp_path / "out"
+    options = "--input-shape", "image=2,8,12,12", "--budget", "0", "--json", "--quiet"
+    status, printed = run("tune", model, "-o", folder, *options)
+    tuned = json.loads(printed)
+    assert not run.stderr and (tuned["timing"], tuned["optimal"]) == (None, True)
+    assert status == 0 and sorted(tuned["files"]) == sorted(path.name for path in folder.iterdir())
+    layers = gt.Plan.load(folder / "plan.json").layers
+
+    retrained = onnx_nets.conv_net(tmp_path / "new.onnx", (16,), "n", seed=1)
+    status, printed = run("build", retrained, "--plan", folder, "--json")
+    built = json.loads(printed)
+    assert (status, built["files"], built["untuned"]) == (0, tuned["files"], False)
+    assert built["check"]["reference"].startswith("ONNX Runtime") and not stored_trials()
+    assert gt.Plan.load(folder / "plan.json").layers == layers
+    inputs = {"image": np.random.default_rng(1).normal(size=(2, 8, 12, 12)).astype("float32")}
+    assert_close(list(gt.load(folder)(inputs).values()), onnx_nets.reference(retrained, inputs))
+
+    before = (folder / "model.so").read_bytes()
+    status, _ = run("build", onnx_nets.conv_net(tmp_path / "other.onnx", (8,)), "--plan", folder)
+    assert "gets the plan's shape (2, 8, 12, 12), not the file's (1, 8, 12, 12)" in run.stderr
+    assert "made for another graph" in status and (folder / "model.so").read_bytes() == before
+    assert "cannot read the plan" in run("build", retrained, "--plan", tmp_path)[0]
 
 
 def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):

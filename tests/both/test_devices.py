@@ -20,7 +20,7 @@ from tvm_graph_tuner_ext.core.workloads import Task, Workload
 from tvm_graph_tuner_ext.devices.boards import Boards
 from tvm_graph_tuner_ext.devices.choice import open_device
 from tvm_graph_tuner_ext.devices.device import ThisMachine
-from tvm_graph_tuner_ext.devices.jobs import BuildFailed, Job, Stage
+from tvm_graph_tuner_ext.devices.jobs import BoardLost, BuildFailed, Job, Stage
 from tvm_graph_tuner_ext.devices.models import example_inputs, run_models
 from tvm_graph_tuner_ext.devices.store import Store
 from tvm_graph_tuner_ext.devices.tracker import Tracker
@@ -107,12 +107,16 @@ def test_it_runs_a_model_that_needs_relays_vm(device, tmp_path):
 @pytest.mark.filterwarnings("ignore:a board")
 def test_a_crash_or_a_hang_costs_one_job(device):
     fine = Stage(trials.at_site, ("add", 1, 2), 60)
-    crash, hang = Stage(trials.at_site, ("crash",), 60), Stage(trials.at_site, ("hang",), 0.2)
+    crash, hang = Stage(trials.at_site, ("crash",), 60), Stage(trials.in_library, ("pause()",), 1)
     batch = [Job("crash", fine, crash, code=1), Job("hang", hang), Job("fine", fine)]
     results = {job.subject: result for job, result, _ in device.run(batch)}
     assert isinstance(results["crash"], BuildFailed) and "Segmentation" in str(results["crash"])
     assert isinstance(results["hang"], TrialFailed) and results["hang"].timed_out
     assert results["fine"] == 3
+    if isinstance(device, Boards):  # their servers outlive both
+        (crashed,) = device.run([Job("crash", Stage(trials.in_library, ("_exit(1)",), 60))])
+        assert isinstance(crashed.result, BoardLost)
+        wait_until(lambda: list(device.run([Job("fine", fine)])) and device.runs_at_once == 2)
 
 
 def test_tuning_on_boards_outlives_one_of_them(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
+import io
 import json
 import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -169,3 +171,65 @@ def test_each_version_opens(version, name, seconds):
     store = opened()
     assert store.transforms[T] == seconds
     assert [timing.seconds for timing in store.kernels] == ([0.25, math.inf] if version > 1 else [])
+
+
+def test_an_export_serves_another_machine_once(tmp_path, monkeypatch, run):
+    filled().add_kernel(TIMING)  # a repeat is a timing too
+    Store(replace(ZEN, name="Other"), INFO, 2).add_transform(T, 0.125)
+    old = stores.cache_folder() / "transforms-6fe39c8a560d0093.jsonl"
+    old.write_text((FIXTURES / "store-v1.jsonl").read_text())
+    before, file = opened(), tmp_path / "fleet.json"
+    status, printed = run("store")
+    assert "-mcpu=znver3; 1 thread; TVM 0.19.0: kernels 2, transforms 3" in printed
+    assert status == 0 and "Other, x86_64" in printed
+    assert run("store", "export", file, "--match", "epyc")[0] == 0
+    assert "kernels 0, transforms 0" in run("store", "import", file)[1]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "holds no timings" in run("store", "export", file)[0]
+    for new in "kernels 2, transforms 3", "kernels 0, transforms 0":
+        assert new in run("store", "import", file)[1]
+        assert (opened().kernels, opened().transforms) == (before.kernels, before.transforms)
+    assert "Other" not in run("store", "show")[1]
+
+
+def test_an_export_of_each_version_opens(run):
+    assert run("store", "import", FIXTURES / "store-export-v1.json")[0] == 0
+    assert [timing.seconds for timing in opened().kernels] == [0.25, math.inf]
+    assert opened().transforms == {T: 0.5}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "upgrade"),
+        ("store-export", "plan", "not a store-export"),
+        ('"seconds":0.5', '"seconds":-1', "timings[1].seconds"),
+        ('"NCHW","NCHW8c"', '"NCHW","NCHW7c"', "devices[0].timings[1]"),
+        ('"threads":1', '"threads":0', "key.threads"),
+        ('"target":"{', '"target":"', "devices[0].key"),
+        ("]}]}", "", "corrupt"),
+    ],
+)
+def test_a_bad_export_adds_nothing(tmp_path, run, old, new, message):
+    good = FIXTURES / "store-export-v1.json"
+    (tmp_path / "bad.json").write_text(good.read_text().replace(old, new))
+    assert message in run("store", "import", good, tmp_path / "bad.json")[0]
+    assert not stores.cache_folder().exists()
+
+
+def test_clearing_asks_first_and_deletes_only_its_own(monkeypatch, run):
+    folder = filled().path.parent
+    Store(replace(ZEN, name="Other"), INFO, 1).add_transform(T, 0.125)
+    (folder / "untuned").mkdir()
+    for name in "untuned/0.so", "notes.jsonl":
+        (folder / name).touch()
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert run("store", "clear")[0] == 1
+    assert "nothing in the store matches" in run("store", "clear", "--yes", "--match", "pi")[0]
+    assert run("store", "clear", "--yes", "--match", "Other")[0] == 0
+    assert list(folder.glob("timings-*")) == [opened().path]
+    (folder / f"timings-{16 * '0'}.jsonl").write_text("[]")
+    warnings.simplefilter("always")
+    assert run("store", "clear", "--yes")[0] == 0 and "does not start with a key" in run.stderr
+    assert [path.name for path in folder.iterdir()] == ["notes.jsonl"]

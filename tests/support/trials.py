@@ -2,7 +2,11 @@
 
 import ctypes
 import os
+import subprocess
 import sys
+import tempfile
+
+from tvm_graph_tuner_ext.backends.toolchain import find_compiler
 
 
 def add(a, b):
@@ -31,6 +35,15 @@ def hang(flag=None):
     if flag:
         open(flag, "w").close()
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock, as a stuck kernel may
+
+
+def in_library(site, statement):
+    """Run C where the site's kernels run, which for a board is not in the worker."""
+    source = f"#include <unistd.h>\n__attribute__((constructor)) void f() {{ {statement}; }}"
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        command = [find_compiler(site.info), "-shared", "-fPIC", "-xc", "-", "-o", library.name]
+        subprocess.run(command, input=source.encode(), check=True)
+        (site.upload if site.session else ctypes.PyDLL)(library.name)
 
 
 def at_site(site, name, *arguments):

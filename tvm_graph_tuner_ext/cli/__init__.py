@@ -8,16 +8,19 @@ import typer
 
 from .. import __version__
 from ..core.errors import TunerError, TunerWarning, one_line
+from .build import build
 from .doctor import doctor
 from .ops import ops
 from .profile import profile
 from .report import report
+from .store import store
 from .tune import tune
 from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (tune, verify, ops, profile, report, doctor):
+for command in (tune, build, verify, ops, profile, report, doctor):
     app.command()(command)
+app.add_typer(store, name="store")
 
 
 def _show_version(asked: bool) -> None:

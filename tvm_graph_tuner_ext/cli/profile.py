@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .boards import KeyOption, TrackerOption, device_name
+from .options import JsonOption, KeyOption, QuietOption, TrackerOption, device_name
 from .progress import Report, progress_display
 
 SOME_KERNELS_FAILED = 3
@@ -21,7 +21,7 @@ def profile(
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="The profile's folder.")
     ] = None,
     target: Annotated[
-        str | None, typer.Option(metavar="T", help="A TVM target. By default, this CPU.")
+        str | None, typer.Option(metavar="T", help="A TVM target. By default, the device's CPU.")
     ] = None,
     budget: Annotated[
         float,
@@ -32,7 +32,7 @@ def profile(
     ] = None,
     threads: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="By default TVM_NUM_THREADS, else all cores."),
+        typer.Option(metavar="N", min=1, help="By default TVM_NUM_THREADS, else the big cores."),
     ] = None,
     tracker: TrackerOption = None,
     key: KeyOption = None,
@@ -43,8 +43,8 @@ def profile(
     bundle: Annotated[
         Path | None, typer.Option("--import", metavar="BUNDLE", help="Fit what a bundle measured.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    as_json: JsonOption = False,
+    quiet: QuietOption = False,
 ) -> None:
     """Measure layout transforms and fit their cost model. The same command resumes.
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import TunerError
-from .boards import KeyOption, TrackerOption, device_name
+from .options import JsonOption, KeyOption, QuietOption, TrackerOption, device_name
 from .progress import progress_display
+from .result import print_result
 
 
 def tune(
@@ -23,9 +24,11 @@ def tune(
     records: Annotated[
         list[Path] | None, typer.Option(metavar="LOG", help="An autotvm log; may be repeated.")
     ] = None,
-    target: Annotated[str | None, typer.Option(help="A TVM target. Default: this CPU.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="A TVM target. Default: the device's CPU.")
+    ] = None,
     threads: Annotated[
-        int | None, typer.Option(help="Default: TVM_NUM_THREADS, else all cores.")
+        int | None, typer.Option(help="Default: TVM_NUM_THREADS, else the big cores.")
     ] = None,
     input_shape: Annotated[
         list[str] | None,
@@ -44,17 +47,18 @@ def tune(
     baseline: Annotated[
         str, typer.Option(help="What to time it beside: untuned, or onnxruntime, which is quicker.")
     ] = "untuned",
+    as_json: JsonOption = False,
+    quiet: QuietOption = False,
 ) -> None:
-    """Tune a model, and write model.so, plan.json, kernels.log and report.html."""
+    """Tune a model, and write model.so, plan.json and report.html."""
     from .. import tuning
     from ..cost.model import CostModel
-    from ..report.text import summary
 
     device = device_name(tracker, key)
     shapes = dict(map(_parse_shape, input_shape or ()))
     transform_cost = CostModel.load(cost_model) if cost_model else None
     try:
-        with progress_display() as progress:
+        with progress_display(quiet) as progress:
             extras: dict[str, Any] = dict(
                 threads=threads, winograd=winograd, output=output, progress=progress, device=device
             )
@@ -65,8 +69,7 @@ def tune(
     except KeyboardInterrupt:
         print("interrupted; measurements are kept, and the same command resumes", file=sys.stderr)
         raise typer.Exit(130) from None
-    print(summary(plan))
-    print(f"wrote model.so, plan.json, kernels.log and report.html to {output}")
+    print_result(plan, output, as_json)
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

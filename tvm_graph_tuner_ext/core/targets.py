@@ -40,14 +40,18 @@ class TargetInfo:
         return json.loads(self.text)
 
     def __str__(self) -> str:
-        """The option string, such as "llvm -mcpu=znver3", or JSON for a nested target."""
-        options = self.options
-        if "host" in options:
-            return self.text
-        words = [options.pop("kind")]
-        for name, value in options.items():
-            words.append(f"-{name}={','.join(value) if isinstance(value, list) else value}")
-        return shlex.join(words)
+        return option_string(self.text)
+
+
+def option_string(text: str) -> str:
+    """A target's JSON as the likes of "llvm -mcpu=znver3", unless it is nested."""
+    options = json.loads(text)
+    if not isinstance(options, dict) or "kind" not in options or "host" in options:
+        return text
+    words = [str(options.pop("kind"))]
+    for name, value in options.items():
+        words.append(f"-{name}={','.join(map(str, value)) if isinstance(value, list) else value}")
+    return shlex.join(words)
 
 
 def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> TargetInfo:

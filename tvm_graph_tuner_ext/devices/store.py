@@ -10,10 +10,10 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -29,6 +29,7 @@ from ..kernels import families
 
 FORMAT_VERSION = 2
 _FORMAT = "tvm-graph-tuner/store"
+_NONSENSE = (*MALFORMED, ArithmeticError, AttributeError, LookupError, TypeError)
 
 
 class KernelTiming(NamedTuple):
@@ -38,7 +39,7 @@ class KernelTiming(NamedTuple):
     spent: float  # on the trial
 
 
-class _KernelLine(msgspec.Struct, tag="kernel", tag_field="kind", omit_defaults=True):
+class KernelLine(msgspec.Struct, tag="kernel", tag_field="kind", omit_defaults=True):
     code: int
     task: dict[str, Any]
     config: dict[str, Any]
@@ -48,7 +49,7 @@ class _KernelLine(msgspec.Struct, tag="kernel", tag_field="kind", omit_defaults=
     error: str | None = None
 
 
-class _TransformLine(msgspec.Struct, tag="transform", tag_field="kind"):
+class TransformLine(msgspec.Struct, tag="transform", tag_field="kind"):
     code: int
     transform: TransformRow
     seconds: Seconds
@@ -58,13 +59,47 @@ class _Version1Line(msgspec.Struct):
     entry: dict[str, Any]
 
 
-_Line = _KernelLine | _TransformLine
+Line = KernelLine | TransformLine
 _VERSION_1_CODES = {"kernel": 5, "transform": 1}  # all that was ever written in that format
 
 
 def cache_folder() -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(root) / "tvm-graph-tuner"
+
+
+class Key(msgspec.Struct, frozen=True):
+    """What timings hold for. It names their files."""
+
+    machine: tuple[str, str, tuple[int, ...]]  # name, architecture and caches
+    target: str
+    threads: Annotated[int, msgspec.Meta(gt=0)]
+    tvm: str | None
+
+    @property
+    def path(self) -> Path:
+        return _path("timings", self._header)
+
+    @property
+    def _header(self) -> dict[str, Any]:
+        """The format's version is in the file's name too, so releases never share a file."""
+        return {"format": _FORMAT, "version": FORMAT_VERSION, **msgspec.structs.asdict(self)}
+
+    def read(self, take: Callable[[Line], object]) -> None:
+        """Call `take` for each line, oldest first. Warns of those that it refuses."""
+        for kind, code in _VERSION_1_CODES.items():
+            old = {"format": _FORMAT, "version": 1, "kind": f"{kind}s"}
+            old |= {**msgspec.structs.asdict(self), "schedule": code}
+            _read(_path(f"{kind}s", old), old, _version_1_decoder(kind, code), take)
+        _read(self.path, self._header, msgspec.json.Decoder(Line).decode, take)
+
+    def append(self, lines: Iterable[Line]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            ending = _mend_last_line(file)
+            start = ending if file.seek(0, os.SEEK_END) else _header_line(self._header)
+            file.write(start + msgspec.json.Encoder().encode_lines(lines))
 
 
 class Store:
@@ -78,19 +113,10 @@ class Store:
         self._fault = cache(families.config_fault)
         toolchain = load_toolchain() if installed_ir() else None
         self._transform_code = transform_code(toolchain, info) if toolchain else 1
-        key = {
-            "machine": [machine.name, machine.arch, list(machine.caches)],
-            "target": info.text,
-            "threads": threads,
-            "tvm": toolchain and toolchain.version,
-        }
-        for kind, code in _VERSION_1_CODES.items():
-            old = {"format": _FORMAT, "version": 1, "kind": f"{kind}s", **key, "schedule": code}
-            self._read(_path(f"{kind}s", old), old, _version_1_decoder(kind, code))
-        # The format's version is in the file's name too, so releases never share a file.
-        self._header = {"format": _FORMAT, "version": FORMAT_VERSION, **key}
-        self.path = _path("timings", self._header)
-        self._read(self.path, self._header, msgspec.json.Decoder(_Line).decode)
+        cpu = machine.name, machine.arch, machine.caches
+        self._key = Key(cpu, info.text, threads, toolchain.version if toolchain else None)
+        self.path = self._key.path
+        self._key.read(self._take)
 
     def has_run(self, kernel: Kernel) -> bool:
         return any(t.kernel == kernel and t.seconds < math.inf for t in self.kernels)
@@ -100,7 +126,7 @@ class Store:
         self.kernels.append(timing)
         code, written = families.code_version(config, self._info), None if error else seconds
         self._append(
-            _KernelLine(code, task.to_json(), config.to_json(), cold, written, spent, error)
+            KernelLine(code, task.to_json(), config.to_json(), cold, written, spent, error)
         )
 
     def add_transform(self, transform: Transform, seconds: float) -> None:
@@ -108,67 +134,80 @@ class Store:
         if seconds < self.transforms.get(transform, math.inf):
             self.transforms[transform] = seconds
             row: Any = transform.shape, transform.src, transform.dst, transform.dtype
-            self._append(_TransformLine(self._transform_code, row, seconds))
+            self._append(TransformLine(self._transform_code, row, seconds))
 
-    def _read(self, path: Path, header: dict[str, Any], decode: Callable[[bytes], _Line]) -> None:
-        try:
-            lines = json_lines(path)
-        except (FileNotFoundError, NotADirectoryError):
+    def _take(self, line: Line) -> None:
+        subject = subject_of(line)
+        if isinstance(subject, Transform):
+            if line.code == self._transform_code and line.seconds:
+                self.transforms[subject] = min(self.transforms.get(subject, math.inf), line.seconds)
             return
-        except OSError as error:
-            return warn(f"cannot read {path} ({error.strerror}), so its timings go unused")
-        if lines and not (is_json(lines[0][1]) and json.loads(lines[0][1]) == header):
-            return warn(
-                f"{path}, line {lines[0][0]}: not the key that the file is named for, so its "
-                "timings go unused; delete the file"
-            )
-        faults: list[tuple[int, BaseException]] = []
-        for number, line in lines[1:]:
-            try:
-                self._take(decode(line))
-            except (*MALFORMED, ArithmeticError, AttributeError, LookupError, TypeError) as error:
-                cause = ValueError(f"no {error}") if isinstance(error, KeyError) else error
-                faults.append((number, cause))
-        warn_of_skipped(path, faults)
-
-    def _take(self, line: _Line) -> None:
-        if isinstance(line, _TransformLine):
-            transform = stored_transform(*line.transform)
-            if transform.src == transform.dst:
-                raise ValueError(f"{transform} changes nothing")
-            if line.code == self._transform_code:
-                best = self.transforms.get(transform, math.inf)
-                self.transforms[transform] = min(best, line.seconds)
-            return
-        task, config = Task.from_json(line.task), Config.from_json(line.config)
-        hash((task, config))  # a field may have been any JSON
+        assert isinstance(line, KernelLine)
+        task, config = subject
         if families.code_version(config, self._info) not in (line.code, 0):  # 0: no such kernel
             self.outdated[task] += 1
             return
-        if line.seconds is None and line.error is None:
-            raise ValueError("it has neither a time nor an error")
         # A failed trial is never chosen, and may have failed just because its config is unfit.
         if line.seconds and (fault := self._fault(task.workload, config)):
             raise ValueError(f"'{config}' cannot run {task.workload}: {fault}")
         seconds = line.seconds if line.seconds and line.error is None else math.inf
-        self.kernels.append(KernelTiming(Kernel(task, config), line.cold, seconds, line.spent))
+        self.kernels.append(KernelTiming(subject, line.cold, seconds, line.spent))
 
-    def _append(self, line: _Line) -> None:
+    def _append(self, line: Line) -> None:
         if not self._writable:
             return
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.path, "a+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                ending = _mend_last_line(file)
-                start = ending if file.seek(0, os.SEEK_END) else _header_line(self._header)
-                file.write(start + msgspec.json.encode(line) + b"\n")
+            self._key.append([line])
         except OSError as error:
             self._writable = False
             warn(
                 f"cannot write {self.path} ({error.strerror}), so measurements last for this "
                 "run only; point XDG_CACHE_HOME at a writable folder"
             )
+
+
+def subject_of(line: Line) -> Kernel | Transform:
+    """What was timed. A line that makes no sense is a ValueError."""
+    try:
+        if isinstance(line, TransformLine):
+            transform = stored_transform(*line.transform)
+            if transform.src == transform.dst:
+                raise ValueError(f"{transform} changes nothing")
+            return transform
+        kernel = Kernel(Task.from_json(line.task), Config.from_json(line.config))
+        hash(kernel)  # a field may have been any JSON
+    except _NONSENSE as error:
+        raise ValueError(f"no {error}" if isinstance(error, KeyError) else error) from error
+    if line.seconds is None and line.error is None:
+        raise ValueError("it has neither a time nor an error")
+    return kernel
+
+
+def _read(
+    path: Path,
+    header: dict[str, Any],
+    decode: Callable[[bytes], Line],
+    take: Callable[[Line], object],
+) -> None:
+    try:
+        lines = json_lines(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        return warn(f"cannot read {path} ({error.strerror}), so its timings go unused")
+    key = json.loads(_header_line(header))
+    if lines and not (is_json(lines[0][1]) and json.loads(lines[0][1]) == key):
+        return warn(
+            f"{path}, line {lines[0][0]}: not the key that the file is named for, so its "
+            "timings go unused; delete the file"
+        )
+    faults: list[tuple[int, BaseException]] = []
+    for number, line in lines[1:]:
+        try:
+            take(decode(line))
+        except _NONSENSE as error:
+            faults.append((number, error))
+    warn_of_skipped(path, faults)
 
 
 def _mend_last_line(file: Any) -> bytes:
@@ -183,10 +222,10 @@ def _mend_last_line(file: Any) -> bytes:
     return b""
 
 
-def _version_1_decoder(kind: str, code: int) -> Callable[[bytes], _Line]:
-    def decode(line: bytes) -> _Line:
+def _version_1_decoder(kind: str, code: int) -> Callable[[bytes], Line]:
+    def decode(line: bytes) -> Line:
         entry = msgspec.json.decode(line, type=_Version1Line).entry
-        return msgspec.convert({**entry, "kind": kind, "code": code}, _Line)
+        return msgspec.convert({**entry, "kind": kind, "code": code}, Line)
 
     return decode
 

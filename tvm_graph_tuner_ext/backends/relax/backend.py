@@ -10,7 +10,7 @@ from tvm import relax
 
 from ...core.configs import Candidate, Config, Cpu, Kernel
 from ...core.errors import warn
-from ...core.files import PathLike, write_text
+from ...core.files import PathLike
 from ...core.layouts import Shape, Transform
 from ...core.workloads import Workload
 from ...graph.graph import Graph
@@ -104,4 +104,4 @@ def read_records(
 def write_records(
     path: PathLike, entries: Iterable[tuple[Workload, Config, float]], info: TargetInfo
 ) -> None:
-    write_text(path, "")
+    """Relax has no autotvm templates, so there is no log."""

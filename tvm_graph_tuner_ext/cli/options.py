@@ -1,9 +1,11 @@
-"""The options that name RPC boards."""
+"""Options that several commands share."""
 
 from typing import Annotated
 
 import typer
 
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+QuietOption = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 TrackerOption = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Measure through this RPC tracker.")
 ]
