@@ -18,6 +18,7 @@ from .plan.parts import Check
 from .plan.plan import Plan
 from .verification.inputs import read_inputs
 from .verification.reference import of_module
+from .verification.untuned import build_untuned_library
 
 NOTE = "built again from its plan: the times are those of the run that tuned it"
 
@@ -49,7 +50,7 @@ def rebuild(
         progress("Compiling the model", None)
         library, started = Path(temp, "model.so"), time.monotonic()
         if plan.untuned:
-            delivery.build_untuned_library((mod, params), net.graph, info, library)
+            build_untuned_library((mod, params), net.graph, info, library)
         else:
             delivery.build_library(plan, net, info, library)
         plan.spent = {"compiling": time.monotonic() - started}
