@@ -36,6 +36,7 @@ def vector_type(lanes: int, element: str = "float32") -> str:
 class Builder(ABC):
     def __init__(self, tir: Any) -> None:
         self.tir = tir
+        self.neon = False  # whether the kernel being written is in its form for AArch64
         self._zero = self.integer(0)
         # An entry of a block is a statement, or a function that wraps the rest of the block.
         self._blocks: list[list[tuple[bool, Any]]] = [[]]
@@ -78,7 +79,10 @@ class Builder(ABC):
             yield start
             self._emit(self.finish())
             return
-        if isinstance(extent, int) and not parallel:
+        if self.neon and not parallel:
+            # There LLVM also unrolls a loop that it can bound at 8 turns, and the addresses spill.
+            extent = self.hidden_zero * -64 + extent
+        elif isinstance(extent, int) and not parallel:
             # With every trip count known, LLVM unrolls for a long time and to no purpose.
             extent = self.hidden_zero + extent
         counter = self.tir.Var("i", "int32")
@@ -205,11 +209,11 @@ class Builder(ABC):
         """The given lanes of the vectors laid end to end."""
         return self.tir.Shuffle(list(vectors), [self.integer(lane) for lane in lanes])
 
-    def splat_lane(self, vector: Expr, size: int, lane: int, lanes: int) -> Expr:
-        """One of a vector's `size` floats, in every lane."""
+    def widen(self, value: Expr, size: int, lanes: int) -> Expr:
+        """`size` floats, repeated. TVM mixes up registers that hold vectors of different widths."""
         if size == 1:
-            return self.splat(vector, lanes)
-        return self.shuffle([vector] * (lanes // size), [lane] * lanes)  # TVM's cannot widen
+            return self.splat(value, lanes)
+        return value if size == lanes else self.shuffle([value] * (lanes // size), range(lanes))
 
     def to_float(self, value: Expr, lanes: int = 1) -> Expr:
         if isinstance(value, int):

@@ -19,9 +19,9 @@ from . import estimates
 from .builder import LINE_FLOATS, Array, Builder, Expr
 from .direct_geometry import Geometry, Span
 from .estimates import FROM_CACHE, NEAR_CACHE, Work
-from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
+from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
 from .gemm import Accumulators, prefetch_share
-from .product import SPLITS, VECTORS, ProductFamily, divisions, multiplies_by_lane, register_tiles
+from .product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
 from .tensors import (
     Output,
     View,
@@ -43,7 +43,7 @@ class Direct(ProductFamily):
     name = "direct"
     ops = ("conv2d", "dense")
     dtypes = (FLOAT32,)
-    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=6)
     knobs = dict(
         lanes=LANES,
         vectors=VECTORS,
@@ -67,8 +67,8 @@ class Direct(ProductFamily):
         pointwise = _is_pointwise(w)
         # A longer step gains a little, and takes longer to compile.
         unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
-        if multiplies_by_lane(cpu):
-            unroll = 16  # `Geometry` cuts it down to a vector of channels, if there is one
+        if has_neon(cpu):
+            unroll = 12  # a row of a first layer; `Geometry` cuts others down to one vector
         gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
         for (vectors, pixels), part in itertools.product(register_tiles(w, rows, cpu), (2, 6)):
             chunks = ceil_div(inputs * part // (math.prod(w.strides) if gather else 1), NEAR_CACHE)
@@ -138,6 +138,10 @@ class Direct(ProductFamily):
                 reader = replace(w, strides=(1, 1), shape=data.shape)
             elif any(w.padding):
                 data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
+            # LLVM gives registers to the deepest loops first. Where stores go lane by lane, two
+            # loops of one turn put the product deeper than those.
+            in_loops = out.channels % lanes or not out.takes_vectors(lanes)
+            once = b.hidden_zero + 1 if g.by_lane and in_loops else 1
             with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
                 span = g.locate(b, panel)
 
@@ -148,7 +152,7 @@ class Direct(ProductFamily):
                         ):
                             out.prefetch(image, span.channel + offset, pixel, size)
                     rows = _input_offsets(b, reader, data, origin, pixel, size)
-                    sums = _multiply(b, g, data, rows, weight, panel, span, tile)
+                    sums = _multiply(b, g, data, rows, weight, panel, span, tile, once)
                     for v in range(config["vectors"]):
                         to = out
                         if g.per_group and v == 0:
@@ -193,6 +197,7 @@ def _stage(
     pixels = ceil_div(g.tiles.count, chunks) * g.tiles.size
     most = min(out_height - 1, ceil_div(pixels - 1, out_width)) * w.strides[0] + span
     shape = (1, w.shape[1], most, w.shape[3] + w.padding[1] + w.padding[3])
+    b.allocate(g.spare)  # scratch arrays follow one another
     staged = View(b, b.allocate(math.prod(shape)), shape, data.block)
     top = b.index(b.div(g.tiles.start(b, first_tile), out_width) * w.strides[0])
     last = b.div(g.tiles.start(b, first_tile + tiles) - 1, out_width)
@@ -230,6 +235,7 @@ def _multiply(
     panel: Expr,
     span: Span,
     tile: Expr,
+    once: Expr,
 ) -> Accumulators:
     """One tile's sums. Each tile of a chunk fetches a share of the next panel."""
     w, unroll, (origin, rows) = g.workload, g.unroll, offsets
@@ -247,7 +253,7 @@ def _multiply(
     following = b.index(start + runs * run + tile * (runs * fetch))
     sums = g.accumulators(b, len(rows))
     across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
-    with b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
+    with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
         count = b.index((step * height + y) * width + x)
         if g.panels * runs * run > _FEW_WEIGHTS:
@@ -257,7 +263,7 @@ def _multiply(
             _prefetch_input(b, data, step * unroll, origin, rows, unroll)
         places = (divmod(tap, w.window[1]) for tap in range(taps))
         floats = [y * down + x * across + i for y, x in places for i in range(unroll)]
-        sums.multiply(data.array, at, rows, floats, weight, base)
+        sums.multiply(data.array, at, rows, floats, weight, base, g.spare)
     return sums
 
 

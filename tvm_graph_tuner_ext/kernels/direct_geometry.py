@@ -46,13 +46,18 @@ class Geometry(WorkSplit):
     @cached_property
     def taps(self) -> int:
         """Of a step. With few channels in it, as in a first layer, it takes a row or them all."""
-        if self.by_lane and self.unroll >= self.config["lanes"]:
-            return 1
-        window = self.workload.window
-        fitting = (
-            n for n in (math.prod(window), window[1]) if n * self.unroll <= self.config["unroll"]
-        )
-        return next(fitting, 1)
+        window, most = self.workload.window, self.config["unroll"]
+        counts = [math.prod(window), window[1]]
+        if self.by_lane:  # floats that lie apart take a load each, and many loads spill
+            block = channel_block(self.config.in_layout, self.workload.shape[1])
+            close = window[1] <= 3 or (block, self.workload.dilation[1]) == (self.unroll, 1)
+            counts = [window[1]] if close and self.unroll < self.config["lanes"] else []
+        return next((n for n in counts if n * self.unroll <= most), 1)
+
+    @property
+    def spare(self) -> int:
+        """Floats before a padded copy of the input, so that one load takes a row of three."""
+        return int(self.by_lane and any(self.workload.padding))
 
     @cached_property
     def per_group(self) -> int:

@@ -9,7 +9,7 @@ from ..core.targets import TargetInfo
 from ..core.workloads import STEP_OPS, Task, Workload
 from . import cross_channel, direct, templates, window, winograd
 from .builder import Array, Builder
-from .family import Family
+from .family import Family, in_neon_form
 from .soundness import form_fault, workload_fault
 from .tensors import Output, View, as_image, channel_block
 
@@ -114,6 +114,7 @@ def emit(b: Builder, kernels: Sequence[Kernel], arguments: Sequence[Array], out:
         ]
         whole = _view(b, out, (shape[0], total, *shape[2:]), config.out_layout)
         output = Output(b, whole, first, workload.channels, task.epilogue, extras)
+        b.neon = in_neon_form(config)
         family.emit(b, workload, config, data, weight, output)
         first += workload.channels
 

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,17 @@ class Knob(NamedTuple):
 LANES = Knob(16, lambda value, cpu: [])
 CHUNKS = Knob(1 << 16, doubling)
 PIXELS = Knob(32)
+NEON = "neon"  # a knob that is 1 or absent, so other CPUs' configs and older plans need not name it
+
+
+def has_neon(cpu: Cpu) -> bool:
+    """Whether it is AArch64, the only target with 32 registers of 4 floats."""
+    return (cpu.lanes, cpu.registers) == (4, 32)
+
+
+def in_neon_form(config: Config) -> bool:
+    """Whether the code is shaped for AArch64. It is right on any CPU."""
+    return NEON in dict(config.knobs)
 
 
 class Family(ABC):
@@ -54,6 +66,7 @@ class Family(ABC):
     # Whether its results are less exact than plain sums. Then it must win by measurement, and
     # the user can turn it off.
     rounds_more = False
+    has_neon_form = False  # whether `emit` heeds `in_neon_form`
 
     def shape_refusal(self, w: Workload) -> str | None:
         """Why no config runs this form of one of its operators."""
@@ -96,6 +109,12 @@ class Family(ABC):
     ) -> None:
         """Write the code. `weight` holds nothing for an operator that has none."""
 
+    def for_cpu(self, config: Config, cpu: Cpu) -> Config:
+        """The config in the form that suits the CPU."""
+        if not (self.has_neon_form and has_neon(cpu)):
+            return config
+        return replace(config, knobs=tuple({**dict(config.knobs), NEON: 1}.items()))
+
     def refusal(self, workload: Workload) -> str | None:
         """Why no config can run a sound workload, if none can."""
         if workload.op not in self.ops:
@@ -120,6 +139,9 @@ class Family(ABC):
     def knob_fault(self, workload: Workload, config: Config) -> str | None:
         """For a workload and layouts that have passed their checks."""
         values = dict(config.knobs)
+        neon = values.pop(NEON, 1) if self.has_neon_form else 1
+        if type(neon) is not int or neon != 1:
+            return f"needs {NEON} to be 1, or left out"
         if values.keys() != self.knobs.keys():
             return f"needs the knobs {', '.join(self.knobs)}"
         for name, (most, _, least) in self.knobs.items():

@@ -72,11 +72,13 @@ class Accumulators:
         offsets: Sequence[int],
         weight: Array,
         start: Expr,
+        spare: int = 0,
     ) -> None:
         """One turn of a loop that moves `at` and `start`: an `update` for each of the offsets.
 
-        Row r reads `at + rows[r] + offset`, and the weights follow one another. By lane, the best
-        turn is one vector of neighbouring offsets.
+        Row r reads `at + rows[r] + offset`, and the weights follow one another. The offsets rise.
+        By lane, the best turn is one vector of neighbouring offsets, and `spare` floats before
+        the first may be loaded to fill it.
         """
         b, lanes, width = self.b, self.lanes, self.vectors * self.lanes
         if not self.by_lane:
@@ -85,15 +87,14 @@ class Accumulators:
                 self.update(data, [place + offset for place in places], weight, start + i * width)
             return
         places, start = [b.wide(at) + b.wide(row) for row in rows], b.wide(start)
-        for first, size, used in _loads(offsets, lanes):
-            inputs = [b.let(b.load(data, place + first, size)) for place in places]
+        for first, size, used in _loads(offsets, offsets[0] - spare, lanes):
+            inputs = [b.let(b.widen(b.load(data, p + first, size), size, lanes)) for p in places]
             for lane, v in itertools.product(used, range(self.vectors)):
                 factor = b.let(b.load(weight, start, lanes))
                 start += lanes
                 for held, sums in zip(inputs, self.sums):
-                    b.assign(
-                        sums[v], b.splat_lane(held, size, lane, lanes) * factor + sums[v].value
-                    )
+                    value = b.shuffle([held], [lane] * lanes) if lanes > 1 else held
+                    b.assign(sums[v], value * factor + sums[v].value)
 
     def update(self, data: Array, rows: Sequence[Expr], weight: Array, start: Expr) -> None:
         """Add the outer product of the floats at `rows` and the vectors from `start` on."""
@@ -116,17 +117,19 @@ class Accumulators:
         return [row[vector].value for row in self.sums]
 
 
-def _loads(offsets: Sequence[int], lanes: int) -> Iterator[tuple[int, int, range]]:
-    """Vectors that hold the floats at `offsets` and no others: start, size, and lanes to use.
+def _loads(offsets: Sequence[int], low: int, lanes: int) -> Iterator[tuple[int, int, list[int]]]:
+    """Vectors from `low` on that hold the floats at `offsets`: start, size, and lanes to use.
 
-    They overlap, since LLVM would load two that abut at once, into twice the registers.
+    LLVM would split a load whose last lane is unused, and would load two vectors that abut at once,
+    into twice the registers.
     """
-    for _, pairs in itertools.groupby(enumerate(offsets), lambda pair: pair[1] - pair[0]):
-        run = [offset for _, offset in pairs]
-        size, done = vector_width(lanes, len(run)), 0
-        for first in [*range(0, len(run) - size, max(size - 1, 1)), len(run) - size]:
-            yield run[first], size, range(done - first, size)
-            done = first + size
+    size, end = vector_width(lanes, offsets[-1] + 1 - low), None
+    while offsets:
+        reach = size - (offsets[0] == end and size > 1)
+        taken = [offset for offset in offsets if offset < offsets[0] + reach]
+        start = max(taken[-1] + 1 - size, low)
+        yield start, size, [offset - start for offset in taken]
+        offsets, end = offsets[len(taken) :], start + size
 
 
 def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:

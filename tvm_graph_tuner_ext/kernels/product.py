@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from ..core.configs import Config, Cpu
@@ -11,21 +11,15 @@ from ..core.workloads import Workload
 from . import estimates
 from .builder import Builder
 from .estimates import imbalance
-from .family import Family, Knob, Knobs, doubling
+from .family import NEON, Family, Knob, Knobs, doubling, has_neon, in_neon_form
 from .gemm import Accumulators, Tiles
 from .tensors import ceil_div
 
 VECTORS = Knob(16)
 SPLITS = Knob(1 << 10, lambda value, cpu: doubling(value, cpu) if cpu.threads > 1 else [])
-# A knob that is 1 or absent, so that other CPUs' configs and older plans need not name it.
-BY_LANE = "by_lane"
+BY_LANE = NEON
 _MOST_ACCUMULATORS = 32
 _MOST_POINTERS = 10  # that stay in AArch64's integer registers, one for each pixel
-
-
-def multiplies_by_lane(cpu: Cpu) -> bool:
-    """Whether it is AArch64, the only target with 32 registers of 4 floats."""
-    return (cpu.lanes, cpu.registers) == (4, 32)
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class WorkSplit(ABC):
 
     @cached_property
     def by_lane(self) -> bool:
-        return BY_LANE in dict(self.config.knobs)
+        return in_neon_form(self.config)
 
     @cached_property
     def width(self) -> int:
@@ -88,11 +82,7 @@ class WorkSplit(ABC):
 class ProductFamily(Family):
     """Its knobs include `vectors`, `pixels`, `chunks` and `splits`."""
 
-    def knob_fault(self, workload: Workload, config: Config) -> str | None:
-        knobs = dict(config.knobs)
-        if type(by_lane := knobs.pop(BY_LANE, 1)) is not int or by_lane != 1:
-            return f"needs {BY_LANE} to be 1, or left out"
-        return super().knob_fault(workload, replace(config, knobs=tuple(knobs.items())))
+    has_neon_form = True
 
     def config_refusal(self, w: Workload, config: Config) -> str | None:
         if config["vectors"] * config["pixels"] > _MOST_ACCUMULATORS:
@@ -103,19 +93,12 @@ class ProductFamily(Family):
         return config["pixels"] <= _most_pixels(config["vectors"], cpu)
 
 
-def for_cpu(family: Family, config: Config, cpu: Cpu) -> Config:
-    """The config with the way to multiply that the CPU has."""
-    if not (isinstance(family, ProductFamily) and multiplies_by_lane(cpu)):
-        return config
-    return replace(config, knobs=tuple({**dict(config.knobs), BY_LANE: 1}.items()))
-
-
 def _most_pixels(vectors: int, cpu: Cpu) -> int:
     """Beside the accumulators, registers hold the tile's shorter side and one of the other.
 
     By lane they hold a vector for each pixel and a pair of weights, and LLVM needs one to spare.
     """
-    if multiplies_by_lane(cpu):
+    if has_neon(cpu):
         return min((cpu.registers - 3) // (vectors + 1), _MOST_POINTERS)
     sizes = range(1, 15)
     return max((p for p in sizes if vectors * p + min(vectors, p) < cpu.registers), default=0)

@@ -10,7 +10,6 @@ from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
 from .families import FAMILIES, config_fault, family_of, rounds_more
 from .family import Family
-from .product import for_cpu
 from .soundness import workload_fault
 from .tensors import as_image
 
@@ -38,7 +37,7 @@ def _proposals(
         if not (family.refusal(workload) or family.layout_fault(workload, in_layout, out_layout)):
             for knobs in family.propose(as_image(workload), in_layout, out_layout, cpu):
                 pairs = ("lanes", cpu.lanes), *knobs.items()
-                config = for_cpu(family, Config(family.name, in_layout, out_layout, pairs), cpu)
+                config = family.for_cpu(Config(family.name, in_layout, out_layout, pairs), cpu)
                 configs += [] if family.knob_fault(workload, config) else [config]
     return _ranked({config: estimate(workload, config, cpu) for config in configs})
 
@@ -70,7 +69,7 @@ def neighbours(workload: Workload, config: Config, cpu: Cpu) -> list[Config]:
     """Valid configs that differ in one knob, and in their code, the most promising first."""
     family, knobs, w = family_of(workload, config), dict(config.knobs), as_image(workload)
     found = (
-        for_cpu(family, replace(config, knobs=tuple({**knobs, name: near}.items())), cpu)
+        family.for_cpu(replace(config, knobs=tuple({**knobs, name: near}.items())), cpu)
         for name, value in config.knobs
         if name in family.knobs
         for near in family.knobs[name].near(value, cpu)

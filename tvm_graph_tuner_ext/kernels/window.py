@@ -17,7 +17,7 @@ from ..core.workloads import Workload
 from . import estimates
 from .builder import Array, Builder, Expr, Register
 from .estimates import Work
-from .family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knobs
+from .family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knobs, has_neon
 from .gemm import Tiles
 from .tensors import (
     Output,
@@ -32,6 +32,7 @@ from .tensors import (
 )
 
 _WIDEST_UNROLLED = 9
+_MOST_NEON_PIXELS = 16  # that leave registers for a row of weights and the inputs
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -39,8 +40,9 @@ class Window(Family):
     name = "window"
     ops = ("conv2d", "dense", "max_pool2d", "avg_pool2d")
     dtypes = (FLOAT32,)
-    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=6)
     knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
+    has_neon_form = True
 
     def shape_refusal(self, w: Workload) -> str | None:
         return "takes only depthwise convs" if w.has_weight and not is_channelwise(w) else None
@@ -50,13 +52,17 @@ class Window(Family):
         return None if same or w.has_weight else "keeps a pool's layout"
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        sizes = [Tiles(w.out_shape[3], limit).size for limit in (8, 5, 10)]
+        limits = (8, 5, 10, _MOST_NEON_PIXELS) if has_neon(cpu) else (8, 5, 10)
+        sizes = [Tiles(w.out_shape[3], limit).size for limit in limits]
         yield from ({"pixels": size, "chunks": cpu.threads} for size in sizes)
         yield {"pixels": sizes[0], "chunks": 1}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         each = (0.6 * math.prod(w.window) + 1) * (1 + 1 / min(config["pixels"], w.out_shape[3]))
         return estimates.streaming(w, config, cpu, each, in_planes=3 * each)
+
+    def suits(self, config: Config, cpu: Cpu) -> bool:
+        return not has_neon(cpu) or config["pixels"] <= _MOST_NEON_PIXELS
 
     def weight_shape(self, w: Workload, config: Config) -> Shape:
         block, lanes = channel_block(config.in_layout, w.channels), channel_lanes(w, config)
@@ -158,12 +164,24 @@ def _tile(
     totals = [b.register(b.splat(_identity(w), lanes)) for _ in range(size)]
     first, count = _taps(b, w, 0, y)
 
+    def place(i: Expr) -> Expr:
+        row = y * down - w.padding[0] + i * w.dilation[0]
+        return b.index(origin + (row * w.shape[3] + x * across - w.padding[1]) * data.block)
+
     def factor(tap: Expr) -> Expr:
         return b.let(b.load(filters[0], filters[1] + tap * lanes, lanes)) if w.has_weight else None
 
-    with b.loop(b.index(count), b.index(first)) as i:
-        row = y * down - w.padding[0] + i * w.dilation[0]
-        start = b.index(origin + (row * w.shape[3] + x * across - w.padding[1]) * data.block)
+    count, first = b.index(count), b.index(first)
+    if b.neon:
+        # Or LLVM moves the padding into each load's offset, which AArch64 then cannot encode.
+        top = b.wide(place(first) + b.hidden_zero)
+        filters, first = (filters[0], b.wide(filters[1] + first * (columns * lanes))), 0
+    with b.loop(count, first) as i:
+        if b.neon:
+            i = b.wide(i)
+            start = top + i * (w.dilation[0] * w.shape[3] * data.block)
+        else:
+            start = place(i)
         if columns > _WIDEST_UNROLLED:
             first, count = _taps(b, w, 1, x)
             with b.loop(b.index(count), b.index(first)) as j:

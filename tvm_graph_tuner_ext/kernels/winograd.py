@@ -43,7 +43,7 @@ class Winograd(ProductFamily):
     name = "winograd"
     ops = ("conv2d",)
     dtypes = (FLOAT32,)
-    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    versions = dict(sse=5, avx2=5, avx512=5, neon=6)
     knobs = dict(
         lanes=LANES,
         rows=Knob(_LARGEST_TILE),
