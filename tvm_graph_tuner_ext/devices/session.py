@@ -95,6 +95,8 @@ def attach(target: list[Any]) -> None:
     jobs.attach(site)
 
 
-def end_in(_: Site, seconds: int) -> None:
+def end_in(site: Site, seconds: int) -> None:
     """Have the board end the session after that time, so that a hang frees it. 0 calls that off."""
     _helper["end_in"](seconds)
+    if site.info.kind == "cuda":
+        site.device.sync()  # fails ever after a kernel's fault, so a new session is taken

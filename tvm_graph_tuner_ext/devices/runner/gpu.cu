@@ -11,6 +11,7 @@ namespace {
 
 cudaStream_t stream;  // the default one cannot be captured
 cudaEvent_t started, stopped;
+bool measuring;  // before that, no kernel is to blame for an error
 size_t spare_bytes;  // several times L2
 char *spare_sources, *spare_results;
 
@@ -19,7 +20,8 @@ void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion)
     fail("this GPU cannot run the bundle's code; export with its -arch in --target");
-  if (status == cudaErrorMemoryAllocation) fail("the GPU's memory is full; free some and resume");
+  if (!measuring || status == cudaErrorMemoryAllocation)
+    fail(std::string("no usable GPU (") + cudaGetErrorString(status) + "); check nvidia-smi");
   fprintf(stderr, "CUDA: %s\n", cudaGetErrorString(status));
   abort();
 }
@@ -88,14 +90,14 @@ void replay(const Kernel& kernel, void* source, void* result, long count) {
 
 std::string device::start() {
   cudaDeviceProp gpu;
-  cudaError_t status = cudaGetDeviceProperties(&gpu, 0);
-  if (status == cudaSuccess) status = cudaStreamCreate(&stream);
-  if (status != cudaSuccess)
-    fail(std::string("no usable GPU (") + cudaGetErrorString(status) + "); check nvidia-smi");
+  check(cudaGetDeviceProperties(&gpu, 0));
+  check(cudaStreamCreate(&stream));
   check(cudaEventCreate(&started));
   check(cudaEventCreate(&stopped));
   make_spares(gpu.l2CacheSize);
-  return "\"name\": " + quoted(runs_device_code() ? gpu.name : "Emulator") + ", \"arch\": \"sm_" +
+  std::string name = runs_device_code() ? gpu.name : "Emulator";
+  measuring = true;
+  return "\"name\": " + quoted(name) + ", \"arch\": \"sm_" +
          std::to_string(10 * gpu.major + gpu.minor) +
          "\", \"cores\": " + std::to_string(gpu.multiProcessorCount) + ", \"caches\": [" +
          std::to_string(gpu.l2CacheSize) + "], \"threads\": 1";
