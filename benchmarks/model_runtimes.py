@@ -1,8 +1,12 @@
 """The child processes of benchmarks.models: export a model, build a baseline, or serve timings."""
 
+import ctypes
+import json
 import logging
 import os
+import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -11,16 +15,27 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+import tvm_graph_tuner_ext as gt
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.onnx import BUILT_IN, load_model, load_onnx
 
 ROUND_SECONDS = 0.2
+PEAK_TURNS = 2_000_000
 
 
 def export(model, path):
+    """Write the model, and its inputs beside it."""
     from tests.support import zoo
 
-    onnx.save(load_onnx(model) if model in BUILT_IN else zoo.load(model), path)
+    given, inputs = Path(model).with_suffix(".inputs.npz"), Path(path).with_suffix(".inputs.npz")
+    proto = load_onnx(model) if model in BUILT_IN or model.endswith(".onnx") else zoo.load(model)
+    if given.exists():
+        np.savez(inputs, **np.load(given))
+    else:
+        (image,) = proto.graph.input
+        shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
+        np.savez(inputs, **{image.name: np.random.default_rng(0).random(shape, "float32")})
+    onnx.save(proto, path)
 
 
 def build(kind, model, library, *logs):
@@ -52,7 +67,6 @@ def stock_choice(mod, net, records, target):
     from tvm import autotvm, relay
     from tvm.autotvm.graph_tuner import DPTuner
 
-    import tvm_graph_tuner_ext as gt
     from tests.support.records import layout_record
     from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
     from tvm_graph_tuner_ext.core.hardware import default_threads
@@ -92,12 +106,32 @@ def stock_choice(mod, net, records, target):
         return autotvm.apply_graph_best(list(autotvm.record.load_from_file(f"{scratch}/best.log")))
 
 
+def spinner():
+    """A function that keeps one core's multiply-add pipes full, and the operations that it does."""
+    from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+
+    lanes, source = load_toolchain().target().lanes, Path(__file__).with_name("peak.c")
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = "-O2", "-march=native", "-ffp-contract=fast", "-shared", f"-DLANES={lanes}"
+        subprocess.run(["cc", *flags, source, "-o", f"{scratch}/peak.so"], check=True)
+        spin = ctypes.CDLL(f"{scratch}/peak.so").spin
+    return lambda: spin(ctypes.c_long(PEAK_TURNS), ctypes.c_float(0)), 24 * lanes * PEAK_TURNS
+
+
+def imported(name):
+    """The runtime's package."""
+    if name == "openvino":
+        sys.modules["openvino_telemetry"] = None  # it then falls back on a silent stub
+    return __import__(name if name in ("onnxruntime", "openvino") else "tvm")
+
+
 def load(name, path, inputs):
     """A function that runs the model, and its output."""
-    threads = int(os.environ["TVM_NUM_THREADS"])
+    threads, runtime = int(os.environ["TVM_NUM_THREADS"]), imported(name)
+    if name == "peak":
+        return spinner()
     if name == "onnxruntime":
-        import onnxruntime
-
+        onnxruntime = runtime
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
@@ -111,29 +145,38 @@ def load(name, path, inputs):
             os.sched_setaffinity(0, {first})
         return lambda: session.run(None, inputs), session.run(None, inputs)[0]
     if name == "openvino":
-        sys.modules["openvino_telemetry"] = None  # it then falls back on a silent stub
-        import openvino
-
         config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
         config["INFERENCE_PRECISION_HINT"] = "f32"
-        request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+        request = runtime.Core().compile_model(path, "CPU", config).create_infer_request()
         output = request.infer(inputs)[0]
         return lambda: request.infer(share_outputs=True), output
+    if Path(path).with_name("plan.json").exists():  # as a user would serve it
+        model = gt.load(Path(path).parent)
+        return lambda: model(inputs), next(iter(model(inputs).values()))
     run, outputs = load_backend().load_model(path, inputs)
     return run, outputs[0]
 
 
+def megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+
 def serve(name, path, model, output_file):
-    """Answer each line of input with the median seconds of a short burst of runs."""
-    (image,) = onnx.load(model).graph.input
-    shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
-    run, output = load(name, path, {image.name: np.random.default_rng(0).random(shape, "float32")})
+    """Say what memory a run takes, then answer each line with the median seconds of a burst."""
+    inputs = dict(np.load(Path(model).with_suffix(".inputs.npz")))
+    imported(name)
+    before = megabytes("VmRSS")
+    run, output = load(name, path, inputs)
     np.save(output_file, output)
-    print("ready", flush=True)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
+    run()
+    run()
+    print(json.dumps([megabytes("VmHWM") - before, megabytes("VmHWM")]), flush=True)
     for _ in sys.stdin:
+        started, times = time.perf_counter(), []
         run()
-        times = []
-        while len(times) < 3 or sum(times) < ROUND_SECONDS:
+        least = 3 if time.perf_counter() - started < ROUND_SECONDS else 1
+        while len(times) < least or sum(times) < ROUND_SECONDS:
             started = time.perf_counter()
             run()
             times.append(time.perf_counter() - started)

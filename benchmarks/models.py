@@ -4,7 +4,8 @@ python -m benchmarks.models FOLDER --relay .venv-relay/bin/python --relax .venv-
 
 The Relay environment needs the `benchmarks` extra. FOLDER keeps every library and each model's
 own store, so tuning is from cold and the command resumes. Each runtime has a process to itself,
-and they take turns, so that a noisy machine slows all alike.
+and they take turns, so that a noisy machine slows all alike. A model is a built-in name, one of the
+zoo's, or an ONNX file with its NAME.inputs.npz beside it, as benchmarks/export_models.py writes.
 
 --against PATH races another checkout of this project, tuned and run by its own code under the same
 Pythons. With --from-its-store this tree starts from that one's measurements, so the two choose
@@ -32,6 +33,7 @@ from tvm_graph_tuner_ext.core.hardware import this_machine
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
 OURS, PEERS = ["relay", "relax"], ["onnxruntime", "openvino"]
 BASELINES = ["untuned", "kernel-only", "stock"]
+PEAK = "peak"  # no model, but one core's multiply-adds
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -63,9 +65,11 @@ class Case:
     """One model at one thread count."""
 
     def __init__(self, options, model, threads):
-        self.options, self.model, self.threads = options, model, threads
+        self.options, self.model, self.threads = options, Path(model).stem, threads
+        self.source = os.path.abspath(model) if model.endswith(".onnx") else model
+        self.memory = {}  # megabytes by runtime: what the model adds, and the whole process
         self.entrants = entrants(options)
-        self.home = options.folder.resolve() / model
+        self.home = options.folder.resolve() / self.model
         self.folder, self.onnx = self.home / str(threads), self.home / "model.onnx"
         self.folder.mkdir(parents=True, exist_ok=True)
 
@@ -96,7 +100,7 @@ class Case:
 
     def make(self, name):
         if not self.onnx.exists():
-            subprocess.run(**self.helper("relay", "export", self.model, self.onnx), check=True)
+            subprocess.run(**self.helper("relay", "export", self.source, self.onnx), check=True)
         if self.library(name).exists():
             return
         print(f"{self.model}, {self.threads} threads: {name}", file=sys.stderr, flush=True)
@@ -114,6 +118,9 @@ class Case:
             theirs, ours = self.home / entrant.starts_from, self.home / entrant.store
             shutil.copytree(theirs, ours, dirs_exist_ok=True)
         arguments = "tune", self.onnx, "-o", self.folder / name, "--budget", self.options.budget
+        if entrant.tree == ROOT:
+            inputs = self.onnx.with_suffix(".inputs.npz")
+            arguments += "--inputs", inputs, "--baseline", "onnxruntime"
         command, started = self.process(name, "tvm_graph_tuner_ext", *arguments), time.monotonic()
         process = subprocess.Popen(**command, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
@@ -127,19 +134,22 @@ class Case:
         names = PEERS + [n for n in [*self.entrants, *BASELINES] if self.library(n).exists()]
         with ExitStack() as stack:
             runners = {}
-            for name in names:
+            for name in names + [PEAK]:
                 path = self.onnx if name in PEERS else self.library(name)
                 command = self.helper(name, "serve", name, path, self.onnx, self.folder / name)
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
                 runners[name] = stack.enter_context(subprocess.Popen(**command, **pipes))
-                runners[name].stdout.readline()
+                self.memory[name] = json.loads(runners[name].stdout.readline())
+            for name in names:
                 output, expected = (np.load(self.folder / f"{n}.npy") for n in (name, PEERS[0]))
                 np.testing.assert_allclose(
                     output, expected, 0, 1e-3 * np.ptp(expected), err_msg=name
                 )
-            times = {name: [] for name in names}
+            times = {name: [] for name in runners}
             for turn in range(self.options.rounds):
-                for name in names[:: -1 if turn % 2 else 1]:  # so that none always follows another
+                for name in list(runners)[
+                    :: -1 if turn % 2 else 1
+                ]:  # so that none always follows another
                     runners[name].stdin.write("\n")
                     times[name].append(float(runners[name].stdout.readline()))
                     time.sleep(
@@ -182,6 +192,10 @@ def report_against(results, other_tree):
     print_table(["model", "threads", "TVM", *sides, "ratio (quartiles)"], rows)
 
 
+def is_product(layer):
+    return layer.workload.has_weight or layer.workload.views
+
+
 def report(results, ours):
     names = [n for n in ours + PEERS + BASELINES if any(n in times for times in results.values())]
     for threads in sorted({case.threads for case in results}):
@@ -200,7 +214,7 @@ def report(results, ours):
         print_table(
             [f"threads: {threads}", "peer, ms", *names], [*rows, ["geometric mean", "", *means]]
         )
-    rows = []
+    rows, running = [], []
     for (case, times), name in itertools.product(results.items(), ours):
         if name in times and case.entrants[name].tree == ROOT:
             plan = Plan.load(case.folder / name / "plan.json")
@@ -210,18 +224,21 @@ def report(results, ours):
                 f"{cost['seconds']:.0f}",
                 f"{cost['gigabytes']:.1f}",
             )
-            accuracy = f"{plan.cost / statistics.median(times[name]):.2f}"
-            rows.append([case.model, case.threads, name, *figures, accuracy])
-    header = [
-        "model",
-        "threads",
-        "TVM",
-        "measuring, s",
-        "in all, s",
-        "peak GB",
-        "predicted / measured",
-    ]
-    print_table(header, rows)
+            seconds = statistics.median(times[name])
+            accuracy = (f"{plan.cost / s:.2f}" for s in (plan.timing.tuned, seconds))
+            share = f"{plan.default_seconds / plan.cost:.1%}"
+            rows.append([case.model, case.threads, name, *figures, *accuracy, share])
+            flops = sum(x.workload.flops for x in plan.layers if x.workload and is_product(x))
+            spun = case.threads * np.load(case.folder / f"{PEAK}.npy")
+            peak = spun / statistics.median(times[PEAK])
+            speed = f"{flops / seconds / 1e9:.0f}", f"{peak / 1e9:.0f}"
+            memory = ("{:.0f} ({:.0f})".format(*case.memory[n]) for n in (name, PEERS[0]))
+            running.append([case.model, case.threads, name, *speed, *memory])
+    case_names = ["model", "threads", "TVM"]
+    costs = ["cost / final timing", "cost / race", "TVM's defaults"]
+    print_table([*case_names, "measuring, s", "in all, s", "peak GB", *costs], rows)
+    memory = [f"{who}, MB (process)" for who in ("ours", "ONNX Runtime")]
+    print_table([*case_names, "GFLOP/s", "peak GFLOP/s", *memory], running)
     print(f"Measured on {this_machine()}.")
 
 
