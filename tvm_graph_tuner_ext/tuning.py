@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,8 @@ def tune(
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
         info = hardware.info
         cpu = Cpu(info.lanes, info.registers, hardware.threads)
+        if hardware.runs_target and hardware.machine.own_cache:
+            cpu = replace(cpu, cache=hardware.machine.own_cache)
         if budget and not hardware.runs_target:
             warn(
                 f"this machine cannot run code for {info}, so nothing is measured; tune on the "
@@ -144,7 +147,9 @@ def tune(
                 _search(search, net, pricer, deadline - margin, deadline, progress)
                 progress("Measuring transforms", deadline - time.monotonic())
             candidates = search.candidates()
-            solved, prices = refine(LayoutProblem.of(net, candidates), pricer, deadline, solver)
+            solved, prices = refine(
+                LayoutProblem.of(net, candidates, cpu), pricer, deadline, solver
+            )
         except SolverError as error:
             raise _as_tuner_error(error, solver) from error
         plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
@@ -217,7 +222,7 @@ def _search(
     search: Search, net: Network, pricer: Pricer, deadline: float, cutoff: float, progress: Progress
 ) -> None:
     def choose(candidates: Candidates) -> list[Option]:
-        problem = LayoutProblem.of(net, candidates)
+        problem = LayoutProblem.of(net, candidates, search.cpu)
         return refine(problem, pricer, deadline=0, time_limit=2)[0].choice
 
     search.run(deadline, cutoff, choose, progress)

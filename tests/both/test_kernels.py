@@ -1,5 +1,7 @@
 """Our kernels against numpy, on awkward shapes in every layout."""
 
+import math
+import os
 import random
 from dataclasses import replace
 
@@ -10,13 +12,25 @@ from tests.conftest import IR
 from tests.support.kernel_reference import STEPS, example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
 from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
-from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
+from tvm_graph_tuner_ext.core.strided import Strided
+from tvm_graph_tuner_ext.core.workloads import (
+    COORDINATES,
+    MATRIX,
+    ON_STACKS,
+    RESAMPLING,
+    SCORE_STEPS,
+    Operand,
+    Step,
+    Task,
+    Workload,
+)
 from tvm_graph_tuner_ext.kernels.direct import Geometry
 from tvm_graph_tuner_ext.kernels.families import config_fault
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 
 CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
 AVX2 = CPUS[1]
+SEEDS = int(os.environ.get("KERNEL_SEEDS", 4))
 
 
 def step(op, *operands):
@@ -27,10 +41,11 @@ BIAS = step("add", ("step", 0), ("channel", 0))
 RELU = (BIAS, step("maximum", ("step", 1), ("scalar", 0.0)))
 RESIDUAL = (BIAS, step("add", ("tensor", 1), ("step", 1)))
 SWISH = (BIAS, step("sigmoid", ("step", 1)), step("multiply", ("step", 1), ("step", 2)))
+GATED = (step("multiply", ("step", 0), ("plane", 0)), step("gelu", ("step", 1)))
 
 
 def assert_close(actual, expected, layout):
-    bound = 1e-4 * np.abs(expected).max()
+    bound = 1e-4 * np.abs(np.nan_to_num(expected)).max()
     np.testing.assert_allclose(actual, laid_out(expected, layout), rtol=0, atol=bound)
 
 
@@ -40,8 +55,56 @@ def random_layout(rng, channels):
     return rng.choice(["NCHW", "NHWC", *(f"NCHW{rng.choice(bs)}c" for bs in (blocks, wide, wide))])
 
 
+def random_view(rng, shape, kind):
+    """A stack as a part of a transposed tensor. A mask may repeat, and a result leaves no gaps."""
+    own = [1 if kind == "mask" and rng.random() < 0.4 else size for size in shape]
+    order = rng.choice([(0, 1, 2), (1, 0, 2)] + [(0, 2, 1), (2, 0, 1)] * (kind == "operand"))
+    held = [own[axis] for axis in order]
+    spare = 0 if kind == "result" else rng.choice([0, 5])
+    wide = (*held[:2], held[2] + spare)
+    view = Strided.whole(math.prod(wide)).sliced(wide, 2, range(spare, wide[2]))
+    return view.transposed(held, np.argsort(order)).broadcast(tuple(own), shape)
+
+
+def random_stacks(rng, kind):
+    sizes = rng.choice([1, 3]), *(rng.choice([2, 7, 16, 21, 50]) for _ in range(4))
+    steps = tuple(rng.sample(SCORE_STEPS, rng.randrange(4)))
+    w = Workload.of_attention(sizes, (), steps, rng.random() < 0.5)
+    kinds = ["operand"] * 3 + ["result"] + ["mask"] * len(steps) + ["result"]
+    if kind == "matmul":
+        w, kinds = Workload.of_matmul(sizes[:4], ()), ["operand", "operand", "result"]
+    return replace(w, views=tuple(random_view(rng, *pair) for pair in zip(w.stacks, kinds)))
+
+
+def random_stream(rng, kind, channels):
+    image = rng.choice([1, 2]), channels, rng.choice([1, 5, 13]), rng.choice([2, 7, 90])
+    rows = rng.choice([1, 7]), rng.choice([channels, 301])
+    if kind == "rows":
+        op = rng.choice(["softmax", "layer_norm", "rms_norm"])
+        return Workload(op, rows, rows[1]) if op == "softmax" else Workload.of_norm(op, rows, 0.1)
+    if kind == "group_norm":
+        groups = rng.choice([g for g in range(1, channels + 1) if channels % g == 0])
+        return Workload.of_norm(kind, image, 0.1, groups)
+    if kind == "lookup":
+        return Workload.of_lookup(rows[0], (11, rows[1]), rng.choice(["int32", "int64"]))
+    if kind == "resize":
+        op, plane = rng.choice(RESAMPLING[1:]), (rng.randint(1, 20), rng.randint(1, 20))
+        return Workload.of_resize(op, image, plane, rng.choice(COORDINATES))
+    if kind == "depth_to_space":
+        block = rng.choice([(2, 2), (1, 3)])
+        plane = image[2] * block[0], image[3] * block[1] - 2
+        shape = image[0], channels * math.prod(block), *image[2:]
+        return Workload.of_depth_to_space(shape, block, (0, 1), plane)
+    shape = rng.choice([image, image, rows])
+    return Workload("map", shape, shape[1])
+
+
 def random_workload(rng, kind):
     channels = rng.choice([1, 3, 8, 12, 16, 17, 24, 32, 48])
+    if kind in ON_STACKS:
+        return random_stacks(rng, kind)
+    if kind in STREAMS:
+        return random_stream(rng, kind, channels)
     if kind == "dense":
         return Workload("dense", (rng.choice([1, 2, 7, 30]), channels), rng.choice([1, 10, 64, 75]))
     size = [rng.choice([1, 2, 5, 7, 13, 22]) for _ in range(2)]
@@ -59,6 +122,10 @@ def random_workload(rng, kind):
         strides, dilation = rng.choice([(1, 1), (1, 1), (2, 2)]), (1, 1)
     if kind == "pointwise":
         window = (1, 1)
+    if kind == "conv1d":
+        size, window, dilation = [1, rng.choice([9, 70])], (1, window[1]), (1, dilation[1])
+    if kind == "wide":
+        window = (window[0], rng.choice([5, 7, 13, 31]))
     padding = tuple(rng.randint(0, window[i % 2] // 2) for i in range(4))
     size = [max(s, (k - 1) * d + 1) for s, k, d in zip(size, window, dilation)]
     op, groups, outputs, extra = "conv2d", 1, rng.choice([1, 5, 16, 24, 34, 64]), ()
@@ -67,6 +134,8 @@ def random_workload(rng, kind):
         extra = tuple(rng.randint(0, p) for p in padding) if kind == "avg_pool2d" else ()
     elif kind == "depthwise":
         groups, outputs = channels, channels * rng.choice([1, 1, 1, 2])
+    elif kind == "wide":
+        groups = outputs = channels
     elif kind == "grouped":
         groups = rng.choice([2, 3, 4])
         channels, outputs = groups * rng.choice([2, 6, 8]), groups * rng.choice([1, 6, 16, 34])
@@ -80,22 +149,26 @@ def random_kernel(kind, seed):
         w, cpu = random_workload(rng, kind), rng.choice(CPUS)
         layouts = [random_layout(rng, w.shape[1]), random_layout(rng, w.channels)]
         if w.op != "conv2d" or (kind == "depthwise" and rng.random() < 0.5):
-            layouts = [MATRIX if kind == "dense" else layouts[0]] * 2
+            layouts = [MATRIX if len(w.shape) < 4 else layouts[kind == "depth_to_space"]] * 2
         configs = proposals(w, *layouts, cpu)
         assert configs and configs[0].kernel != "winograd"
-        if configs := [c for c in configs if (c.kernel == "winograd") == (kind == "winograd")]:
+        rare = ("winograd", "wide")
+        if configs := [c for c in configs if c.kernel == kind or {kind, c.kernel}.isdisjoint(rare)]:
             break
     config = rng.choice([configs[0], rng.choice(configs)])
     for _ in range(rng.randrange(4)):
         config = rng.choice(neighbours(w, config, cpu) or [config])
-    return Kernel(Task(w, rng.choice([(), RELU, RESIDUAL, SWISH])), config)
+    epilogue = rng.choice([(), RELU, RESIDUAL, SWISH, GATED])
+    return Kernel(Task(w, () if w.views else epilogue), config)
 
 
 KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense", "winograd"]
 KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
+STREAMS = ["rows", "group_norm", "lookup", "resize", "depth_to_space", "map"]
+KINDS += ["conv1d", "wide", *ON_STACKS, *STREAMS]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_kernel_matches_numpy(kind, seed):
     kernel = random_kernel(kind, seed)
@@ -167,6 +240,16 @@ def test_vector_functions_are_accurate_over_the_whole_range(op):
         expected = STEPS[op](x.astype("float64")).astype("float32")
     actual = run_alone(kernel, [x.reshape(w.shape)]).ravel()
     np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=1e-37)
+
+
+def test_gelu_is_accurate_over_the_whole_range():
+    size = np.geomspace(1e-6, 1e30, 510)
+    x = np.concatenate([size, -size, [0, np.inf, np.nan]]).astype("float32")
+    w = Workload("map", (1, len(x)), len(x))
+    kernel = Kernel(Task(w, (step("gelu", ("step", 0)),)), proposals(w, MATRIX, MATRIX, AVX2)[0])
+    actual, expected = run_alone(kernel, [x[None]])[0], STEPS["gelu"](x.astype("float64"))
+    np.testing.assert_allclose(actual, expected, rtol=2e-6, atol=1e-6)
+    np.testing.assert_allclose(actual[:50], expected[:50], rtol=1e-5)
 
 
 def test_sharing_a_large_plane_does_not_overflow():

@@ -9,8 +9,9 @@ from tests.support.checks import assert_close, run_built
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.layouts import to_layout
+from tvm_graph_tuner_ext.core.strided import Strided
 from tvm_graph_tuner_ext.graph.graph import Graph
-from tvm_graph_tuner_ext.graph.ops import OPS, SHUFFLE, elementwise
+from tvm_graph_tuner_ext.graph.ops import OPS, SHUFFLE, composites, elementwise
 from tvm_graph_tuner_ext.graph.rewrites import simplify
 
 RNG = np.random.default_rng(0)
@@ -74,6 +75,38 @@ CASES = [
         to_layout(SHUFFLED, "NCHW4c"),
     ),
 ]
+ROWS = X.reshape(2, 96)
+NORMED = ((ROWS.T - ROWS.mean(1)) / np.sqrt(ROWS.var(1) + 0.1)).T
+FLAT, SQUARE = Strided.whole(192), Strided.whole(128)
+TURNED = FLAT.transposed((8, 4, 6), (0, 2, 1))
+MASK = np.array([np.inf, -1, np.inf, np.inf], "float32")
+SCORES = np.where(MASK > 0, 2 * X[0] @ Y[0].swapaxes(1, 2), MASK)
+MASKED = dict(sizes=(8, 4, 6, 4, 6), steps=("fill",), zeros_for_nan=True)
+MASKED["views"] = FLAT, TURNED, FLAT, Strided.whole(1), Strided(4, 0, ((32, 0), (4, 1))), FLAT
+# What rewrites recognise, and emitters spell out again.
+COMPOSITES = [
+    (composites.NORM, [ROWS], dict(epsilon=0.1), NORMED),
+    (composites.GROUP_NORM, [X], dict(groups=2, epsilon=0.1), NORMED.reshape(X.shape)),
+    (
+        composites.DEPTH_TO_SPACE,
+        [X],
+        dict(block=(1, 2), corner=(0, 1), size=(4, 9)),
+        np.stack([X[:, :4], X[:, 4:]], 4).reshape(1, 4, 4, 12)[..., 1:10],
+    ),
+    (
+        composites.PRODUCT,
+        [X.ravel(), Y.ravel()],
+        dict(sizes=(8, 4, 6, 4), views=(FLAT, TURNED, SQUARE.transposed((4, 8, 4), (1, 0, 2)))),
+        (X[0] @ Y[0].swapaxes(1, 2)).swapaxes(0, 1).ravel(),
+    ),
+    (
+        composites.ATTENTION,
+        [X.ravel(), Y.ravel(), Y.ravel(), np.full(1, 2, "float32"), MASK],
+        MASKED,
+        (special.softmax(SCORES, 2) @ Y[0]).ravel(),
+    ),
+]
+CASES += [(composites.GELU, [X], {}, None)]
 CASES += [
     (spec.name, [X], {}, None)
     for spec in elementwise.OPS
@@ -100,10 +133,12 @@ def by_hand(cases):
 
 
 def test_every_op_that_can_be_made_has_a_case():
-    assert {case[0] for case in [*CASES, BRANCH]} == {op for op in OPS if OPS[op].shape}
+    assert {case[0] for case in [*CASES, *COMPOSITES, BRANCH]} == {
+        op for op in OPS if OPS[op].shape
+    }
 
 
-@pytest.mark.parametrize("cases", [CASES, [BRANCH]], ids=["flat", "branch"])
+@pytest.mark.parametrize("cases", [CASES + COMPOSITES, [BRANCH]], ids=["flat", "branch"])
 def test_a_graph_made_by_hand_compiles(cases):
     graph, inputs, expected = by_hand(cases)
     backend, info = load_backend(), load_toolchain().target()

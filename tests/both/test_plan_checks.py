@@ -108,7 +108,8 @@ def test_a_plan_of_another_revision_keeps_its_kernels(tmp_path, monkeypatch):
     assert Counter(seen) == kernels
     plan.apply(*model)
     assert plan.notes == [migration.NOTE]
-    assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
+    parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
+    assert plan.cost == pytest.approx(parts)
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_a_new_version_touches_one_family_on_one_instruction_set(monkeypatch):
         (replace(CONV, dtypes=INT8), ["direct takes float32, not uint8 x int8"]),
         (replace(DENSE, dtypes=("float16",) * 3), ["direct takes float32, not float16"]),
         (replace(POOL, dtypes=("int8",) * 3), ["window takes float32, not int8"]),
-        (Workload("softmax", CONV.shape, 16), ["no kernel runs softmax"]),
+        (Workload("argsort", CONV.shape, 16), ["no kernel runs argsort"]),
         (replace(CONV, groups=3), ["3 groups do not divide the channels"]),
     ],
 )

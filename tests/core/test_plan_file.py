@@ -8,22 +8,31 @@ import tvm_graph_tuner_ext as gt
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "plan-v1-relay.json"
 
 
+def within(saved, stored):
+    """What was saved, without the fields that are newer than what was stored."""
+    if isinstance(stored, dict):
+        return {name: within(saved[name], value) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [within(*pair) for pair in zip(saved, stored, strict=True)]
+    return saved
+
+
 def test_version_1_opens_whole(tmp_path):
     plan = gt.Plan.load(FIXTURE)
     plan.save(tmp_path / "plan.json")
     saved, released = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", FIXTURE))
-    assert {name: saved[name] for name in released} == released | {"version": 2}
+    assert within(saved, released) == released | {"version": 2}
     assert gt.Plan.load(tmp_path / "plan.json") == plan
     assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
     kernels = sum(layer.kernel is not None for layer in plan.layers)
-    assert len(str(plan).splitlines()) == 8 + kernels + len(plan.transforms)
+    assert len(str(plan).splitlines()) == 10 + kernels + len(plan.transforms)
 
 
 def test_version_2_opens_whole(tmp_path):
     plan = gt.Plan.load(fixture := FIXTURE.with_name("plan-v2.json"))
     plan.save(tmp_path / "plan.json")
     saved, stored = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", fixture))
-    assert {name: saved[name] for name in stored} == stored
+    assert within(saved, stored) == stored
     assert (plan.check.number_type, plan.tolerances["float32"]) == ("float32", 1e-3)
     assert f"{plan.check.error:.2g} of an output's range  (float32 allows 0.001)" in str(plan)
 

@@ -19,6 +19,7 @@ STEPS = {
     "tanh": np.tanh,
     "exp": np.exp,
     "erf": special.erf,
+    "gelu": lambda x: x * special.ndtr(x),
     "sqrt": np.sqrt,
     "abs": np.abs,
     "negative": np.negative,
@@ -60,7 +61,52 @@ def operator(w, data, weight):
         return data / (bias + alpha / size * total) ** beta
     if w.op == "channel_shuffle":
         return data.reshape(len(data), w.groups, -1, *w.shape[2:]).swapaxes(1, 2).reshape(w.shape)
+    if w.op == "softmax":
+        return special.softmax(data, 1)
+    if w.op.endswith("_norm"):
+        rows = data.reshape(len(data) * w.groups, -1)
+        rows = rows if w.op == "rms_norm" else rows - rows.mean(1, keepdims=True)
+        return (rows / np.sqrt((rows**2).mean(1, keepdims=True) + w.epsilon)).reshape(w.shape)
+    if w.op == "depth_to_space":
+        (top, left), (n, c, height, width) = w.corner, w.out_shape
+        blocks = data.reshape(n, *w.window, c, *w.shape[2:]).transpose(0, 3, 4, 1, 5, 2)
+        whole = blocks.reshape(n, c, w.shape[2] * w.window[0], -1)
+        return whole[:, :, top : top + height, left : left + width]
+    for axis in (2, 3) if w.op.startswith("resize") else ():
+        data = _resized(w, data, axis)
     return data
+
+
+def _resized(w, data, axis):
+    size, count = w.shape[axis], w.out_shape[axis]
+    places = {
+        "asymmetric": np.arange(count) * size / count,
+        "half_pixel": (np.arange(count) + 0.5) * size / count - 0.5,
+        "align_corners": np.linspace(0, size - 1, count),
+    }[w.coordinates].clip(0)
+    places = np.floor(places + 1e-9) if w.op == "resize_nearest" else places
+    return np.apply_along_axis(lambda line: np.interp(places, np.arange(size), line), axis, data)
+
+
+def _stack_example(w, random):
+    arguments = [random(view.size) for view in w.views[:-1]]
+    for i, step in enumerate(w.score_steps, 4):
+        if step == "fill":
+            arguments[i] = np.select([arguments[i] > 0, arguments[i] > -1], [np.inf, -np.inf], -2.0)
+    stacks = zip(arguments, w.views, w.stacks)
+    a, b, *rest = (np.broadcast_to(x[view.indices(shape)], shape) for x, view, shape in stacks)
+    result = a @ b
+    if w.op == "attention":
+        values, scale, *operands = rest
+        scores = result * scale
+        for step, x in zip(w.score_steps, operands):
+            scores = np.where(x == np.inf, scores, x) if step == "fill" else STEPS[step](scores, x)
+        with np.errstate(invalid="ignore"):
+            shares = special.softmax(scores, 2)
+        result = (np.nan_to_num(shares) if w.zeros_for_nan else shares) @ values
+    flat = np.empty(result.size)
+    flat[w.views[-1].indices(result.shape)] = result
+    return [x.astype("float32") for x in arguments], flat
 
 
 def laid_out(array, layout):
@@ -74,8 +120,13 @@ def example(kernel, rng):
     def random(shape):
         return rng.standard_normal(shape).astype("float32").astype("float64")
 
+    if w.views:
+        return _stack_example(w, random)
     data, weight = random(w.shape), None
     arguments = [laid_out(data, config.in_layout)]
+    if w.op == "lookup":
+        table, rows = random((w.keys, w.channels)), rng.integers(-3 * w.keys, 3 * w.keys, len(data))
+        data, arguments = table[rows % w.keys], [rows.astype(w.dtypes[0]), table.astype("float32")]
     if w.has_weight:
         weight = random(w.weight_shape) / np.sqrt(np.prod(w.weight_shape[1:]))
         arguments.append(pack_weight(w, config, weight.astype("float32")))
@@ -84,12 +135,15 @@ def example(kernel, rng):
         if kind == "tensor":
             extras.append(random(w.out_shape))
             arguments.append(laid_out(extras[-1], config.out_layout))
+        elif kind == "plane":
+            extras.append(random((*w.out_shape[:2], 1, 1) if w.shape[2:] else w.channels))
+            arguments.append(extras[-1].ravel().astype("float32"))
         else:
             extras.append(random([w.channels] + [1] * (len(w.shape) - 2)))
             arguments.append(pack_channel(w, config, extras[-1]))
     results = [operator(w, data, weight)]
     for step in task.epilogue:
-        sources = {"step": results, "channel": extras, "tensor": extras}
+        sources = {"step": results, "channel": extras, "plane": extras, "tensor": extras}
         operands = [v if kind == "scalar" else sources[kind][v] for kind, v in step.operands]
         results.append(STEPS[step.op](*operands))
     return arguments, results[-1]

@@ -34,10 +34,16 @@ def run_in_model(calls, executor="graph"):
     inputs = [array for _, arguments in calls for array in arguments if array.ndim > 1]
 
     def bind(arguments, variables, const):
-        return [next(variables) if array.ndim > 1 else const(array) for array in arguments]
+        return [
+            next(variables) if array.ndim > 1 else const(array, str(array.dtype))
+            for array in arguments
+        ]
 
     if IR == "relay":
-        params = [relay.var(f"x{i}", shape=array.shape) for i, array in enumerate(inputs)]
+        params = [
+            relay.var(f"x{i}", shape=array.shape, dtype=str(array.dtype))
+            for i, array in enumerate(inputs)
+        ]
         variables = iter(params)
         results = [call(kernels, bind(args, variables, relay.const)) for kernels, args in calls]
         module = tvm.IRModule.from_expr(relay.Function(params, relay.Tuple(results)))

@@ -69,3 +69,4 @@ class Cpu:
     lanes: int  # float32 numbers in a vector register
     registers: int
     threads: int
+    cache: int = 512 << 10  # bytes in a core's second cache

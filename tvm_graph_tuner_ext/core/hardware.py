@@ -53,6 +53,13 @@ class Machine:
         return _ARM_DESIGNS.get(self.name.rpartition("(")[2], "")
 
     @property
+    def own_cache(self) -> int | None:
+        """A core's bytes of the second cache, if known. With no third, a few cores share it."""
+        if not self.caches[1:]:
+            return None
+        return self.caches[1] // (1 if self.caches[2:] else min(max(self.cores, 1), 4))
+
+    @property
     def last_cache(self) -> int:
         """Bytes. If Linux lists none past level 1, those usual for a small board, or a server."""
         usual = (2 if self.arm_design.startswith("Cortex") else 32) << 20

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .layouts import Shape
+from .strided import Strided
 
-# The layout of a dense layer's matrices, which never changes.
+# The layout of matrices and of stacks of them, which never changes.
 MATRIX = "NC"
+
+RESAMPLING = ("depth_to_space", "resize_nearest", "resize_linear")
+# A `shape` is N, C, H and W, but for these: rows and columns, or stacks. "map" has either.
+ON_ROWS = ("dense", "layer_norm", "rms_norm", "softmax", "lookup", "map")
+ON_STACKS = ("matmul", "attention")
+COORDINATES = ("asymmetric", "half_pixel", "align_corners")  # how a resize maps its pixels
+# What an attention does to its scores with an operand. "fill" replaces them, but where it is inf.
+SCORE_STEPS = ("add", "multiply", "fill")
 
 
 class Lrn(NamedTuple):
@@ -23,19 +32,22 @@ class Lrn(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """One operator at one size, in logical NCHW (or, for dense, rows by columns)."""
+    """One operator at one size. "map" is nothing but its epilogue."""
 
-    op: str  # conv2d, dense, max_pool2d, avg_pool2d, lrn, channel_shuffle or copy
+    op: str
     shape: Shape
     channels: int  # of the output
     window: Shape = (1, 1)
     strides: Shape = (1, 1)
     padding: Shape = (0, 0, 0, 0)  # top, left, bottom, right
     dilation: Shape = (1, 1)
-    groups: int = 1  # of a conv, or of a channel shuffle
+    groups: int = 1  # of a conv, a channel shuffle or a group norm
     dtypes: tuple[str, ...] = ("float32", "float32", "float32")  # data, weight, output
-    # How `counted_padding` and `lrn` are stored. `of_avg_pool` and `of_lrn` set it.
+    # What only some operators have. The `of_` methods set it, and properties name its parts.
     extra: tuple[int | float, ...] = ()
+    # Where each of `stacks` lies in its argument.
+    views: tuple[Strided, ...] = ()
+    score_steps: tuple[str, ...] = ()
 
     @staticmethod
     def of_avg_pool(
@@ -53,6 +65,73 @@ class Workload:
     def of_lrn(shape: Shape, size: int, bias: float, alpha: float, beta: float) -> "Workload":
         return Workload("lrn", shape, shape[1], extra=(size, bias, alpha, beta))
 
+    @staticmethod
+    def of_norm(op: str, shape: Shape, epsilon: float, groups: int = 1) -> "Workload":
+        return Workload(op, shape, shape[1], groups=groups, extra=(epsilon,))
+
+    @staticmethod
+    def of_lookup(count: int, table: Shape, index_type: str) -> "Workload":
+        types = index_type, "float32", "float32"
+        return Workload("lookup", (count, table[1]), table[1], dtypes=types, extra=table[:1])
+
+    @staticmethod
+    def of_resize(op: str, shape: Shape, plane: Shape, coordinates: str) -> "Workload":
+        return Workload(op, shape, shape[1], extra=(*plane, COORDINATES.index(coordinates)))
+
+    @staticmethod
+    def of_depth_to_space(shape: Shape, block: Shape, corner: Shape, plane: Shape) -> "Workload":
+        """The channels hold a block of pixels, then their channels. The result is cropped."""
+        channels = shape[1] // math.prod(block)
+        return Workload("depth_to_space", shape, channels, block, extra=(*plane, *corner))
+
+    @staticmethod
+    def of_matmul(sizes: Shape, views: tuple[Strided, ...]) -> "Workload":
+        """`sizes` are the batch, rows, depth and columns."""
+        return Workload("matmul", sizes[:3], sizes[3], views=views)
+
+    @staticmethod
+    def of_attention(
+        sizes: Shape, views: tuple[Strided, ...], steps: tuple[str, ...], zeros_for_nan: bool
+    ) -> "Workload":
+        """`sizes` are the batch, queries, depth, keys and the values' columns."""
+        extra = sizes[3], int(zeros_for_nan)
+        return Workload(
+            "attention", sizes[:3], sizes[4], extra=extra, views=views, score_steps=steps
+        )
+
+    @property
+    def epsilon(self) -> float:
+        return self.extra[0]
+
+    @property
+    def keys(self) -> int:
+        """Of an attention, or the rows of a lookup's table."""
+        return int(self.extra[0])
+
+    @property
+    def zeros_for_nan(self) -> bool:
+        """Whether a query whose softmax is NaN, as when all is masked, gives zeros."""
+        return bool(self.extra[1])
+
+    @property
+    def coordinates(self) -> str:
+        return COORDINATES[int(self.extra[2])]
+
+    @property
+    def corner(self) -> Shape:
+        return tuple(map(int, self.extra[2:]))
+
+    @property
+    def stacks(self) -> list[Shape]:
+        """The shapes of the operands, then of the result. Keys are depth by keys."""
+        batch, rows, depth = self.shape
+        result = batch, rows, self.channels
+        if self.op == "matmul":
+            return [self.shape, (batch, depth, self.channels), result]
+        keys, values = (batch, depth, self.keys), (batch, self.keys, self.channels)
+        biases = [(batch, rows, self.keys)] * len(self.score_steps)
+        return [self.shape, keys, values, (1, 1, 1), *biases, result]
+
     @property
     def counted_padding(self) -> Shape:
         """The part of an average pool's `padding` that counts in its divisor."""
@@ -68,6 +147,11 @@ class Workload:
         return self.op in ("conv2d", "dense")
 
     @property
+    def has_epilogue(self) -> bool:
+        """Whether the element-wise ops after it run in its kernel."""
+        return self.op in ("conv2d", "group_norm", *ON_ROWS, *RESAMPLING)
+
+    @property
     def is_depthwise(self) -> bool:
         return self.op == "conv2d" and 1 < self.groups == self.shape[1]
 
@@ -79,6 +163,10 @@ class Workload:
 
     @property
     def out_shape(self) -> Shape:
+        if self.op in ON_STACKS:  # flat, as its view gives the order
+            return (math.prod(self.shape[:2]) * self.channels,)
+        if self.op in RESAMPLING:
+            return (self.shape[0], self.channels, *map(int, self.extra[:2]))
         sizes = []
         for i, size in enumerate(self.shape[2:]):
             span = (self.window[i] - 1) * self.dilation[i] + 1
@@ -88,6 +176,14 @@ class Workload:
 
     @property
     def flops(self) -> int:
+        if self.op in ON_STACKS:
+            batch, rows, depth = self.shape
+            each = (
+                depth * self.channels
+                if self.op == "matmul"
+                else self.keys * (depth + self.channels)
+            )
+            return 2 * batch * rows * each
         per_output = 2 * math.prod(self.weight_shape[1:]) if self.has_weight else 1
         return math.prod(self.out_shape) * max(per_output, math.prod(self.window))
 
@@ -99,6 +195,10 @@ class Workload:
         text = f"{self.op} {'x'.join(map(str, self.shape))} -> {self.channels}"
         if self.op == "conv2d" or self.op.endswith("pool2d"):
             text += f" k{self.window[0]}x{self.window[1]} s{self.strides[0]}"
+        if self.op == "attention":
+            text += f" over {self.keys} keys"
+        if self.op in RESAMPLING:
+            text += f"x{self.out_shape[2]}x{self.out_shape[3]}"
         return text + (f" g{self.groups}" if self.groups > 1 else "")
 
 
@@ -116,6 +216,7 @@ class Operand(NamedTuple):
     "step": the result of step `value`, where 0 is the kernel's own result and 1 the first step's.
     "scalar": the number `value`.
     "channel": epilogue argument `value`, a constant with one number per output channel.
+    "plane": epilogue argument `value`, with one number per image and output channel.
     "tensor": epilogue argument `value`, with the output's shape and layout.
     """
 
@@ -131,7 +232,7 @@ class Step(NamedTuple):
 # prelu(x, slope) is x where x > 0, else x * slope.
 STEP_OPS = frozenset(
     ["add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu"]
-    + ["sigmoid", "tanh", "exp", "erf", "sqrt", "abs", "negative"]
+    + ["sigmoid", "tanh", "exp", "erf", "gelu", "sqrt", "abs", "negative"]
 )
 
 
@@ -144,13 +245,16 @@ class Task:
 
     @property
     def epilogue_arguments(self) -> list[str]:
-        """The kind of each epilogue argument, "channel" or "tensor", in order."""
+        """The kind of each epilogue argument, in order."""
         operands = (operand for step in self.epilogue for operand in step.operands)
-        kinds = {o.value: o.kind for o in operands if o.kind in ("channel", "tensor")}
+        kinds = {o.value: o.kind for o in operands if o.kind in ("channel", "plane", "tensor")}
         return [kinds[index] for index in sorted(kinds)]
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self.workload), "epilogue": self.epilogue}
+        fields = asdict(self.workload)
+        if not self.workload.views:
+            del fields["views"], fields["score_steps"]
+        return {**fields, "epilogue": self.epilogue}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Task":

@@ -18,7 +18,7 @@ from ..core.workloads import Workload
 from . import estimates
 from .builder import LINE_FLOATS, Array, Builder, Expr
 from .direct_geometry import Geometry, Span
-from .estimates import FROM_CACHE, NEAR_CACHE, Work
+from .estimates import FROM_CACHE, Work, near_cache
 from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
 from .gemm import Accumulators, prefetch_share
 from .product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
@@ -35,6 +35,7 @@ from .tensors import (
 )
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
+_MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
 _INPUT_AHEAD = 32  # channels
 _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
 
@@ -55,8 +56,8 @@ class Direct(ProductFamily):
     )
 
     def config_refusal(self, w: Workload, config: Config) -> str | None:
-        if config["gather"] and not _is_pointwise(w):
-            return "gathers only for a 1x1 conv with no padding"
+        if config["gather"] and not (_is_pointwise(w) or _is_line(w)):
+            return "gathers only for a 1x1 conv with no padding, or along one line"
         return super().config_refusal(w, config)
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
@@ -70,10 +71,21 @@ class Direct(ProductFamily):
         if has_neon(cpu):
             unroll = 12  # a row of a first layer; `Geometry` cuts others down to one vector
         gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
-        for (vectors, pixels), part in itertools.product(register_tiles(w, rows, cpu), (2, 6)):
-            chunks = ceil_div(inputs * part // (math.prod(w.strides) if gather else 1), NEAR_CACHE)
+        # Padding is otherwise staged in whole lines, which each chunk would copy again.
+        gather |= _is_line(w) and not pointwise and rows > 1
+        thinning = math.prod(w.strides) if gather and pointwise else 1
+        near, weights = near_cache(cpu), math.prod(w.weight_shape)
+        # The share of the cache for a chunk's input, and the least splits. Weights that overflow
+        # the cache are read for each chunk: so make the chunks few, or the splits fit.
+        blockings = [(2, 1), (6, 1)] + [(1, 1), (6, ceil_div(2 * weights, near))] * (weights > near)
+        for (vectors, pixels), (part, splits) in itertools.product(
+            register_tiles(w, rows, cpu), blockings
+        ):
+            chunks = ceil_div(inputs * part // thinning, near)
             for division in divisions(w, cpu, chunks, ceil_div(rows, pixels)):
                 tile = {"vectors": vectors, "pixels": pixels, "unroll": unroll}
+                if splits > 1 and division["chunks"] > 1:
+                    division["splits"] *= min(ceil_div(splits, division["splits"]), _MOST_SPLITS)
                 yield {**tile, **division, "gather": gather}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
@@ -88,15 +100,15 @@ class Direct(ProductFamily):
         compute *= math.prod(g.imbalances(cpu.threads))
         inputs, block = math.prod(w.shape), channel_block(config.in_layout, w.shape[1])
         if config["gather"]:
-            inputs //= math.prod(w.strides)
+            inputs //= math.prod(w.strides) if _is_pointwise(w) else 1
             compute += 2.0 * inputs * splits / vector_width(config["lanes"], block)
         elif block < min(LINE_FLOATS, w.shape[1]) and w.shape[1] > 4:
             compute *= 1.03 if block >= config["lanes"] else 1.3
         if any(w.padding):
             compute += 0.3 * inputs * splits
-        passes = g.panels / w.groups if inputs / batch / chunks > NEAR_CACHE else splits
+        passes = g.panels / w.groups if inputs / batch / chunks > near_cache(cpu) else splits
         moved = FROM_CACHE * (inputs * passes + math.prod(w.out_shape))
-        moved += estimates.weights(g.panels * depth * g.width, batch * chunks)
+        moved += estimates.weights(g.panels * depth * g.width, batch * chunks, splits, cpu)
         return Work(estimates.overlapped(compute, moved) + estimates.stores(w, config), g.items)
 
     def variety(self, config: Config) -> Hashable:
@@ -133,7 +145,12 @@ class Direct(ProductFamily):
             first_panel, panels = share(b, g.panels, splits, split)
             origin = b.index(data.offset(image, 0))
             reader = w
-            if config["gather"]:
+            if config["gather"] and not _is_pointwise(w):
+                data, origin = _gather_line(b, g, data, origin, first_tile, tiles)
+                # As if a next line followed with no gap, so that no offset allows for one.
+                reader = replace(w, strides=(1, w.strides[1]))
+                data = replace(data, shape=(*data.shape[:3], w.out_shape[3] * w.strides[1]))
+            elif config["gather"]:
                 data, origin = _gather(b, g, data, origin, first_tile, tiles)
                 reader = replace(w, strides=(1, 1), shape=data.shape)
             elif any(w.padding):
@@ -166,6 +183,33 @@ class Direct(ProductFamily):
 
 def _is_pointwise(w: Workload) -> bool:
     return w.window == (1, 1) and not any(w.padding)
+
+
+def _is_line(w: Workload) -> bool:
+    """Whether it is a conv1d."""
+    return w.shape[2] == w.window[0] == 1 and not w.padding[0] + w.padding[2]
+
+
+def _gather_line(
+    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
+) -> tuple[View, Expr]:
+    """Like `_gather`, for the stretch of a padded line that a chunk reads."""
+    w, lanes = g.workload, g.config["lanes"]
+    size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
+    stride, span = w.strides[1], (w.window[1] - 1) * w.dilation[1] + 1
+    most = (ceil_div(g.tiles.count, g.chunks) * g.tiles.size - 1) * stride + span
+    gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
+    first = b.index(g.tiles.start(b, first_tile) * stride)
+    count = b.index((g.tiles.start(b, first_tile + tiles) - 1) * stride + span - first)
+    with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
+        x, target = b.index(first + i - w.padding[1]), b.index(i * size + plane * data.block)
+        source = (data.array, b.index(origin + plane * data.plane + x * data.block))
+        b.branch(
+            b.within(x, w.shape[3]),
+            lambda: copy_floats(b, gathered.array, target, data.block, lanes, source),
+            lambda: copy_floats(b, gathered.array, target, data.block, lanes, 0.0),
+        )
+    return gathered, b.index(first * -size)
 
 
 def _gather(

@@ -53,6 +53,32 @@ def _exp(b: Builder, lanes: int, x: Expr) -> Expr:
     return result
 
 
+def two_to_the(b: Builder, lanes: int, x: Expr) -> Expr:
+    """For x from -127, which gives exactly 0, to 127. It is within 3e-6, and exact at 0."""
+    # Adding this leaves the exponent, rounded and biased, in the lowest bits.
+    magic = 1.5 * 2**23 + 127
+    x = b.let(x)
+    shifted = b.let(x + magic)
+    rest = b.let(x - b.let(shifted - magic))
+    bits = b.tir.reinterpret(vector_type(lanes, "int32"), shifted) * (1 << 23)
+    series = _polynomial(rest, [1.0, 0.693124188, 0.240240986, 0.0559064682, 0.00958286979])
+    return b.let(series) * b.tir.reinterpret(vector_type(lanes), bits)
+
+
+def exp_of_negative(b: Builder, lanes: int, x: Expr) -> Expr:
+    """For x <= 0, as in a softmax."""
+    return two_to_the(b, lanes, b.max(b.splat(-127, lanes), b.let(x * math.log2(math.e))))
+
+
+def _gelu(b: Builder, lanes: int, x: Expr) -> Expr:
+    """The normal distribution's tail beyond |x| is a power of two, whose exponent is smooth."""
+    x = b.let(x)
+    size = b.let(b.min(b.splat(9, lanes), b.tir.abs(x)))
+    fit = [-1.0, -1.15102275, -0.459531755, -0.0522095023, 0.00722390533, -0.000491614995]
+    tail = b.let(two_to_the(b, lanes, _polynomial(size, fit)))
+    return b.max(b.splat(0, lanes), x) - size * tail
+
+
 def _sigmoid(b: Builder, lanes: int, x: Expr) -> Expr:
     return b.splat(1, lanes) / (_exp(b, lanes, x * -1.0) + 1.0)
 
@@ -90,6 +116,7 @@ _STEPS: dict[str, Callable[..., Expr]] = {
     "tanh": _tanh,
     "exp": _exp,
     "erf": _erf,
+    "gelu": _gelu,
     "sqrt": lambda b, lanes, x: b.tir.sqrt(x),
     "abs": lambda b, lanes, x: b.tir.abs(x),
     "negative": lambda b, lanes, x: x * -1.0,

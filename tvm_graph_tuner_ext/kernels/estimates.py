@@ -12,7 +12,6 @@ from .builder import LINE_FLOATS
 from .gemm import Tiles
 from .tensors import ceil_div, channel_block, channel_lanes, vector_width
 
-NEAR_CACHE = 96 << 10  # floats that can be counted on to stay in a core's own caches
 _FIRST_CACHE = 6 << 10
 _LAST_CACHE = 1 << 19  # one layer's share of it
 _HERTZ = 3.1e9
@@ -26,6 +25,11 @@ class Work(NamedTuple):
 
     def seconds(self, threads: int) -> float:
         return (self.cycles * imbalance(self.items, threads) / threads + _CALL) / _HERTZ
+
+
+def near_cache(cpu: Cpu) -> int:
+    """The floats that can be counted on to stay in a core's own caches."""
+    return cpu.cache * 3 // 16
 
 
 def overlapped(first: float, second: float) -> float:
@@ -52,6 +56,11 @@ def product(tiles: Tiles, vectors: int, depth: float, panel: float, by_lane: boo
     return total
 
 
+def untuned_product(flops: int, cpu: Cpu) -> Work:
+    """TVM's default schedules reach about a quarter of a core's peak."""
+    return Work(flops / cpu.lanes, cpu.threads)
+
+
 def stores(w: Workload, config: Config) -> float:
     block, lanes = channel_block(config.out_layout, w.channels), config["lanes"]
     if block % lanes == 0:
@@ -61,9 +70,13 @@ def stores(w: Workload, config: Config) -> float:
     return each * math.prod(w.out_shape)
 
 
-def weights(size: int, passes: int) -> float:
-    again = (passes - 1) * FROM_CACHE if size > NEAR_CACHE else 0
-    return size * (again + (_FROM_MEMORY if size > _LAST_CACHE else 3 * FROM_CACHE))
+def weights(size: int, passes: int, splits: int, cpu: Cpu) -> float:
+    """Cycles to fetch `size` floats, when each split's share is read `passes` times in a row."""
+    first = _FROM_MEMORY if size > _LAST_CACHE else 3 * FROM_CACHE
+    stays = size <= near_cache(cpu) or size / splits <= near_cache(cpu) / 2
+    # What is far more than a share of the last cache is soon pushed out of that too.
+    again = 0 if stays else 2 * FROM_CACHE if size / splits > 2 * _LAST_CACHE else FROM_CACHE
+    return size * (first + again * (passes - 1))
 
 
 def streaming(w: Workload, config: Config, cpu: Cpu, each: float, in_planes: float) -> Work:

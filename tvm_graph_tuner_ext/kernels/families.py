@@ -7,11 +7,22 @@ from ..core.errors import TunerError, suggest
 from ..core.layouts import Shape
 from ..core.targets import TargetInfo
 from ..core.workloads import STEP_OPS, Task, Workload
-from . import cross_channel, direct, templates, window, winograd
+from . import (
+    attention,
+    cross_channel,
+    direct,
+    matmul,
+    norms,
+    streams,
+    templates,
+    wide_window,
+    window,
+    winograd,
+)
 from .builder import Array, Builder
 from .family import Family, in_neon_form
 from .soundness import form_fault, workload_fault
-from .tensors import Output, View, as_image, channel_block
+from .tensors import as_image
 
 FAMILIES: dict[str, Family] = {
     family.name: family
@@ -19,7 +30,15 @@ FAMILIES: dict[str, Family] = {
         direct.Direct(),
         winograd.Winograd(),
         window.Window(),
+        wide_window.WideWindow(),
         cross_channel.CrossChannel(),
+        matmul.Matmul(),
+        attention.Attention(),
+        norms.Rows(),
+        norms.Groups(),
+        streams.Map(),
+        streams.Lookup(),
+        streams.Resample(),
     ]
 }
 _X86_BY_LANES = {4: "sse", 8: "avx2", 16: "avx512"}
@@ -84,6 +103,8 @@ def function_name(kernels: Sequence[Kernel]) -> str:
 def joint_shape(kernels: Sequence[Kernel]) -> Shape:
     """The logical shape of the kernels' results side by side."""
     shapes = [kernel.task.workload.out_shape for kernel in kernels]
+    if len(shapes) == 1:
+        return shapes[0]
     if len({(s[0], s[2:], k.config.out_layout) for s, k in zip(shapes, kernels)}) != 1:
         raise TunerError("kernels that share an output must agree in layout and all but channels")
     return (shapes[0][0], sum(shape[1] for shape in shapes), *shapes[0][2:])
@@ -91,6 +112,8 @@ def joint_shape(kernels: Sequence[Kernel]) -> Shape:
 
 def _check_epilogue(task: Task) -> None:
     kinds = task.epilogue_arguments
+    if task.epilogue and task.workload.views:
+        raise TunerError(f"{task.workload} takes no epilogue; tune the model again")
     for done, step in enumerate(task.epilogue):
         known = {("step", i) for i in range(done + 1)} | {(k, i) for i, k in enumerate(kinds)}
         operands = all(o.kind == "scalar" or tuple(o) in known for o in step.operands)
@@ -100,24 +123,13 @@ def _check_epilogue(task: Task) -> None:
 
 def emit(b: Builder, kernels: Sequence[Kernel], arguments: Sequence[Array], out: Array) -> None:
     """Write the kernels one after another, each to its own channels of `out`."""
-    remaining, first, total = iter(arguments), 0, joint_shape(kernels)[1]
-    for task, config in kernels:
+    remaining, first = iter(arguments), 0
+    total = sum(kernel.task.workload.channels for kernel in kernels)
+    for kernel in kernels:
+        task, config = kernel
         family = family_of(task.workload, config)
         _check_epilogue(task)
-        workload = as_image(task.workload)
-        data = _view(b, next(remaining), workload.shape, config.in_layout)
-        weight = next(remaining) if workload.has_weight else Array(None)
-        shape = workload.out_shape
-        extras = [
-            _view(b, array, shape, config.out_layout) if kind == "tensor" else array
-            for kind, array in zip(task.epilogue_arguments, remaining)
-        ]
-        whole = _view(b, out, (shape[0], total, *shape[2:]), config.out_layout)
-        output = Output(b, whole, first, workload.channels, task.epilogue, extras)
         b.neon = in_neon_form(config)
-        family.emit(b, workload, config, data, weight, output)
-        first += workload.channels
-
-
-def _view(b: Builder, array: Array, shape: Shape, layout: str) -> View:
-    return View(b, array, shape, channel_block(layout, shape[1]))
+        own = [*family.operands(task.workload, config), *task.epilogue_arguments]
+        family.write(b, kernel, [next(remaining) for _ in own], out, range(first, total))
+        first += task.workload.channels

@@ -2,18 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.configs import Config, Cpu
-from ..core.layouts import PLAIN, Shape, fits, is_layout
+from ..core.configs import Config, Cpu, Kernel
+from ..core.layouts import PLAIN, Shape, fits, is_layout, physical_shape
 from ..core.workloads import MATRIX, Workload, number_types
 from .builder import MOST_ELEMENTS, Array, Builder
 from .estimates import Work
-from .tensors import Output, View, as_image
+from .tensors import Output, Planes, View, as_image, view_of
 
 FLOAT32 = ("float32", "float32", "float32")
 Knobs = dict[str, int]
@@ -52,7 +52,7 @@ def in_neon_form(config: Config) -> bool:
 class Family(ABC):
     """Kernels that share a generator, and differ in their knobs.
 
-    The methods that a family overrides see a dense layer as a 1x1 conv. Their reasons for
+    The methods that a family overrides see a matrix as an image of one line. Their reasons for
     refusing follow the family's name in a sentence, as in "takes no groups".
     """
 
@@ -103,11 +103,34 @@ class Family(ABC):
         """The weight as `emit` reads it."""
         return weight.reshape(w.weight_shape)
 
-    @abstractmethod
+    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
+        """The shape and number type of each argument before the epilogue's."""
+        shapes = [array_shape(workload.shape, config.in_layout)]
+        shapes += [self.weight_shape(as_image(workload), config)] if workload.has_weight else []
+        return list(zip(shapes, workload.dtypes))
+
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        """Write the code. `weight` holds nothing for an operator that has none."""
+        """Write the code. `weight` is the second operand, if there is one."""
+        raise NotImplementedError(f"{self.name} must override `emit`, or else `write`")
+
+    def write(
+        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
+    ) -> None:
+        """`emit`, on bare arrays. `channels` go from the kernel's first to the end of `out`."""
+        (task, config), w = kernel, as_image(kernel.task.workload)
+        count, shape = len(self.operands(task.workload, config)), w.out_shape
+        data, weight, *_ = *arguments[:count], Array(None)
+        extras: list[Array | Planes | View] = []
+        for kind, array in zip(task.epilogue_arguments, arguments[count:]):
+            tensor = view_of(b, array, shape, config.out_layout)
+            extras.append(
+                tensor if kind == "tensor" else Planes(array) if kind == "plane" else array
+            )
+        whole = view_of(b, out, (shape[0], channels.stop, *shape[2:]), config.out_layout)
+        output = Output(b, whole, channels.start, w.channels, task.epilogue, extras)
+        self.emit(b, w, config, view_of(b, data, w.shape, config.in_layout), weight, output)
 
     def for_cpu(self, config: Config, cpu: Cpu) -> Config:
         """The config in the form that suits the CPU."""
@@ -125,14 +148,15 @@ class Family(ABC):
             taken = " or ".join(map(number_types, self.dtypes))
             return f"takes {taken}, not {workload.number_types}"
         weight = workload.weight_shape if workload.has_weight else ()
-        if max(map(math.prod, (workload.shape, weight, workload.out_shape))) > MOST_ELEMENTS:
+        held = [(view.size,) for view in workload.views]
+        if max(map(math.prod, (workload.shape, weight, workload.out_shape, *held))) > MOST_ELEMENTS:
             return f"takes tensors of {MOST_ELEMENTS} elements at most"
         return None
 
     def layout_fault(self, workload: Workload, in_layout: str, out_layout: str) -> str | None:
         sides = (workload.shape, in_layout), (workload.out_shape, out_layout)
         for shape, layout in sides:
-            if not (layout == MATRIX if workload.op == "dense" else _takes(shape, layout)):
+            if not (layout == MATRIX if len(shape) < 4 else _takes(shape, layout)):
                 return f"cannot hold shape {shape} in layout {layout}"
         return None
 
@@ -150,6 +174,10 @@ class Family(ABC):
         if values["lanes"].bit_count() != 1:
             return "needs lanes to be a power of two"
         return self.config_refusal(as_image(workload), config)
+
+
+def array_shape(shape: Shape, layout: str) -> Shape:
+    return shape if layout == MATRIX else physical_shape(shape, layout)
 
 
 def _takes(shape: Shape, layout: str) -> bool:

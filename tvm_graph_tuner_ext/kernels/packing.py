@@ -6,9 +6,10 @@ import numpy as np
 
 from ..core.configs import Config, Kernel
 from ..core.errors import TunerError
-from ..core.layouts import Shape, physical_shape
-from ..core.workloads import MATRIX, Workload
+from ..core.layouts import Shape
+from ..core.workloads import Workload
 from .families import family_of, joint_shape
+from .family import array_shape
 from .tensors import as_image
 
 
@@ -27,14 +28,8 @@ def pack_channel(workload: Workload, config: Config, vector: np.ndarray) -> np.n
 
 
 def argument_shapes(kernel: Kernel) -> list[Shape]:
-    """Of the data, the packed weight if any, and the epilogue's arguments."""
-    workload, config = kernel.task.workload, kernel.config
-    family = family_of(workload, config)
-    shapes = [_physical(workload.shape, config.in_layout)]
-    if workload.has_weight:
-        shapes.append(family.weight_shape(as_image(workload), config))
-    by_kind = {"channel": (workload.channels,), "tensor": result_shape(kernel)}
-    return shapes + [by_kind[kind] for kind in kernel.task.epilogue_arguments]
+    """Of the operands, a weight packed, and of the epilogue's arguments."""
+    return [shape for shape, _ in signature(kernel)[:-1]]
 
 
 def signature(*kernels: Kernel) -> list[tuple[Shape, str]]:
@@ -42,17 +37,16 @@ def signature(*kernels: Kernel) -> list[tuple[Shape, str]]:
     found = []
     for kernel in kernels:
         w = kernel.task.workload
-        types = [
-            *w.dtypes[: 1 + w.has_weight],
-            *(w.dtypes[2] for _ in kernel.task.epilogue_arguments),
-        ]
-        found += list(zip(argument_shapes(kernel), types))
+        found += family_of(w, kernel.config).operands(w, kernel.config)
+        planes = (as_image(w).shape[0] * w.channels,)
+        shapes = {"channel": (w.channels,), "plane": planes, "tensor": result_shape(kernel)}
+        found += [(shapes[kind], w.dtypes[2]) for kind in kernel.task.epilogue_arguments]
     return [*found, (result_shape(*kernels), kernels[0].task.workload.dtypes[2])]
 
 
 def result_shape(*kernels: Kernel) -> Shape:
     """Of one kernel's output, or of the output that several share."""
-    return _physical(joint_shape(kernels), kernels[0].config.out_layout)
+    return array_shape(joint_shape(kernels), kernels[0].config.out_layout)
 
 
 def check_arguments(kernels: Sequence[Kernel], shapes: Sequence[Shape]) -> None:
@@ -61,7 +55,3 @@ def check_arguments(kernels: Sequence[Kernel], shapes: Sequence[Shape]) -> None:
     if list(shapes) != wanted:
         workload = kernels[0].task.workload
         raise TunerError(f"the kernel for {workload} takes shapes {wanted}, not {list(shapes)}")
-
-
-def _physical(shape: Shape, layout: str) -> Shape:
-    return shape if layout == MATRIX else physical_shape(shape, layout)

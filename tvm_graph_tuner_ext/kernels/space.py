@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 
-from ..core.configs import Config, Cpu
+from ..core.configs import Candidate, Config, Cpu
 from ..core.workloads import Workload
 from .families import FAMILIES, config_fault, family_of, rounds_more
 from .family import Family
@@ -40,6 +40,12 @@ def _proposals(
                 config = family.for_cpu(Config(family.name, in_layout, out_layout, pairs), cpu)
                 configs += [] if family.knob_fault(workload, config) else [config]
     return _ranked({config: estimate(workload, config, cpu) for config in configs})
+
+
+def defaults(workload: Workload, pairs: Iterable[tuple[str, str]], cpu: Cpu) -> list[Candidate]:
+    """The first proposal in each pair of layouts, at an estimate of its time."""
+    firsts = (config for pair in pairs for config in proposals(workload, *pair, cpu)[:1])
+    return [Candidate(config, estimate(workload, config, cpu), "default") for config in firsts]
 
 
 def _ranked(seconds: dict[Config, float]) -> list[Config]:

@@ -26,11 +26,11 @@ def channel_block(layout: str, channels: int) -> int:
 
 
 def as_image(workload: Workload) -> Workload:
-    """A dense layer as the 1x1 conv that it is; anything else as it stands."""
-    if workload.op != "dense":
+    """A matrix as an image of one line, and so a dense layer as the 1x1 conv that it is."""
+    if len(workload.shape) != 2:
         return workload
-    rows, columns = workload.shape
-    return replace(workload, op="conv2d", shape=(1, columns, 1, rows))
+    (rows, columns), op = workload.shape, "conv2d" if workload.op == "dense" else workload.op
+    return replace(workload, op=op, shape=(1, columns, 1, rows))
 
 
 def is_channelwise(w: Workload) -> bool:
@@ -88,6 +88,17 @@ class View:
         )
 
 
+def view_of(b: Builder, array: Array, shape: Shape, layout: str) -> View:
+    return View(b, array, shape, channel_block(layout, shape[1]))
+
+
+@dataclass(frozen=True)
+class Planes:
+    """One number for each image and channel."""
+
+    array: Array
+
+
 @dataclass(frozen=True)
 class Output:
     """Runs the epilogue, and stores to channels `first` onwards of `view`."""
@@ -97,7 +108,7 @@ class Output:
     first: int
     channels: int
     steps: Sequence[Step]
-    arguments: Sequence[Array | View]  # a View for each "tensor"
+    arguments: Sequence[Array | Planes | View]  # for a "channel", a "plane" and a "tensor"
     keep: Expr = None  # channels below this one stay as they are
 
     def store(
@@ -174,13 +185,17 @@ class Output:
     ) -> None:
         b = self.b
         start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.block)
-        # For a tensor its offset, and for a channel argument its value.
-        known = [
-            b.index(argument.offset(image, channel) + pixel * argument.block)
-            if isinstance(argument, View)
-            else b.let(b.splat(b.load(argument, channel, channels), lanes // channels))
-            for argument in self.arguments
-        ]
+
+        def find(argument: Array | Planes | View) -> Expr:
+            """For a tensor its offset, and otherwise its value."""
+            if isinstance(argument, View):
+                return b.index(argument.offset(image, channel) + pixel * argument.block)
+            at = channel
+            if isinstance(argument, Planes):
+                argument, at = argument.array, image * self.channels + channel
+            return b.let(b.splat(b.load(argument, at, channels), lanes // channels))
+
+        known = list(map(find, self.arguments))
         if self.keep is not None:
             lane = b.let(b.ramp(b.index(channel - self.keep), 1, lanes))
         for i, value in enumerate(values):

@@ -117,7 +117,7 @@ def _runs(w: Workload, pixels: int) -> list[tuple[int, int, int]]:
     return [(*run[0], len(run)) for run in runs]
 
 
-def _taps(
+def inner_taps(
     b: Builder, w: Workload, axis: int, position: Expr, margins: tuple[int, int] = (0, 0)
 ) -> tuple[Expr, Expr]:
     """The first of a window's taps that falls in the image or its margins, and how many do."""
@@ -132,7 +132,7 @@ def _taps(
 def _counted(b: Builder, w: Workload, axis: int, position: Expr) -> Expr:
     """One factor of an average's divisor."""
     margins = w.counted_padding[axis], w.counted_padding[axis + 2]
-    return b.max(_taps(b, w, axis, position, margins)[1], 1)
+    return b.max(inner_taps(b, w, axis, position, margins)[1], 1)
 
 
 def _identity(w: Workload) -> float:
@@ -162,7 +162,7 @@ def _tile(
     """The results for `size` pixels from (y, x), which meet the edges as those from `like` do."""
     (down, across), columns = w.strides, w.window[1]
     totals = [b.register(b.splat(_identity(w), lanes)) for _ in range(size)]
-    first, count = _taps(b, w, 0, y)
+    first, count = inner_taps(b, w, 0, y)
 
     def place(i: Expr) -> Expr:
         row = y * down - w.padding[0] + i * w.dilation[0]
@@ -183,7 +183,7 @@ def _tile(
         else:
             start = place(i)
         if columns > _WIDEST_UNROLLED:
-            first, count = _taps(b, w, 1, x)
+            first, count = inner_taps(b, w, 1, x)
             with b.loop(b.index(count), b.index(first)) as j:
                 value = b.load(data.array, start + j * (w.dilation[1] * data.block), lanes)
                 _reduce(b, w, totals[0], value, factor(i * columns + j))

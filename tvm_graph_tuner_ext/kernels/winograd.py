@@ -19,7 +19,7 @@ from ..core.layouts import Shape
 from ..core.workloads import Workload
 from . import cook_toom, estimates
 from .builder import Array, Builder, Expr
-from .estimates import FROM_CACHE, NEAR_CACHE, Work
+from .estimates import FROM_CACHE, Work, near_cache
 from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
 from .gemm import Accumulators, largest_divisor, prefetch_share
 from .product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
@@ -73,7 +73,7 @@ class Winograd(ProductFamily):
         return super().config_refusal(w, config)
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        taps = unstrided_window(w)
+        taps, near = unstrided_window(w), near_cache(cpu)
         if max(taps) < 3 or is_channelwise(w):
             return
         # Of the sizes that need as many tiles, only the smallest is of use.
@@ -89,11 +89,14 @@ class Winograd(ProductFamily):
             inputs = w.shape[1] * math.prod(w.strides)
             for vectors, pixels in register_tiles(w, tiles, cpu)[-3:]:
                 width = vectors * cpu.lanes
-                fitting = max(NEAR_CACHE // (points * (inputs + width) * pixels), 1)
+                fitting = max(near // (points * (inputs + width) * pixels), 1)
                 count = ceil_div(tiles, pixels)
-                for chunks in sorted({ceil_div(count, fitting), ceil_div(count, max(fitting, 4))}):
+                lengths = [fitting, max(fitting, 4)]
+                if points * inputs * w.channels > near:  # the weights are read for each chunk
+                    lengths.append(max(fitting, 12))
+                for chunks in sorted({ceil_div(count, length) for length in lengths}):
                     for division in divisions(w, cpu, chunks, count):
-                        spilled = points * inputs * ceil_div(tiles, division["chunks"]) > NEAR_CACHE
+                        spilled = points * inputs * ceil_div(tiles, division["chunks"]) > near
                         panels = ceil_div(w.channels, width) // division["splits"]
                         group = min(max(panels, 1), 4) if spilled else 1
                         tile = {
@@ -117,10 +120,12 @@ class Winograd(ProductFamily):
             compute += 1.5 * splits * math.prod(w.shape[1:]) / vector_width(lanes, block)
         # Transformed inputs and products that overflow the near caches travel further.
         transformed = g.points * g.tiles.total
-        spilled = g.points * g.capacity * (g.depth + g.group * g.width) > NEAR_CACHE
+        spilled = g.points * g.capacity * (g.depth + g.group * g.width) > near_cache(cpu)
         moved = math.prod(w.shape[1:]) + math.prod(w.out_shape[1:])
         moved += spilled * transformed * (g.depth * (g.blocks + 1) + 2 * panels * g.width)
-        weights = estimates.weights(g.points * g.inputs * panels * g.width, batch * g.chunks)
+        weights = estimates.weights(
+            g.points * g.inputs * panels * g.width, batch * g.chunks, splits, cpu
+        )
         cycles = estimates.overlapped(batch * compute, batch * moved * FROM_CACHE + weights)
         return Work(cycles + estimates.stores(w, config), g.items)
 

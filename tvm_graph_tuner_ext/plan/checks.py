@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 def check_alone(plan: "Plan") -> None:
     """What can be told with no model and no TVM."""
     cpu, count = plan.cpu, len(plan.layers)
-    if cpu.lanes not in (4, 8, 16) or cpu.registers < 8 or not 0 < cpu.threads <= 1 << 16:
+    if (
+        cpu.lanes not in (4, 8, 16)
+        or cpu.registers < 8
+        or not 0 < cpu.threads <= 1 << 16
+        or cpu.cache < 1 << 10
+    ):
         raise TunerError(f"the plan is for no real CPU ({cpu}); tune again")
     ends = [i for layer in plan.layers for i in layer.inputs]
     ends += [i for c in plan.conversions for i in (c.producer or 0, *c.readers)]
@@ -72,6 +77,8 @@ def _fault(layer: Layer) -> str | None:
         return f"unknown layout {layout!r}"
     if layout is not None and not (shape and len(shape) == 4 and fits(shape, layout)):
         return f"layout {layout} does not suit shape {shape}"
+    if not 0 <= layer.seconds < math.inf:
+        return f"it takes {layer.seconds} seconds"
     if layer.placed and layout is None:
         return "it is placed in no layout"
     for candidate in filter(None, (layer.kernel, layer.fastest)):
@@ -79,9 +86,10 @@ def _fault(layer: Layer) -> str | None:
             return fault
     if layer.kernel and workload:
         writes = layer.kernel.config.out_layout
-        if workload.out_shape != shape:
+        # A matrix may stand for a tensor of any rank.
+        if shape is None or workload.out_shape not in (shape, (math.prod(shape[:-1]), *shape[-1:])):
             return f"its workload gives {workload.out_shape}, not {shape}"
-        if workload.op != "dense" and not (layer.placed and layout == writes):
+        if len(workload.shape) == 4 and not (layer.placed and layout == writes):
             return f"its kernel writes {writes}, but it is not placed in that layout"
     return None
 

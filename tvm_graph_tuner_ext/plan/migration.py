@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from ..core.configs import Candidate
 from ..core.errors import TunerError
 from ..core.workloads import Workload
+from ..kernels import space
+from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
 from ..planning.problem import LayoutProblem, Option
 from . import checks
@@ -39,7 +41,12 @@ def fit(plan: "Plan", net: Network) -> None:
     from ..search.pricing import Pricer  # a server that loads a plan needs no cost model
 
     kept = {i: old for i, old in twins.items() if old.kernel and old.workload == new[i].workload}
-    problem = LayoutProblem.of(net, {i: [old.kernel] for i, old in kept.items() if old.kernel})
+    candidates = {i: [old.kernel] for i, old in kept.items() if old.kernel}
+    for i, pairs in layouts_to_time(net, plan.cpu.lanes).items():
+        workload = net.ops[i].workload
+        if workload and i not in twins and not workload.has_weight:  # it had no kernel then
+            candidates[i] = space.defaults(workload, pairs, plan.cpu)
+    problem = LayoutProblem.of(net, candidates, plan.cpu)
     known = {c.transform: (c.seconds, c.source) for c in plan.conversions}
     pricer = Pricer(None, plan.target_here(), plan.cpu.threads)
     prices = {**pricer.prices(t for t in problem.transforms if t not in known), **known}

@@ -38,6 +38,7 @@ class Layer:
     workload: Workload | None = None
     kernel: Candidate | None = None
     fastest: Candidate | None = None  # the kernel that would win if transforms were free
+    seconds: float = 0.0  # predicted, where it runs TVM's default schedule
 
     @property
     def option(self) -> Option:
@@ -105,6 +106,7 @@ def layers_of(
             workload=op.workload,
             kernel=option.candidate,
             fastest=min(candidates.get(i, ()), key=lambda c: c.seconds, default=None),
+            seconds=option.seconds,
         )
         layers.append(layer)
     return layers

@@ -15,6 +15,7 @@ from ..core.layouts import Transform
 from ..graph.graph import Graph, Type
 from ..graph.indices import index_ranges
 from ..graph.rewrites import REVISION, simplify
+from ..planning.hosts import add_workloads
 from ..planning.lowering import lower
 from ..planning.network import Network
 from ..planning.problem import Solved
@@ -89,6 +90,11 @@ class Plan:
     @property
     def kernel_seconds(self) -> float:
         return sum(layer.kernel.seconds for layer in self.layers if layer.kernel)
+
+    @property
+    def default_seconds(self) -> float:
+        """Of the ops that have no kernel. With the other two it makes up `cost`."""
+        return sum(layer.seconds for layer in self.layers)
 
     @property
     def transform_seconds(self) -> float:
@@ -188,4 +194,4 @@ def read_network(mod: Any, params: Params | None, opt_out_ops: Any) -> tuple[Net
     backend = load_backend()
     names = backend.check_op_names(opt_out_ops)
     mod, notes = backend.prepare(mod)
-    return Network(simplify(backend.read(mod, params)), names), notes
+    return add_workloads(Network(simplify(backend.read(mod, params)), names)), notes

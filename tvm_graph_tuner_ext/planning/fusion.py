@@ -1,4 +1,4 @@
-"""The element-wise ops that fuse into the conv or dense before them."""
+"""The element-wise ops that fuse into the kernel before them."""
 
 import heapq
 import math
@@ -17,7 +17,8 @@ class Fused(NamedTuple):
 
     task: Task
     members: tuple[int, ...]
-    arguments: tuple[Use, ...] = ()
+    operands: tuple[Use, ...]  # of the kernel itself
+    arguments: tuple[Use, ...]
 
 
 def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: True) -> list[int]:
@@ -25,7 +26,7 @@ def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: Tr
     workload = net.ops[host].workload
     members, complete = [host], 1
     waiting: list[int] = []  # readers of the chain's values, other than of the latest
-    while workload and workload.has_weight and len(members) < _LONGEST:
+    while workload and workload.has_epilogue and len(members) < _LONGEST:
         for reader in net.consumers[net.ops[members[-1]].node.outputs[0]]:
             if reader not in waiting:
                 heapq.heappush(waiting, reader)
@@ -69,7 +70,7 @@ def fuse(
     taken: set[int] = set()
 
     def members_of(host: int) -> list[int]:
-        return chain(net, host, lambda i: i not in taken and joins(host, i) and _is_step(net, i))
+        return chain(net, host, lambda i: i not in taken and joins(host, i) and is_step(net, i))
 
     fused = {}
     for host in sorted(hosts, reverse=True):
@@ -79,27 +80,33 @@ def fuse(
     return fused
 
 
-def _operand_kind(net: Network, op: Op, use: Use) -> str | None:
+def operand_kind(net: Network, op: Op, use: Use) -> str | None:
     result = op.node.outputs[0]
     out = net.logical_shape(result) if op.written else net.graph.shape(result)
     value = net.graph.values[use.value]
     if value.shape is None:
         return None
     shape = use.shape or (1,) * (len(out) - len(value.shape)) + value.shape
-    if value.is_data:
-        return "tensor" if shape == out and len(value.shape) >= len(out) else None
-    return "channel" if math.prod(shape) == shape[1] else None
+    if value.dtype != "float32" or not out:
+        return None
+    is_vector = math.prod(shape) == shape[1 if op.written else -1]
+    if is_vector and not value.is_data:
+        return "channel"
+    if shape == out and not use.is_view:
+        return "tensor"
+    is_planes = shape == (*out[:2], 1, 1) if op.written else is_vector and shape[-1] == out[-1]
+    return "plane" if is_planes else None
 
 
-_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "clip")
+_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "nn.gelu", "clip")
 
 
-def _is_step(net: Network, i: int) -> bool:
+def is_step(net: Network, i: int) -> bool:
     op = net.ops[i]
     return (
         (op.node.op in STEP_OPS or op.node.op in _SPELLED_OUT)
         and net.graph.values[op.node.outputs[0]].dtype == "float32"
-        and all(_operand_kind(net, op, use) for use in op.uses)
+        and all(operand_kind(net, op, use) for use in op.uses)
     )
 
 
@@ -108,24 +115,29 @@ def _as_task(net: Network, members: list[int]) -> Fused:
     assert host.workload is not None
     steps: list[Step] = []
     arguments: list[Use] = []
-    results = {host.node.outputs[0]: Operand("step", 0)}
+    operands, first, ops = host.uses, host.node.outputs[0], members[1:]
+    if host.workload.op == "map":  # its own op is the first step
+        whole = (use for use in host.uses if operand_kind(net, host, use) == "tensor")
+        operands = (next(use for use in whole if net.graph.values[use.value].is_data),)
+        first, ops = operands[0].value, members
+    results = {first: Operand("step", 0)}
 
     def step(name: str, *operands: Operand | float) -> Operand:
         wrapped = (o if isinstance(o, Operand) else Operand("scalar", float(o)) for o in operands)
         steps.append(Step(name, tuple(wrapped)))
         return Operand("step", len(steps))
 
-    for op in (net.ops[i] for i in members[1:]):
+    for op in (net.ops[i] for i in ops):
         args = []
         for use in op.uses:
             if use.value not in results:
                 arguments.append(use)
-            kind = str(_operand_kind(net, op, use))
+            kind = str(operand_kind(net, op, use))
             args.append(results.get(use.value, Operand(kind, len(arguments) - 1)))
-        name, attrs = op.node.op, op.node.attrs
-        if name == "nn.relu":
+        name, attrs = op.node.op.removeprefix("nn."), op.node.attrs
+        if name == "relu":
             result = step("maximum", args[0], 0)
-        elif name == "nn.leaky_relu":
+        elif name == "leaky_relu":
             result = step("prelu", args[0], attrs["alpha"])
         elif name == "clip":
             low, high = (min(max(attrs[end], -3.4e38), 3.4e38) for end in ("a_min", "a_max"))
@@ -135,4 +147,6 @@ def _as_task(net: Network, members: list[int]) -> Fused:
             commutes = name in ("add", "multiply")
             result = step(name, *sorted(args, key=lambda o: commutes and o.kind != "step"))
         results[op.node.outputs[0]] = result
-    return Fused(Task(host.workload, tuple(steps)), tuple(members), tuple(arguments))
+    if host.workload.op == "lookup":
+        operands = operands[::-1]  # the indices are its data
+    return Fused(Task(host.workload, tuple(steps)), tuple(members), operands, tuple(arguments))

@@ -36,13 +36,14 @@ def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
         if op.workload and op.written is None:
             pairs[i] = [(MATRIX, MATRIX)]
         elif op.workload and op.written:
-            given, asked = before[op.uses[0].value], after[op.node.outputs[0]]
+            read = (before[use.value] for use in op.uses if use.written and not use.is_view)
+            given, asked = set().union(*read), after[op.node.outputs[0]]
             ins = _natural(op.workload.shape[1], lanes, op.written)
             outs = _natural(op.workload.channels, lanes, op.written)
             if op.workload.has_weight:
                 row = list(itertools.product(ins + sorted(given), outs + sorted(asked)))
             else:
-                row = [(layout, layout) for layout in ins + sorted(given | asked)]
+                row = [(layout, layout) for layout in outs + sorted(given | asked)]
             pairs[i] = list(dict.fromkeys(row))
     return pairs
 

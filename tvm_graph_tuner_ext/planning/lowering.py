@@ -85,8 +85,11 @@ class _Lowering:
         return self.graph.add("layout_transform", placed, src_layout=held, dst_layout=layout)[0]
 
     def _reshape(self, placed: int, shape: Shape) -> int:
-        same = self.graph.shape(placed) == shape
-        return placed if same else self.graph.add("reshape", placed, newshape=shape)[0]
+        if self.graph.shape(placed) == shape:
+            return placed
+        if placed in self.graph.constants:
+            return self.graph.add_array(self.graph.constants[placed]().reshape(shape))
+        return self.graph.add("reshape", placed, newshape=shape)[0]
 
     def _operand(self, op: Op, use: Use, option: Option) -> int:
         if use.shape is None or option.layout is None or option.candidate:
@@ -121,21 +124,26 @@ class _Lowering:
 
     def _kernel(self, group: Fused, config: Config) -> _Pending:
         host, option = self.net.ops[group.members[0]], self.choice[group.members[0]]
-        workload, args = group.task.workload, [self._operand(host, host.uses[0], option)]
+        workload, kernel = group.task.workload, Kernel(group.task, config)
+        operands = group.operands[: 1 if workload.has_weight else None]
+        args = [self._read(use.value, needed_layout(host, use, option)) for use in operands]
         if workload.has_weight:
             weight = packing.pack_weight(workload, config, self.arrays[host.uses[1].value])
             args.append(self.graph.add_array(weight))
+        readers = {use: self.net.ops[i] for i in group.members for use in self.net.ops[i].uses}
         for use, kind in zip(group.arguments, group.task.epilogue_arguments):
-            if kind == "tensor":
-                args.append(self._read(use.value, option.layout))
-            else:
+            if kind == "channel":
                 vector = np.broadcast_to(self.arrays[use.value].ravel(), workload.channels)
                 args.append(self.graph.add_array(packing.pack_channel(workload, config, vector)))
-        return Kernel(group.task, config), args
+            else:
+                args.append(self._operand(readers[use], use, Option(option.layout)))
+        return kernel, list(map(self._reshape, args, packing.argument_shapes(kernel)))
 
     def _emit(self, parts: Sequence[_Pending], value: int) -> None:
-        attrs = {"kernels": tuple(kernel for kernel, _ in parts)}
-        self._add(Node("kernel", (), (value,), attrs), [arg for _, args in parts for arg in args])
+        kernels, args = tuple(kernel for kernel, _ in parts), [a for _, args in parts for a in args]
+        result = packing.signature(*kernels)[-1]
+        (placed,) = self.graph.add_node("kernel", args, [result], {"kernels": kernels}, opaque=True)
+        self.placed[value] = self._reshape(placed, self._type(value)[0] or ())
 
     def _concat_in_place(self, i: int, op: Op) -> bool:
         """Let the kernels before a channel concat write straight into its result."""

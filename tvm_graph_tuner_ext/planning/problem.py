@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.configs import Candidate
+from ..core.configs import Candidate, Cpu
 from ..core.errors import TunerError
 from ..core.layouts import Transform
 from ..solvers import Problem, Solution, solve
 from .fusion import fusion_ties
+from .leftovers import Leftovers, pace_of
 from .network import Network, Op, Use, operand_layout
 
 MAX_CANDIDATES = 4096  # for one op; an edge between two such ops takes 128 MB
@@ -22,6 +23,7 @@ class Option(NamedTuple):
 
     layout: str | None = None  # of its results
     candidate: Candidate | None = None
+    seconds: float = 0.0  # of TVM's default schedule, where there is no candidate
 
 
 class Solved(NamedTuple):
@@ -79,9 +81,12 @@ def default_options(
         options.append([Option(op.written and pair[1], c) for pair, c in best.items()])
         layouts.update(layout for pair in best if op.written for layout in pair)
     for op, row in zip(net.ops, options):
-        if not row and op.rule:
+        # A pool that has been timed keeps to its kernels. TVM's op is a way out for any other.
+        timed = any(option.candidate and option.candidate.source != "default" for option in row)
+        if op.rule and not (timed and op.workload and not op.workload.has_epilogue):
             ordered = [str(op.written), *sorted(layouts - {op.written})]  # ties go to the first
-            row += [Option(name) for name in ordered if net.moved_attrs(op, name) is not None]
+            left = [name for name in ordered if name not in [option.layout for option in row]]
+            row += [Option(name) for name in left if net.moved_attrs(op, name) is not None]
         elif not row:
             row.append(Option())
     return options
@@ -123,10 +128,25 @@ class LayoutProblem:
                 }
 
     @staticmethod
-    def of(net: Network, candidates: Mapping[int, Sequence[Candidate]]) -> "LayoutProblem":
-        """The problem that `tune` solves: free placement, and no transform inside a fusion."""
+    def of(
+        net: Network, candidates: Mapping[int, Sequence[Candidate]], cpu: Cpu | None = None
+    ) -> "LayoutProblem":
+        """The problem that `tune` solves: free placement, and no transform inside a fusion.
+
+        With a `cpu` the ops that have no kernel are priced too.
+        """
         hosts = [i for i, row in candidates.items() if row]
-        return LayoutProblem(net, default_options(net, candidates), fusion_ties(net, hosts))
+        options = default_options(net, candidates)
+        if cpu:
+            price = Leftovers(net, hosts, cpu, pace_of(net, candidates, cpu)).seconds
+            options = [
+                [
+                    o if o.candidate else o._replace(seconds=price(i, o.layout or op.written))
+                    for o in row
+                ]
+                for i, (op, row) in enumerate(zip(net.ops, options))
+            ]
+        return LayoutProblem(net, options, fusion_ties(net, hosts))
 
     @property
     def transforms(self) -> list[Transform]:
@@ -145,7 +165,9 @@ class LayoutProblem:
         problem = Problem()
         for op, row in zip(self.net.ops, self.options):
             own = prices[op.transform] if op.transform else 0.0
-            problem.add_variable([o.candidate.seconds if o.candidate else own for o in row])
+            problem.add_variable(
+                [o.candidate.seconds if o.candidate else own + o.seconds for o in row]
+            )
         for i, parents in self.ties.items():
             layouts = np.array([str(option.layout) for option in self.options[i]])
             kept = np.arange(len(layouts)) * len(parents) // len(layouts)

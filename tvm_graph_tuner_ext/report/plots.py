@@ -36,16 +36,20 @@ _MOST_LAYOUTS = 10
 def layer_times(steps: Sequence[Step]) -> str:
     bars = defaultdict(list)
     for x, step in enumerate(steps):
-        parts: list[tuple[str, Any]] = [("kernel", step.kernel)] if step.kernel else []
+        parts = [("transform", c.source, c.seconds) for c in step.conversions]
+        if step.kernel:
+            parts.insert(0, ("kernel", step.kernel.source, step.own_seconds))
+        elif step.own_seconds:
+            parts.insert(0, ("TVM's default", "predicted", step.own_seconds))
         top = 0.0
-        for kind, part in parts + [("transform", c) for c in step.conversions]:
-            bars[kind, part.source].append((x, part.seconds * 1e3, top))
-            top += part.seconds * 1e3
+        for kind, source, seconds in parts:
+            bars[kind, source].append((x, seconds * 1e3, top))
+            top += seconds * 1e3
     with _axes(11.8, 2.6) as axes:
         for (kind, source), rows in sorted(bars.items()):
             xs, heights, bottoms = zip(*rows)
             label = f"{kind}, {SOURCES.get(source, source):.20}"
-            colour = KERNEL if kind == "kernel" else TRANSFORM
+            colour = {"kernel": KERNEL, "transform": TRANSFORM}.get(kind, "grey")
             axes.bar(
                 xs, heights, bottom=bottoms, color=colour, hatch=_HATCHES.get(source), label=label
             )

@@ -17,8 +17,14 @@ class Step(NamedTuple):
     conversions: list[Conversion]
 
     @property
+    def own_seconds(self) -> float:
+        """Of its kernel, or of TVM's default schedules."""
+        by_default = sum(layer.seconds for layer in self.box.layers)
+        return by_default + (self.kernel.seconds if self.kernel else 0)
+
+    @property
     def seconds(self) -> float:
-        return sum(part.seconds for part in (self.kernel, *self.conversions) if part)
+        return self.own_seconds + sum(conversion.seconds for conversion in self.conversions)
 
 
 def steps_of(boxes: list[Box]) -> list[Step]:
@@ -30,7 +36,7 @@ def steps_of(boxes: list[Box]) -> list[Step]:
         kernel = box.layers[0].kernel if box.layers else None
         if box.conversion:
             uncounted[box] = [*before, box.conversion]
-        elif kernel or before:
+        elif kernel or before or any(layer.seconds for layer in box.layers):
             steps.append(Step(box, kernel, before))
     return steps
 

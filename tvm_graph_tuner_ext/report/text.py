@@ -41,14 +41,33 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     rows.append(
         ("transform time", f"{milliseconds(plan.transform_seconds)}  ({_tally(transforms)})")
     )
+    rows.append(("TVM's defaults", default_schedules(plan)))
+    rows.append(("plan cost", f"{milliseconds(plan.cost)}  (the sum of those three)"))
+    proved = f"proved ({plan.method}) among the kernels and layouts tried, at these prices"
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
-    rows.append(("optimum", f"proved ({plan.method})" if plan.optimal else bound))
+    rows.append(("optimum", proved if plan.optimal else bound))
     rows += check_rows(plan)
     if plan.spent:
         rows.append(
             ("time spent", ", ".join(f"{s:.1f} s {what}" for what, s in plan.spent.items()))
         )
     return rows
+
+
+def default_schedules(plan: Plan) -> str:
+    """The ops that have no kernel: their time, its share, and the largest."""
+    if plan.drop_in:
+        return "not priced"
+    left = [layer for layer in plan.layers if layer.seconds]
+    if not left:
+        return "none"
+    largest = max(left, key=lambda layer: layer.seconds)
+    what = f"{largest.op} {'x'.join(map(str, largest.shape or ()))}".rstrip()
+    return (
+        f"{milliseconds(plan.default_seconds)}  ({len(left)} predicted; "
+        f"{plan.default_seconds / plan.cost:.1%} of the cost; the largest is {what}, "
+        f"{milliseconds(largest.seconds)})"
+    )
 
 
 def check_rows(plan: Plan) -> list[tuple[str, str]]:
@@ -83,6 +102,10 @@ def describe(plan: Plan) -> str:
             layouts = f"{kernel.config.in_layout} -> {kernel.config.out_layout}"
             row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
             steps.append((i, (*row, str(kernel.config))))
+        elif layer.seconds:
+            what = f"{layer.op} {'x'.join(map(str, layer.shape or ()))}"
+            row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
+            steps.append((i, (*row, "TVM's default")))
     for c in plan.conversions:
         t, place = c.transform, min(c.readers, default=len(plan.layers)) - 0.5
         what = f"transform {'x'.join(map(str, t.shape))}"

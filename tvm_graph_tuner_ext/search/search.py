@@ -1,9 +1,11 @@
 """The kernel search: trials go where the model spends its time, in the layouts that it uses."""
 
 import math
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu, Kernel
@@ -12,6 +14,7 @@ from ..devices.device import Device
 from ..devices.jobs import Progress
 from ..devices.kernels import last_cache_bytes
 from ..devices.store import KernelTiming
+from ..kernels.estimates import untuned_product
 from ..planning.fusion import fuse
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
@@ -21,8 +24,10 @@ from .study import Study
 Candidates = dict[int, list[Candidate]]
 Choose = Callable[[Candidates], Sequence[Option]]
 
-_EXPLORING = 0.94  # of the time; the rest goes to kernels that the plan takes on trust
+_EXPLORING = 0.88  # of the time; the rest goes to the kernels that the plan takes
+_LAST_TIMINGS = 3
 _USUAL_TRIAL = 0.3  # seconds
+_MINOR = 0.004  # of the model's time; a task with less waits for its turn to be timed at all
 _ROUNDS = 12  # times that the plan is solved again, to steer the search
 
 
@@ -40,7 +45,8 @@ class Search:
         cpu: Cpu,
         winograd: bool = True,
     ) -> None:
-        self._device, self._info, self._cutoff = device, device.info, 0.0
+        self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
+        self._has_log = any(records.values())
         workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
         weight_bytes = sum(4 * math.prod(workload.weight_shape) for workload in workloads)
         # Whether the model's weights are too many to stay in the last cache between runs.
@@ -66,22 +72,45 @@ class Search:
             studies[task].ops.append(i)
             studies[task].pairs += [pair for pair in pairs[i] if pair not in studies[task].pairs]
         self.studies = list(studies.values())
+        alike_tasks = defaultdict(list)
+        for task in self._results:
+            alike_tasks[task.workload].append(task)
+        for task, study in studies.items():
+            study.siblings = [self._results[t] for t in alike_tasks[task.workload] if t != task]
 
     def candidates(self) -> Candidates:
         """Each op's candidates so far. An op with none runs as TVM's own op."""
-        return {i: row for study in self.studies if (row := self._row(study)) for i in study.ops}
+        paces = [pace for study in self.studies if (pace := study.pace())]
+        rows = (
+            (s, self._row(s, statistics.median(paces) if paces else None)) for s in self.studies
+        )
+        return {i: row for study, row in rows if row for i in study.ops}
 
-    def _row(self, study: Study) -> list[Candidate]:
+    def _row(self, study: Study, pace: float | None) -> list[Candidate]:
         if not self._cutoff:
             # With no measuring, nothing puts the log and the store on one scale.
             if known := list(study.records) or study.candidates():
                 return known
-            untimed = load_backend().untimed_candidates(study.task.workload, self._info)
-            return study.defaults() if untimed is None else untimed
+            # A log's gaps are filled as TVM fills them, in the layouts of its templates.
+            if self._has_log and study.task.workload.has_weight:
+                return self._untuned(study) or study.defaults()
+            return study.defaults() or self._untuned(study)
         known = study.candidates()
         if all(candidate.config.is_template for candidate in known):
-            known += study.defaults()  # the time ran out before ours had a trial
-        return known or load_backend().untimed_candidates(study.task.workload, self._info) or []
+            # Ours have had no trial, so they go at the pace of those that have.
+            guesses = study.defaults()
+            known += (
+                [Candidate(c.config, c.seconds * pace, "predicted") for c in guesses]
+                if pace
+                else guesses
+            )
+        return known or self._untuned(study)
+
+    def _untuned(self, study: Study) -> list[Candidate]:
+        workload = study.task.workload
+        seconds = untuned_product(workload.flops, self.cpu).seconds(self.cpu.threads)
+        found = load_backend().untimed_candidates(workload, self._info) or []
+        return [replace(candidate, seconds=seconds) for candidate in found]
 
     def log_entries(self) -> Iterator[tuple[Workload, Config, float]]:
         """The best timing of each template config, measured here or else taken from the log."""
@@ -98,7 +127,13 @@ class Search:
         self._cutoff, allowed = cutoff, deadline - time.monotonic()
         try:
             progress("Timing kernels", allowed)
-            new = [study for study in self.studies if not study.results]
+            self._steer(choose)
+            least = _MINOR * sum(study.seconds() for study in self.studies)
+            new = [study for study in self.studies if not study.results and study.seconds() > least]
+            for study in new:  # begin where the estimates would put it
+                study.pairs.sort(
+                    key=[(c.in_layout, c.out_layout) for c in study.chosen].count, reverse=True
+                )
             self._run_each([(study, study.next_trial()) for study in new], deadline)
             self._explore(
                 _EXPLORING * allowed, deadline - (1 - _EXPLORING) * allowed, choose, progress
@@ -109,15 +144,30 @@ class Search:
                 if not due:
                     break
                 self._run_each(due, deadline)
+            self._time_again(deadline)
         finally:
             self._device.rest()
+
+    def _time_again(self, deadline: float) -> None:
+        """Timings that took no part in the choice, and so have no luck in them."""
+        studies = sorted(self.studies, key=lambda study: -study.seconds())
+        times: dict[Task, list[float]] = defaultdict(list)
+        timed = [(s, c) for s in studies for c in s.chosen[:1] if c in s.results]
+        for study, config in timed * _LAST_TIMINGS:
+            if time.monotonic() < deadline:
+                count = len(study.results[config])
+                self._measure([Kernel(study.task, config)])
+                times[study.task] += study.results[config][count:]
+        for study, config in timed:
+            if max(study.results[config]) < math.inf:
+                study.fresh = [t / min(study.results[config]) for t in times[study.task]]
 
     def _explore(self, seconds: float, deadline: float, choose: Choose, progress: Progress) -> None:
         shares = {study.task: study.seconds() for study in self.studies}
         next_round, open_ = 0.0, list(self.studies)
 
         def level(study: Study) -> float:
-            queued = _USUAL_TRIAL * len(study.queued)
+            queued = _USUAL_TRIAL * (len(study.queued) + 0.5)
             return (self._spent[study.task] + queued) / shares[study.task]
 
         while open_ and (now := time.monotonic()) < deadline:

@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu
@@ -33,15 +33,29 @@ class Study:
     results: dict[Config, list[float]]  # the timer's, so it grows as trials end
     records: Sequence[Candidate]  # from the user's log, fastest first
     pairs: list[LayoutPair] = field(default_factory=list)
+    # The results of tasks that differ only in their epilogue.
+    siblings: list[dict[Config, list[float]]] = field(default_factory=list)
     ops: list[int] = field(default_factory=list)
     chosen: list[Config] = field(default_factory=list)  # by the latest plan
+    fresh: list[float] = field(
+        default_factory=list
+    )  # a chosen config's last timings, over its best
     queued: list[Config] = field(default_factory=list)  # waiting for their first trial
 
     def measured(self) -> list[Candidate]:
         """Fastest first. Noise only ever adds time, so a config's best timing stands for it."""
+        return self._best_times(self.results, "measured")
+
+    def borrowed(self) -> list[Candidate]:
+        """The siblings' timings of configs that have had no trial here, fastest first."""
+        rows = (self._best_times(results, "predicted") for results in self.siblings)
+        found = (c for row in rows for c in row if c.config not in self.results)
+        return sorted(found, key=lambda candidate: candidate.seconds)
+
+    def _best_times(self, results: dict[Config, list[float]], source: str) -> list[Candidate]:
         timed = [
-            Candidate(config, min(times), "measured")
-            for config, times in self.results.items()
+            Candidate(config, min(times), source)
+            for config, times in results.items()
             if self._allowed(config) and max(times) < math.inf
         ]
         return sorted(timed, key=lambda candidate: candidate.seconds)
@@ -49,6 +63,8 @@ class Study:
     def candidates(self) -> list[Candidate]:
         """What was measured, the log's other configs, and the best schedule in other layouts."""
         measured = self.measured()
+        if not (measured or self.records):
+            measured = self.borrowed()
         seconds = {candidate.config: candidate.seconds for candidate in measured}
         # The log's times came by another method, perhaps from another machine.
         ratios = [seconds[r.config] / r.seconds for r in self.records if r.config in seconds]
@@ -63,12 +79,20 @@ class Study:
             pace = _DOUBT * best.seconds / self._estimate(best.config)
             for config in self._untried(self._moved(best.config, self.pairs)):
                 predicted.append(Candidate(config, pace * self._estimate(config), "predicted"))
-        return measured + logged + predicted
+        # The best of several timings ranks a config well, but is less than it mostly takes.
+        usual = statistics.mean(self.fresh or [1])
+        return [replace(c, seconds=c.seconds * usual) for c in measured + logged + predicted]
 
     def defaults(self) -> list[Candidate]:
         """Our first choice in each pair of layouts, at an estimate of its time."""
-        firsts = (config for pair in self.pairs for config in self._proposals(pair)[:1])
-        return [Candidate(c, self._estimate(c), "default") for c in self._untried(firsts)]
+        firsts = space.defaults(self.task.workload, self.pairs, self.cpu)
+        return [c for c in firsts if self._allowed(c.config) and c.config not in self.results]
+
+    def pace(self) -> float | None:
+        """How much longer than its estimate the best kernel of ours was measured to take."""
+        return next(
+            (c.seconds / self._estimate(c.config) for c in self._own(self.measured())), None
+        )
 
     def seconds(self) -> float:
         """The time that the model spends on this task, as far as is known."""
@@ -90,6 +114,8 @@ class Study:
         # One template early, so that even a short run leaves a log for TVM's own tools.
         first_template = [] if any(c.is_template for c in self.results) else templates[:1]
         urgent = [*opening[:2], *first_template, *opening[2:], *self.chosen]
+        for best in self._own(self.borrowed())[:1]:
+            urgent[:0] = [best.config] * (not own or best.seconds < own[0].seconds / _DOUBT)
         if own:
             urgent += self._moved(own[0].config, [focus])
         if config := self._first(self._untried(urgent)):

@@ -82,7 +82,7 @@ OPS = [
     *read_only(
         """
         trunc_divide copy round log2 log10 fast_exp fast_tanh fast_erf zeros_like ones_like
-        atan2 log_add_exp nn.gelu nn.gelu_tanh nn.selu nn.softplus
+        atan2 log_add_exp nn.gelu_tanh nn.selu nn.softplus
         """,
         ELEMENTWISE,
     ),

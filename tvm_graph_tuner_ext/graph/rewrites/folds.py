@@ -138,8 +138,5 @@ TABLE: Table = [
     (Call("add", _BIASED, constant("shift")), _shift),
     (Call("multiply", _BIASED, constant("scale")), _scale),
     (Call("multiply", _LAYER, constant("scale")), _scale),
-    (
-        Call("reshape", Call("reshape", "x", private=True)),
-        lambda r, node, x: r.reshape(x, r.shape(node)),
-    ),
+    (Call("reshape", Call("reshape", "x")), lambda r, node, x: r.reshape(x, r.shape(node))),
 ]

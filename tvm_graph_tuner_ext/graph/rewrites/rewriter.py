@@ -26,6 +26,7 @@ class Rewriter:
     def __init__(self, source: Graph, table: Table) -> None:
         self.graph, self._source, self._uses = source.emptied(), source, source.use_counts()
         self._producers: dict[int, Node] = {}
+        self._places: dict[int, int] = {}
         self._rows = defaultdict(list)
         for pattern, rewrite in table:
             for op in pattern.ops:
@@ -38,7 +39,7 @@ class Rewriter:
                 node = replace(node, inputs=tuple(renamed.get(v, v) for v in node.inputs))
             first = node.outputs[0]
             if self.graph.is_static(node):
-                self._producers[first] = node
+                self._note(node)
             value = self._replacement(node) if node.op in self._rows else None
             if value is None:
                 self.graph.nodes.append(node)
@@ -74,6 +75,13 @@ class Rewriter:
 
     # What rewrites use.
 
+    def place(self, value: int) -> int:
+        """Greater for a value that is computed later."""
+        return self._places.get(value, -1)
+
+    def readers(self, value: int) -> int:
+        return self._uses[value]
+
     def shape(self, of: int | Node) -> tuple[int, ...]:
         return self.graph.shape(of if isinstance(of, int) else of.outputs[0])
 
@@ -93,12 +101,24 @@ class Rewriter:
 
     def _track(self, value: int) -> int:
         if value in self.graph.nodes[-1].outputs:
-            self._producers[value] = self.graph.nodes[-1]
+            self._note(self.graph.nodes[-1])
         return value
 
+    def _note(self, node: Node) -> None:
+        self._producers.update(dict.fromkeys(node.outputs, node))
+        self._places.update(dict.fromkeys(node.outputs, len(self._places)))
+
     def reshape(self, value: int, shape: Sequence[int]) -> int:
-        same = self.shape(value) == tuple(shape)
-        return value if same else self.make("reshape", value, newshape=tuple(shape))
+        for known in (self.unshaped(value), value):
+            if self.shape(known) == tuple(shape):
+                return known
+        return self.make("reshape", self.unshaped(value), newshape=tuple(shape))
+
+    def unshaped(self, value: int) -> int:
+        """What the value was before any reshapes."""
+        while (node := self._producers.get(value)) and node.op == "reshape":
+            value = node.inputs[0]
+        return value
 
     def scalar(self, number: float, like: int) -> int:
         return self.graph.add_array(np.array(number, self.dtype(like)))

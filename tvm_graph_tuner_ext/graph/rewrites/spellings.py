@@ -3,8 +3,10 @@
 import math
 from functools import reduce
 
+import numpy as np
+
 from ..graph import Node
-from ..ops import DENSE
+from ..ops import CONV, DENSE
 from ..ops.spec import Attrs
 from ..patterns import Call, constant, number
 from .rewriter import Rewriter, Table
@@ -25,11 +27,31 @@ def _dense(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
     return r.reshape(product, r.shape(node))
 
 
-def _matmul(r: Rewriter, node: Node, x: int, y: int, swap: Node) -> int | None:
-    plain = not node.attrs["transpose_a"] and node.attrs["transpose_b"]
-    if not plain or swap.attrs["axes"] != (0, 2, 1) or r.shape(x)[0] != r.shape(y)[0]:
+def _stacks(r: Rewriter, node: Node, x: int, y: int) -> int | None:
+    """Any product of two activations as one of two stacks of as many matrices."""
+    shape, attrs = r.shape(node), node.attrs
+    if min(len(r.shape(x)), len(r.shape(y))) < 2 or r.dtype(x) != r.dtype(y) or 0 in shape:
         return None
-    return r.make("matmul", x, y, out_dtype=node.attrs["out_dtype"])
+    is_done = node.op == "matmul" and r.shape(x)[:-2] == r.shape(y)[:-2] and len(shape) == 3
+    if is_done or (node.op == DENSE and (r.is_constant(y) or r.dtype(x) != "float32")):
+        return None
+    stacks = []
+    for value, turned in (
+        (x, attrs.get("transpose_a")),
+        (y, attrs.get("transpose_b", node.op == DENSE)),
+    ):
+        if turned:
+            rank, source = len(r.shape(value)), r.producer(value)
+            swap = (*range(rank - 2), rank - 1, rank - 2)
+            undoes = source and source.op == "transpose" and source.node.attrs["axes"] == swap
+            value = (
+                source.operands[0] if source and undoes else r.make("transpose", value, axes=swap)
+            )
+        matrix = r.shape(value)[-2:]
+        if math.prod(r.shape(value)[:-2]) != math.prod(shape[:-2]):
+            value = r.make("broadcast_to", value, shape=(*shape[:-2], *matrix))
+        stacks.append(r.reshape(value, (math.prod(shape[:-2]), *matrix)))
+    return r.reshape(r.make("matmul", *stacks, name=node.name, out_dtype=attrs["out_dtype"]), shape)
 
 
 def _global_pool(r: Rewriter, node: Node, x: int) -> int | None:
@@ -63,11 +85,47 @@ def _lrn(r: Rewriter, node: Node, x: int, pool: Node, mean: Node, **numbers: flo
     return r.make("nn.lrn", x, size=size, **numbers)
 
 
-def _gelu(r: Rewriter, node: Node, x: int) -> int | None:
-    if r.dtype(x) != "float32":
+def _conv1d(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
+    attrs = node.attrs
+    if (attrs["data_layout"], attrs["kernel_layout"]) != ("NCW", "OIW") or attrs["out_layout"]:
         return None
-    half, erf = r.scalar(0.5, x), r.make("erf", r.make("multiply", x, r.scalar(0.5**0.5, x)))
-    return r.make("multiply", x, r.make("add", r.make("multiply", erf, half), half))
+    x, weight = (r.reshape(v, (*r.shape(v)[:2], 1, r.shape(v)[2])) for v in (x, weight))
+    before, after = (attrs["padding"] * 2)[:2]
+    line = dict(strides=(1, *attrs["strides"]), dilation=(1, *attrs["dilation"]))
+    rest = dict(
+        padding=(0, before, 0, after), groups=attrs["groups"], out_dtype=attrs["out_dtype"] or ""
+    )
+    return r.reshape(r.make(CONV, x, weight, name=node.name, **line, **rest), r.shape(node))
+
+
+def _attention(r: Rewriter, node: Node) -> int | None:
+    """Relax's, whose tensors are batch, positions, heads and features."""
+    (batch, queries, heads, _), attrs = r.shape(node), node.attrs
+    _, keys, key_heads, depth = r.shape(node.inputs[1])
+    if attrs["window_size"] is not None or r.dtype(node.inputs[0]) != "float32":
+        return None
+
+    def stack(x: int, *order: int) -> int:
+        x = r.make("transpose", x, axes=order)
+        return r.reshape(
+            x, (batch * key_heads, math.prod(r.shape(x)[1:3]) // key_heads, r.shape(x)[3])
+        )
+
+    q, k, v, *bias = node.inputs
+    scores = r.make("matmul", stack(q, 0, 2, 1, 3), stack(k, 0, 2, 3, 1))
+    scale = r.scalar(depth**-0.5 if attrs["scale"] is None else attrs["scale"], q)
+    scores = r.make("multiply", r.reshape(scores, (batch, heads, queries, keys)), scale)
+    scores = r.make("add", scores, *bias) if bias else scores
+    if attrs["causal_mask"]:
+        ahead = abs(keys - queries) if attrs["causal_mask"] == "BottomRight" else 0
+        seen = r.graph.add_array(np.tri(queries, keys, ahead, bool))
+        scores = r.make("where", seen, scores, r.scalar(-math.inf, q))
+    shares = r.reshape(
+        r.make("nn.softmax", scores), (batch * key_heads, heads // key_heads * queries, keys)
+    )
+    y = r.make("matmul", shares, stack(v, 0, 2, 1, 3))
+    y = r.reshape(y, (batch, heads, queries, r.shape(y)[2]))
+    return r.make("transpose", y, axes=(0, 2, 1, 3))
 
 
 _SQUARES = Call("reshape", Call("multiply", "x", "x"))
@@ -77,12 +135,13 @@ _LRN_BASE = Call("add", Call("multiply", _MEAN_SQUARE, number("alpha")), number(
 TABLE: Table = [
     (Call("reshape broadcast_to copy nn.dropout", "x"), _no_change),
     (Call("matmul", "x", constant("weight")), _dense),
-    (Call("nn.batch_matmul", "x", Call("transpose", "y", name="swap")), _matmul),
+    (Call(f"matmul nn.batch_matmul {DENSE}", "x", "y"), _stacks),
+    (Call("nn.conv1d", "x", constant("weight")), _conv1d),
+    (Call("nn.attention nn.attention_bias"), _attention),
     (Call("nn.adaptive_avg_pool2d", "x"), _global_pool),
     (Call("sum mean max min", Call("stack", name="stack")), _stacked),
     (Call("divide", "x", Call("power", _LRN_BASE, number("beta"))), _lrn),
     # In steps that a kernel's epilogue has.
     (Call("square", "x"), lambda r, node, x: r.make("multiply", x, x)),
     (Call("nn.silu", "x"), lambda r, node, x: r.make("multiply", x, r.make("sigmoid", x))),
-    (Call("nn.gelu", "x"), _gelu),
 ]

@@ -1,0 +1,176 @@
+"""What exporters write for today's models runs in our kernels, with ONNX Runtime's numbers."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+
+import tvm_graph_tuner_ext as gt
+from tests.support.onnx_checks import against_onnx_runtime
+from tvm_graph_tuner_ext.graph.rewrites import simplify
+from tvm_graph_tuner_ext.onnx import read_graph
+from tvm_graph_tuner_ext.planning.fusion import fuse
+from tvm_graph_tuner_ext.planning.hosts import add_workloads
+from tvm_graph_tuner_ext.planning.network import Network
+
+# Two sequences of 34 tokens in 4 heads of 16, an image, and a line.
+INPUTS = """float[2,34,64] x, float[2,34,64] k, float[2,34,64] v, float[2,34,192] qkv,
+    bool[2,1,1,34] seen, float[2,16,12,14] image, float[1,16,300] line, int64[2,34] ids"""
+HEADS = """
+    q4 = Reshape(x, <2,34,4,16>)  k4 = Reshape(k, <2,34,4,16>)  v4 = Reshape(v, <2,34,4,16>)
+    Q = Transpose<perm=[0,2,1,3]>(q4)  K = Transpose<perm=[0,2,1,3]>(k4)
+    V = Transpose<perm=[0,2,1,3]>(v4)  KT = Transpose<perm=[0,2,3,1]>(k4)"""
+MERGED = "o = MatMul(p, V)  t = Transpose<perm=[0,2,1,3]>(o)  y = Reshape(t, <2,34,64>)"
+DENSE = "m = MatMul(x, {64,64})  h = Add(m, {64})"
+CENTRED = "m = ReduceMean(x, <-1>)  c = Sub(x, m)"
+
+# Each form, and all that may run for it: kernels, with the steps of their epilogues or scores.
+FORMS = {
+    "scaled after": (
+        f"{HEADS} s = MatMul(Q, KT)  z = Div(s, 4.0)  p = Softmax(z)  {MERGED}",
+        ["attention"],
+    ),
+    "scaled before, with a guard and a bias": (
+        f"""{HEADS} a = Mul(Q, {{1}})  b = Mul(KT, 0.5)  s = MatMul(a, b)  z = Add(s, {{4,34,34}})
+        w = Softmax(z)  n = IsNaN(w)  p = Where(n, 0.0, w)  {MERGED}""",
+        ["attention add"],
+    ),
+    "packed, with a boolean mask": (
+        f"""r = Reshape(qkv, <2,34,3,4,16>)  u = Transpose<perm=[2,0,3,1,4]>(r)
+        q5, k5, v5 = Split<num_outputs=3>(u)  Q = Squeeze(q5, <0>)  K = Squeeze(k5, <0>)
+        V = Squeeze(v5, <0>)  KT = Transpose<perm=[0,1,3,2]>(K)  s = MatMul(Q, KT)
+        z = Where(seen, s, -10000.0)  p = Softmax(z)  {MERGED}""",
+        ["where", "attention fill"],
+    ),
+    "packed, by slices and by Einsum": (
+        """a = Slice(qkv, <0>, <64>, <2>)  b = Slice(qkv, <64>, <128>, <2>)
+        c = Slice(qkv, <128>, <192>, <2>)  Q = Reshape(a, <2,34,4,16>)  K = Reshape(b, <2,34,4,16>)
+        V = Reshape(c, <2,34,4,16>)  s = Einsum<equation="bqhd,bkhd->bhqk">(Q, K)  p = Softmax(s)
+        y = Einsum<equation="bhqk,bkhd->bqhd">(p, V)""",
+        ["attention"],
+    ),
+    "windows, with a mask for each": (
+        f"""{HEADS} s = MatMul(Q, KT)  b = Add(s, {{1,4,34,34}})  r = Reshape(b, <1,2,4,34,34>)
+        z = Add(r, {{1,2,1,34,34}})  f = Reshape(z, <2,4,34,34>)  p = Softmax(f)  {MERGED}""",
+        ["attention add add"],
+    ),
+    "ONNX's own op, causal and grouped": (
+        """a = Slice(k, <0>, <32>, <2>)  b = Slice(v, <0>, <32>, <2>)
+        y = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(x, a, b)""",
+        ["attention fill"],
+    ),
+    "shares that are wanted too": (
+        f"{HEADS} s = MatMul(Q, KT)  p = Softmax(s)  o = MatMul(p, V)  y = Concat<axis=3>(o, p)",
+        ["matmul", "softmax", "matmul", "concatenate"],
+    ),
+    "spelled softmax": (
+        "m = ReduceMax(x, <2>)  c = Sub(x, m)  e = Exp(c)  s = ReduceSum(e, <2>)  y = Div(e, s)",
+        ["softmax"],
+    ),
+    "gelu": (f"{DENSE}  g = Gelu(h)  y = Add(g, k)", ["dense add gelu add"]),
+    "spelled gelu": (
+        f"""{DENSE}  d = Div(h, 1.4142135)  e = Erf(d)  a = Add(e, 1.0)  b = Mul(h, a)
+        g = Mul(b, 0.5)  y = Add(k, g)""",
+        ["dense add gelu add"],
+    ),
+    "silu": (f"{DENSE}  s = Sigmoid(h)  y = Mul(h, s)", ["dense add sigmoid multiply"]),
+    "layer norm": ("y = LayerNormalization(x, {64}, {64})", ["layer_norm multiply add"]),
+    "spelled layer norm": (
+        f"""{CENTRED}  p = Pow(c, 2.0)  s = ReduceMean(p, <-1>)  e = Add(s, 0.00001)  r = Sqrt(e)
+        n = Div(c, r)  g = Mul(n, {{64}})  y = Add(g, {{64}})""",
+        ["layer_norm multiply add"],
+    ),
+    "spelled RMS norm": (
+        """p = Pow(x, 2.0)  s = ReduceMean(p, <-1>)  e = Add(s, 0.00001)  r = Sqrt(e)
+        i = Div(1.0, r)  n = Mul(x, i)  y = Mul({64}, n)""",
+        ["rms_norm multiply"],
+    ),
+    "instance norm": ("y = InstanceNormalization(image, {16}, {16})", ["group_norm multiply add"]),
+    "group norm, as PyTorch writes it": (
+        """r = Reshape(image, <2,4,-1>)  n = InstanceNormalization(r, {4}, {4})
+        b = Reshape(n, <2,16,12,14>)  y = Mul(b, {16,1,1})""",
+        ["group_norm multiply add multiply"],
+    ),
+    "a dense layer between convs": (
+        """c = Conv<group=16, pads=[3,3,3,3]>(image, {16,1,7,7})  t = Transpose<perm=[0,2,3,1]>(c)
+        m = MatMul(t, {16,16})  b = Transpose<perm=[0,3,1,2]>(m)  g = Mul({16,1,1}, b)
+        y = Add(g, image)""",
+        ["conv2d", "dense add"],
+    ),
+    "conv1d into tokens": (
+        """c = Conv<pads=[1,1], strides=[2]>(line, {32,16,3})  r = Relu(c)
+        t = Transpose<perm=[0,2,1]>(r)  y = Add(t, {150,32})""",
+        ["conv2d maximum add"],
+    ),
+    "transposed conv": (
+        "c = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(image, {16,8,4,4}, {8})  y = Relu(c)",
+        ["conv2d add", "depth_to_space maximum"],
+    ),
+    "transposed conv1d": (
+        "y = ConvTranspose<strides=[4], pads=[2,2]>(line, {16,8,8})",
+        ["conv2d", "depth_to_space"],
+    ),
+    "resize": ('y = Resize<mode="linear">(image, , , <2,16,19,28>)', ["resize_linear"]),
+    "squeeze and excite": (
+        "p = GlobalAveragePool(image)  c = Conv(p, {16,16,1,1})  s = Sigmoid(c)  y = Mul(image, s)",
+        ["avg_pool2d", "conv2d sigmoid", "map multiply"],
+    ),
+    "embeddings": ("g = Gather({50,64}, ids)  y = Add(g, {64})", ["lookup add"]),
+}
+
+
+def model_of(forms):
+    """In ONNX's text, but `{2,3}` is a random weight, `<2,3>` integers, and `1.0` a scalar."""
+    rng, constants, lines = np.random.default_rng(0), [], []
+
+    def constant(match):
+        numbers = [int(n) for n in (match[1] or match[2] or "0").split(",")]
+        array = np.array(numbers) if match[2] else np.float32(match[3] or 0)
+        array = rng.normal(0, 0.3, numbers).astype("float32") if match[1] else array
+        constants.append(onnx.numpy_helper.from_array(np.asarray(array), f"_{len(constants)}"))
+        return constants[-1].name
+
+    for i, form in enumerate(forms):
+        own = "|".join(re.findall(r"\b(\w+)(?=(?:, \w+)* = )", form))
+        form = re.sub(rf'\b({own})\b(?![\w,>-]*")', rf"\1_{i}", form)
+        lines.append(re.sub(r"\{([\d,]+)\}|<([-\d,]+)>|(-?\d+\.\d+)", constant, form))
+    outputs = ", ".join(f"y_{i}" for i in range(len(forms)))
+    text = f'<ir_version: 10, opset_import: ["": 23]> g ({INPUTS}) => ({outputs}) {{ %s }}'
+    model = onnx.parser.parse_model(text % "\n".join(lines))
+    model.graph.initializer.extend(constants)
+    return onnx.shape_inference.infer_shapes(model, strict_mode=True)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form_is_recognised(name, tmp_path):
+    form, expected = FORMS[name]
+    onnx.save(model_of([form]), tmp_path / "model.onnx")
+    net = add_workloads(Network(simplify(read_graph(tmp_path / "model.onnx"))))
+    groups = fuse(net, [i for i, op in enumerate(net.ops) if op.workload]).values()
+    inside = {i for group in groups for i in group.members}
+    runs = [op.node.op for i, op in enumerate(net.ops) if i not in inside]
+    for w, steps in ((group.task.workload, group.task.epilogue) for group in groups):
+        runs.append(" ".join([w.op, *w.score_steps, *(step.op for step in steps)]))
+    assert Counter(op for op in runs if op != "reshape") == Counter(expected)
+
+
+def test_every_form_gives_the_right_numbers(tmp_path):
+    rng = np.random.default_rng(1)
+    seen = rng.random((2, 1, 1, 34)) < np.reshape([0.7, 0], (2, 1, 1, 1))  # one sees nothing
+    inputs = {"seen": seen, "ids": rng.integers(-50, 50, (2, 34))}
+    faults = against_onnx_runtime(model_of([form for form, _ in FORMS.values()]), tmp_path, inputs)
+    assert {list(FORMS)[int(name[2:])]: fault for name, fault in faults.items()} == {}
+
+
+def test_every_op_has_a_price_and_the_table_names_the_dearest_default(tmp_path):
+    form = f"{DENSE}  s = CumSum(h, <1>)  r = ReduceSum(s, <1>)  y = Add(s, r)"
+    onnx.save(model_of([form]), tmp_path / "model.onnx")
+    plan = gt.tune(tmp_path / "model.onnx", budget=0)
+    priced = {layer.op for layer in plan.layers if layer.seconds}
+    assert priced == {"cumsum", "sum", "add"}
+    parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
+    assert plan.cost == pytest.approx(parts)
+    assert "the largest is cumsum 2x34x64" in str(plan)
+    assert "in TVM's default schedules" in plan._repr_html_()

@@ -1,0 +1,92 @@
+"""softmax(scale * Q K, with masks and biases) V, for a block of queries at a time.
+
+Only that block's scores are ever held. They are not divided by their sums: the results are.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from ..core.configs import Config, Cpu
+from ..core.workloads import Workload
+from .builder import Array, Builder, Expr
+from .estimates import Work
+from .family import Knobs
+from .runs import LOWEST, exponentials, reduced
+from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
+
+_SOFTMAX_CYCLES, _ROW_CYCLES = 7.0, 60  # for a vector of scores, and for a row
+
+
+class Attention(StackFamily):
+    name = "attention"
+    ops = ("attention",)
+
+    def products(self, w: Workload, config: Config) -> list[Product]:
+        return [Product(config, w.shape[2], w.keys), Product(config, w.keys, w.channels)]
+
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        return (knobs for knobs in self.tilings(w, cpu, w.keys) if knobs.pop("splits") == 1)
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        (batch, queries, _), (keys, _) = w.shape, self.products(w, config)
+        row = keys.vectors * (_SOFTMAX_CYCLES + len(w.score_steps)) + _ROW_CYCLES
+        chunks = min(config["chunks"], row_tiles(w, config).count)
+        return Work(self.cycles(w, config, cpu) + batch * queries * row, batch * chunks)
+
+    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+        (keys, values), stride = self.products(w, config), line_stride(w.keys)
+        chunks = min(config["chunks"], row_tiles(w, config).count)
+        with b.parallel(w.shape[0], chunks) as (index, chunk):
+            matrices = (Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.stacks))
+            q, k, v, scale, *operands, out = matrices
+            packed_keys, packed_values = keys.pack(b, k), values.pack(b, v)
+
+            def write(block: Block) -> None:
+                scores, factors = b.allocate(block.most * stride), b.allocate(block.most)
+
+                def store_score(i: Expr, column: Expr, value: Expr) -> None:
+                    b.store(scores, i * stride + column, value, keys.lanes)
+
+                def store_result(i: Expr, column: Expr, value: Expr) -> None:
+                    factor = b.let(b.splat(b.load(factors, i), values.lanes))
+                    value, zero = value * factor, b.splat(0, values.lanes)
+                    if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
+                        value = b.tir.Select(factor < b.splat(2, values.lanes), value, zero)
+                    b.store(out.array, out.row(block.row(i)) + column, value, values.lanes)
+
+                factor = b.let(b.load(scale.array, scale.start))
+                queries = block.gather(q, keys.depth, config["lanes"], factor)
+                keys.multiply(b, block, queries, packed_keys, store_score)
+                with b.loop(block.tiles * block.size) as i:
+                    starts = [(operand, operand.row(block.row(i))) for operand in operands]
+                    total = _softmax(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
+                    first = b.shuffle([total], [0]) if keys.lanes > 1 else total
+                    b.store(factors, i, b.splat(1, 1) / first)
+                values.multiply(b, block, scores, packed_values, store_result)
+
+            each_block(b, w, config, chunk, write)
+
+
+def _softmax(
+    b: Builder,
+    w: Workload,
+    lanes: int,
+    row: tuple[Array, Expr],
+    operands: list[tuple[Matrix, Expr]],
+) -> Expr:
+    """Turn a row of scores into their exponentials, and give the sum."""
+
+    def score(offset: Expr) -> Expr:
+        return b.load(row[0], row[1] + offset, lanes)
+
+    def masked(offset: Expr) -> Expr:
+        value = score(offset)
+        for step, (operand, start) in zip(w.score_steps, operands):
+            other = b.let(operand.load(start, offset, lanes))
+            if step == "fill":
+                value = b.tir.Select(other > b.splat(-LOWEST, lanes), value, other)
+            else:
+                value = value + other if step == "add" else b.let(value * other)
+        return value
+
+    top = reduced(b, w.keys, lanes, masked, largest=True, keep=row if operands else None)
+    return exponentials(b, w.keys, lanes, score, top, row)

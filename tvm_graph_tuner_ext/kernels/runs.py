@@ -1,0 +1,80 @@
+"""Sums and maxima over a run of floats, and the softmax that is made of them."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from .builder import Array, Builder, Expr
+from .epilogue import exp_of_negative
+
+LOWEST = -3.4028234663852886e38
+Loader = Callable[[Expr], Expr]  # from an offset in the run to the vector there
+
+
+def folded(
+    b: Builder,
+    count: int,
+    value_at: Loader,
+    start: Expr,
+    combine: Callable[[Expr, Expr], Expr] = operator.add,
+    ways: int = 4,
+) -> Expr:
+    """`count` vectors as one. Several `ways` hide the latency of a step."""
+    ways = min(ways, count)
+    totals = [b.register(start) for _ in range(ways)]
+    with b.loop(count // ways) as i:
+        for way, total in enumerate(totals):
+            b.assign(total, combine(total.value, value_at(i * ways + way)))
+    for i, total in zip(range(count - count % ways, count), totals):
+        b.assign(total, combine(total.value, value_at(i)))
+    return b.let(reduce(combine, (total.value for total in totals)))
+
+
+def reduced(
+    b: Builder,
+    size: int,
+    lanes: int,
+    value_at: Loader,
+    largest: bool = False,
+    keep: tuple[Array, Expr] | None = None,
+    ways: int = 4,
+) -> Expr:
+    """The sum or the largest of a run, in every lane. The run is also written to `keep`."""
+    combine = b.max if largest else operator.add
+    start = b.splat(LOWEST if largest else 0, lanes)
+
+    def kept(offset: Expr, value: Expr) -> Expr:
+        if keep:
+            b.store(keep[0], keep[1] + offset, value, lanes)
+        return value
+
+    def whole(i: Expr) -> Expr:
+        return kept(i * lanes, b.let(value_at(i * lanes)))
+
+    # The last vector overlaps the one before, so it is read before that is written.
+    last = b.let(value_at(size - lanes)) if size % lanes else None
+    total = folded(b, size // lanes, whole, start, combine, ways)
+    if last is not None:
+        new = [lane if lane >= lanes - size % lanes else lanes for lane in range(lanes)]
+        total = b.let(combine(total, b.shuffle([kept(size - lanes, last), start], new)))
+    for bit in range(lanes.bit_length() - 1):
+        other = b.shuffle([total], [lane ^ (1 << bit) for lane in range(lanes)])
+        total = b.let(combine(total, b.let(other)))
+    return total
+
+
+def exponentials(
+    b: Builder, size: int, lanes: int, value_at: Loader, top: Expr, to: tuple[Array, Expr]
+) -> Expr:
+    """Write exp(value - top) for a run, and give the sum."""
+
+    def power(offset: Expr) -> Expr:
+        return exp_of_negative(b, lanes, b.let(value_at(offset) - top))
+
+    return reduced(b, size, lanes, power, keep=to, ways=2)
+
+
+def each_vector(b: Builder, size: int, lanes: int, write: Callable[[Expr], None]) -> None:
+    """Visit the offsets of vectors that cover a run. The last may overlap the one before."""
+    with b.loop(-(-size // lanes)) as i:
+        write(b.index(b.min(i * lanes, size - lanes)) if size % lanes else i * lanes)

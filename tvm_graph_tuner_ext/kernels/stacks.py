@@ -1,0 +1,298 @@
+"""Products of matrices that lie anywhere in memory, which matmul and attention share.
+
+The right matrix is copied to panels, and a block of the left one's rows to scratch. So a head split
+or a transpose before the product costs nothing, and the register tile knows only one order.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..core.configs import Config, Cpu, Kernel
+from ..core.layouts import Shape
+from ..core.strided import Steps, Strided, is_run
+from ..core.workloads import Workload
+from . import estimates
+from .builder import LINE_FLOATS, Array, Builder, Expr
+from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, in_neon_form
+from .gemm import Accumulators, Tiles
+from .product import VECTORS, ProductFamily, divisions, register_tiles
+from .runs import each_vector
+from .tensors import ceil_div, share, vector_width
+
+_UNROLL = 4
+BLOCK = Knob(256, doubling)
+# Takes a row of the block, a first column, and the vector there.
+Store = Callable[[Expr, Expr, Expr], None]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One matrix of a stack."""
+
+    b: Builder
+    array: Array
+    start: Expr
+    rows: Steps
+    columns: Steps
+
+    @staticmethod
+    def of(b: Builder, array: Array, view: Strided, shape: Shape, index: Expr) -> "Matrix":
+        batch, rows, columns = view.axes(shape) or []
+        return Matrix(b, array, b.index(view.offset + _place(b, batch, index)), rows, columns)
+
+    def row(self, row: Expr) -> Expr:
+        return self.b.index(self.start + _place(self.b, self.rows, row))
+
+    def column(self, column: Expr) -> Expr:
+        return _place(self.b, self.columns, column)
+
+    def load(self, start: Expr, column: Expr, lanes: int) -> Expr:
+        """A vector along the row that begins at `start`."""
+        b = self.b
+        if is_run(self.columns):
+            return b.load(self.array, start + column, lanes)
+        if not any(stride for _, stride in self.columns):
+            return b.splat(b.load(self.array, start), lanes)
+        floats = [b.load(self.array, start + self.column(column + i)) for i in range(lanes)]
+        return b.shuffle(floats, range(lanes)) if lanes > 1 else floats[0]
+
+
+def _place(b: Builder, steps: Steps, index: Expr) -> Expr:
+    total: Expr = 0
+    for count, stride in steps[:0:-1]:
+        total, index = total + b.mod(index, count) * stride, b.div(index, count)
+    return total + index * steps[0][1] if steps else 0
+
+
+def line_stride(size: int) -> int:
+    """An odd number of lines, so that the rows of a tile fall in different sets of the cache."""
+    return (ceil_div(size, LINE_FLOATS) | 1) * LINE_FLOATS
+
+
+@dataclass(frozen=True)
+class Product:
+    """Of a matrix with `depth` rows and `columns`. The last vector overlaps the one before."""
+
+    config: Config
+    depth: int
+    columns: int
+
+    @cached_property
+    def lanes(self) -> int:
+        return vector_width(self.config["lanes"], self.columns)
+
+    @cached_property
+    def vectors(self) -> int:
+        return ceil_div(self.columns, self.lanes)
+
+    @cached_property
+    def panels(self) -> Tiles:
+        return Tiles(self.vectors, self.config["vectors"])
+
+    @property
+    def size(self) -> int:
+        return self.vectors * self.lanes * self.depth
+
+    def cycles(self, tiles: Tiles) -> float:
+        by_lane, p = in_neon_form(self.config), self.panels
+        sizes = (p.size, p.full), (p.size - 1, p.count - p.full)
+        each = (
+            count
+            * estimates.product(tiles, size, self.depth, self.depth * size * self.lanes, by_lane)
+            for size, count in sizes
+        )
+        return sum(each)
+
+    def _column(self, b: Builder, vector: Expr) -> Expr:
+        column = vector * self.lanes
+        return b.index(
+            b.min(column, self.columns - self.lanes) if self.columns % self.lanes else column
+        )
+
+    def pack(self, b: Builder, source: Matrix, panels: tuple[Expr, Expr] | None = None) -> Array:
+        """All the panels, or the given run of them, each in its own place."""
+        packed, lanes = b.allocate(self.size), self.lanes
+        turns = not is_run(source.columns) and is_run(source.rows) and self.depth >= lanes > 1
+
+        def write(first: Expr, count: int) -> None:
+            start, width = b.index(first * (lanes * self.depth)), count * lanes
+            if not turns:
+                columns = [self._column(b, first + v) for v in range(count)]
+                with b.loop(self.depth) as k:
+                    row = source.row(k)
+                    for v, column in enumerate(columns):
+                        value = source.load(row, column, lanes)
+                        b.store(packed, start + k * width + v * lanes, value, lanes)
+                return
+            with b.loop(count) as v:
+                column = self._column(b, first + v)
+                lines = [b.index(source.start + source.column(column + i)) for i in range(lanes)]
+
+                def square(k: Expr) -> None:
+                    loaded = [b.let(b.load(source.array, at + k, lanes)) for at in lines]
+                    for i, value in enumerate(_transposed(b, loaded)):
+                        b.store(packed, start + (k + i) * width + v * lanes, value, lanes)
+
+                each_vector(b, self.depth, lanes, square)
+
+        self._each_panel(b, panels, write)
+        return packed
+
+    def multiply(
+        self,
+        b: Builder,
+        rows: "Block",
+        left: Array,
+        packed: Array,
+        store: Store,
+        panels: tuple[Expr, Expr] | None = None,
+    ) -> None:
+        """`left` holds the block's rows, `line_stride(depth)` apart."""
+        stride, by_lane = line_stride(self.depth), in_neon_form(self.config)
+        offsets, (steps, rest) = [r * stride for r in range(rows.size)], divmod(self.depth, _UNROLL)
+
+        def write(first: Expr, count: int) -> None:
+            start, width = b.index(first * (self.lanes * self.depth)), count * self.lanes
+            columns = [self._column(b, first + v) for v in range(count)]
+            with b.loop(rows.tiles) as tile:
+                sums = Accumulators(b, rows.size, count, self.lanes, by_lane)
+                origin = b.index(tile * (rows.size * stride))
+
+                def step(k: Expr, length: int) -> None:
+                    at, weights = b.index(origin + k), b.index(start + k * width)
+                    sums.multiply(left, at, offsets, range(length), packed, weights)
+
+                if steps:
+                    with b.loop(steps) as i:
+                        step(i * _UNROLL, _UNROLL)
+                if rest:
+                    step(self.depth - rest, rest)
+                for r, row in enumerate(sums.sums):
+                    for column, total in zip(columns, row):
+                        store(tile * rows.size + r, column, total.value)
+
+        self._each_panel(b, panels, write)
+
+    def _each_panel(
+        self, b: Builder, run: tuple[Expr, Expr] | None, write: Callable[[Expr, int], None]
+    ) -> None:
+        first, count = run or (0, self.panels.count)
+        with b.loop(count, first) as panel:
+            self.panels.visit(b, panel, write)
+
+
+def _transposed(b: Builder, vectors: Sequence[Expr]) -> Sequence[Expr]:
+    """A square, by swapping its corner blocks at each size."""
+    lanes = len(vectors)
+    for half in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        low = [i if not i & half else lanes + i - half for i in range(lanes)]
+        high = [i + half for i in low]
+        vectors = [
+            b.let(b.shuffle([vectors[i & ~half], vectors[i | half]], high if i & half else low))
+            for i in range(lanes)
+        ]
+    return vectors
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some register tiles of `size` rows. Past the matrix's end, rows repeat its last."""
+
+    b: Builder
+    total: int  # the matrix's rows
+    size: int
+    most: int  # rows
+    first: Expr
+    tiles: Expr
+
+    def row(self, i: Expr) -> Expr:
+        row = self.first + i
+        return self.b.min(row, self.total - 1) if self.total % self.size else row
+
+    def gather(self, source: Matrix, depth: int, lanes: int, scale: Expr = None) -> Array:
+        b, lanes, stride = self.b, vector_width(lanes, depth), line_stride(depth)
+        rows = b.allocate(self.most * stride)
+        with b.loop(self.tiles * self.size) as i:
+            start = source.row(self.row(i))
+
+            def write(k: Expr) -> None:
+                value = source.load(start, k, lanes)
+                value = value if scale is None else value * b.splat(scale, lanes)
+                b.store(rows, i * stride + k, value, lanes)
+
+            each_vector(b, depth, lanes, write)
+        return rows
+
+
+class StackFamily(ProductFamily):
+    """Threads share the matrices of the stack, and chunks of their rows."""
+
+    dtypes = (FLOAT32,)
+    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    knobs = dict(lanes=LANES, vectors=VECTORS, pixels=PIXELS, block=BLOCK, chunks=CHUNKS)
+
+    @abstractmethod
+    def products(self, w: Workload, config: Config) -> list[Product]: ...
+
+    @abstractmethod
+    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+        """`arrays` hold the operands, then the result."""
+
+    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
+        return [((view.size,), "float32") for view in workload.views[:-1]]
+
+    def write(
+        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
+    ) -> None:
+        self.compute(b, kernel.task.workload, kernel.config, [*arguments, out])
+
+    def tilings(self, w: Workload, cpu: Cpu, row_floats: int) -> Iterator[Knobs]:
+        """For blocks whose rows take `row_floats` each in the cache."""
+        for vectors, pixels in register_tiles(w, w.shape[1], cpu):
+            for floats in (estimates.near_cache(cpu) // 16, estimates.near_cache(cpu) // 2):
+                block = min(max(floats // (row_floats * pixels), 2), 32)
+                for division in divisions(w, cpu, 1, ceil_div(w.shape[1], pixels)):
+                    yield {"vectors": vectors, "pixels": pixels, "block": block, **division}
+
+    def cycles(self, w: Workload, config: Config, cpu: Cpu) -> float:
+        """Of the products and their copies."""
+        tiles, products = row_tiles(w, config), self.products(w, config)
+        chunks = min(config["chunks"], tiles.count)
+        blocks = chunks * ceil_div(ceil_div(tiles.count, chunks), config["block"])
+        near = sum(product.size for product in products) < estimates.near_cache(cpu)
+        moved = sum(p.size * (0.4 * chunks + blocks * (0.02 if near else 0.1)) for p in products)
+        return w.shape[0] * (sum(product.cycles(tiles) for product in products) + moved)
+
+    def variety(self, config: Config) -> Hashable:
+        return config["vectors"]
+
+    def effect(self, w: Workload, config: Config) -> Hashable:
+        tiles = row_tiles(w, config)
+        chunks = min(config["chunks"], tiles.count)
+        block = min(config["block"], ceil_div(tiles.count, chunks))
+        panels = (product.panels.count for product in self.products(w, config))
+        return tiles, chunks, block, dict(config.knobs).get("splits"), *panels
+
+
+def row_tiles(w: Workload, config: Config) -> Tiles:
+    """All of one size, which halves the code."""
+    tiles = Tiles(w.shape[1], config["pixels"])
+    return Tiles(tiles.count * tiles.size, tiles.size)
+
+
+def each_block(
+    b: Builder, w: Workload, config: Config, chunk: Expr, write: Callable[[Block], None]
+) -> None:
+    tiles = row_tiles(w, config)
+    chunks = min(config["chunks"], tiles.count)
+    longest = ceil_div(tiles.count, chunks)
+    most = Tiles(longest, config["block"]).size
+    first, count = share(b, tiles.count, chunks, chunk)
+    with b.loop(b.div(count + (most - 1), most)) as i:
+        start, length = (
+            b.index((first + i * most) * tiles.size),
+            b.index(b.min(count - i * most, most)),
+        )
+        write(Block(b, w.shape[1], tiles.size, most * tiles.size, start, length))

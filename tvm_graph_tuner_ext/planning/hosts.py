@@ -1,0 +1,113 @@
+"""Workloads for the rest of the model: the ops that TVM's own tuners know nothing of.
+
+The drop-in tuners and the passes plan without them.
+"""
+
+import math
+from dataclasses import replace
+
+from ..core.workloads import COORDINATES, Workload
+from ..graph.ops import composites
+from ..graph.rewrites.shapes import FEWEST_CHANNELS, WORTH_A_KERNEL
+from ..graph.roles import ELEMENTWISE, RULES
+from .fusion import chain, is_step, operand_kind
+from .network import Network, Op
+
+# TVM calls a library for each element of these.
+_SLOW_IN_TVM = ("sigmoid", "tanh", "exp", "erf", composites.GELU)
+
+
+def add_workloads(net: Network) -> Network:
+    for i, op in enumerate(net.ops):
+        if not op.workload and net.graph.is_static(op.node) and op.node.spec:
+            net.ops[i] = replace(op, workload=_workload(net, op))
+    taken: set[int] = set()
+    for i, op in enumerate(net.ops):
+        if op.workload:
+            taken.update(chain(net, i))
+    for i, op in enumerate(net.ops):
+        if i not in taken and (workload := _map(net, i)):
+            net.ops[i] = replace(op, workload=workload)
+            members = chain(net, i, lambda j: j not in taken and is_step(net, j))
+            if _pays(net, members, taken):
+                taken.update(members)
+            else:
+                net.ops[i] = op
+    return net
+
+
+def _workload(net: Network, op: Op) -> Workload | None:
+    node, attrs, graph = op.node, op.node.attrs, net.graph
+    if not node.inputs or graph.values[node.outputs[0]].dtype != "float32":
+        return None
+    data, out = graph.shape(node.inputs[0]), graph.shape(node.outputs[0])
+    if node.op == composites.PRODUCT:
+        return Workload.of_matmul(**attrs)
+    if node.op == composites.ATTENTION:
+        return Workload.of_attention(**attrs)
+    if node.op == composites.NORM and len(data) == 2:
+        return Workload.of_norm(
+            "layer_norm" if attrs["centred"] else "rms_norm", data, attrs["epsilon"]
+        )
+    is_large, is_image = (
+        math.prod(out) >= WORTH_A_KERNEL,
+        len(data) == 4 and op.uses[0].written == op.written == attrs.get("layout"),
+    )
+    if node.op == "nn.softmax" and is_large and len(data) == 2 and attrs["axis"] in (1, -1):
+        return Workload("softmax", data, data[1])
+    if node.op == "take" and is_large and len(data) == len(out) == 2:
+        _, index_type, is_data = graph.values[node.inputs[1]]
+        if (
+            (attrs["axis"], attrs["mode"]) == (0, "wrap")
+            and index_type in ("int32", "int64")
+            and is_data
+        ):
+            return Workload.of_lookup(out[0], data, index_type)
+    if not is_image:
+        return None
+    if node.op == composites.GROUP_NORM:
+        return Workload.of_norm("group_norm", data, attrs["epsilon"], attrs["groups"])
+    if node.op == composites.DEPTH_TO_SPACE:
+        return Workload.of_depth_to_space(data, attrs["block"], attrs["corner"], attrs["size"])
+    if node.op == "image.resize2d" and is_large and op.rule:
+        data, way = net.logical_shape(node.inputs[0]), attrs["coordinate_transformation_mode"]
+        kind = {"linear": "resize_linear"}.get(attrs["method"])
+        floors = (way, attrs["rounding_method"] or "floor") == ("asymmetric", "floor")
+        # Only there does TVM's float32 arithmetic round as exact arithmetic does.
+        repeats = all(after % before == 0 for before, after in zip(data[2:], attrs["size"]))
+        if attrs["method"] == "nearest_neighbor" and floors and repeats:
+            kind = "resize_nearest"
+        if kind and way in COORDINATES and data[1] % FEWEST_CHANNELS == 0:
+            return Workload.of_resize(kind, data, attrs["size"], way)
+    return None
+
+
+def _map(net: Network, i: int) -> Workload | None:
+    """For an element-wise op that can begin a kernel."""
+    op = net.ops[i]
+    if op.workload or not net.graph.is_static(op.node) or RULES.get(op.node.op) is not ELEMENTWISE:
+        return None
+    shape = net.graph.shape(op.node.outputs[0])
+    if math.prod(shape) < WORTH_A_KERNEL or (op.written and not op.rule) or not is_step(net, i):
+        return None
+    whole = [use for use in op.uses if operand_kind(net, op, use) == "tensor"]
+    if not any(net.graph.values[use.value].is_data for use in whole):
+        return None
+    if op.written:
+        shape = net.logical_shape(op.node.outputs[0])
+    else:
+        shape = math.prod(shape[:-1]), shape[-1]
+    return Workload("map", shape, shape[1]) if op.written or shape[1] >= FEWEST_CHANNELS else None
+
+
+def _pays(net: Network, members: list[int], taken: set[int]) -> bool:
+    """Whether a kernel beats TVM, which would fuse the ops with others that have none."""
+    if any(net.ops[i].node.op in _SLOW_IN_TVM for i in members):
+        return True
+    result = net.ops[members[-1]].node.outputs[0]
+    size = math.prod(net.graph.shape(result))
+    read = {use.value for i in members for use in net.ops[i].uses}
+    beside = [net.producers.get(v) for v in read if math.prod(net.graph.shape(v)) == size]
+    beside += net.consumers[result] if len(net.consumers[result]) == 1 else []
+    others = {i for i in beside if i is not None and i < len(net.ops)} - taken - set(members)
+    return all(net.ops[i].node.op in ("reshape", "concatenate") for i in others)

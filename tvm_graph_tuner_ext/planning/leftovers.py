@@ -1,0 +1,108 @@
+"""Predicted times of the ops that have no kernel, and so run TVM's default schedule.
+
+They come from counts of elements, on the scale of the kernels' estimates.
+"""
+
+import math
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+
+from ..core.configs import Candidate, Cpu
+from ..core.layouts import PLAIN, physical_shape
+from ..graph.ops import CONV, DENSE
+from ..graph.roles import ELEMENTWISE, RULES
+from ..kernels import space
+from ..kernels.estimates import FROM_CACHE, Work, untuned_product
+from .fusion import fuse
+from .network import Network, Op
+
+_FREE = ("reshape", "if")
+# TVM makes one loop of these and the ops that they read.
+_MOVES = ("transpose", "strided_slice", "split", "broadcast_to", "nn.pad", "take")
+_REDUCTIONS = ("sum", "mean", "max", "min", "prod")
+_CALLS = "exp log sigmoid tanh erf power sin cos tan nn.gelu nn.softmax nn.log_softmax"
+# Cycles for an element, whatever the vectors' width.
+_EACH = {
+    **dict.fromkeys(_CALLS.split(), 16.0),
+    **dict.fromkeys(("argsort", "sort", "topk"), 100.0),
+    **dict.fromkeys(("cumsum", "cumprod", "scatter_elements"), 4.0),
+    **dict.fromkeys(("transpose", "take", "image.resize2d"), 0.6),
+}
+_PRODUCTS = (CONV, DENSE, "matmul")
+
+
+def pace_of(net: Network, candidates: Mapping[int, Sequence[Candidate]], cpu: Cpu) -> float:
+    """How much longer than their estimates our kernels were measured to take."""
+    ratios = [
+        first.seconds / space.estimate(workload, first.config, cpu)
+        for i, row in candidates.items()
+        for first in row[:1]
+        if first.source == "measured"
+        and not first.config.is_template
+        and (workload := net.ops[i].workload)
+    ]
+    return statistics.median(ratios) if ratios else 1.0
+
+
+class Leftovers:
+    """`hosts` are the ops that have kernels, and `pace` is their time over its estimate."""
+
+    def __init__(self, net: Network, hosts: Collection[int], cpu: Cpu, pace: float = 1.0) -> None:
+        self._net, self._cpu, self._pace = net, cpu, pace
+        groups = fuse(net, list(hosts)).values()
+        self._inside = {i for group in groups for i in group.members[1:]}
+        self._kernel_results = {net.ops[group.members[-1]].node.outputs[0] for group in groups}
+
+    def seconds(self, i: int, layout: str | None) -> float:
+        """Of op `i`, when its results are in `layout`."""
+        net, op = self._net, self._net.ops[i]
+        if i in self._inside or op.transform or op.node.op in _FREE:
+            return 0.0
+        results = sum(map(self._size, op.node.outputs))
+        read = [use.value for use in op.uses if not self._is_fused(use.value)]
+        if op.node.op == "concatenate" and (layout or "")[:4] == PLAIN:
+            # Kernels write their parts in place.
+            read = [v for v in read if v not in self._kernel_results or net.consumers[v] != [i]]
+            results = sum(map(self._size, read))
+        stored = 0 if self._is_fused(op.node.outputs[0]) else results
+        most = results if op.node.op in _MOVES else math.inf
+        moved = FROM_CACHE * (sum(min(self._size(value), most) for value in read) + stored)
+        work = Work(max(moved, self._cycles(op, layout, results)), self._cpu.threads)
+        seconds = work.seconds(self._cpu.threads) - Work(0, 1).seconds(1) * (not stored)
+        return self._pace * max(seconds, 0.0)
+
+    def _cycles(self, op: Op, layout: str | None, results: int) -> float:
+        net, name, value = self._net, op.node.op, op.node.outputs[0]
+        shape = net.graph.values[value].shape or (1,)
+        if layout and value in net.layouts:
+            shape = physical_shape(net.logical_shape(value), layout)
+        lanes = math.gcd(self._cpu.lanes, shape[-1]) if shape[-1] < 64 else self._cpu.lanes
+        if name in _PRODUCTS and net.graph.is_static(op.node):
+            weight = net.graph.shape(op.node.inputs[1])
+            depth = weight[-2] if name == "matmul" and weight[1:] else math.prod(weight[1:])
+            return untuned_product(2 * results * depth, self._cpu).cycles
+        steps = results * math.prod(op.node.attrs.get("pool_size", ()))
+        if name in _REDUCTIONS or "global" in name:
+            steps = 2 * self._size(op.node.inputs[0])
+        return steps * (_EACH.get(name, 0.0) + 1 / lanes)
+
+    def _size(self, value: int) -> int:
+        """A size that only a run tells counts as nothing."""
+        return math.prod(self._net.graph.values[value].shape or (0,))
+
+    def _is_fused(self, value: int) -> bool:
+        """Whether TVM passes the value from one of its ops to the next without storing it."""
+        net, readers = self._net, self._net.consumers[value]
+        if value not in net.producers or len(readers) != 1 or readers[0] == len(net.ops):
+            return False
+        ends = net.producers[value], readers[0]
+        if value in self._kernel_results or any(
+            net.ops[i].workload or i in self._inside for i in ends
+        ):
+            return False
+        first, second = (net.ops[i].node.op for i in ends)
+        return _is_light(first) and (_is_light(second) or second in _REDUCTIONS)
+
+
+def _is_light(op: str) -> bool:
+    return op in _MOVES or RULES.get(op) is ELEMENTWISE
