@@ -11,14 +11,14 @@ import tvm_graph_tuner_ext as gt
 from tests.support import onnx_conformance, onnx_nets, zoo
 from tests.support.checks import run_built
 from tests.support.onnx_cases import CASES
-from tests.support.onnx_checks import against_onnx_runtime, fault
+from tests.support.onnx_checks import against_onnx_runtime, fault, faults
 from tvm_graph_tuner_ext.graph.rewrites import REVISION, simplify
 from tvm_graph_tuner_ext.onnx import read_graph
 from tvm_graph_tuner_ext.plan.plan import read_network
 
 
 def parsed(text, opset=18):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "mine": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "mine": 1, "com.microsoft": 1]>'
     return parser.parse_model(header + text)
 
 
@@ -69,24 +69,77 @@ def test_a_float16_model_keeps_its_types(tmp_path):
     assert not against_onnx_runtime(model, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        "n = NonZero (p)  y = Cast <to = 1> (n)",
-        """k = Cast <to = 1> (p)  n = ReduceSum <keepdims = 0> (k)
-        one = Constant <value_float = 1.0> ()  r = Range (one, n, one)
-        s = Div (one, n)  y = Mul (s, r)""",
-    ],
-)
-def test_what_follows_a_shape_that_depends_on_the_data(nodes, tmp_path):
+def test_what_follows_a_shape_that_depends_on_the_data(tmp_path):
     model = parsed(
-        f"""g (float[4, 5] x) => (y) {{
-            zero = Constant <value_float = 0.0> ()  p = Greater (x, zero)  {nodes} }}"""
+        """g (float[4, 5] x) => (y) <float zero = {0}, float one = {1}> {
+            p = Greater (x, zero)  k = Cast <to = 1> (p)  n = ReduceSum <keepdims = 0> (k)
+            r = Range (one, n, one)  s = Div (one, n)  y = Mul (s, r) }"""
     )
     onnx.save(model, path := tmp_path / "model.onnx")
     module, inputs = gt.load_model(path), {"x": np.linspace(-1, 2, 20, dtype="f").reshape(4, 5)}
     outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
     assert not fault(*outputs, *onnx_nets.reference(path, inputs))
+
+
+def test_no_index_leads_outside_what_follows_such_a_shape(tmp_path):
+    model = parsed(
+        """g (float[4] x, int64[2] i, float[3] t) => (a, b) <int64 far = {1000000000}> {
+            n = NonZero (x)  a = Gather <axis = 1> (n, i)  m = Mul (n, far)  b = Gather (t, m) }"""
+    )
+    onnx.save(model, path := tmp_path / "model.onnx")
+    module = gt.load_model(path)
+    inputs = {"x": np.float32([0, 1, 1, 1]), "i": np.array([-1, 3**30]), "t": np.float32([5, 6, 7])}
+    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
+    assert [x.tolist() for x in outputs] == [[[3, 1]], [[6, 7, 5]]]
+
+
+def test_division_and_logic_on_their_edges(tmp_path):
+    model = parsed(
+        """g (int32[2, 4] a, int32[4] b) => (q, r, same) {
+            q = Div (a, b)  r = Mod (a, b)  less = Less (a, b)  more = Greater (q, b)
+            same = Equal (less, more) }"""
+    )
+    a, b = np.int32([[-(2**31), 7, 7, -7], [6, 6, 6, 6]]), np.int32([-1, 0, -2, 2])
+    q = np.int32([[-(2**31), 7, -3, -3], [-6, 6, -3, 3]])
+    expected = dict(q=q, r=np.int32([[0, 0, -1, 1], [0] * 4]), same=(a < b) == (q > b))
+    assert not faults(model, {"a": a, "b": b}, expected, tmp_path)
+
+
+# What TVM's importers take, and the spec of today does not have. Each is checked as tune checks it.
+BESIDE_THE_SPEC = {
+    "old_opset": (
+        1,
+        """(float[1, 2, 3] x) => (p, q) <float[2] w = {1, 2}> {
+        a = Add <broadcast = 1, axis = 1> (x, w)  b = PRelu <consumed_inputs = [0]> (a, w)
+        c = Reshape <shape = [3, 2]> (b)  d = Pad <paddings = [0, 1, 0, 1]> (c)  e = Concat (d, d)
+        f = Dropout <is_test = 1> (e)  g = Cast <to = "FLOAT"> (f)  p, q = Split <axis = 1> (g) }""",
+    ),
+    "early_ops_and_sequences": (
+        13,
+        """(float[2, 3] x) => (seq(float[1, 3]) rows, loss) <int64[2] labels = {2, 0}> {
+        a = LayerNormalization <epsilon = 0.1> (x, x)  b = com.microsoft.Trilu (a)
+        rows = SplitToSequence (b)  loss = SoftmaxCrossEntropyLoss (x, labels) }""",
+    ),
+    "narrow_types": (
+        21,
+        """(float8e4m3fn[6] a, bfloat16[6] b) => (float[6] y, bfloat16[6] z) {
+        c = Cast <to = 1> (a)  d = Cast <to = 1> (b)  y = Add (c, d)  z = Cast <to = 16> (y) }""",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_THE_SPEC)
+def test_what_release_0_1_imported_is_read_and_checked(name, tmp_path):
+    opset, text = BESIDE_THE_SPEC[name]
+    onnx.save(parsed(f"g {text}", opset), path := tmp_path / "model.onnx")
+    plan = gt.tune(path, budget=0, output=tmp_path)
+    assert plan.check.reference.startswith("ONNX Runtime") and plan.check.error < 1e-5
+    model, x = gt.load(tmp_path), np.arange(-3, 3, dtype="float32")
+    if name == "old_opset":  # ONNX Runtime gets our upgrade of it, so that needs a check of its own
+        rows = np.pad(np.reshape([-2, -1, 0, 2, 3, 4], (3, 2)), [(0, 0), (1, 1)])
+        assert model(x=x.reshape(1, 2, 3))["q"].tolist() == rows.tolist()
+    if name == "early_ops_and_sequences":
+        assert list(model(x=x.reshape(2, 3))) == ["rows[0]", "rows[1]", "loss"]
 
 
 def test_empty_tensors(tmp_path):
@@ -149,14 +202,14 @@ def refusal(model, tmp_path):
 def test_one_line_lists_all_that_cannot_be_read(tmp_path):
     model = parsed(
         """g (float[3, 3] x) => (y) {
-            a = mine.Relu (x)  b = Det (x)  c = Relu <leak = 1> (x)  d = Det (x)
+            a = mine.Relu (x)  b = TfIdfVectorizer (x)  c = Relu <leak = 1> (x)  d = TfIdfVectorizer (a)
             e = Pad <mode = "twist"> (x, pads)  y = Sum (a, b, c, d, e) }"""
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(4, "int64"), "pads"))
     parts = refusal(model, tmp_path).split("; ")
     wanted = [
         ("mine.Relu (opset 1) at node 'a'", "standard operators"),
-        ("Det (opset 18) at node 'b', 'd'", "without it"),
+        ("TfIdfVectorizer (opset 18) at node 'b', 'd'", "without it"),
         ("Relu (opset 18) at node 'c'", "leak"),
         ("Pad (opset 18) at node 'e'", "twist"),
     ]

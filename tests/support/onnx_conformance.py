@@ -23,7 +23,7 @@ DISPUTED = r"""attention_(3d|4d_gqa|4d_with.*_matmul_bias|4d_with_qk_matmul_soft
     |downsample_scales_(linear|cubic)_align_corners|maxunpool_export_with_output_shape
     |qlinearmatmul_.D_int8"""
 # Ops that TVM lacks too, and shapes that depend on the data, which each TVM takes in part.
-MAY_BE_REFUSED = "det_|melweightmatrix|window|constantofshape|loop|unique.*_axis"
+MAY_BE_REFUSED = "melweightmatrix|window|constantofshape|loop|unique.*_axis"
 
 
 def allowed_verdicts(name):

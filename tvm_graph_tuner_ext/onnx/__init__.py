@@ -10,7 +10,7 @@ from ..core.errors import TunerError, one_line
 from ..core.files import PathLike
 from ..core.layouts import Shape
 from ..graph.graph import Graph
-from .files import BUILT_IN, input_shapes_of, load_onnx, upgraded
+from .files import BUILT_IN, input_shapes_of, load_onnx
 from .origins import remember
 
 __all__ = ["BUILT_IN", "load_model", "load_onnx", "read_graph"]
@@ -22,9 +22,10 @@ def read_graph(model: PathLike, input_shapes: Mapping[str, Shape] | None = None)
 
 
 def _graph_of(proto: Any, model: PathLike, input_shapes: Mapping[str, Shape] | None) -> Graph:
-    from .reader import read  # it needs the onnx package
+    from .old_opsets import upgraded  # they need the onnx package
+    from .reader import read
 
-    proto = upgraded(proto, str(model))
+    proto = upgraded(proto)
     shapes = input_shapes_of(proto.graph, input_shapes)
     return read(proto, shapes, str(Path(model).parent), str(model))
 

@@ -12,7 +12,6 @@ from ..graph.graph import TooManyOperators
 from .size import check_file_size
 
 BUILT_IN = ("resnet-18", "mobilenet-v2")
-_OLDEST_OPSET = 7
 
 
 def is_built_in(model: PathLike) -> bool:
@@ -47,22 +46,6 @@ def load_onnx(model: PathLike, external_data: bool = True) -> Any:
     if not proto.graph.output:
         raise TunerError(f"{model} holds no ONNX graph; export or copy it again")
     return proto
-
-
-def upgraded(proto: Any, label: str) -> Any:
-    """The model in an opset that the reader knows."""
-    from onnx import version_converter
-
-    opset = min((x.version for x in proto.opset_import if x.domain in ("", "ai.onnx")), default=99)
-    if opset >= _OLDEST_OPSET:
-        return proto
-    try:
-        return version_converter.convert_version(proto, _OLDEST_OPSET)
-    except Exception as error:  # onnx raises several types
-        raise TunerError(
-            f"{label} has opset {opset}, which onnx cannot upgrade ({one_line(error)}); "
-            f"export it with opset {_OLDEST_OPSET} or later"
-        ) from error
 
 
 def tensors_within(proto: Any) -> Iterator[Any]:

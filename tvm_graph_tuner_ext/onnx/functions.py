@@ -20,13 +20,15 @@ def local_functions(model: Any) -> dict[tuple[str, str, str], Any]:
 
 @cache
 def schema_of(domain: str, op: str, opset: int) -> Any:
-    """None for an op that this onnx package does not know at that opset."""
-    if not domain and opset > defs.onnx_opset_version():
-        opset = defs.onnx_opset_version()  # what has been added since is refused by name
-    try:
-        return defs.get_schema(op, opset, domain)
-    except defs.SchemaError:
-        return None
+    """None for an op that this onnx package does not know.
+
+    Exporters wrote some ops before the standard had them, with the meaning that they first got.
+    """
+    newest = opset if domain else defs.onnx_opset_version()  # later additions are refused by name
+    for version in range(min(opset, newest), newest + 1):
+        if defs.has(op, version, domain):
+            return defs.get_schema(op, version, domain)
+    return None
 
 
 @cache
@@ -62,6 +64,7 @@ def body_of(
             version, node.SerializeToString(), [type_.SerializeToString() for type_ in types]
         )
     function = onnx.FunctionProto.FromString(text)
+    del function.output[len(node.output) :]  # its nodes leave out those that are not asked for
     return function, {"": version} | {
         entry.domain: entry.version for entry in function.opset_import
     }

@@ -4,6 +4,7 @@ Short floats are computed in float32, as ONNX Runtime does on a CPU, and rounded
 model casts. Integers of under eight bits are held in a byte.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,19 @@ PLAIN |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64
 def type_name(code: int) -> str:
     name = TensorProto.DataType.Name(code).lower()
     return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def carried_as(name: str) -> str:
+    """The type of a library's input or output that has this type in the file."""
+    return name if name in PLAIN else held_as(name)
+
+
+def numpy_type(name: str) -> Any:
+    if name in PLAIN:
+        return np.dtype(name)
+    import ml_dtypes
+
+    return getattr(ml_dtypes, re.sub(r"(float[48])e", r"\1_e", name) + "fn" * ("4e2" in name))
 
 
 def held_as(name: str) -> str:
@@ -44,12 +58,7 @@ def constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
         return draft.constant(np.zeros(proto.dims, held)).declaring(name)
     array = numpy_helper.to_array(proto, folder)
     if name not in PLAIN and array.dtype.fields:  # onnx 1.18 gives these as their bits
-        import ml_dtypes
-
-        spelled = name.replace("float8", "float8_").replace("float4", "float4_") + "fn" * (
-            "4e2" in name
-        )
-        array = array.view(getattr(ml_dtypes, spelled) if "float" in name else held)
+        array = array.view(numpy_type(name) if "float" in name else held)
     return draft.constant(array.astype(held, copy=False)).declaring(name)
 
 
@@ -68,7 +77,7 @@ def cast(x: Tensor, name: str) -> Tensor:
     elif name in PLAIN:
         x = x.astype(name)
     else:
-        raise Unsupported(f"it casts to {name}", "export the model with 16 bits or more for floats")
+        raise Unsupported(f"it casts to {name}", "export the model with types that numpy has")
     return x.declaring(name)
 
 

@@ -14,11 +14,20 @@ from ..core.errors import TunerError, one_line
 from ..core.layouts import Shape
 from ..graph.graph import Graph, TooManyOperators, check_size
 from . import functions, tvm_ops
-from .converters import CONVERTERS
-from .number_types import PLAIN, constant_of, held_as, sparse_constant_of, type_name
+from .converters import CONVERTERS, MICROSOFT
+from .number_types import carried_as, cast, constant_of, held_as, sparse_constant_of, type_name
 from .tensors import Draft, NotStatic, Tensor, Unsupported
 
 _MOST_LISTED = 3  # nodes named for one reason
+# Ops of ONNX Runtime's domain that the standard took over, and the opset that has them so.
+_ADOPTED = {
+    "GatherND": 11,
+    "GridSample": 16,
+    "Pad": 11,
+    "QLinearConv": 10,
+    "Range": 11,
+    "Trilu": 14,
+}
 
 
 class _Unread(Exception):
@@ -33,34 +42,48 @@ def read(model: Any, shapes: Mapping[str, Shape], folder: str, label: str) -> Gr
     scope = _Scope(reader, ChainMap(), _opsets(model))
     for value in (value for value in model.graph.input if value.name in shapes):
         name = type_name(value.type.tensor_type.elem_type)
-        if name not in PLAIN:
-            raise TunerError(f"the input {value.name!r} of {label} is {name}; give it a plain type")
-        given = draft.tensor(graph.add_input(value.name, (shapes[value.name], name)))
-        scope.known[value.name] = given.astype(held_as(name)).declaring(name)
-    results = scope.run(model.graph)
-    for output, result in zip(model.graph.output, results):
-        if not isinstance(result, Tensor | tvm_ops.Deferred | _Unread):
-            reader.refuse("the output", output.name, Unsupported("it is no tensor", "join it"))
+        try:
+            given = draft.tensor(
+                graph.add_input(value.name, (shapes[value.name], carried_as(name)))
+            )
+            scope.known[value.name] = given.astype(held_as(name)).declaring(name)
+        except Unsupported as reason:
+            reader.refuse("the input", value.name, reason)
+            scope.known[value.name] = _Unread()
+    results: list[tuple[str, Any]] = []
+    for output, result in zip(model.graph.output, scope.run(model.graph)):
+        try:
+            results += _outputs(output, result)
+        except Unsupported as reason:
+            reader.refuse("the output", output.name, reason)
     try:
         if not reader.refusals:
-            graph.outputs = reader.tail.finish(list(map(_typed, results, model.graph.output)))
+            graph.outputs = reader.tail.finish([result for _, result in results])
     except Unsupported as reason:
         reader.refuse("what follows", ", ".join(reader.tail.starts), reason)
     if reader.refusals:
         raise TunerError(f"cannot read {label}: {reader.listing()}")
-    graph.output_names = tuple(output.name for output in model.graph.output)
+    graph.output_names = tuple(name for name, _ in results)
     return graph.pruned()
 
 
-def _typed(result: Any, output: Any) -> Any:
-    """An output in the type that the file gives it."""
-    if not isinstance(result, Tensor):
-        return result
+def items_of(name: str, value: Any) -> list[tuple[str, Any]]:
+    """A library gives each tensor of a sequence as an output of its own."""
+    if isinstance(value, list):
+        return [(f"{name}[{i}]", item) for i, item in enumerate(value)]
+    return [(name, value)]
+
+
+def _outputs(output: Any, result: Any) -> Iterator[tuple[str, Any]]:
+    """By name, and in the type that the file gives them."""
+    if result is None or result == []:
+        raise Unsupported("it is empty", "leave it out")
     code = output.type.tensor_type.elem_type
-    name = type_name(code) if code else result.declared or result.dtype
-    if name not in PLAIN:
-        raise Unsupported(f"the output {output.name!r} is {name}", "cast it to a plain type")
-    return result.astype(name)
+    for name, x in items_of(output.name, result):
+        if isinstance(x, Tensor):
+            declared = type_name(code) if code else x.declared or x.dtype
+            x = (cast(x, declared) if declared == "bfloat16" else x).astype(carried_as(declared))
+        yield name, x
 
 
 def _opsets(holder: Any) -> dict[str, int]:
@@ -150,12 +173,19 @@ class _Node:
         self.scope, self.proto, self.draft = scope, proto, scope.reader.draft
         self.domain, self.outputs = _domain(proto), proto.output
         self.opset = scope.opsets.get(self.domain, 0)
+        op = proto.op_type
+        if self.domain == MICROSOFT and op in _ADOPTED:
+            self.domain, self.opset = "", _ADOPTED[op]
+        elif not self.domain and (MICROSOFT, op) in CONVERTERS and not defs.has(op):
+            self.domain = MICROSOFT  # some exporters leave it out
         self.name = scope.prefix + (proto.name or next(filter(None, proto.output), ""))
         self.attributes = functions.attributes_of(proto, scope.bound)
 
     def read(self) -> list[Any]:
         key = self.domain, self.proto.op_type
-        if local := self.scope.reader.functions.get((*key, self.proto.overload)):
+        if local := self.scope.reader.functions.get(
+            (self.proto.domain, key[1], self.proto.overload)
+        ):
             return self._expand(local, self._inputs(), {**self.scope.opsets, **_opsets(local)})
         schema = functions.schema_of(*key, self.opset)
         if key not in CONVERTERS and not schema and not tvm_ops.takes(*key):
@@ -173,7 +203,12 @@ class _Node:
         if unread and not has_body:
             raise Unsupported(f"its attribute {unread[0]} is not supported", "leave that out")
 
-        inputs = self._inputs()
+        try:
+            inputs = self._inputs()
+        except _Unread:
+            if converter or has_body or tvm_ops.takes(*key):
+                raise
+            raise Unsupported("it is not supported") from None  # so that one line lists them all
         self.draft.node_name = self.name
         if any(isinstance(x, tvm_ops.Deferred) for x in inputs):
             return self._by_tvm(inputs, NotStatic("the shape of its input depends on the data"))

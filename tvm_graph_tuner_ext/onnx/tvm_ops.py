@@ -1,9 +1,11 @@
 """Rare ops, and whatever follows a shape that depends on the data, go through TVM's converter."""
 
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -11,7 +13,6 @@ from ..backends.backend import load_backend
 from ..backends.toolchain import load_toolchain
 from ..core.errors import TunerError
 from ..core.isolation import compile_apart
-from .converters import MICROSOFT
 from .functions import type_of
 from .tensors import Draft, Tensor, Unsupported
 
@@ -19,12 +20,13 @@ RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform Rand
 # By domain. Each TVM has some of them.
 LEFT_TO_TVM = {
     "": f"""{RANDOM} Compress MaxRoiPool NonMaxSuppression NonZero Unique
-        ATen Affine ParametricSoftplus Scale ScaledTanh""",
-    MICROSOFT: """Attention EmbedLayerNormalization MatMulInteger16 QAttention QLinearSoftmax
-        SkipLayerNormalization""",
+        ATen Affine AllClassNMS FC ParametricSoftplus Scale ScaledTanh SpatialBN""",
+    "org.pytorch.aten": "ATen",
     "ai.onnx.ml": "LinearRegressor",
     "ai.onnx.preview.training": "Adagrad Adam Momentum",
 }
+
+_INDEXING = "Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"
 
 
 def takes(domain: str, op: str) -> bool:
@@ -59,14 +61,17 @@ class Tail:
             helper.make_node("Identity", [self._name(x)], [name]) for name, x in captured.items()
         ]
         node.input[:] = [self._name(x) for x in inputs]
+        if node.op_type in _INDEXING and not (
+            isinstance(inputs[1], Tensor) and inputs[1].is_constant
+        ):
+            group += self._wrapping(node, *inputs[:2])
         node.output[:] = [
             name and f"tail_{len(self._nodes)}_{i}" for i, name in enumerate(node.output)
         ]
         names = list(filter(None, node.output))
         results: dict[str, Any] = {name: Deferred(name) for name in names}
         if not any(isinstance(x, Deferred) for x in [*inputs, *captured.values()]):
-            values = self._convert([*group, node], names, reason)
-            if all(self._draft.graph.values[value].shape is not None for value in values):
+            if values := self._convert([*group, node], names, reason, if_static=True):
                 results = dict(zip(names, map(self._draft.tensor, values)))
                 return [results.get(name) for name in node.output]
             self.starts.append(label)
@@ -85,6 +90,31 @@ class Tail:
         values = dict(zip(names, self._convert(nodes[::-1], names, reason) if names else ()))
         return [values[x.name] if isinstance(x, Deferred) else x.value for x in results]
 
+    def _wrapping(self, node: Any, data: Any, indices: Any) -> list[Any]:
+        """Nodes that bring an op's indices within its tensor, which TVM's converters do not."""
+        nodes, numbers = list[Any](), {attribute.name: attribute.i for attribute in node.attribute}
+
+        def constant(value: Any) -> str:
+            return self._name(self._draft.constant(value, "int64"))
+
+        def add(op: str, *inputs: str, **attrs: Any) -> str:
+            name = f"tail_{len(self._nodes)}_index_{len(nodes)}"
+            nodes.append(helper.make_node(op, inputs, [name], **attrs))
+            return name
+
+        axes: Any = numbers.get("axis", 0)
+        if node.op_type.endswith("ND"):
+            if not isinstance(indices, Tensor):
+                return []  # how many axes they index is not known
+            axes = numbers.get("batch_dims", 0) + np.arange(indices.shape[-1])
+        if isinstance(data, Tensor):
+            sizes = constant(np.maximum(data.shape, 1)[axes])
+        else:
+            shape = add("Cast", add("Shape", node.input[0]), to=onnx.TensorProto.INT64)
+            sizes = add("Max", add("Gather", shape, constant(axes)), constant(1))
+        node.input[1] = add("Mod", add("Cast", node.input[1], to=onnx.TensorProto.INT64), sizes)
+        return nodes
+
     def _name(self, x: Any) -> str:
         if x is None or isinstance(x, Deferred):
             return x.name if x else ""
@@ -93,7 +123,10 @@ class Tail:
         self._given[name := f"given_{len(self._given)}"] = x
         return name
 
-    def _convert(self, nodes: list[Any], outputs: list[str], reason: Unsupported) -> list[int]:
+    def _convert(
+        self, nodes: list[Any], outputs: list[str], reason: Unsupported, if_static: bool = False
+    ) -> list[int]:
+        """The outputs as values of the graph. With `if_static`, none if a shape is not."""
         used = {name: self._given[name] for n in nodes for name in n.input if name in self._given}
         data = {name: x for name, x in used.items() if not x.is_constant}
         graph = helper.make_graph(
@@ -110,11 +143,20 @@ class Tail:
         opsets = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
         model, backend = helper.make_model(graph, opset_imports=opsets), load_backend()
         target = load_toolchain().target()
+
+        def rehearse() -> None:
+            """The converter may end its process, or give what TVM cannot compile."""
+            part = backend.import_onnx(model)
+            if not if_static or all(part.values[value].shape is not None for value in part.outputs):
+                backend.build(part, target)
+                compiled.write(b"yes")
+
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), tempfile.TemporaryFile(buffering=0) as compiled:
                 warnings.simplefilter("ignore")  # the converter's remarks are not for our users
-                # It may end its process, or give what TVM cannot compile.
-                compile_apart(lambda: backend.build(backend.import_onnx(model), target))
+                compile_apart(rehearse)
+                if not compiled.tell():
+                    return []
                 part = backend.import_onnx(model)
         except TunerError as error:
             cause = str(error).partition("(")[2].rpartition(")")[0] or str(error)

@@ -13,6 +13,7 @@ from ..core.files import PathLike
 from ..graph.indices import index_ranges
 from ..onnx import load_model, read_graph
 from ..onnx.files import load_onnx
+from ..onnx.tensors import Unsupported
 from ..plan.plan import Plan
 from ..serving import load
 from .apart import apart
@@ -60,7 +61,7 @@ def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
 
 def _names_in_file(plan: Plan, model: Any) -> dict[str, str]:
     """The file's name for each input of the plan. Release 0.1 respelled some of them on Relax."""
-    from ..onnx.number_types import type_name
+    from ..onnx.number_types import carried_as, type_name
 
     def plain(name: str) -> str:
         return re.sub(r"\W", "_", name).removeprefix("input_").strip("_")
@@ -69,6 +70,8 @@ def _names_in_file(plan: Plan, model: Any) -> dict[str, str]:
     names = {n: n if n in model.inputs else spelled.get(plain(n), n) for n in plan.inputs}
     declared = {v.name: type_name(v.type.tensor_type.elem_type) for v in model.proto.graph.input}
     ours = {f"{names[name]} ({dtype})" for name, (_, dtype) in plan.inputs.items()}
+    with suppress(Unsupported):  # such as strings, which no library takes
+        declared = {name: carried_as(type_) for name, type_ in declared.items()}
     theirs = {f"{name} ({declared[name]})" for name in model.inputs}
     if ours != theirs:
         raise TunerError(

@@ -10,9 +10,10 @@ import onnx
 from onnx import helper
 
 from ..core.files import PathLike
-from ..onnx.files import load_onnx, tensors_within, upgraded
+from ..onnx.files import load_onnx, tensors_within
 from ..onnx.functions import nodes_within, outer_names
-from ..onnx.number_types import type_name
+from ..onnx.number_types import PLAIN, carried_as, numpy_type, type_name
+from ..onnx.old_opsets import upgraded
 from ..onnx.tvm_ops import RANDOM
 
 _KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -21,10 +22,23 @@ _KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten
 class OnnxModel:
     def __init__(self, model: PathLike) -> None:
         self.path, self.folder = model, str(Path(model).parent)
-        self.proto = upgraded(load_onnx(model, external_data=False), str(model))
+        self.proto = upgraded(load_onnx(model, external_data=False))
         self.outputs = [value.name for value in self.proto.graph.output]
         weights = {tensor.name for tensor in self.proto.graph.initializer}
         self.inputs = [value.name for value in self.proto.graph.input if value.name not in weights]
+        ends = *self.proto.graph.input, *self.proto.graph.output
+        codes = {x.name: x.type.tensor_type.elem_type for x in ends if x.name not in weights}
+        # The inputs and outputs whose types numpy lacks, and which are carried in wider ones.
+        self._narrow = {
+            n: code for n, code in codes.items() if code and type_name(code) not in PLAIN
+        }
+
+    def rounded(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The inputs, with only values that the file's types hold."""
+        types = {name: numpy_type(type_name(code)) for name, code in self._narrow.items()}
+        return {
+            n: x.astype(types[n]).astype(x.dtype) if n in types else x for n, x in inputs.items()
+        }
 
     @cached_property
     def layers(self) -> dict[str, Any]:
@@ -82,8 +96,16 @@ class OnnxModel:
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
         graph, renamed = model.graph, {name: cut_name(name) for name in cuts}
+        narrow = {name: f"narrow_{name}" for name in self._narrow}
         for node in graph.node:
-            node.input[:] = [renamed.get(name, name) for name in node.input]
+            node.input[:] = [renamed.get(name) or narrow.get(name, name) for name in node.input]
+            node.output[:] = [narrow.get(name, name) for name in node.output]
+        for name, code in self._narrow.items():
+            if name in self.inputs:
+                graph.node.insert(0, helper.make_node("Cast", [name], [narrow[name]], to=code))
+            else:
+                wide = helper.np_dtype_to_tensor_dtype(np.dtype(carried_as(type_name(code))))
+                graph.node.append(helper.make_node("Cast", [narrow[name]], [name], to=wide))
         # The shapes that the file states may not hold for these inputs.
         del graph.value_info[:], graph.input[:], graph.output[:]
         graph.input.extend(

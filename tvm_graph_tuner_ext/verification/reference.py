@@ -87,7 +87,7 @@ def of_file(
 ) -> Reference:
     from .runtimes import onnx_runtime, reference_evaluator
 
-    choices = list(_choices(types, ranges, given))
+    choices = list(map(model.rounded, _choices(types, ranges, given)))
     number_type = coarsest(model.number_types)
     none = Reference(choices[0], given is not None, number_type, model.outputs, model=model)
     if op := model.random_op:
@@ -112,6 +112,8 @@ def _run(
     none: Reference, model: "OnnxModel", runtime: "Runtime", choices: Sequence[Arrays]
 ) -> Reference:
     """On the first inputs that give finite and steady outputs, or else the nearest to that."""
+    from ..onnx.reader import items_of
+
     places, runs, failures = model.rankings(), [], []
     wanted = [*model.outputs, *(scores for scores, _ in places.values())]
 
@@ -122,11 +124,11 @@ def _run(
         except TrialFailed as error:
             failures.append(error)
             continue
-        outputs, *moved = ([np.asarray(tensors[x]) for x in model.outputs] for tensors in results)
+        named = [[item for x in model.outputs for item in items_of(x, r[x])] for r in results]
+        outputs, *moved = ([np.asarray(array) for _, array in items] for items in named)
         rankings = {output: Ranking(results[0][x], axis) for output, (x, axis) in places.items()}
-        found = replace(
-            none, name=name, inputs=inputs, outputs=outputs, rankings=rankings, runtime=runtime
-        )
+        found = replace(none, name=name, inputs=inputs, outputs=outputs, rankings=rankings)
+        found = replace(found, names=[output for output, _ in named[0]], runtime=runtime)
         if (drift := _drift(outputs, *moved)) <= _STEADY:
             return found
         runs.append((drift, found))

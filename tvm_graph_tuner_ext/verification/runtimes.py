@@ -23,6 +23,7 @@ _PRODUCTS = {
     "ConvInteger": ([(0, 2), (1, 3)], None),
     "QLinearMatMul": ([(0, 2), (3, 5)], 7),
     "QLinearConv": ([(0, 2), (3, 5)], 7),
+    "QAttention": ([(0, 6), (1, 7)], None),
     "QGemm": ([(0, 2), (3, 5)], 8),
 }
 

@@ -339,6 +339,51 @@ def on_quantized(n):
     n.node(*a, *b * (n.op in ("QLinearAdd", "QLinearMul")), *grid(n, dtype), **attrs)
 
 
+@recipe("QLinearSoftmax", MICROSOFT)
+def quantized_softmax(n):
+    x, result = integers(n, n.fresh, [2, 3, 4], "uint8"), [n.const(1 / 256), n.const(0, "uint8")]
+    n.node(x, *grid(n, "uint8"), *result, axis=n.pick(1, 2), opset=n.pick(11, 13))
+
+
+@recipe("MatMulInteger16", MICROSOFT)
+def wide_integer_matmul(n):
+    n.node(n.fresh([3, 4], "int16", -900, 900), n.either([4, 2], "int16", -900, 900))
+
+
+@recipe("SkipLayerNormalization", MICROSOFT)
+def skip_layer_norm(n):
+    vectors = [n.weight([6]) for _ in range(n.number(1, 3))]
+    n.node(n.data([2, 3, 6]), n.fresh([2, 3, 6]), *vectors, epsilon=n.pick(None, 0.1))
+
+
+@recipe("EmbedLayerNormalization", MICROSOFT)
+def embed_layer_norm(n):
+    ids, segments, places = (n.fresh([2, 3], "int32", 0, 4) for _ in range(3))
+    mask = n.given(np.int32([[1, 1, 0], [1, 0, 0]]))
+    weights = [n.weight(shape) for shape in [[5, 6]] * 3 + [[6]] * 2]
+    n.node(ids, segments, *weights, *[mask, places][: n.number(0, 2)], outputs=3)
+
+
+@recipe("Attention QAttention", MICROSOFT)
+def packed_attention(n):
+    past = n.pick("", n.fresh([2, 2, 2, 1, 4]))
+    seen = np.arange(3 + bool(past)) < np.array([[3], [2]])
+    masks = seen, np.stack([seen] * 3, 1), [3, 2], [3, 2, 0, 0]
+    mask, bias = n.pick("", *(n.given(np.int32(x)) for x in masks)), n.weight([24])
+    attrs = dict(num_heads=2, unidirectional=n.pick(0, 1), scale=n.pick(None, 0.3), outputs=2)
+    if n.op == "Attention":
+        extra = "" if past else n.pick("", n.fresh([2, 2, 3, 3]))
+        return n.node(n.data([2, 3, 8]), n.weight([8, 24]), bias, mask, past, extra, **attrs)
+    operands = integers(n, n.fresh, [2, 3, 8], "uint8"), integers(n, n.weight, [8, 24], "uint8")
+    scales, zeros = zip(grid(n, "uint8"), grid(n, "uint8"))
+    n.node(*operands, bias, *scales, mask, *zeros, past, **attrs)
+
+
+@recipe("Det")
+def determinant(n):
+    n.node(n.fresh([*n.shape(0, 2), *[n.number(1, 4)] * 2]))
+
+
 @recipe("QGemm", MICROSOFT)
 def quantized_gemm(n):
     flip = n.pick(0, 1)

@@ -167,6 +167,16 @@ def _split_rows(sch: Any, block: Any, lanes: int) -> None:
         sch.rfactor(sch.split(reduced[-1].handle, [None, width])[1], factor_axis=-1)
 
 
+def _combines_stored_truths(sch: Any, block: Any) -> bool:
+    """TVM loads a vector of a kernel's own booleans as bytes, and LLVM joins none with a test."""
+    stored = (write.source for other in sch.get_producers(block) for write in sch.get(other).writes)
+    return any(buffer.dtype == "bool" for buffer in stored) and any(
+        isinstance(node, tirx.And | tirx.Or)
+        or getattr(getattr(node, "op", None), "name", "").endswith("bitwise_xor")
+        for node in _nodes(sch.get(block).body)
+    )
+
+
 def _tile(sch: Any, block: Any, lanes: int) -> None:
     spatial, reduced = _loops(sch, block)
     if not spatial:
@@ -182,7 +192,8 @@ def _tile(sch: Any, block: Any, lanes: int) -> None:
         return taken
 
     called = {getattr(call.op, "name", "") for call in _nodes(sch.get(block).body, tvm.ir.Call)}
-    width = 1 if called & _SCALAR_ONLY else _divisor(spatial[-1].extent, 2 * lanes, lanes)
+    is_scalar = called & _SCALAR_ONLY or _combines_stored_truths(sch, block)
+    width = 1 if is_scalar else _divisor(spatial[-1].extent, 2 * lanes, lanes)
     rows = _divisor(spatial[-2].extent, _ROWS) if reduced and spatial[1:] else 1
     vector = take(-1, width) if width > 1 else None
     unrolled = take(-2, rows) if rows > 1 else None

@@ -14,6 +14,7 @@ from . import (  # noqa: F401 (each adds its ops to the table)
     resize,
     sampling,
     spectra,
+    transformers,
 )
 from .table import CONVERTERS, MICROSOFT
 

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from ..number_types import cast, type_name
-from ..tensors import NotStatic, Tensor, Unsupported, where
+from ..tensors import Tensor, Unsupported, where
 from .table import MICROSOFT, NodeView, add_converters, choose, converts
 
 
@@ -75,8 +75,17 @@ def _shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
 
 
 def _divisor(b: Tensor) -> Tensor:
-    """An integer division by zero would end the process."""
-    return b if b.is_float else where(b.equals(0), 1, b)
+    """An integer division by 0, or of the least integer by -1, would end the process."""
+    if b.is_float:
+        return b
+    return where(b.equals(0) if b.dtype.startswith("u") else b.equals(0) | b.equals(-1), 1, b)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    quotient = a / _divisor(b)
+    if not b.dtype.startswith("i") or (b.array is not None and -1 not in b.array):
+        return quotient
+    return where(b.equals(-1), -quotient, quotient)
 
 
 def _extreme(op: str) -> Callable[..., Tensor]:
@@ -107,12 +116,13 @@ add_converters(
         "Add": lambda a, b: a + b,
         "Sub": lambda a, b: a - b,
         "Mul": lambda a, b: a * b,
-        "Div": lambda a, b: a / _divisor(b),
+        "Div": _divide,
         "Sum": lambda *xs: reduce(operator.add, xs),
         "Mean": lambda *xs: reduce(operator.add, xs) / len(xs),
         "Max": _extreme("maximum"),
         "Min": _extreme("minimum"),
-        "Equal": lambda a, b: a.equals(b),
+        # Relax would compare booleans as floats.
+        "Equal": lambda a, b: ~a.apply("logical_xor", b) if a.dtype == "bool" else a.equals(b),
         "Less": lambda a, b: a < b,
         "LessOrEqual": lambda a, b: a <= b,
         "Greater": lambda a, b: a > b,
@@ -220,10 +230,7 @@ def _dropout(
     seed: int = 0,
     node: NodeView,
 ) -> list[Tensor]:
-    try:
-        trains = training_mode is not None and training_mode.known().any()
-        if trains and (ratio is None or x.like(ratio).known().any()):
-            raise Unsupported("it drops at random", "export the model in inference mode")
-    except NotStatic as error:
-        raise Unsupported("it may drop at random", "export the model in inference mode") from error
+    switches = [training_mode or x.like(0), x.like(0.5 if ratio is None else ratio)]
+    if not any(switch.is_constant and not switch.known().any() for switch in switches):
+        raise Unsupported("it may drop at random", "export the model in inference mode")
     return [x, x.draft.constant(np.broadcast_to(1, x.shape), "bool" if node.opset > 9 else x.dtype)]

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from ..tensors import Tensor, concat, stack, where
+from .reductions import position_of
 from .table import choose, converts
 
 
@@ -59,6 +60,24 @@ def transposed(x: Tensor, asked: int = 1) -> Tensor:
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     return x * factor if x.is_float else (x.astype("float64") * factor).astype(x.dtype)
+
+
+@converts("Det")
+def _determinant(x: Tensor) -> Tensor:
+    """By elimination. Each step swaps the row with the largest first entry to the top."""
+    batch, size = x.shape[:-2], x.shape[-1]
+    if x.shape[-2] != size:
+        raise ValueError(f"a matrix of shape {x.shape[-2:]} is not square")
+    x, product = x.reshape(-1, size, size), x.like(1)
+    for left in range(size, 1, -1):
+        sizes = abs(x.slice(2, 0, 1))
+        place = position_of(sizes.reduce("max", [1]), sizes, 1)
+        chosen = place.equals(np.arange(left)[:, None])
+        pivot, top = where(chosen, x, 0).reduce("sum", [1]).split([1, left - 1], 2)
+        firsts, rest = where(chosen, x.slice(1, 0, 1), x).slice(1, 1, None).split([1, left - 1], 2)
+        product *= where(place.equals(0), pivot, -pivot)
+        x = rest - firsts / where(pivot.equals(0), 1, pivot) * top
+    return (product * x).reshape(*batch)
 
 
 @converts("Einsum")
@@ -128,7 +147,7 @@ def _heads(x: Tensor, count: int | None) -> Tensor:
 
 # The softmax is never in less than float32, so any `softmax_precision` short of double is met.
 @converts("Attention")
-def _attention(
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

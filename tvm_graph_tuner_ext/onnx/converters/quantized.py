@@ -11,6 +11,7 @@ from . import arithmetic
 from .convolution import conv
 from .pooling import average_pool, global_average_pool
 from .products import matmul, transposed
+from .reductions import over_axis, softmax
 from .table import MICROSOFT, add_converters, converts
 from .windows import Sizes
 
@@ -89,16 +90,22 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
 
 
 @converts("MatMulInteger")
-def _integer_matmul(
+def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1), "int32")
 
 
+@converts("MatMulInteger16", MICROSOFT)
+def _wide_integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    dtype = "uint32" if a.dtype == b.dtype == "uint16" else "int32"
+    return matmul(a.astype("int32"), b.astype("int32")).astype(dtype)
+
+
 @converts("QLinearMatMul")
 def _quantized_matmul(*inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    sums = _integer_matmul(a, b, a_zero, b_zero).astype("float32")
+    sums = integer_matmul(a, b, a_zero, b_zero).astype("float32")
     rows, columns = (
         s if s.rank > 1 else _spread(s, sums, axis) for s, axis in ((a_scale, -2), (b_scale, -1))
     )
@@ -180,9 +187,14 @@ def _quantized_concat(scale: Tensor, zero: Tensor, *inputs: Any, axis: int) -> T
     return _on_real_values(lambda *xs: concat(xs, axis), (*inputs, scale, zero), len(inputs) // 3)
 
 
+def _quantized_softmax(*inputs: Any, opset: int, axis: int | None = None) -> Tensor:
+    along = (-1 if opset >= 13 else 1) if axis is None else axis
+    return _on_real_values(lambda x: over_axis(softmax, x, along, opset), inputs)
+
+
 def _quantized_gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero, *_ = *inputs, None, None, None
-    sums = _integer_matmul(transposed(a, transA), transposed(b, transB), a_zero, b_zero)
+    sums = integer_matmul(transposed(a, transA), transposed(b, transB), a_zero, b_zero)
     y = (sums + bias if bias else sums).astype("float32")
     factor = a_scale.reshape() * _spread(b_scale, y, 1) * alpha
     return _rounded(y * (factor / scale.reshape()), zero.reshape()) if scale else y * factor
@@ -201,6 +213,7 @@ add_converters(
         ),
         "QLinearAveragePool": _quantized_pool,
         "QLinearConcat": _quantized_concat,
+        "QLinearSoftmax": _quantized_softmax,
         "QGemm": _quantized_gemm,
     },
     MICROSOFT,

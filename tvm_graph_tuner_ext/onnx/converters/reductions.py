@@ -121,14 +121,21 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return found.equals(found.like(np.arange(x.shape[axis])).along(axis, x.rank)).astype(x.dtype)
 
 
-def _over_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    def convert(x: Tensor, axis: int, node: NodeView) -> Tensor:
-        axis = x.axis(axis)
-        if node.opset >= 13 or x.shape[axis + 1 :].count(1) == x.rank - axis - 1:
-            return function(x, axis)
-        return function(flatten(x, axis), 1).reshape(*x.shape)  # it took all the later axes too
+def softmax(x: Tensor, axis: int) -> Tensor:
+    return x.apply("nn.softmax", axis=axis)
 
-    return convert
+
+def over_axis(
+    function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int, opset: int
+) -> Tensor:
+    axis = x.axis(axis)
+    if opset >= 13 or x.shape[axis + 1 :].count(1) == x.rank - axis - 1:
+        return function(x, axis)
+    return function(flatten(x, axis), 1).reshape(*x.shape)  # it took all the later axes too
+
+
+def _over_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axis, node: over_axis(function, x, axis, node.opset)
 
 
 add_converters(
@@ -137,7 +144,7 @@ add_converters(
         "ArgMin": _position(least),
         "CumSum": _scan("cumsum", 0),
         "CumProd": _scan("cumprod", 1),
-        "Softmax": _over_axis(lambda x, axis: x.apply("nn.softmax", axis=axis)),
+        "Softmax": _over_axis(softmax),
         "LogSoftmax": _over_axis(lambda x, axis: x.apply("nn.log_softmax", axis=axis)),
         "Hardmax": _over_axis(_hardmax),
     }
@@ -207,7 +214,7 @@ def _group_norm(
 
 
 @converts("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None = None,

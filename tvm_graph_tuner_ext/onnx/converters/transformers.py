@@ -1,0 +1,111 @@
+"""The ops that ONNX Runtime's optimiser fuses a transformer's layers into."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..tensors import Tensor, Unsupported, stack, where
+from .products import attention, matmul
+from .quantized import integer_matmul
+from .reductions import layer_norm
+from .table import MICROSOFT, converts
+
+
+@converts("SkipLayerNormalization", MICROSOFT)
+def _skip_layer_norm(
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    total = x + skip + bias if bias else x + skip
+    return [*layer_norm(total, scale, shift, axis=-1, epsilon=epsilon, stash_type=1), total]
+
+
+# `mask_index_type` only says whether the second output is there.
+@converts("EmbedLayerNormalization", MICROSOFT)
+def _embed_layer_norm(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    total = words.take(ids, 0) + positions.take(position_ids or np.arange(ids.shape[1])[None], 0)
+    if segments and segment_ids:
+        total += segments.take(segment_ids, 0)
+    y, *_ = layer_norm(total, scale, shift, axis=-1, epsilon=epsilon, stash_type=1)
+    ones = mask.equals(1).astype("int32") if mask else ids.like(np.zeros(ids.shape))
+    return [y, ones.reduce("sum", [1], keepdims=False), total]
+
+
+def _allowed(mask: Tensor, batch: int, keys: int) -> Tensor:
+    """By batch, head, query and key. A vector holds each row's end, and then perhaps its start."""
+    if mask.rank in (2, 3):
+        return mask.reshape(batch, 1, mask.shape[1] if mask.rank == 3 else 1, -1) > 0
+    if mask.shape not in ((batch,), (2 * batch,)):
+        raise Unsupported(f"its mask has the shape {mask.shape}", "give it two or three axes")
+    places = mask.like(np.arange(keys))
+    end, *start = mask.reshape(-1, batch, 1, 1, 1).unstack(0)
+    return (places < end) & (places >= start[0]) if start else places < end
+
+
+def _packed_attention(project: Any) -> Any:
+    def convert(
+        *inputs: Any,
+        num_heads: int,
+        unidirectional: int = 0,
+        qkv_hidden_sizes: Sequence[int] = (),
+        scale: float = 0,
+        mask_filter_value: float = -10000.0,
+        do_rotary: int = 0,
+        past_present_share_buffer: int = 0,
+    ) -> list[Tensor]:
+        if do_rotary or past_present_share_buffer:
+            name = "do_rotary" if do_rotary else "past_present_share_buffer"
+            raise Unsupported(f"its attribute {name} is set", "export the model unoptimised")
+        packed, mask, past, bias = project(*inputs)
+        q, k, v = packed.split(qkv_hidden_sizes or [packed.shape[2] // 3] * 3, 2)
+        if mask:
+            allowed = _allowed(mask, q.shape[0], q.shape[1] + (past.shape[3] if past else 0))
+            penalty = where(allowed, q.like(0), mask_filter_value)
+            bias = bias + penalty if bias else penalty
+        options: dict[str, Any] = dict(q_num_heads=num_heads, kv_num_heads=num_heads, softcap=0)
+        options |= dict(is_causal=unidirectional, scale=scale or None, qk_matmul_output_mode=0)
+        y, k, v, _ = attention(q, k, v, bias, *(past.unstack(0) if past else ()), **options)
+        return [y, stack([k, v], 0)] if k.shape == v.shape else [y]
+
+    return convert
+
+
+@converts("Attention", MICROSOFT)
+@_packed_attention
+def _projected(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    mask: Any = None,
+    past: Any = None,
+    extra: Any = None,
+) -> tuple[Any, ...]:
+    y = matmul(x, weight)
+    return y + bias if bias else y, mask, past, extra
+
+
+@converts("QAttention", MICROSOFT)
+@_packed_attention
+def _projected_in_integers(*inputs: Any) -> tuple[Any, ...]:
+    x, weight, bias, x_scale, weight_scale, mask, x_zero, weight_zero, past = (
+        inputs + (None,) * 4
+    )[:9]
+    sums = integer_matmul(x, weight, x_zero, weight_zero).astype("float32")
+    return sums * (x_scale * weight_scale) + bias, mask, past, None
