@@ -82,6 +82,8 @@ def test_relayout_keeps_the_knobs_and_the_estimate_sees_the_layout():
         {"vectors": 16, "pixels": 32},
         {"gather": 1},
         {"colour": 1},
+        {"neon": 0},
+        {"neon": True},
     ],
 )
 def test_bad_knobs_are_refused(change):
@@ -97,3 +99,11 @@ def test_constants_of_the_wrong_size_are_refused():
         pack_weight(CONV, config, np.zeros((64, 64, 1, 1), "float32"))
     with pytest.raises(TunerError, match="per output channel"):
         pack_channel(CONV, config, np.zeros(63, "float32"))
+
+
+@pytest.mark.parametrize("workload", [CONV, POOL])
+@pytest.mark.parametrize("cpu", [Cpu(4, 32, 2), Cpu(4, 16, 2), Cpu(16, 32, 2)])
+def test_only_aarch64_gets_the_neon_form(workload, cpu):
+    configs = proposals(workload, *BLOCKED, cpu)
+    configs += [near for config in configs for near in neighbours(workload, config, cpu)]
+    assert {dict(c.knobs).get("neon") for c in configs} == {1 if cpu == Cpu(4, 32, 2) else None}

@@ -12,11 +12,9 @@ from tvm.relax import op
 from tvm.relax.frontend import nn
 
 import tvm_graph_tuner_ext as gt
-from tests.support import qemu
 from tests.support.checks import assert_close, check_plan, inputs_of, run_built
 from tests.support.relax_built import built_transforms, callees
 from tests.support.relax_dialect import var
-from tests.support.relay_graphs import GRAPHS
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.relax.schedules import DefaultSchedules
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
@@ -288,12 +286,3 @@ def test_bad_arguments():
     with pytest.warns(TunerWarning) as caught:
         gt.tune(mod, params, records="kernels.log", budget=0)
     assert "autotvm logs need Relay" in str(caught[0].message)
-
-
-@qemu.needs_qemu
-def test_a_model_built_for_aarch64(tmp_path):
-    for mod, params in (GRAPHS["inception"](), classifier()):
-        gt.tune(mod, params, qemu.TARGET, budget=0, output=tmp_path)
-        inputs, info = inputs_of(mod, params), load_toolchain().target()
-        references = run_built(load_backend().build_untuned(mod, params, info), inputs)
-        assert_close(qemu.run_relax_model(tmp_path / "model.so", list(inputs.values())), references)

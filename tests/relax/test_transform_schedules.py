@@ -105,4 +105,4 @@ def test_a_model_with_a_neon_transform_runs_under_emulation(tmp_path):
     toolchain.export(
         tvm.compile(builder.get(), toolchain.tvm_target(info)), tmp_path / "m.so", info
     )
-    np.testing.assert_equal(qemu.run_relax_model(tmp_path / "m.so", [source]), [expected, source])
+    np.testing.assert_equal(qemu.run_model(tmp_path / "m.so", [source]), [expected, source])

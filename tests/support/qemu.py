@@ -1,6 +1,6 @@
 """Running aarch64 code under qemu, for correctness only. `.ci/emulation` installs the tools.
 
-outputs = qemu.run_relax_model(folder / "model.so", [image])   # built for qemu.TARGET
+outputs = qemu.run_model(folder / "model.so", [image])   # built for qemu.TARGET
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.conftest import IR
 from tvm_graph_tuner_ext.core.files import replacing
 
 TARGET = "llvm -mtriple=aarch64-linux-gnu -mattr=+neon"
@@ -33,8 +34,11 @@ def run(program, *args, stdin=""):
     return done.stdout
 
 
-def run_relax_model(library, inputs):
-    """The outputs of the model's main, as a flat list. Skips the test if a tool is missing."""
+def run_model(library, inputs):
+    """The model's outputs, as a flat list. Skips the test if a tool is missing.
+
+    On Relay it must have been built for the graph executor.
+    """
     driver = _driver()
     with tempfile.TemporaryDirectory() as folder:
         for index, array in enumerate(inputs):
@@ -48,18 +52,25 @@ def run_relax_model(library, inputs):
 
 
 def _driver():
-    """vm_driver.cc, compiled once for each environment."""
-    import tvm_ffi.libinfo
+    """The driver for the installed TVM, compiled once for each environment."""
+    if IR == "relay":
+        import tvm
 
-    versions = f"{version('apache-tvm')}-{version('apache-tvm-ffi')}"
-    runtime = Path(sys.prefix, "aarch64-runtime", versions)
-    if _MISSING or not (runtime / "libtvm_ffi.so").exists():
+        name, wheels, linked = "graph_driver.cc", ["xtc-tvm-python-bindings"], ["tvm_runtime"]
+        includes = [Path(*tvm.__path__, part) for part in ("include", "3rdparty/dlpack/include")]
+    else:
+        from tvm_ffi import libinfo
+
+        name, wheels = "vm_driver.cc", ["apache-tvm", "apache-tvm-ffi"]
+        linked = ["tvm_runtime", "tvm_ffi"]
+        includes = [libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
+    runtime = Path(sys.prefix, "aarch64-runtime", "-".join(map(version, wheels)))
+    if _MISSING or not (runtime / f"lib{linked[-1]}.so").exists():
         pytest.skip("no qemu, cross compiler or ARM runtime; .ci/emulation installs them")
-    source = Path(__file__).with_name("vm_driver.cc")
+    source = Path(__file__).with_name(name)
     driver = runtime / f"driver-{hashlib.sha256(source.read_bytes()).hexdigest()[:8]}"
     if not driver.exists():
-        includes = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
-        libraries = ["-Wl,--no-as-needed,-rpath,$ORIGIN", "-ltvm_runtime", "-ltvm_ffi"]
+        libraries = ["-Wl,--no-as-needed,-rpath,$ORIGIN", *(f"-l{x}" for x in linked)]
         options = ["-std=c++17", *(f"-I{path}" for path in includes), f"-L{runtime}", *libraries]
         with replacing(driver) as scratch:
             subprocess.run([COMPILER, source, "-o", scratch, *options], check=True)

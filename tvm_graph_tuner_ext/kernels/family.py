@@ -36,7 +36,9 @@ class Knob(NamedTuple):
 LANES = Knob(16, lambda value, cpu: [])
 CHUNKS = Knob(1 << 16, doubling)
 PIXELS = Knob(32)
-NEON = "neon"  # a knob that is 1 or absent, so other CPUs' configs and older plans need not name it
+_NEON = (
+    "neon"  # a knob that is 1 or absent, so other CPUs' configs and older plans need not name it
+)
 
 
 def has_neon(cpu: Cpu) -> bool:
@@ -46,7 +48,7 @@ def has_neon(cpu: Cpu) -> bool:
 
 def in_neon_form(config: Config) -> bool:
     """Whether the code is shaped for AArch64. It is right on any CPU."""
-    return NEON in dict(config.knobs)
+    return _NEON in dict(config.knobs)
 
 
 class Family(ABC):
@@ -136,7 +138,7 @@ class Family(ABC):
         """The config in the form that suits the CPU."""
         if not (self.has_neon_form and has_neon(cpu)):
             return config
-        return replace(config, knobs=tuple({**dict(config.knobs), NEON: 1}.items()))
+        return replace(config, knobs=tuple({**dict(config.knobs), _NEON: 1}.items()))
 
     def refusal(self, workload: Workload) -> str | None:
         """Why no config can run a sound workload, if none can."""
@@ -163,9 +165,9 @@ class Family(ABC):
     def knob_fault(self, workload: Workload, config: Config) -> str | None:
         """For a workload and layouts that have passed their checks."""
         values = dict(config.knobs)
-        neon = values.pop(NEON, 1) if self.has_neon_form else 1
+        neon = values.pop(_NEON, 1) if self.has_neon_form else 1
         if type(neon) is not int or neon != 1:
-            return f"needs {NEON} to be 1, or left out"
+            return f"needs {_NEON} to be 1, or left out"
         if values.keys() != self.knobs.keys():
             return f"needs the knobs {', '.join(self.knobs)}"
         for name, (most, _, least) in self.knobs.items():

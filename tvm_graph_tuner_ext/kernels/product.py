@@ -11,13 +11,12 @@ from ..core.workloads import Workload
 from . import estimates
 from .builder import Builder
 from .estimates import imbalance
-from .family import NEON, Family, Knob, Knobs, doubling, has_neon, in_neon_form
+from .family import Family, Knob, Knobs, doubling, has_neon, in_neon_form
 from .gemm import Accumulators, Tiles
 from .tensors import ceil_div
 
 VECTORS = Knob(16)
 SPLITS = Knob(1 << 10, lambda value, cpu: doubling(value, cpu) if cpu.threads > 1 else [])
-BY_LANE = NEON
 _MOST_ACCUMULATORS = 32
 _MOST_POINTERS = 10  # that stay in AArch64's integer registers, one for each pixel
 

@@ -13,6 +13,7 @@ from ...core.layouts import Shape, Transform, is_layout, logical_shape
 from ...core.workloads import Workload
 from ...graph.graph import Graph
 from ...kernels import packing
+from ...kernels.families import refusals
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, link
@@ -134,6 +135,8 @@ def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Sh
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
+    if info.arch == "aarch64" and not info.native and not refusals(workload):
+        return None  # nothing can be timed here, and by simulation ours are twice as fast
     config = templates.default(workload, tvm_target(info))
     return [Candidate(config, 0.0, "default")] if config else []
 
