@@ -241,8 +241,8 @@ def _stage(
     pixels = ceil_div(g.tiles.count, chunks) * g.tiles.size
     most = min(out_height - 1, ceil_div(pixels - 1, out_width)) * w.strides[0] + span
     shape = (1, w.shape[1], most, w.shape[3] + w.padding[1] + w.padding[3])
-    b.allocate(g.spare)  # scratch arrays follow one another
-    staged = View(b, b.allocate(math.prod(shape)), shape, data.block)
+    array = b.allocate(g.spare + math.prod(shape))
+    staged = View(b, Array(array.buffer, array.start + g.spare), shape, data.block)
     top = b.index(b.div(g.tiles.start(b, first_tile), out_width) * w.strides[0])
     last = b.div(g.tiles.start(b, first_tile + tiles) - 1, out_width)
     rows = b.index(last * w.strides[0] + span - top)

@@ -57,7 +57,7 @@ class Geometry(WorkSplit):
     @property
     def spare(self) -> int:
         """Floats before a padded copy of the input, so that one load takes a row of three."""
-        return int(self.by_lane and any(self.workload.padding))
+        return int(self.by_lane and any(self.workload.padding) and self.taps * self.unroll == 3)
 
     @cached_property
     def per_group(self) -> int:
