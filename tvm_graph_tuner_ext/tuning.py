@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,8 @@ def tune(
     """
     cpu_target(target)
     budget = arguments.seconds("budget", budget)
-    _check_arguments(mod, params, records, transform_cost, solver, opt_out_ops)
+    _check_arguments(mod, params, records, transform_cost, solver)
+    opt_out_ops = arguments.op_names("opt_out_ops", opt_out_ops)
     winograd = arguments.flag("winograd", winograd)
     folder = None if output is None else arguments.path("output", output)
     if progress is None:
@@ -186,9 +187,7 @@ def _load(model: PathLike, shapes: Mapping[str, Shape], given: Arrays | None) ->
     return load_model(model, shapes)[0]
 
 
-def _check_arguments(
-    mod: Any, params: Any, records: Any, transform_cost: Any, solver: Any, opt_out_ops: Any
-) -> None:
+def _check_arguments(mod: Any, params: Any, records: Any, transform_cost: Any, solver: Any) -> None:
     # Modules and functions of either IR have attrs.
     if not isinstance(mod, str | os.PathLike) and not hasattr(mod, "attrs"):
         raise TunerError(
@@ -196,13 +195,9 @@ def _check_arguments(
             f"{type(mod).__name__}; give one, or the path of an ONNX file"
         )
     arguments.params(params)
-    if not isinstance(records, str | os.PathLike | Iterable | None):
-        wanted = "an autotvm log's path, (MeasureInput, MeasureResult) pairs, or a list of them"
-        raise arguments.wrong("records", records, wanted)
+    arguments.records("records", records)
     checked_cost("transform_cost", transform_cost)
     arguments.one_of("solver", solver, METHODS)
-    if not isinstance(opt_out_ops, Iterable) and not hasattr(opt_out_ops, "name"):
-        raise arguments.wrong("opt_out_ops", opt_out_ops, "a list of operators' names")
 
 
 class InfeasiblePlan(TunerError, Infeasible):

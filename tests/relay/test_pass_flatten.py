@@ -11,8 +11,8 @@ from tests.support.pass_checks import (
     tuple_of,
     unchanged,
 )
+from tvm_graph_tuner_ext.backends.relay.inference import infer
 from tvm_graph_tuner_ext.backends.relay.passes import FlattenTupleArgs, prepare
-from tvm_graph_tuner_ext.backends.relay.passes.inference import infer
 from tvm_graph_tuner_ext.backends.relay.walk import dag_of
 
 V = tensor(3)

@@ -11,8 +11,8 @@ from tests.support.records import CONV2D, conv_records
 from tests.support.relay_graphs import Net, data
 from tests.support.stock_tuning import compiled_with, tuned
 from tvm_graph_tuner_ext.backends.relay.context import offline
-from tvm_graph_tuner_ext.backends.relay.stock.nodes import post_order
 from tvm_graph_tuner_ext.backends.relay.stock.queries import templates_of
+from tvm_graph_tuner_ext.backends.relay.walk import dag_of
 from tvm_graph_tuner_ext.kernels.templates import CONV, CONV_INT8_ARM, DENSE_PACK
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
@@ -38,7 +38,7 @@ def int8_chain(*channels):
 
 def records_of(mod, target, fastest=()):
     """Synthetic records of every template, with those named `fastest` far ahead."""
-    calls = [x for x in post_order(mod["main"]) if getattr(x, "op", None) in (CONV2D, DENSE)]
+    calls = [x for x in dag_of(mod["main"]) if getattr(x, "op", None) in (CONV2D, DENSE)]
     workloads = [w for call in calls for w in templates_of(call, tvm.target.Target(target))]
     with offline():
         tasks = [autotvm.task.create(w[0], w[1:], target) for w in workloads]

@@ -4,7 +4,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from tvm_graph_tuner_ext.backends.relay.passes.inference import infer
+from tvm_graph_tuner_ext.backends.relay.inference import infer
 from tvm_graph_tuner_ext.backends.relay.walk import dag_of, op_name
 
 STATISTICS = ("gamma", "beta", "mean", "variance")

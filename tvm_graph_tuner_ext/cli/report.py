@@ -27,11 +27,7 @@ def report(
         path /= FILE_NAME
     if path.suffix == ".json" or path.resolve() == source.resolve():
         raise TunerError(f"{path} is no place for a page; give -o a name that ends in .html")
-    page = page_of(subject)
-    try:
-        write_text(path, page)
-    except OSError as error:
-        raise TunerError(f"cannot write {path}: {error.strerror}; choose another path") from error
+    write_text(path, page_of(subject))
     print(f"wrote {path}")
 
 

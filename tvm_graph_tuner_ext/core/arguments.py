@@ -7,7 +7,7 @@ TunerError that names the argument.
 import math
 import os
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -103,3 +103,15 @@ def by_name(name: str, value: Any, wanted: str) -> Mapping[str, Any]:
 def params(value: Any) -> Mapping[str, Any]:
     """A model's parameters. Each IR's reader checks the arrays, as it knows their types."""
     return by_name("params", value, "a dict from parameter names to arrays")
+
+
+def records(name: str, value: Any) -> None:
+    wanted = "an autotvm log's path, (MeasureInput, MeasureResult) pairs, or a list of them"
+    instance(name, value, str | os.PathLike | Iterable | None, wanted)
+
+
+def op_names(name: str, value: Any) -> list[str]:
+    """Of one operator or several, each given as TVM's object or by its name."""
+    single = isinstance(value, str) or hasattr(value, "name")
+    ops = [value] if single else items(name, value, "a list of operators, or of their names")
+    return [str(getattr(op, "name", op)) for op in ops]

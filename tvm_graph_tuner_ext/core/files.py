@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,8 +35,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    try:
+        with replacing(path) as scratch:
+            scratch.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise TunerError(f"cannot write {path}: {error.strerror}; choose another path") from error
 
 
 def write_document(path: PathLike, kind: str, version: int, body: Any) -> None:
@@ -56,10 +59,8 @@ class _Head(msgspec.Struct):
 def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
     """Read what `write_document` wrote, refusing other kinds and versions past `newest`."""
     data = _document_bytes(path, kind)
-    try:
+    with _decoding(path, kind):
         document = json.loads(data)  # which, unlike msgspec, takes half a surrogate pair
-    except MALFORMED as error:
-        raise corrupt(path, kind, error) from error
     head = document if isinstance(document, dict) else {}
     check_format(path, kind, newest, head.get("format"), head.get("version"))
     return document
@@ -68,24 +69,25 @@ def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
 def read_typed(path: PathLike, kind: str, newest: int, form: type[T]) -> T:
     """`read_document`, as a dataclass or Struct. A field of the wrong type is refused by name."""
     document = read_document(path, kind, newest)
-    try:
+    with _decoding(path, kind):
         return msgspec.convert(document, form)
-    except MALFORMED as error:
-        raise corrupt(path, kind, error) from error
 
 
 def read_rows(path: PathLike, kind: str, newest: int, form: type[T]) -> tuple[T, bytes]:
     """`read_typed` for a form with `msgspec.Raw` rows, with the bytes in which to find them."""
     data = _document_bytes(path, kind)
-    try:
+    head = _Head()
+    with _decoding(path, kind), suppress(msgspec.ValidationError):
         head = msgspec.json.decode(data, type=_Head)
-    except msgspec.ValidationError:
-        head = _Head()
-    except MALFORMED as error:
-        raise corrupt(path, kind, error) from error
     check_format(path, kind, newest, head.format, head.version)
-    try:
+    with _decoding(path, kind):
         return msgspec.json.decode(data, type=form), data
+
+
+@contextmanager
+def _decoding(path: PathLike, kind: str) -> Iterator[None]:
+    try:
+        yield
     except MALFORMED as error:
         raise corrupt(path, kind, error) from error
 

@@ -150,10 +150,7 @@ class Samples:
         }
         fields = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
         fields += [_table("failures", self.failures), _table("samples", self.repeats)]
-        try:
-            write_text(Path(folder) / FILE_NAME, "{\n" + ",\n".join(fields) + "\n}\n")
-        except OSError as error:
-            raise TunerError(f"cannot write to the folder {folder}: {error.strerror}") from error
+        write_text(Path(folder) / FILE_NAME, "{\n" + ",\n".join(fields) + "\n}\n")
 
     @staticmethod
     def load(folder: PathLike) -> "Samples":

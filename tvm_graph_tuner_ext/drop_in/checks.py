@@ -1,26 +1,14 @@
 """Checks of the drop-in tuners' arguments."""
 
 import logging
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import tvm
 
-from ..backends.relay.stock.nodes import StockError
 from ..core import arguments
 from ..core.errors import TunerError, one_line
-
-
-@contextmanager
-def as_stock_errors() -> Iterator[None]:
-    """Scripts written for the stock tuner catch RuntimeError."""
-    try:
-        yield
-    except TunerError as error:
-        raise StockError(str(error)) from error.__cause__
 
 
 def at_least(name: str, value: Any, least: int) -> None:
@@ -37,15 +25,6 @@ def inputs(input_shapes: Any, dtype: Any) -> None:
         tvm.DataType(arguments.text("dtype", dtype))
     except (ValueError, tvm.TVMError) as error:
         raise arguments.wrong("dtype", dtype, 'a name like "float32"') from error
-
-
-def records(name: str, value: Any) -> None:
-    wanted = "an autotvm log's path, or (MeasureInput, MeasureResult) pairs"
-    arguments.instance(name, value, str | os.PathLike | Iterable | None, wanted)
-
-
-def ops(name: str, value: Any) -> None:
-    arguments.instance(name, value, Iterable | tvm.ir.Op, "a list of operators, or of their names")
 
 
 def log(path: Any, level: Any, name: Any) -> None:
@@ -79,11 +58,11 @@ def cpu_target(target: Any) -> Any:
     try:
         parsed = tvm.target.Target(target)
     except (ValueError, TypeError, tvm.TVMError) as error:
-        raise StockError(
+        raise TunerError(
             f"bad target {target!r}: {one_line(error)}; write one like llvm"
         ) from error
     if parsed.kind.name != "llvm" or "cpu" not in parsed.keys:
-        raise StockError(
+        raise TunerError(
             f"apply_graph_best chooses layouts only for TVM's x86 and ARM templates, which "
             f"{parsed} does not use; call tune() instead"
         )

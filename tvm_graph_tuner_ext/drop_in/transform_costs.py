@@ -10,8 +10,8 @@ from typing import Any
 
 from ..backends.relay.logs import Record, Records, stream
 from ..backends.relay.records import match
-from ..backends.relay.stock.nodes import StockError
 from ..backends.toolchain import TargetInfo
+from ..core.errors import TunerError
 from ..core.layouts import Transform
 from ..devices.choice import open_device
 from ..devices.device import require_native
@@ -50,7 +50,7 @@ class TransformCosts:
             total_time += seconds
             total_elements += math.prod(record.task[1][1])
         if not total_elements:
-            raise StockError(
+            raise TunerError(
                 "infer_layout=True needs at least one successful layout_transform record; "
                 "pass layout_records, or leave infer_layout out to measure"
             )

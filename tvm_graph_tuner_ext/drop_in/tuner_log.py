@@ -3,7 +3,7 @@
 import logging
 from contextlib import closing
 
-from ..backends.relay.stock.nodes import StockError
+from ..core.errors import TunerError
 from ..core.files import PathLike
 
 
@@ -21,7 +21,7 @@ class TunerLog:
                     handlers.append(handler)
             except OSError as error:
                 cure = "pass another log_file, or None"
-                raise StockError(f"cannot write {path}: {error.strerror}; {cure}") from error
+                raise TunerError(f"cannot write {path}: {error.strerror}; {cure}") from error
         for handler_ in handlers:
             handler_.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
             self._logger.addHandler(handler_)

@@ -10,12 +10,12 @@ from tvm import autotvm
 from ..backends.relay.logs import Record, Records
 from ..backends.relay.read import check_op_names
 from ..backends.relay.records import write_records
-from ..backends.relay.stock.nodes import StockError
+from ..backends.relay.stock.nodes import as_stock_errors
 from ..backends.relay.stock.view import compiler_view, with_inputs
 from ..backends.toolchain import TargetInfo, load_toolchain
 from ..core import arguments
 from ..core.configs import Cpu
-from ..core.errors import warn
+from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.hardware import resolve_threads
 from ..graph.ops import CONV, DENSE
@@ -51,6 +51,7 @@ class BaseGraphTuner:
     _answers: Answers
     _problem: PropagatedProblem
 
+    @as_stock_errors()
     def __init__(
         self,
         graph: Any,
@@ -66,16 +67,14 @@ class BaseGraphTuner:
         name: str = "graph_tuner",
         opt_out_ops: Collection[Any] = OPT_OUT_OP,
     ) -> None:
-        with checks.as_stock_errors():
-            checks.inputs(input_shapes, dtype)
-            checks.records("records", records)
-            checks.ops("target_ops", target_ops)
-            checks.ops("opt_out_ops", opt_out_ops)
-            checks.at_least("max_sch_num", max_sch_num, 1)
-            verbose = verbose is not None and arguments.flag("verbose", verbose)
-            checks.log(log_file, log_level, name)
+        checks.inputs(input_shapes, dtype)
+        arguments.records("records", records)
+        targets = check_op_names(arguments.op_names("target_ops", target_ops))
+        listed = check_op_names(arguments.op_names("opt_out_ops", opt_out_ops))
+        checks.at_least("max_sch_num", max_sch_num, 1)
+        verbose = verbose is not None and arguments.flag("verbose", verbose)
+        checks.log(log_file, log_level, name)
         self._info, self._target = load_toolchain().target(target), checks.cpu_target(target)
-        targets, listed = check_op_names(target_ops), check_op_names(opt_out_ops)
         self._log = TunerLog(name, log_file, log_level, verbose)
 
         mod = with_inputs(graph, input_shapes, dtype)
@@ -83,7 +82,7 @@ class BaseGraphTuner:
         view = compiler_view(mod, weights, self._target, listed)
         present = {node.op for node in view.net.graph.nodes} | {s.call.op.name for s in view.sites}
         if present.isdisjoint(targets):
-            raise StockError(f"the graph has none of the target_ops {list(targets)}; name its ops")
+            raise TunerError(f"the graph has none of the target_ops {list(targets)}; name its ops")
         for op in sorted(present.intersection(targets) - {CONV, DENSE}):
             self._log.log(logging.WARNING, f"{op} keeps TVM's default schedule and its layout.")
         self._answers = Answers(view, records, self._target, targets, int(max_sch_num))
@@ -91,6 +90,7 @@ class BaseGraphTuner:
         self._costs: TransformCosts | None = None
         self._result: _Result | None = None
 
+    @as_stock_errors()
     def benchmark_layout_transform(
         self,
         min_exec_num: int = 100,
@@ -115,23 +115,22 @@ class BaseGraphTuner:
         `budget` is the seconds of measuring, spent first on transforms in or near the best plan.
         By default it is 0 with a model, 20 locally, and unlimited with RPC or a runner.
         """
-        with checks.as_stock_errors():
-            arguments.flag("use_rpc", use_rpc)
-            arguments.flag("infer_layout", infer_layout)
-            checks.at_least("min_exec_num", min_exec_num, 1)
-            arguments.seconds("timeout", timeout)
-            arguments.instance("device_key", device_key, str | None, "the boards' key")
-            arguments.instance("host", host, str | None, "the tracker's address")
-            checks.measuring(port, n_parallel, build_func, runner)
-            checks.records("layout_records", layout_records)
-            checked_cost("cost_model", cost_model)
-            if budget is not None:
-                arguments.seconds("budget", budget, endless=True)
-            target = checks.with_host(self._target, target_host)
+        arguments.flag("use_rpc", use_rpc)
+        arguments.flag("infer_layout", infer_layout)
+        checks.at_least("min_exec_num", min_exec_num, 1)
+        arguments.seconds("timeout", timeout)
+        arguments.instance("device_key", device_key, str | None, "the boards' key")
+        arguments.instance("host", host, str | None, "the tracker's address")
+        checks.measuring(port, n_parallel, build_func, runner)
+        arguments.records("layout_records", layout_records)
+        checked_cost("cost_model", cost_model)
+        if budget is not None:
+            arguments.seconds("budget", budget, endless=True)
+        target = checks.with_host(self._target, target_host)
         if infer_layout and cost_model is not None:
-            raise StockError("infer_layout and cost_model both price transforms; pass only one")
+            raise TunerError("infer_layout and cost_model both price transforms; pass only one")
         if use_rpc and device_key is None:
-            raise StockError("use_rpc needs a device_key; pass the key that the device registered")
+            raise TunerError("use_rpc needs a device_key; pass the key that the device registered")
         self._log.log(logging.INFO, "Pricing layout transforms.")
         costs = TransformCosts(self._problem, str(self._target), self._info, layout_records)
         if infer_layout:
@@ -170,18 +169,20 @@ class BaseGraphTuner:
         """A record for each query that the compiler will make, in its order."""
         return list(self._result.pairs) if self._result else []
 
+    @as_stock_errors()
     def write_opt_sch2record_file(self, record_file: PathLike = "graph_opt_schedule.log") -> None:
         """Replace `record_file` with the log for `autotvm.apply_graph_best`."""
-        with checks.as_stock_errors():
-            arguments.path("record_file", record_file)
+        arguments.path("record_file", record_file)
         write_records(record_file, self._solved().records)
         self._log.log(logging.INFO, f"Wrote the chosen records to {record_file}.")
 
+    @as_stock_errors()
     def _solved(self) -> _Result:
         if self._result is None:
-            raise StockError("the tuner has chosen nothing yet; call run() first")
+            raise TunerError("the tuner has chosen nothing yet; call run() first")
         return self._result
 
+    @as_stock_errors()
     def _solve(self, method: str, **limits: int) -> None:
         if self._costs is None:
             warn("benchmark_layout_transform() was not called, so transform costs are predicted")
@@ -193,7 +194,7 @@ class BaseGraphTuner:
                 {t: p.seconds for t, p in prices.items()}, method, **limits
             )
         except SolverError as error:
-            raise StockError(str(error)) from error
+            raise TunerError(str(error)) from error
         cpu = Cpu(info.lanes, info.registers, resolve_threads(None))
         plan = Plan.of(self._problem.net, solved, self._answers.candidates, prices, str(info), cpu)
         plan.drop_in = True
@@ -206,14 +207,14 @@ class BaseGraphTuner:
 class DPTuner(BaseGraphTuner):
     """The exact tuner: dynamic programming where its tables fit in memory, else integer search."""
 
+    @as_stock_errors()
     def run(self, max_num_states: int | None = None, **kwargs: Any) -> None:
         """With `max_num_states`, use only dynamic programming, and no larger table than that."""
         if max_num_states is None:
             return self._solve("auto")
-        with checks.as_stock_errors():
-            checks.at_least("max_num_states", max_num_states, 0)
+        checks.at_least("max_num_states", max_num_states, 0)
         if (least := sum(map(len, self._answers.candidates.values()))) > max_num_states:
-            raise StockError(
+            raise TunerError(
                 f"Too many states: there are {least} candidates, and max_num_states is "
                 f"{max_num_states}; raise it or leave it out"
             )

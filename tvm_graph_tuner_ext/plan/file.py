@@ -21,10 +21,7 @@ def save(plan: Plan, path: Path) -> None:
     body = asdict(plan)
     for candidate in _candidates(body):
         candidate["config"]["knobs"] = dict(candidate["config"]["knobs"])
-    try:
-        write_document(path, "plan", VERSION, body)
-    except OSError as error:
-        raise TunerError(f"cannot write {path}: {error.strerror}; choose another path") from error
+    write_document(path, "plan", VERSION, body)
 
 
 def load(path: Path) -> Plan:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from numbers import Real
 
 from . import milp, mincut, pbqp
-from .dp import Elimination
+from .dp import eliminate
 from .dual import Dual
 from .errors import NotACut, SolverError
 from .nesting import nest_demands
@@ -42,7 +42,7 @@ def solve(
     if method == "dp":
         return _dp(problem, max_states)
     if method == "auto" and (order := find_order(problem, max_states)).quick:
-        return Elimination(problem, order).solution()
+        return eliminate(problem, order)
     reduction = Reduction(nest_demands(problem), Rules.ELIMINATION).run()
     solution = reduction.lift(_solve_core(reduction.core(), method, max_states, deadline))
     return solution if method == "auto" else replace(solution, method=method)
@@ -55,8 +55,8 @@ def _dp(problem: Problem, max_states: int | None) -> Solution:
         core = reduction.core()
         pruned = find_order(core, max_states)
         if order.obstacle or not pruned.obstacle:  # greed can do worse on the smaller problem
-            return reduction.lift(Elimination(core, pruned).solution())
-    return Elimination(problem, order).solution()
+            return reduction.lift(eliminate(core, pruned))
+    return eliminate(problem, order)
 
 
 def _solve_core(core: Problem, method: str, max_states: int | None, deadline: float) -> Solution:
@@ -66,7 +66,7 @@ def _solve_core(core: Problem, method: str, max_states: int | None, deadline: fl
     # Even pbqp does not guess where small tables do: a shared transform has three neighbours, so
     # R0, RI and RII alone get stuck on a plain residual block.
     if method != "milp" and (order := find_order(core, max_states)).quick:
-        return Elimination(core, order).solution()
+        return eliminate(core, order)
     if method == "auto":
         with suppress(NotACut):
             if (solution := mincut.cut(core)).optimal:
@@ -88,7 +88,7 @@ def _solve_core(core: Problem, method: str, max_states: int | None, deadline: fl
     if (method != "milp" or not rest.costs) and not (
         order := find_order(rest, max_states)
     ).obstacle:
-        return narrowed.lift(Elimination(rest, order).solution())
+        return narrowed.lift(eliminate(rest, order))
     searched = milp.search(rest, ceiling - narrowed.offset, deadline)
     found = [s for s in (searched and narrowed.lift(searched), guess) if s]
     if not found:

@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ...core.arguments import op_names
 from ...core.errors import TunerError, suggest
 from ...graph.ops import IMPLIED, OPS, in_table_terms
 from ...graph.ops.spec import Attrs, Native
@@ -37,8 +38,7 @@ def graph_name(op: str) -> str:
 def check_op_names(ops: Collection[Any]) -> tuple[str, ...]:
     """The names of ops given as Op objects, or as names with or without their prefix."""
     known = [graph_name(op) for op in tvm.ir.Op.list_op_names() if op.startswith("relax.")]
-    listed = [ops] if isinstance(ops, str | tvm.ir.Op) else ops
-    given = [str(getattr(op, "name", op)) for op in listed]
+    given = op_names("ops", ops)
     names = tuple(graph_name("relax." + name.removeprefix("relax.")) for name in given)
     for name, written in zip(names, given):
         if name not in known:

@@ -19,12 +19,14 @@ from ..backend import Params
 from ..toolchain import TargetInfo, link
 from . import kernels, passes, records, rewrite, templates
 from .context import offline, pass_context
+from .inference import typed
 from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, check_operator_count, read
 from .rewrite import evaluate
 from .running import load_model, load_tracer
 from .stock import view
 from .toolchain import tvm_target
+from .walk import Program, op_name
 
 __all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
 
@@ -100,21 +102,16 @@ def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> 
 def transforms_in(module: Any) -> list[Transform]:
     """The layout transforms of activations in a module whose constants are folded."""
     found = []
-
-    def visit(expr: Any) -> None:
-        if isinstance(expr, relay.Call) and getattr(expr.op, "name", "") == "layout_transform":
+    for dag in Program(typed(module)).dags.values():
+        for call in (node for node in dag if op_name(node) == "layout_transform"):
             src, dst, type_ = (
-                str(expr.attrs.src_layout),
-                str(expr.attrs.dst_layout),
-                expr.checked_type,
+                str(call.attrs.src_layout),
+                str(call.attrs.dst_layout),
+                call.checked_type,
             )
             if is_layout(src) and is_layout(dst):
                 shape = logical_shape(type_.concrete_shape, dst)
                 found.append(Transform(shape, src, dst, str(type_.dtype)))
-
-    for function in relay.transform.InferType()(module).functions.values():
-        if isinstance(function, relay.Function):
-            relay.analysis.post_order_visit(function, visit)
     return found
 
 

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relay
 
-from ...core.errors import TunerError, one_line, suggest
+from ...core.arguments import op_names
+from ...core.errors import TunerError, suggest
 from ...graph.constants import parameter
 from ...graph.graph import OUTPUT_NAMES, Graph, check_size
 from ...graph.ops import IMPLIED, in_table_terms
 from ...graph.ops.elementwise import RELAY_ROUND_EVEN
 from ..size import check_inlined_size
 from .attributes import op_attr, plain_attrs
+from .inference import typed
 from .trees import leaves, shaped, type_tree
 
 # Attributes that the op table lacks, and the values at which they say nothing.
@@ -105,18 +107,10 @@ def check_operator_count(module: Any) -> None:
         check_inlined_size(module, main, shares=True)
 
 
-def typed(module: Any) -> Any:
-    try:
-        return relay.transform.InferType()(module)
-    except tvm.TVMError as error:
-        raise TunerError(f"the model does not type-check: {one_line(error)}") from error
-
-
 def check_op_names(ops: Collection[Any]) -> tuple[str, ...]:
     """The names of ops given as names or as Op objects."""
     known = [str(name) for name in tvm.ir.Op.list_op_names()]
-    listed = [ops] if isinstance(ops, str | tvm.ir.Op) else ops
-    names = tuple(str(getattr(op, "name", op)) for op in listed)
+    names = tuple(op_names("ops", ops))
     for name in names:
         if name not in known:
             raise TunerError(f"Relay has no operator named {name!r}{suggest(name, known)}")

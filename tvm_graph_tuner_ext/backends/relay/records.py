@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 
 from ...core.configs import Candidate, Config
-from ...core.errors import TunerError, warn
+from ...core.errors import warn
 from ...core.files import PathLike, write_text
 from ...core.workloads import Workload
 from ...kernels.templates import config_of
@@ -127,10 +127,7 @@ def write_records(path: PathLike, records: Iterable[Record]) -> None:
     )
     # Hand-made records may hold numpy numbers.
     text = "".join(json.dumps(row, default=lambda number: number.item()) + "\n" for row in rows)
-    try:
-        write_text(path, text)
-    except OSError as error:
-        raise TunerError(f"cannot write {path}: {error.strerror}; choose another path") from error
+    write_text(path, text)
 
 
 @lru_cache(maxsize=256)

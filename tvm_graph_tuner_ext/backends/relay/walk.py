@@ -3,7 +3,7 @@
 TVM's Python visitors and its `post_order_visit` both recurse once per node.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import tvm
@@ -12,6 +12,7 @@ from tvm import relay
 from ...core.walks import post_order
 
 Dag = dict[relay.Expr, list[relay.Expr]]  # each node's operands; operands come before their users
+Forms = dict[relay.Expr, relay.Expr]  # what each node becomes
 
 
 def operands(node: relay.Expr) -> list[relay.Expr]:
@@ -55,6 +56,14 @@ def rebuild(node: relay.Expr, old: Sequence[relay.Expr], new: Sequence[relay.Exp
         clauses = [relay.Clause(clause.lhs, rhs) for clause, rhs in zip(node.clauses, new[1:])]
         return relay.Match(new[0], clauses, node.complete)
     return type(node)(*new, node.span)
+
+
+def rewrite(dag: Dag, new: Forms, make: Callable[..., relay.Expr] = rebuild) -> Forms:
+    """Add to `new` a form for each node that it lacks. `make` takes what `rebuild` takes."""
+    for node, old in dag.items():
+        if node not in new:
+            new[node] = make(node, old, [new.get(part, part) for part in old])
+    return new
 
 
 def dag_of(root: relay.Expr) -> Dag:

@@ -12,12 +12,12 @@ from tvm.ir.transform import PassContext, module_pass
 
 from ....core import arguments
 from ....core.errors import TunerError, warn
+from ..inference import infer
 from ..shuffle import channel_shuffle
 from ..walk import Program
 from .builtin_rules import BATCH_NORM, CHANNEL_SHUFFLE
 from .flatten import flatten_tuple_args
 from .fuse import fuse_scopes
-from .inference import infer
 from .minimize import minimize_layout_transforms, weigher
 from .rules import IGNORED, Mismatch, Rule, Scope
 from .type_transforms import insert_type_transforms
@@ -42,13 +42,7 @@ _MOST_DIAGNOSTICS = 5  # in a summary
 
 def register_rule(rule: Rule) -> None:
     """Have `FuseScopes` and `tune` apply `rule`, in place of any other of its name."""
-    _RULES[_checked(rule).name] = rule
-
-
-def _checked(rule: Rule) -> Rule:
-    if not isinstance(rule, Rule):
-        raise TunerError(f"rule is a {type(rule).__name__}; a scope rule is a passes.Rule")
-    return rule
+    _RULES[arguments.instance("rule", rule, Rule, "a passes.Rule").name] = rule
 
 
 @module_pass(opt_level=0)
@@ -75,7 +69,7 @@ class FuseScopes:
     """
 
     def __init__(self, rules: Sequence[Rule] = (), strict: bool = False) -> None:
-        self.rules = list(map(_checked, arguments.items("rules", rules, "a list of passes.Rule")))
+        self.rules = arguments.items("rules", rules, "a list of passes.Rule", Rule)
         self.strict = arguments.flag("strict", strict)
         self.diagnostics: list[str] = []
 

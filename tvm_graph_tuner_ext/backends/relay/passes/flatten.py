@@ -6,9 +6,9 @@ import tvm
 from tvm import relay
 
 from ....core.walks import Steps, each, unwind
-from ..walk import Dag, Program, rebuild
+from ..inference import infer
+from ..walk import Dag, Program, rebuild, rewrite
 from .flow import RESULT, Flow
-from .inference import infer
 from .kinds import Typed, convert, leaf_types, leaves
 
 
@@ -70,9 +70,7 @@ class _Rewriter:
                 for param in parts[:-1]:
                     if _has_tuple([param]) and param not in self.new:
                         self._split(param)
-        for node, old in dag.items():
-            if node not in self.new:
-                self.new[node] = self._node(node, old, [self.new[part] for part in old])
+        rewrite(dag, self.new, self._node)
 
     def _split(self, param: relay.Var) -> None:
         whole = self.new_type(param)

@@ -11,11 +11,11 @@ import tvm
 from tvm import relay
 
 from ....core.walks import post_order
-from ..walk import Dag, Program, arguments, dag_of, rebuild, users_in
-from .inference import infer
+from ..inference import infer
+from ..walk import Dag, Program, dag_of, rebuild, rewrite, users_in
 from .kinds import Typed, convert, leaf_types
 from .rules import ROLE_ATTR, Mismatch, Rule, Scope, ScopeFinder
-from .scopes import Instance, check, find_instances, is_settled
+from .scopes import Instance, check, find_instances, is_settled, reads_of
 
 
 @dataclass
@@ -75,18 +75,17 @@ class _Fuser:
     def rewrite(self, root: relay.Function, dag: Dag, fusions: list[_Fusion]) -> relay.Function:
         ports = {out: (f, i) for f in fusions for i, out in enumerate(f.scope.outputs)}
         results: dict[Instance, list[relay.Expr]] = {}
-        new: dict[relay.Expr, relay.Expr] = {}
+
+        def make(node: relay.Expr, old: list[relay.Expr], parts: list[relay.Expr]) -> relay.Expr:
+            if node not in ports:
+                return rebuild(node, old, parts)
+            fusion, index = ports[node]
+            if fusion.instance not in results:
+                results[fusion.instance] = self._call(fusion, parts)
+            return results[fusion.instance][index]
+
         order = post_order([root], lambda n: ports[n][0].reads if n in ports else dag[n])
-        for node, old in order.items():
-            parts = [new[part] for part in old]
-            if node in ports:
-                fusion, index = ports[node]
-                if fusion.instance not in results:
-                    results[fusion.instance] = self._call(fusion, parts)
-                new[node] = results[fusion.instance][index]
-            else:
-                new[node] = rebuild(node, old, parts)
-        return new[root]
+        return rewrite(order, {}, make)[root]
 
     def _call(self, fusion: _Fusion, args: list[relay.Expr]) -> list[relay.Expr]:
         """The outputs of the fused scope, given what it reads."""
@@ -115,14 +114,12 @@ class _Fuser:
 
 
 def _substitute(body: relay.Expr, new: dict, span: relay.Span) -> relay.Expr:
-    for node, old in dag_of(body).items():
-        if node not in new:
-            parts = [new[part] for part in old]
-            if isinstance(node, relay.Call):
-                new[node] = relay.Call(parts[0], parts[1:], node.attrs, span=span)
-            else:
-                new[node] = rebuild(node, old, parts)
-    return new[body]
+    def make(node: relay.Expr, old: list[relay.Expr], parts: list[relay.Expr]) -> relay.Expr:
+        if isinstance(node, relay.Call):
+            return relay.Call(parts[0], parts[1:], node.attrs, span=span)
+        return rebuild(node, old, parts)
+
+    return rewrite(dag_of(body), new, make)[body]
 
 
 def _stand_ins(types: Sequence[relay.Type]) -> list[relay.Var]:
@@ -155,10 +152,9 @@ def _as_op(instance: Instance, scope: Scope, dag: Dag) -> _Fusion:
 
 
 def _as_composite(instance: Instance, scope: Scope, dag: Dag) -> _Fusion:
-    used = [value for node in instance.nodes for value in arguments(dag, node)]
     # Its body needs all that it reads, even at an ignored port; constants can stay inside.
-    rest = [v for v in used if v not in instance.nodes and not isinstance(v, relay.Constant)]
-    reads = [*scope.inputs, *dict.fromkeys(value for value in rest if value not in scope.inputs)]
+    rest = (value for value in reads_of(instance, dag) if not isinstance(value, relay.Constant))
+    reads = [*scope.inputs, *(value for value in rest if value not in scope.inputs)]
     types = [value.checked_type for value in reads]
     params = _stand_ins(leaf_types(types))
     new = dict(zip(reads, convert([Typed(p, p.type_annotation) for p in params], types)))

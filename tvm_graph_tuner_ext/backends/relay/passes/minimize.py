@@ -14,12 +14,12 @@ from ....planning.lowering import lower
 from ....planning.network import Network
 from ....planning.problem import LayoutProblem, Option, conversions, default_options
 from ....solvers import NotACut, solve
+from ..inference import infer
 from ..read import read
 from ..rewrite import evaluate, write
 from ..trees import leaves
 from ..walk import Dag, Program, dag_of, is_sealed
-from .inference import infer
-from .regions import Region, Regions, transforms_in
+from .regions import Region, Regions, written_transforms
 
 Weigh = Callable[[list[Transform]], Sequence[float]]
 
@@ -65,7 +65,7 @@ def _inlined(program: Program, name: relay.GlobalVar) -> relay.Function | None:
     function, reached = program.functions[name], program.callees_first([name])
     if is_sealed(function) or function.type_params:
         return None
-    if not any(transforms_in(program.dags.get(callee, {})) for callee in reached):
+    if not any(written_transforms(program.dags.get(callee, {})) for callee in reached):
         return None
     others = {callee: program.mod[callee] for callee in reached}
     if name.name_hint != "main":

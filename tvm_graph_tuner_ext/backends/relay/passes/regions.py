@@ -15,7 +15,7 @@ from ....core.walks import post_order
 from ....graph.roles import RULES
 from ....planning.orientation import LAYOUT_TRANSPOSES
 from ..trees import leaves, type_tree
-from ..walk import Dag, arguments, op_name, operands, rebuild, sealed_nodes, users_in
+from ..walk import Dag, arguments, op_name, operands, rebuild, rewrite, sealed_nodes, users_in
 
 _AXES = {layouts: axes for axes, layouts in LAYOUT_TRANSPOSES.items()}
 
@@ -28,7 +28,7 @@ class Region:
     outputs: list[relay.Expr] = field(default_factory=list)
 
 
-def transforms_in(dag: Dag) -> list[relay.Call]:
+def written_transforms(dag: Dag) -> list[relay.Call]:
     ops = tvm.ir.Op.get("layout_transform"), tvm.ir.Op.get("transpose")
     found = [node for node, parts in dag.items() if parts and parts[0] in ops]
     return [node for node in found if isinstance(node, relay.Call) and _is_transform(node)]
@@ -45,7 +45,7 @@ class Regions:
 
     def __init__(self, dag: Dag) -> None:
         self.dag, self.all = dag, list[Region]()
-        self._transforms = dict.fromkeys(transforms_in(dag))
+        self._transforms = dict.fromkeys(written_transforms(dag))
         if not self._transforms:
             return
         self._users, self._sealed = users_in(dag), sealed_nodes(dag)
@@ -135,16 +135,14 @@ class Regions:
                 return [same[node]]
             return self.dag.get(node) or transposing.get(node) or operands(node)
 
-        root, new = next(reversed(self.dag)), dict[relay.Expr, relay.Expr]()
-        for node, old in post_order([root], below).items():
-            parts = [new[part] for part in old]
+        def make(node: relay.Expr, old: list[relay.Expr], parts: list[relay.Expr]) -> relay.Expr:
             if node in same:
-                new[node] = parts[0]
-            elif node in transposing and (axes := _as_axes(node)):
-                new[node] = relay.transpose(parts[1], axes)
-            else:
-                new[node] = rebuild(node, old, parts)
-        return new[root]
+                return parts[0]
+            axes = node in transposing and _as_axes(node)
+            return relay.transpose(parts[1], axes) if axes else rebuild(node, old, parts)
+
+        root = next(reversed(self.dag))
+        return rewrite(post_order([root], below), {}, make)[root]
 
 
 def _widened(of: relay.Type) -> relay.Type:

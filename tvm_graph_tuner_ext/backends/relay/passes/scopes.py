@@ -83,7 +83,7 @@ def is_settled(instance: Instance, dag: Dag) -> bool:
         return False
     # Children are gone, and beyond its ports the rest reads only what they were folded into.
     mapped = {_input(instance, dag, *port) for port in rule.inputs or {}}
-    rest = [value for value in _reads(instance, dag) if value not in mapped]
+    rest = [value for value in reads_of(instance, dag) if value not in mapped]
     return bool(rest) and all(isinstance(v, relay.Constant) or v in instance.leaves for v in rest)
 
 
@@ -108,7 +108,7 @@ def check(instance: Instance, dag: Dag, users: dict[relay.Expr, list[relay.Expr]
         if node not in outputs and any(user not in instance.nodes for user in users[node]):
             raise Mismatch(f"its inner value {child} is used outside it")
 
-    reads = _reads(instance, dag)
+    reads = reads_of(instance, dag)
     own = [value for value in reads if value in instance.leaves]
     if rule.inputs is None:
         inputs = [v for v in reads if not (v in own and isinstance(v, relay.Constant))]
@@ -123,7 +123,7 @@ def check(instance: Instance, dag: Dag, users: dict[relay.Expr, list[relay.Expr]
     return Scope(instance.name, dict(children), inputs, outputs)
 
 
-def _reads(instance: Instance, dag: Dag) -> list[relay.Expr]:
+def reads_of(instance: Instance, dag: Dag) -> list[relay.Expr]:
     """The values that the scope reads and does not compute, in order of first use."""
     used = (value for node in instance.nodes for value in arguments(dag, node))
     return list(dict.fromkeys(value for value in used if value not in instance.nodes))

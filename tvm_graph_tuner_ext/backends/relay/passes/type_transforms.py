@@ -9,8 +9,8 @@ from tvm import relay
 
 from ....core.errors import TunerError
 from ....core.walks import post_order
+from ..inference import infer, result_type
 from ..walk import Program, rebuild
-from .inference import infer, result_type
 from .kinds import Impossible, Kind, Typed, convert, dims, is_open, kind_of, leaf_types, suits
 
 # Operators do not declare the kinds of their parameters. Those not listed take tensors.

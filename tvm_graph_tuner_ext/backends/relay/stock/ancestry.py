@@ -1,11 +1,13 @@
 """The stock helpers that ask how the nodes of `expr2graph` depend on each other."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
 from tvm import relay
 
+from ....core.arguments import op_names
+from ....core.walks import post_order
 from ....graph.roles import OPT_OUT_OP
 
 Entry = dict[str, Any]
@@ -21,12 +23,6 @@ _BOUNDARY_OPS = {
     "vision.non_max_suppression",
     "where",
 }
-
-
-def op_names(ops: Any) -> list[str]:
-    """The names of operators that are given as Op objects or by name."""
-    listed = ops if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
-    return [str(getattr(op, "name", op)) for op in listed if op is not None]
 
 
 def has_multiple_inputs(
@@ -62,7 +58,8 @@ def get_direct_ancestor(
 ) -> list[int]:
     """The nearest target ops, joins and boundaries above a node. Fills `visited_dict`."""
     is_join = _join_test(node_list, input_names, opt_out_op)
-    return _ancestors(node_list, visited_dict, op_names(target_ops), node_idx, input_names, is_join)
+    targets = op_names("target_ops", target_ops)
+    return _ancestors(node_list, visited_dict, targets, node_idx, input_names, is_join)
 
 
 def get_in_nodes(
@@ -72,7 +69,8 @@ def get_in_nodes(
     opt_out_op: Collection[Any] = OPT_OUT_OP,
 ) -> Edges:
     """The direct ancestors of each target op, and of each join that a target op leads to."""
-    targets, is_join = op_names(target_ops), _join_test(node_list, input_names, opt_out_op)
+    targets = op_names("target_ops", target_ops)
+    is_join = _join_test(node_list, input_names, opt_out_op)
     visited: Edges = {}
     found: Edges = {}
     computed_early = set()  # from parameters alone
@@ -111,7 +109,7 @@ def _inputs(node: Entry) -> list[int]:
 def _join_test(
     nodes: list[Entry], input_names: Collection[str], opt_out_op: Collection[Any]
 ) -> Callable[[int], bool]:
-    listed = op_names(opt_out_op)
+    listed = op_names("opt_out_op", opt_out_op or ())
 
     @cache
     def data() -> set[int]:
@@ -144,17 +142,11 @@ def _ancestors(
         node = nodes[index]
         return _op_name(node) in targets or is_join(index) or is_boundary_node(node, input_names)
 
-    stack = [start]
-    while stack:
-        index = stack.pop()
-        if index in visited:
-            continue
-        inputs = _inputs(nodes[index])
-        if waiting := [i for i in inputs if i not in visited and not stops(i)]:
-            stack += [index, *reversed(waiting)]
-            continue
-        above: list[int] = []
-        for i in inputs:
+    def unvisited(index: int) -> list[int]:
+        return [i for i in _inputs(nodes[index]) if i not in visited and not stops(i)]
+
+    for index in post_order([] if start in visited else [start], unvisited):
+        above = visited[index] = []
+        for i in _inputs(nodes[index]):
             above += [i] if stops(i) else [far for far in visited[i] if far not in above]
-        visited[index] = above
     return visited[start]

@@ -1,13 +1,17 @@
 """The stock helpers that turn a Relay function into a list of node dicts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
 from tvm import relay
 
-from ....core.errors import TunerError, one_line
-from .ancestry import Entry, op_names
+from ....core.arguments import op_names
+from ....core.errors import TunerError
+from ..inference import typed
+from ..walk import dag_of, op_name
+from .ancestry import Entry
 from .queries import templates_of
 
 
@@ -15,6 +19,15 @@ class StockError(TunerError, RuntimeError):
     """Scripts written for the stock tuner catch RuntimeError."""
 
 
+@contextmanager
+def as_stock_errors() -> Iterator[None]:
+    try:
+        yield
+    except TunerError as error:
+        raise StockError(str(error)) from error.__cause__
+
+
+@as_stock_errors()
 def bind_inputs(
     expr: relay.Function,
     input_shapes: Mapping[str, Any] | None = None,
@@ -26,7 +39,7 @@ def bind_inputs(
     dtypes = input_dtypes
     if isinstance(dtypes, str):
         dtypes = dict.fromkeys(input_shapes, dtypes)
-    return infer_types(tvm.IRModule.from_expr(rebound(expr, input_shapes, dtypes)))["main"]
+    return typed(tvm.IRModule.from_expr(rebound(expr, input_shapes, dtypes)))["main"]
 
 
 def rebound(
@@ -37,14 +50,7 @@ def rebound(
     return relay.bind(function, {param: fresh[param.name_hint] for param in params})
 
 
-def infer_types(mod: tvm.IRModule) -> tvm.IRModule:
-    try:
-        return relay.transform.InferType()(mod)
-    except tvm.TVMError as error:
-        cause = one_line(error)
-        raise StockError(f"the graph's types do not agree; check the shapes ({cause})") from error
-
-
+@as_stock_errors()
 def expr2graph(
     expr: relay.Expr,
     target_ops: Collection[Any],
@@ -58,8 +64,8 @@ def expr2graph(
     That of a target op also has autotvm's "workloads" and "topi_op". A let has no node of its
     own: its variable stands for its value.
     """
-    target, targets = tvm.target.Target(tvm_target), op_names(target_ops)
-    order = post_order(expr)
+    target, targets = tvm.target.Target(tvm_target), op_names("target_ops", target_ops)
+    order = list(dag_of(expr))
     lets = [node for node in order if isinstance(node, relay.Let)]
     meanings = {let.var: let.value for let in lets} | {let: let.body for let in lets}
 
@@ -72,21 +78,21 @@ def expr2graph(
             return node_list[node_dict[operand]]["inputs"]
         return [[node_dict[operand], 0, 0]]
 
-    for node, typed in zip(order, _typed(expr, order)):
+    for node, twin in zip(order, _twins(expr, order)):
         if node in node_dict or node in meanings or isinstance(node, _NOT_NODES):
             continue
         entry: Entry = {"node": node, "inputs": [], "types": [], "op": None, "name": None}
         operands = []
         if isinstance(node, relay.Call):
-            operands, result = node.args, typed.checked_type
+            operands, result = node.args, twin.checked_type
             entry.update(op=node.op, types=list(getattr(result, "fields", [result])))
-            if getattr(node.op, "name", None) in targets:
-                workloads = templates_of(typed, target)[:1]
+            if op_name(node) in targets:
+                workloads = templates_of(twin, target)[:1]
                 entry.update(workloads=workloads, topi_op=[task[0] for task in workloads])
         elif isinstance(node, relay.Var):
             entry.update(name=node.name_hint, types=[node.type_annotation])
         elif isinstance(node, relay.Constant):
-            entry.update(name=f"Constant_{len(node_list)}", types=[typed.checked_type])
+            entry.update(name=f"Constant_{len(node_list)}", types=[twin.checked_type])
         elif isinstance(node, relay.TupleGetItem):
             whole = node.tuple_value
             while whole in meanings:
@@ -97,7 +103,7 @@ def expr2graph(
         elif isinstance(node, relay.If):
             operands = [node.cond, node.true_branch, node.false_branch]
         else:
-            raise StockError(f"expr2graph cannot list a {type(node).__name__}; use tune() instead")
+            raise TunerError(f"expr2graph cannot list a {type(node).__name__}; use tune() instead")
         entry["inputs"] += [edge for operand in operands for edge in edges(operand)]
         node_dict[node] = len(node_list)
         node_list.append(entry)
@@ -106,15 +112,9 @@ def expr2graph(
 _NOT_NODES = (tvm.ir.Op, relay.Function, relay.GlobalVar)
 
 
-def post_order(expr: relay.Expr) -> list[relay.Expr]:
-    order: list[relay.Expr] = []
-    relay.analysis.post_order_visit(expr, order.append)
-    return order
-
-
-def _typed(expr: relay.Expr, order: list[relay.Expr]) -> list[relay.Expr]:
+def _twins(expr: relay.Expr, order: list[relay.Expr]) -> list[relay.Expr]:
     """The typed twin of each node in `order`, from at most one run of type inference."""
     if expr._checked_type_ is not None:
         return order
-    main = infer_types(tvm.IRModule.from_expr(expr))["main"]
-    return post_order(main if isinstance(expr, relay.Function) else main.body)
+    main = typed(tvm.IRModule.from_expr(expr))["main"]
+    return list(dag_of(main if isinstance(expr, relay.Function) else main.body))

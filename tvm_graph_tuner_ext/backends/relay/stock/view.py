@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relay
 
-from ....core.errors import suggest, warn
+from ....core.errors import TunerError, suggest, warn
 from ....graph.graph import Node
 from ....graph.ops import CONV
 from ....planning.network import Network, Op, Use
 from ....planning.orientation import named_layouts
 from ...backend import Params
 from ..context import offline
+from ..inference import typed
 from ..read import Origin, Reader, as_module, check_operator_count, read
 from ..trees import leaves, shaped
 from ..walk import dag_of
-from .nodes import StockError, infer_types, rebound
+from .nodes import rebound
 from .queries import Listener, Query, Site, sites
 
 _ORDERED_FUNCTIONS = 4  # a larger module keeps its functions in a table ordered by address
@@ -37,20 +38,20 @@ class View(NamedTuple):
 def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.IRModule:
     """A module of our own whose inputs have these shapes. `dtype` is for those with none."""
     if not isinstance(graph, tvm.IRModule | relay.Function):
-        raise StockError(f"the graph is a {type(graph).__name__}; pass a Function or an IRModule")
+        raise TunerError(f"the graph is a {type(graph).__name__}; pass a Function or an IRModule")
     mod = _own(graph)
     nodes = dag_of(graph) if isinstance(graph, relay.Function) else ()
     if any(isinstance(node, relay.GlobalVar) for node in nodes):
-        raise StockError("the function calls others of its module; pass the IRModule")
+        raise TunerError("the function calls others of its module; pass the IRModule")
     main = mod["main"]
     types = {str(param.name_hint): param.type_annotation for param in main.params}
-    if not isinstance(input_shapes, Mapping) or not input_shapes:
-        raise StockError("input_shapes names no input; pass one like {'data': (1, 3, 224, 224)}")
+    if not input_shapes:
+        raise TunerError("input_shapes names no input; pass one like {'data': (1, 3, 224, 224)}")
     for name in input_shapes:
         if name not in types:
             problem = f"the graph has no input named {name!r}{suggest(str(name), types)}"
             if types.keys().isdisjoint(input_shapes):
-                raise StockError(problem)
+                raise TunerError(problem)
             warn(problem)
     dtypes = {name: getattr(types[name], "dtype", dtype) for name in types if name in input_shapes}
     tensors = (name for name in dtypes if not isinstance(types[name], relay.TupleType))
@@ -59,7 +60,7 @@ def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.
     if changed:
         untyped = relay.Function(main.params, main.body, attrs=main.attrs)
         mod.update_func(mod.get_global_var("main"), rebound(untyped, changed, dtypes))
-    return infer_types(mod)
+    return typed(mod)
 
 
 def compiler_view(
@@ -86,14 +87,14 @@ def compiler_view(
     with target, offline(listener := Listener()), tvm.transform.PassContext(opt_level=3):
         seen = tvm.transform.Sequential(early)(_own(mod))
     graph = read(seen, params, _Reader)
-    typed = graph.origin.module
-    functions = [typed[name.name_hint] for name, f in seen.functions.items() if _is_compiled(f)]
+    module = graph.origin.module
+    functions = [module[name.name_hint] for name, f in seen.functions.items() if _is_compiled(f)]
     if len(functions) > 1 and len(mod.functions) > _ORDERED_FUNCTIONS:
         warn(
             f"TVM compiles a module of over {_ORDERED_FUNCTIONS} functions in no fixed order, so "
             "apply_graph_best may mismatch the records; build with tuner.plan.build(mod, params)"
         )
-    bound = [param for param in typed["main"].params if param.name_hint in params]
+    bound = [param for param in module["main"].params if param.name_hint in params]
     return View(_Network(graph, opt_out_ops), listener.queries(), sites(functions, bound, target))
 
 
@@ -101,7 +102,7 @@ def _shape(name: str, sizes: Any) -> tuple[int, ...]:
     with suppress(TypeError, ValueError):
         if all(int(size) > 0 for size in sizes):
             return tuple(map(int, sizes))
-    raise StockError(f"the shape of {name!r} is {sizes!r}; give positive whole numbers")
+    raise TunerError(f"the shape of {name!r} is {sizes!r}; give positive whole numbers")
 
 
 def _own(model: Any) -> tvm.IRModule:

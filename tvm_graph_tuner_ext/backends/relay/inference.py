@@ -7,8 +7,8 @@ import tvm
 from tvm import relay
 from tvm.ir import diagnostics
 
-from ....core.errors import TunerError, one_line
-from ..walk import Program
+from ...core.errors import TunerError, one_line
+from .walk import Program
 
 _RENDERER = "diagnostics.OverrideRenderer"
 
@@ -40,12 +40,13 @@ def infer(mod: tvm.IRModule) -> tvm.IRModule:
         for name in program.callees_first():
             if name in program.functions and known[name].ret_type is None:
                 needed = {callee: known[callee] for callee in program.callees_first([name])}
-                known[name] = _infer(tvm.IRModule(needed, mod.type_definitions))[name]
+                known[name] = typed(tvm.IRModule(needed, mod.type_definitions))[name]
         mod = program.with_functions(known)
-    return _infer(mod)
+    return typed(mod)
 
 
-def _infer(mod: tvm.IRModule) -> tvm.IRModule:
+def typed(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's pass alone, which keeps the functions in their order."""
     with _collected() as messages:
         try:
             return relay.transform.InferType()(mod)
@@ -59,6 +60,6 @@ def result_type(call: relay.Call, types: Sequence[relay.Type]) -> relay.Type | N
     params = [relay.Var(f"p{index}", of) for index, of in enumerate(types)]
     probe = relay.Function(params, relay.Call(call.op, params, call.attrs))
     try:
-        return _infer(tvm.IRModule.from_expr(probe))["main"].ret_type
+        return typed(tvm.IRModule.from_expr(probe))["main"].ret_type
     except (TunerError, tvm.TVMError):
         return None
