@@ -3,6 +3,8 @@ PYTHON ?= python3
 RELAY := .venv-relay/bin
 RELAX := .venv-relax/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
+BYTECODE := -m compileall -q tvm_graph_tuner_ext
 
 .PHONY: demo test lint test-relay test-relax tools
 
@@ -18,10 +20,12 @@ lint: .venv-relay/installed-test
 	$(RELAY)/mypy
 
 test-relay: .venv-relay/installed-test tools
+	$(RELAY)/python $(BYTECODE)
 	$(RELAY)/python $(PYTEST)
 
 # Only the older onnx of the Relay environment ships ONNX's test cases.
 test-relax: .venv-relax/installed-test tools
+	$(RELAX)/python $(BYTECODE)
 	ONNX_PACKAGE=$$($(RELAY)/python -c "import onnx; print(*onnx.__path__)") \
 	$(RELAX)/python $(PYTEST) tests/relax tests/both
 

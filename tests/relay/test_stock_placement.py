@@ -7,17 +7,16 @@ import pytest
 import tvm
 from tvm import autotvm, relay
 
+from tests.support.checks import assert_untuned_numbers, untuned_numbers
 from tests.support.records import CONV2D, SECONDS_PER_ELEMENT, TARGET, conv_records, conv_tasks
 from tests.support.relay_graphs import GRAPHS, Net, data
 from tests.support.stock_tuning import (
-    assert_untuned_numbers,
-    build_with,
-    execute,
+    assert_builds_right,
     records_for,
     transforms_with,
     tuned,
 )
-from tvm_graph_tuner_ext import TunerWarning
+from tvm_graph_tuner_ext import Plan, TunerWarning
 from tvm_graph_tuner_ext.backends.relay.backend import transforms_in
 
 DENSE = relay.op.get("nn.dense")
@@ -86,7 +85,7 @@ def test_queries_that_come_early_late_or_never():
     assert [given.task.name.split("_")[0] for given, _ in records] == (
         ["dense"] * 5 + ["conv2d", "conv2d", "depthwise", "conv2d"]
     )
-    assert_untuned_numbers(build_with(records, mod, params)[0], mod, params, opt_level=3)
+    assert_builds_right(records, mod, params)
 
 
 def test_a_scale_that_is_data_reorders_the_convs():
@@ -96,11 +95,11 @@ def test_a_scale_that_is_data_reorders_the_convs():
     tuner = tuned(mod, params)
     records = tuner.get_optimal_records()
     assert [given.task.args[0][1] for given, _ in records] == [(1, 8, 1, 1), (1, 8, 8, 8)]
-    outputs, transforms = build_with(records, mod, params)
+    untuned = untuned_numbers(mod, params)
+    transforms = assert_builds_right(records, mod, params, untuned=untuned)
     # TVM squeezes the gate before it converts it, so that one is not among the 4-D transforms.
     assert transforms == sorted(t for t in tuner.plan.transforms if t.shape != (1, 16, 1, 1))
-    assert_untuned_numbers(outputs, mod, params)
-    assert_untuned_numbers(execute(mod, params, tuner.plan.build(mod, params), True), mod, params)
+    assert_untuned_numbers(tuner.plan, mod, params, untuned=untuned)
 
 
 def test_a_function_called_twice_has_one_record():
@@ -139,7 +138,7 @@ def test_convs_without_records_run_the_default_schedule():
     first, second = (str(warning.message) for warning in caught)
     assert "group_conv2d_nchw.x86" in first and "(16, 32, 1, 1)" in second
     assert tuner.plan.layers[-1].kernel.source == "default"
-    assert_untuned_numbers(build_with(tuner.get_optimal_records(), mod, params)[0], mod, params)
+    assert_builds_right(tuner.get_optimal_records(), mod, params)
 
 
 def test_a_split_that_tvm_cannot_block_is_avoided():
@@ -152,9 +151,9 @@ def test_a_split_that_tvm_cannot_block_is_avoided():
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "let_bindings"])
-def test_the_plan_builds_too(name):
+def test_the_plan_builds_too_after_it_is_saved(name, tmp_path):
     mod, params = GRAPHS[name]()
-    plan = tuned(mod, params).plan
+    tuned(mod, params).plan.save(tmp_path / "plan.json")
+    plan = Plan.load(tmp_path / "plan.json")
     assert sorted(transforms_in(plan.apply(mod, params))) == sorted(plan.transforms)
-    outputs = execute(mod, params, plan.build(mod, params), bound=True)
-    assert_untuned_numbers(outputs, mod, params)
+    assert_untuned_numbers(plan, mod, params)

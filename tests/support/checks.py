@@ -105,10 +105,17 @@ def assert_close(outputs, references):
         np.testing.assert_allclose(output, reference, rtol=0, atol=2e-4 * scale)
 
 
-def assert_untuned_numbers(plan, mod, params, inputs=None):
+def untuned_numbers(mod, params, inputs=None):
+    """Some inputs, and the outputs of TVM's own build. LLVM's optimiser would only slow it."""
     inputs = inputs or inputs_of(mod, params)
-    untuned = load_backend().build_untuned(mod, params, load_toolchain().target())
-    assert_close(run_built(plan.build(mod, params), inputs), run_built(untuned, inputs))
+    info = load_toolchain().target({"kind": "llvm", "opt-level": 0})
+    return inputs, run_built(load_backend().build_untuned(mod, params, info), inputs)
+
+
+def assert_untuned_numbers(plan, mod, params, inputs=None, untuned=None):
+    """`untuned` is what `untuned_numbers` gave, if that is known."""
+    inputs, expected = untuned or untuned_numbers(mod, params, inputs)
+    assert_close(run_built(plan.build(mod, params), inputs), expected)
 
 
 def assert_optimum(plan, least):
@@ -118,7 +125,7 @@ def assert_optimum(plan, least):
     assert plan.cost == pytest.approx(least)
 
 
-def check_plan(mod, params, built_transforms, seed=0, **options):
+def check_plan(mod, params, built_transforms, seed=0, untuned=None, **options):
     """`built_transforms(module)` lists the transforms that a rewritten module compiles to.
 
     The options are those of `random_plan`.
@@ -126,5 +133,5 @@ def check_plan(mod, params, built_transforms, seed=0, **options):
     plan, least = random_plan(mod, params, seed, **options)
     assert_optimum(plan, least)
     assert Counter(built_transforms(plan.apply(mod, params))) == Counter(plan.transforms)
-    assert_untuned_numbers(plan, mod, params)
+    assert_untuned_numbers(plan, mod, params, untuned=untuned)
     return plan

@@ -89,7 +89,9 @@ def arrays(result):
 
 def runner(mod, executor="vm", config=None):
     with tvm.transform.PassContext(opt_level=1, config=config):
-        function = relay.create_executor(executor, infer(mod), tvm.cpu(), "llvm").evaluate()
+        function = relay.create_executor(
+            executor, infer(mod), tvm.cpu(), "llvm -opt-level=0"
+        ).evaluate()
     return lambda **inputs: arrays(function(**inputs))
 
 

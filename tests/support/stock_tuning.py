@@ -3,8 +3,8 @@
 import numpy as np
 import tvm
 from tvm import autotvm, relay
-from tvm.contrib import graph_executor
 
+from tests.support.checks import run_built, untuned_numbers
 from tests.support.records import CONV2D, TARGET, conv_records, rate_record
 from tests.support.relay_graphs import input_shapes, random_inputs
 from tvm_graph_tuner_ext import DPTuner
@@ -52,42 +52,26 @@ def _only_weights(params):
     return all(name.startswith("w") for name in params)
 
 
-def execute(mod, params, built, bound=False):
-    inputs = random_inputs(mod, params) | (params if _only_weights(params) and not bound else {})
-    if isinstance(built, tvm.runtime.vm.Executable):
-        results, arrays = [tvm.runtime.vm.VirtualMachine(built, tvm.cpu()).run(**inputs)], []
-        while results:
-            result = results.pop(0)
-            if isinstance(result, tvm.nd.NDArray):
-                arrays.append(result.numpy())
-            else:
-                results[:0] = list(result)
-        return arrays
-    executor = graph_executor.GraphModule(built["default"](tvm.cpu()))
-    executor.run(**inputs)
-    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
-
-
-def build(mod, params, vm=False, target=TARGET, **context):
-    relay.backend.te_compiler.get().clear()
-    params = None if _only_weights(params) else params
-    with tvm.transform.PassContext(**context):
-        return (relay.vm.compile if vm else relay.build)(mod.clone(), target, params=params)
-
-
-def compiled_with(records, mod, params, vm=False, target=TARGET):
+def compiled_with(records, mod, params, vm=False, target=f"{TARGET} -opt-level=0"):
     """TVM's own build under these records, and the transforms that it runs."""
-    seen = {}
-    with autotvm.apply_graph_best(records) as context:
-        built = build(mod, params, vm, target, opt_level=3, instruments=[_Spy(seen)])
+    seen, build = {}, relay.vm.compile if vm else relay.build
+    relay.backend.te_compiler.get().clear()
+    passes = tvm.transform.PassContext(opt_level=3, instruments=[_Spy(seen)])
+    with autotvm.apply_graph_best(records) as context, passes:
+        built = build(mod.clone(), target, params=None if _only_weights(params) else params)
     assert seen["used"] == len(context._records)
     return built, sorted(transforms_in(seen["mod"]))
 
 
-def build_with(records, mod, params, vm=False):
-    """`compiled_with`, with the outputs in place of the library."""
+def assert_builds_right(records, mod, params, vm=False, untuned=None):
+    """Returns the transforms that the build runs. `untuned` is what `untuned_numbers` gave."""
+    inputs, expected = untuned or untuned_numbers(mod, params, random_inputs(mod, params))
     built, transforms = compiled_with(records, mod, params, vm)
-    return execute(mod, params, built), transforms
+    if _only_weights(params):
+        inputs = {x.name_hint: (inputs | params)[x.name_hint] for x in mod["main"].params}
+    for ours, theirs in zip(run_built(built, inputs), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+    return transforms
 
 
 def transforms_with(records, mod, params=None):
@@ -98,10 +82,3 @@ def transforms_with(records, mod, params=None):
         relay.optimize(mod.clone(), TARGET, params)
     assert seen["used"] == len(context._records)
     return sorted(transforms_in(seen["mod"]))
-
-
-def assert_untuned_numbers(outputs, mod, params, vm=False, opt_level=1):
-    expected = execute(mod, params, build(mod, params, vm, opt_level=opt_level))
-    assert len(outputs) == len(expected)
-    for ours, theirs in zip(outputs, expected):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import tvm
 from tvm import autotvm
+from tvm.relay.backend import te_compiler
 
 from .folding import QuickFolding
 from .intrinsics import lowering_passes
+
+# Relay fetches them all again for each axis of each op that it lowers, which is slow.
+build_options = cache(te_compiler.libinfo)
 
 
 def pass_context(disabled: Sequence[str] = (), folds: bool = False) -> tvm.transform.PassContext:
@@ -27,12 +33,11 @@ def pass_context(disabled: Sequence[str] = (), folds: bool = False) -> tvm.trans
 @contextmanager
 def offline(dispatcher: Any = None) -> Iterator[None]:
     """Stop Relay from downloading TopHub's logs, and from remarking on each untuned op."""
-    scope, tophub = autotvm.GLOBAL_SCOPE, autotvm.tophub
-    before = scope.silent, tophub.load_reference_log
-    # ARM's default schedules look there too, whatever the dispatcher.
-    scope.silent, tophub.load_reference_log = True, lambda *_: []
-    try:
-        with dispatcher or autotvm.apply_history_best([]):
-            yield
-    finally:
-        scope.silent, tophub.load_reference_log = before
+    with (
+        patch.object(autotvm.GLOBAL_SCOPE, "silent", True),
+        # ARM's default schedules look there too, whatever the dispatcher.
+        patch.object(autotvm.tophub, "load_reference_log", lambda *_: []),
+        patch.object(te_compiler, "libinfo", build_options),
+        dispatcher or autotvm.apply_history_best([]),
+    ):
+        yield
