@@ -95,6 +95,8 @@ def test_arrays_are_copied_in_and_never_written():
         (lambda p: p.add_edge(0, 1, [[0, 1], [0, None]]), "hold nan"),
         (lambda p: p.evaluate([0]), "needs 2 options"),
         (lambda p: p.evaluate([0, -1]), "no option -1"),
+        (lambda p: p.evaluate(None), "choice is None"),
+        (lambda p: solve(p.costs), "problem is a list"),
         (lambda p: solve(p, "ilp"), "auto, dp, pbqp, milp, mincut"),
         (lambda p: solve(p, max_states=0), "max_states"),
         (lambda p: solve(p, time_limit=-1), "time_limit"),

@@ -1,6 +1,7 @@
 """The helper functions, beside the stock ones."""
 
 import importlib
+import inspect
 
 import pytest
 import tvm
@@ -115,3 +116,18 @@ def test_depth_needs_no_recursion():
     relu = relay.op.get("nn.relu")
     nodes += [{"node": None, "op": relu, "name": None, "inputs": [[i, 0, 0]]} for i in range(5000)]
     assert ours.get_direct_ancestor(nodes, {}, [CONV2D], 5000, ["data"]) == [0]
+
+
+@pytest.mark.parametrize("name", sorted(set(ours.__all__) - {"OPT_OUT_OP"}))
+def test_a_wrong_argument_is_named(name):
+    main, helper = GRAPHS["single"]()[0]["main"], getattr(ours, name)
+    nodes = nodes_of(main)
+    sound = dict(expr=main, input_shapes={"data": (1, 16, 8, 8)}, input_dtypes="float32")
+    sound |= dict(node_list=nodes, node_idx=2, node_entry=nodes[2], input_names=["data"])
+    sound |= dict(target_ops=[CONV2D], opt_out_op=OPT_OUT_OP, tvm_target="llvm")
+    sound |= dict(node_dict={}, visited_dict={}, in_node_dict={})
+    given = {key: sound[key] for key in inspect.signature(helper).parameters}
+    for key in given:
+        with pytest.raises(gt.TunerError, match=key):
+            helper(**given | {key: 99})
+    helper(**given)

@@ -12,8 +12,8 @@ from tvm.autotvm.measure import MeasureInput, MeasureResult
 from ..backends.relay import tasks
 from ..backends.relay.logs import Record, Records
 from ..backends.relay.records import LoggedConfig, read_logged
-from ..backends.relay.stock.queries import Query, Site
-from ..backends.relay.stock.view import View
+from ..backends.relay.stock.queries import AskingCall, Query
+from ..backends.relay.stock.view import CompilerView
 from ..core.configs import Candidate, Config
 from ..core.errors import warn
 from ..core.layouts import PLAIN
@@ -31,7 +31,12 @@ class Answers:
     """`candidates` and `twins` are by op of the network, for `PropagatedProblem`."""
 
     def __init__(
-        self, view: View, records: Records, target: Any, target_ops: Collection[str], most: int
+        self,
+        view: CompilerView,
+        records: Records,
+        target: Any,
+        target_ops: Collection[str],
+        most: int,
     ) -> None:
         net, self._preamble, sites = view
         # Whatever asks after the last record gets its default schedule.
@@ -78,7 +83,7 @@ class Answers:
     def _loser(self, query: Query) -> Record:
         return Record(self._target, query.task, query.default, ((_NOT_TO_RUN,), 0, -1, -1))
 
-    def _winner(self, site: Site) -> Query:
+    def _winner(self, site: AskingCall) -> Query:
         timed = [query for query in site.queries if self._logged[query.task]]
         return min(timed, key=lambda q: self._logged[q.task][0].seconds, default=site.queries[-1])
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import tvm
 
+from ..backends.relay.stock.errors import parsed_target
 from ..core import arguments
-from ..core.errors import TunerError, one_line
+from ..core.errors import TunerError
 
 
 def at_least(name: str, value: Any, least: int) -> None:
@@ -55,12 +56,7 @@ def with_host(target: Any, target_host: Any) -> Any:
 
 
 def cpu_target(target: Any) -> Any:
-    try:
-        parsed = tvm.target.Target(target)
-    except (ValueError, TypeError, tvm.TVMError) as error:
-        raise TunerError(
-            f"bad target {target!r}: {one_line(error)}; write one like llvm"
-        ) from error
+    parsed = parsed_target("target", target)
     if parsed.kind.name != "llvm" or "cpu" not in parsed.keys:
         raise TunerError(
             f"apply_graph_best chooses layouts only for TVM's x86 and ARM templates, which "

@@ -10,7 +10,7 @@ from tvm import autotvm
 from ..backends.relay.logs import Record, Records
 from ..backends.relay.read import check_op_names
 from ..backends.relay.records import write_records
-from ..backends.relay.stock.nodes import as_stock_errors
+from ..backends.relay.stock.errors import as_stock_errors
 from ..backends.relay.stock.view import compiler_view, with_inputs
 from ..backends.toolchain import TargetInfo, load_toolchain
 from ..core import arguments

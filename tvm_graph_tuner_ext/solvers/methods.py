@@ -30,6 +30,8 @@ def solve(
     `max_states` is the largest table that dp may use: "dp" raises `TooLarge` rather than pass it,
     and "auto" turns to another method. After `time_limit` seconds a search returns its best so far.
     """
+    if not isinstance(problem, Problem):
+        raise SolverError(f"problem is a {type(problem).__name__}; give a solvers.Problem")
     if method not in METHODS:
         raise SolverError(f"unknown method {method!r}; use one of {', '.join(METHODS)}")
     if time_limit is not None and not (isinstance(time_limit, Real) and time_limit >= 0):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +56,8 @@ class Problem:
 
     def evaluate(self, choice: Sequence[int]) -> float:
         """The cost of taking option `choice[v]` of each variable v."""
+        if not isinstance(choice, Sized):
+            raise SolverError(f"choice is {choice!r}; give a list with an option of each variable")
         if len(choice) != len(self):
             raise SolverError(f"a choice needs {len(self)} options, not {len(choice)}")
         picks = [_as_index(i, len(costs), "option") for i, costs in zip(choice, self.costs)]

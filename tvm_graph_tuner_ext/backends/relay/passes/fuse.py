@@ -19,7 +19,7 @@ from .scopes import Instance, check, find_instances, is_settled, reads_of
 
 
 @dataclass
-class Outcome:
+class FusionSummary:
     fused: Counter[str] = field(default_factory=Counter)  # by the rule's label
     diagnostics: list[str] = field(default_factory=list)
 
@@ -31,7 +31,7 @@ class _Fusion(NamedTuple):
     function: relay.Function
 
 
-def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, Outcome]:
+def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, FusionSummary]:
     """Fuse the scopes of a type-checked program."""
     fuser = _Fuser(program, ScopeFinder(rules))
     for name, function in program.functions.items():
@@ -46,7 +46,7 @@ def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, Outco
 class _Fuser:
     def __init__(self, program: Program, finder: ScopeFinder) -> None:
         self.finder = finder
-        self.outcome = Outcome()
+        self.outcome = FusionSummary()
         self.functions: dict[relay.GlobalVar, relay.Function] = {}
         self.taken = {name.name_hint for name in program.mod.get_global_vars()}
         self.numbers, self.in_main = count(), False

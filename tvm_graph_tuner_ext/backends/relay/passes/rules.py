@@ -87,7 +87,7 @@ class Rule:
         return {*self.required, *(child for child, _ in ports)}
 
 
-class Place(NamedTuple):
+class ScopeChild(NamedTuple):
     rule: Rule
     scope: str
     child: str
@@ -106,7 +106,7 @@ class ScopeFinder:
         )
         self._scope = re.compile("(?:^|/)(?:" + "|".join(f"({n})" for n in numbered) + ")")
 
-    def place(self, name: str) -> Place | None:
+    def place(self, name: str) -> ScopeChild | None:
         name = name.removeprefix("ConstantFolding/")
         match = self._scope.search(name)
         if match is None or match.lastindex is None:
@@ -116,4 +116,4 @@ class ScopeFinder:
         child = re.sub(r"(:[0-9]+)?(__[0-9]+)?(:[0-9]+)?$", "", name[match.end() :], count=1)
         if child not in known and child.partition("/")[0] in known:
             child = child.partition("/")[0]
-        return Place(rule, name[: match.end() - 1], child)
+        return ScopeChild(rule, name[: match.end() - 1], child)

@@ -9,6 +9,7 @@ from tvm import relay
 from ....core.arguments import op_names
 from ....core.walks import post_order
 from ....graph.roles import OPT_OUT_OP
+from .errors import stock_helper
 
 Entry = dict[str, Any]
 Edges = dict[int, list[int]]
@@ -25,6 +26,7 @@ _BOUNDARY_OPS = {
 }
 
 
+@stock_helper
 def has_multiple_inputs(
     node_list: list[Entry],
     node_idx: int,
@@ -38,16 +40,19 @@ def has_multiple_inputs(
     return _join_test(node_list, input_names, opt_out_op)(node_idx)
 
 
+@stock_helper
 def is_boundary_node(node_entry: Entry, input_names: Collection[str]) -> bool:
     """Whether a node is a graph input, or one of the ops that the stock tuner stops at."""
     return _op_name(node_entry) in _BOUNDARY_OPS or node_entry.get("name") in input_names
 
 
+@stock_helper
 def is_skipped_node(node_entry: Entry) -> bool:
     """Whether a node is a tuple, whose fields count as the inputs of its consumer."""
     return isinstance(node_entry["node"], relay.Tuple)
 
 
+@stock_helper
 def get_direct_ancestor(
     node_list: list[Entry],
     visited_dict: Edges,
@@ -62,6 +67,7 @@ def get_direct_ancestor(
     return _ancestors(node_list, visited_dict, targets, node_idx, input_names, is_join)
 
 
+@stock_helper
 def get_in_nodes(
     node_list: list[Entry],
     target_ops: Collection[Any],
@@ -89,6 +95,7 @@ def get_in_nodes(
     return found
 
 
+@stock_helper
 def get_out_nodes(in_node_dict: Edges) -> Edges:
     """The reverse of `get_in_nodes`: each node's nearest consumers."""
     consumers: Edges = {index: [] for index in in_node_dict}

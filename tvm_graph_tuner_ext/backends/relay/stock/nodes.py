@@ -1,33 +1,21 @@
 """The stock helpers that turn a Relay function into a list of node dicts."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tvm
 from tvm import relay
 
-from ....core.arguments import op_names
+from ....core.arguments import op_names, wrong
 from ....core.errors import TunerError
 from ..inference import typed
 from ..walk import dag_of, op_name
 from .ancestry import Entry
+from .errors import parsed_target, stock_helper
 from .queries import templates_of
 
 
-class StockError(TunerError, RuntimeError):
-    """Scripts written for the stock tuner catch RuntimeError."""
-
-
-@contextmanager
-def as_stock_errors() -> Iterator[None]:
-    try:
-        yield
-    except TunerError as error:
-        raise StockError(str(error)) from error.__cause__
-
-
-@as_stock_errors()
+@stock_helper
 def bind_inputs(
     expr: relay.Function,
     input_shapes: Mapping[str, Any] | None = None,
@@ -39,6 +27,10 @@ def bind_inputs(
     dtypes = input_dtypes
     if isinstance(dtypes, str):
         dtypes = dict.fromkeys(input_shapes, dtypes)
+    if not isinstance(expr, relay.Function):
+        raise wrong("expr", expr, "a Relay Function")
+    if missing := input_shapes.keys() - dtypes.keys():
+        raise wrong("input_dtypes", dtypes, f"a type for {min(missing)!r} too")
     return typed(tvm.IRModule.from_expr(rebound(expr, input_shapes, dtypes)))["main"]
 
 
@@ -50,7 +42,7 @@ def rebound(
     return relay.bind(function, {param: fresh[param.name_hint] for param in params})
 
 
-@as_stock_errors()
+@stock_helper
 def expr2graph(
     expr: relay.Expr,
     target_ops: Collection[Any],
@@ -64,7 +56,7 @@ def expr2graph(
     That of a target op also has autotvm's "workloads" and "topi_op". A let has no node of its
     own: its variable stands for its value.
     """
-    target, targets = tvm.target.Target(tvm_target), op_names("target_ops", target_ops)
+    target, targets = parsed_target("tvm_target", tvm_target), op_names("target_ops", target_ops)
     order = list(dag_of(expr))
     lets = [node for node in order if isinstance(node, relay.Let)]
     meanings = {let.var: let.value for let in lets} | {let: let.body for let in lets}

@@ -33,7 +33,7 @@ class Query:
     default: dict[str, Any] = field(compare=False)  # TVM's fallback config, in JSON form
 
 
-class Site(NamedTuple):
+class AskingCall(NamedTuple):
     """A call that asks. The last query is for the template that runs."""
 
     call: relay.Call
@@ -41,7 +41,9 @@ class Site(NamedTuple):
     queries_for: Callable[[Query], list[Query]]  # if that query's template has the fastest one
 
 
-def sites(functions: Sequence[relay.Function], params: Collection[Any], target: Any) -> list[Site]:
+def sites(
+    functions: Sequence[relay.Function], params: Collection[Any], target: Any
+) -> list[AskingCall]:
     """Every call that asks once convs are legalized. `params` are the variables to be bound."""
     early, late = [], []
     askers: dict[tuple, Callable[[Query | None], list[Query]]] = {}
@@ -53,7 +55,7 @@ def sites(functions: Sequence[relay.Function], params: Collection[Any], target: 
                 key = tuple(map(tvm.ir.structural_hash, [call.attrs, *_types(call)]))
                 askers.setdefault(key, cache(partial(_ask_altering, call, target)))
                 late.append((call, askers[key]))
-    return [Site(call, queries, ask) for call, ask in early + late if (queries := ask(None))]
+    return [AskingCall(call, queries, ask) for call, ask in early + late if (queries := ask(None))]
 
 
 def templates_of(call: relay.Call, target: Any) -> list[tuple]:

@@ -24,15 +24,15 @@ from ..read import Origin, Reader, as_module, check_operator_count, read
 from ..trees import leaves, shaped
 from ..walk import dag_of
 from .nodes import rebound
-from .queries import Listener, Query, Site, sites
+from .queries import AskingCall, Listener, Query, sites
 
 _ORDERED_FUNCTIONS = 4  # a larger module keeps its functions in a table ordered by address
 
 
-class View(NamedTuple):
+class CompilerView(NamedTuple):
     net: Network
     preamble: list[Query]  # what is asked first, to no effect: on ARM, while convs are legalized
-    sites: list[Site]
+    sites: list[AskingCall]
 
 
 def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.IRModule:
@@ -65,7 +65,7 @@ def with_inputs(graph: Any, input_shapes: Mapping[str, Any], dtype: str) -> tvm.
 
 def compiler_view(
     mod: tvm.IRModule, params: Params, target: Any, opt_out_ops: Collection[str]
-) -> View:
+) -> CompilerView:
     """The network, and the records that its build will ask for."""
     passes = relay.transform
     # Those of relay.build, less the slow ones, whose effects the reader and `sites` imitate.
@@ -95,7 +95,9 @@ def compiler_view(
             "apply_graph_best may mismatch the records; build with tuner.plan.build(mod, params)"
         )
     bound = [param for param in module["main"].params if param.name_hint in params]
-    return View(_Network(graph, opt_out_ops), listener.queries(), sites(functions, bound, target))
+    return CompilerView(
+        _Network(graph, opt_out_ops), listener.queries(), sites(functions, bound, target)
+    )
 
 
 def _shape(name: str, sizes: Any) -> tuple[int, ...]:
