@@ -15,6 +15,7 @@ among the same kernels, and what differs is the speed of the code and not the lu
 import argparse
 import itertools
 import json
+import math
 import os
 import shutil
 import statistics
@@ -225,7 +226,8 @@ def report(results, ours):
                 f"{cost['gigabytes']:.1f}",
             )
             seconds = statistics.median(times[name])
-            accuracy = (f"{plan.cost / s:.2f}" for s in (plan.timing.tuned, seconds))
+            final = plan.timing.tuned if plan.timing else math.nan
+            accuracy = (f"{plan.cost / s:.2f}" for s in (final, seconds))
             share = f"{plan.default_seconds / plan.cost:.1%}"
             rows.append([case.model, case.threads, name, *figures, *accuracy, share])
             flops = sum(x.workload.flops for x in plan.layers if x.workload and is_product(x))
