@@ -1,5 +1,7 @@
 """Running a tuned model: `gt.load(folder)(name=array, ...)`."""
 
+import ctypes
+import mmap
 import shutil
 import struct
 import tempfile
@@ -115,6 +117,7 @@ def load(folder: PathLike, *, threads: int | None = None) -> Model:
             if not _is_whole(copy):
                 raise TunerError(f"{folder / 'model.so'} is not a whole library; {_TUNE_AGAIN}")
             library = _library(copy, folder)
+            _release_pages(copy)
     except OSError as error:
         raise TunerError(
             f"cannot load {error.filename or folder}: {error.strerror}; give a folder that tune "
@@ -169,6 +172,18 @@ def _library(copy: Path, folder: Path) -> Any:
             f"TVM cannot load {folder / 'model.so'} ({one_line(error)}); tune again here, "
             "or set TMPDIR to a folder that allows running code"
         ) from error
+
+
+def _release_pages(library: Path) -> None:
+    """TVM has copied the weights out of the file, so its pages need not count as ours."""
+    maps = Path("/proc/self/maps")
+    for line in maps.read_text().splitlines() if maps.exists() else ():
+        span, rights, *_, name = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        # A small read-only part may hold relocations, which the file does not.
+        if (rights, name) == ("r--p", str(library.resolve())) and end - start > 1 << 20:
+            pages = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
 
 
 def _tuned_threads(plan: Plan) -> int:

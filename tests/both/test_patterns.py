@@ -34,7 +34,7 @@ FORMS = {
     ),
     "scaled before, with a guard and a bias": (
         f"""{HEADS} a = Mul(Q, {{1}})  b = Mul(KT, 0.5)  s = MatMul(a, b)  z = Add(s, {{4,34,34}})
-        w = Softmax(z)  n = IsNaN(w)  p = Where(n, 0.0, w)  {MERGED}""",
+        w = Softmax(z)  n = IsNaN(w)  zero = Reshape(0.0, <1>)  p = Where(n, zero, w)  {MERGED}""",
         ["attention add"],
     ),
     "packed, with a boolean mask": (

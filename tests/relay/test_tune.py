@@ -170,7 +170,7 @@ def test_listed_transforms_are_dissolved_and_unlisted_ones_stay():
     plan = untimed(mod, params, opt_out_ops=[])
     kept = [(t.src, t.dst) for t in plan.transforms if "NHWC" in (t.src, t.dst)]
     assert ("NCHW", "NHWC") in kept and ("NHWC", "NCHW") in kept
-    assert plan.cost == pytest.approx(sum(map(by_size, plan.transforms)))
+    assert plan.transform_seconds == pytest.approx(sum(map(by_size, plan.transforms)))
     assert_untuned_numbers(plan, mod, params)
 
 

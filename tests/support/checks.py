@@ -120,7 +120,8 @@ def assert_untuned_numbers(plan, mod, params, inputs=None, untuned=None):
 
 def assert_optimum(plan, least):
     assert plan.optimal and math.isclose(plan.lower_bound, plan.cost)
-    assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
+    parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
+    assert plan.cost == pytest.approx(parts)
     assert plan.method != "milp", "HiGHS made this plan, so it cannot be the second opinion"
     assert plan.cost == pytest.approx(least)
 

@@ -81,9 +81,8 @@ def default_options(
         options.append([Option(op.written and pair[1], c) for pair, c in best.items()])
         layouts.update(layout for pair in best if op.written for layout in pair)
     for op, row in zip(net.ops, options):
-        # A pool that has been timed keeps to its kernels. TVM's op is a way out for any other.
-        timed = any(option.candidate and option.candidate.source != "default" for option in row)
-        if op.rule and not (timed and op.workload and not op.workload.has_epilogue):
+        # A pool with kernels keeps to them. For any other op, TVM's serves in further layouts.
+        if op.rule and (not row or (op.workload and op.workload.has_epilogue)):
             ordered = [str(op.written), *sorted(layouts - {op.written})]  # ties go to the first
             left = [name for name in ordered if name not in [option.layout for option in row]]
             row += [Option(name) for name in left if net.moved_attrs(op, name) is not None]

@@ -46,7 +46,6 @@ class Search:
         winograd: bool = True,
     ) -> None:
         self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
-        self._has_log = any(records.values())
         workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
         weight_bytes = sum(4 * math.prod(workload.weight_shape) for workload in workloads)
         # Whether the model's weights are too many to stay in the last cache between runs.
@@ -91,10 +90,8 @@ class Search:
             # With no measuring, nothing puts the log and the store on one scale.
             if known := list(study.records) or study.candidates():
                 return known
-            # A log's gaps are filled as TVM fills them, in the layouts of its templates.
-            if self._has_log and study.task.workload.has_weight:
-                return self._untuned(study) or study.defaults()
-            return study.defaults() or self._untuned(study)
+            untuned = self._untuned(study)
+            return study.defaults() if untuned is None else untuned
         known = study.candidates()
         if all(candidate.config.is_template for candidate in known):
             # Ours have had no trial, so they go at the pace of those that have.
@@ -104,13 +101,13 @@ class Search:
                 if pace
                 else guesses
             )
-        return known or self._untuned(study)
+        return known or self._untuned(study) or []
 
-    def _untuned(self, study: Study) -> list[Candidate]:
+    def _untuned(self, study: Study) -> list[Candidate] | None:
         workload = study.task.workload
         seconds = untuned_product(workload.flops, self.cpu).seconds(self.cpu.threads)
-        found = load_backend().untimed_candidates(workload, self._info) or []
-        return [replace(candidate, seconds=seconds) for candidate in found]
+        found = load_backend().untimed_candidates(workload, self._info)
+        return found and [replace(candidate, seconds=seconds) for candidate in found]
 
     def log_entries(self) -> Iterator[tuple[Workload, Config, float]]:
         """The best timing of each template config, measured here or else taken from the log."""

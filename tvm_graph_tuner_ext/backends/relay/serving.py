@@ -20,10 +20,16 @@ def is_vm(library: Any) -> bool:
 
 
 def _graph_runner(library: Any, types: InputTypes) -> Runner:
-    executor = library["default"](tvm.cpu())
-    # They come before the weights. By name, an input p0 would be taken for TVM's weight p0.
-    arguments = json.loads(library["get_graph_json"]())["arg_nodes"]
-    count = len(arguments) - len(library["get_graph_params"]())
+    executor = library["remove_params"]()["default"](tvm.cpu())
+    graph, weights = json.loads(library["get_graph_json"]()), library["get_graph_params"]()
+    # Inputs come before the weights. By name, an input p0 would be taken for TVM's weight p0.
+    count = len(graph["arg_nodes"]) - len(weights)
+    # Executors share the library's weights, but for those that reach no kernel as they are.
+    views = [node for node in graph["nodes"] if node.get("attrs", {}).get("func_name") == "__nop"]
+    passed_on = {entry[0] for entry in graph["heads"] + [n["inputs"][0] for n in views]}
+    for i, node in list(enumerate(graph["arg_nodes"]))[count:]:
+        setter = "set_input" if node in passed_on else "set_input_zero_copy"
+        executor[setter](i, weights[graph["nodes"][node]["name"]])
     inputs = [_view(executor["get_input"](i)) for i in range(count)]
     if [(x.shape, x.dtype) for x in inputs] != list(types.values()):
         raise ValueError(f"it takes {', '.join(f'{x.dtype} {x.shape}' for x in inputs)}")

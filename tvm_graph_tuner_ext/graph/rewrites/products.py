@@ -108,7 +108,8 @@ def _unguarded(r: Rewriter, node: Node | None) -> int | None:
         return None
     test, zero, x = node.inputs
     source = r.producer(test)
-    is_zero = r.number(r.unshaped(zero)) == 0
+    load = r.graph.constants.get(r.unshaped(zero))  # an exporter may write it as [0]
+    is_zero = load and math.prod(r.shape(zero)) == 1 and not load().any()
     return x if is_zero and source and source[:2] == ("isnan", (x,)) else None
 
 
