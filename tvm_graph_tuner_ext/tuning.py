@@ -100,6 +100,8 @@ def tune(
     if shapes and not isinstance(mod, str | os.PathLike):
         raise TunerError("input_shapes is for an ONNX file, and mod is a module; leave it out")
 
+    if device is not None:
+        progress("Connecting to the boards", None)
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
         info = hardware.info
         cpu = Cpu(info.lanes, info.registers, hardware.threads)

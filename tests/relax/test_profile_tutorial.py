@@ -4,10 +4,12 @@ from tests.support.notebooks import shown_by
 
 
 def test_profile_a_device(tmp_path):
-    shown_by("3_profile_a_device", tmp_path)
+    shown = shown_by("3_profile_a_device", tmp_path)
+    assert "measured on" in shown and "checked against  ONNX Runtime" in shown
     assert {path.parent.name for path in tmp_path.rglob("report.html")} == {
         "local",
         "rpc",
+        "tuned",
         "from-bundle",
     }
     compilers = {

@@ -70,7 +70,8 @@ class Boards(Device):
                     again = tally[id(job)] <= most
                     if began:
                         sequel = "trying another" if again else "going on without that trial"
-                        warn(f"a board {self._key!r} failed ({result}); {sequel}")
+                        left = f"boards in hand: {len(self._workers)}"
+                        warn(f"a board {self._key!r} failed ({result}); {sequel}; {left}")
                     if again:
                         waiting.append(job)
                         continue
@@ -96,7 +97,8 @@ class Boards(Device):
         if isinstance(result, TrialFailed):
             lost = not answers and self._drop(worker) and not compiler_died
             kind = BoardLost if lost else BuildFailed if error else TrialFailed
-            result = kind(str(result), result.timed_out)
+            reason = "it crashed or dropped out" if lost and not result.timed_out else str(result)
+            result = kind(reason, result.timed_out)
         return result, time.monotonic() - started, True
 
     def _answers(self, worker: Worker, end_in: int = 0) -> bool:
@@ -167,7 +169,9 @@ class Boards(Device):
         except TrialFailed as error:
             with suppress(TrialFailed):
                 call("ping", timeout=_ANSWER_SECONDS)
-                return self._mismatch(processor, str(error))  # it lives, so it would fail again
+                # It lives, so it would fail again.
+                version = load_toolchain().version
+                return f"{self._mismatch(processor, str(error))}, and have it run TVM {version}"
             return error
 
     def _admit(self, processor: Processor, threads: int) -> str | None:
@@ -184,6 +188,8 @@ class Boards(Device):
                 f"is [{self.machine}] with {self.machine.caches} and {self.threads}; give each "
                 "kind a key of its own"
             )
+        if (machine.arch == "x86_64") != (self.info.arch == "x86_64"):
+            return self._mismatch(processor, "another architecture")
         if processor.flags and (lacking := sorted(set(self.info.flags.split()) - processor.flags)):
             return self._mismatch(processor, f"it lacks {', '.join(lacking)}")
         return None
@@ -194,7 +200,4 @@ class Boards(Device):
         if processor and processor.machine.arch in toolchain.code_generators():
             cure = f'leave the target out, or give "{toolchain.target(processor)}"'
         what = f"is [{processor.machine}] and " if processor else ""
-        return (
-            f"{what}cannot run code for {self.info} ({reason}); {cure}, and have it run TVM "
-            f"{toolchain.version}"
-        )
+        return f"{what}cannot run code for {self.info} ({reason}); {cure}"

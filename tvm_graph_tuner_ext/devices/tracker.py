@@ -6,6 +6,7 @@ TVM's own client retries a dead address for a minute and waits for ever on a sil
 import json
 import socket
 import struct
+import time
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -60,7 +61,9 @@ class Tracker(NamedTuple):
         }
 
     def require(self, key: str) -> None:
-        known = self.boards()
+        give_up = time.monotonic() + _SECONDS
+        while not (known := self.boards()) and time.monotonic() < give_up:
+            time.sleep(0.1)  # a script may have started its servers a moment ago
         if key not in known:
             listing = f"its keys are {', '.join(sorted(known))}" if known else "it has no boards"
             cure = suggest(key, known) or "; start tvm.exec.rpc_server on a board with that --key"
