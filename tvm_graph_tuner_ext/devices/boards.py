@@ -170,8 +170,9 @@ class Boards(Device):
             with suppress(TrialFailed):
                 call("ping", timeout=_ANSWER_SECONDS)
                 # It lives, so it would fail again.
-                version = load_toolchain().version
-                return f"{self._mismatch(processor, str(error))}, and have it run TVM {version}"
+                unknown = f"loads nothing linked here ({error}); check its target and cross compiler"
+                fault = self._mismatch(processor, str(error)) if processor else unknown
+                return f"{fault}, and have it run TVM {load_toolchain().version}"
             return error
 
     def _admit(self, processor: Processor, threads: int) -> str | None:
@@ -194,10 +195,8 @@ class Boards(Device):
             return self._mismatch(processor, f"it lacks {', '.join(lacking)}")
         return None
 
-    def _mismatch(self, processor: Processor | None, reason: str) -> str:
-        toolchain = load_toolchain()
-        cure = "give its target, with its -mtriple"
-        if processor and processor.machine.arch in toolchain.code_generators():
+    def _mismatch(self, processor: Processor, reason: str) -> str:
+        machine, toolchain, cure = processor.machine, load_toolchain(), "give its target"
+        if machine.arch in toolchain.code_generators():
             cure = f'leave the target out, or give "{toolchain.target(processor)}"'
-        what = f"is [{processor.machine}] and " if processor else ""
-        return f"{what}cannot run code for {self.info} ({reason}); {cure}"
+        return f"is [{machine}] and cannot run code for {self.info} ({reason}); {cure}"
