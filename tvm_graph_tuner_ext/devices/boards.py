@@ -170,7 +170,9 @@ class Boards(Device):
             with suppress(TrialFailed):
                 call("ping", timeout=_ANSWER_SECONDS)
                 # It lives, so it would fail again.
-                unknown = f"loads nothing linked here ({error}); check its target and cross compiler"
+                unknown = (
+                    f"loads nothing linked here ({error}); check its target and cross compiler"
+                )
                 fault = self._mismatch(processor, str(error)) if processor else unknown
                 return f"{fault}, and have it run TVM {load_toolchain().version}"
             return error
