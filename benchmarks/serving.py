@@ -3,16 +3,17 @@
 python -m benchmarks.serving [FOLDER]
 
 FOLDER is one that tune wrote. Without it, a small CNN is built that takes about 2 ms here. The
-model's call takes turns with plain TVM running the same library on inputs that are already in
-place, so the difference holds every check, and the copies of the inputs and outputs. A second
-figure leaves out one copy of the inputs, which any caller of TVM makes to align them. Both
-compare two executors, which is noisy. A third is the time that a call spends outside its executor.
+model's call takes turns with TVM's own run function, on inputs that are already in place and with
+outputs that are left there, so the difference holds every check and every copy. A second figure
+leaves out one copy of the inputs, which any caller of TVM makes to align them. All three run the
+same executor, since where its memory lands changes a model's time by more than a call does.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import tvm_graph_tuner_ext as gt
-from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.core.hardware import this_machine
 
-WANTED_SECONDS, TRIAL_DEPTH, BURST = 2e-3, 8, 10
+WANTED_SECONDS, TRIAL_DEPTH, BURST = 2e-3, 8, 4
 
 
 def build(folder, depth, size, threads):
@@ -64,54 +64,37 @@ def seconds(run):
 
 
 def build_to_size(folder, size, threads):
-    build(folder, TRIAL_DEPTH, size, threads)
-    model = gt.load(folder)
-    inputs = inputs_for(model)
-    depth = TRIAL_DEPTH * WANTED_SECONDS / seconds(lambda: model(inputs))
-    build(folder, max(1, round(depth)), size, threads)
+    depth = TRIAL_DEPTH
+    for _ in range(3):
+        build(folder, depth, size, threads)
+        model = gt.load(folder)
+        ratio = WANTED_SECONDS / min(seconds(partial(model, inputs_for(model))) for _ in range(20))
+        if 0.95 < ratio < 1.05:
+            break
+        depth = max(1, round(depth * ratio))
 
 
-def contenders(model, folder):
+def contenders(model):
     inputs = inputs_for(model)
-    outputs = model(inputs)  # this also sets the thread count for plain TVM
-    plain, expected = load_backend().load_model(folder / "model.so", inputs)
-    np.testing.assert_equal(list(outputs.values()), expected)
-    pairs = [(np.empty_like(array), array) for array in inputs.values()]
+    model(inputs)  # this also sets the thread count for plain TVM
+    ((runner, _),) = model._idle
+    pairs = list(zip(runner.inputs, inputs.values()))
 
     def copying():
         for memory, array in pairs:
             memory[...] = array
-        plain()
+        runner.run()
 
-    return plain, copying, lambda: model(inputs)
+    return runner.run, copying, partial(model, inputs)
 
 
 def race(folder, rounds, loads):
     """Each contender's seconds in each round."""
     times = []
-    for _ in range(loads):  # where its memory lands changes a model's time by more than a call
-        runs = contenders(gt.load(folder), folder)
+    for _ in range(loads):
+        runs = contenders(gt.load(folder))
         times += [list(map(seconds, runs)) for _ in range(rounds)]
     return np.transpose(times)
-
-
-def outside(model, calls=1000):
-    """The median seconds of a call before and after its executor, which also copies the outputs."""
-    inputs, runner, times = inputs_for(model), model._idle.pop(), []
-
-    def run():
-        times.append(time.perf_counter())
-        outputs = runner.run()
-        times.append(time.perf_counter())
-        return outputs
-
-    model._idle.append(runner._replace(run=run))
-    for _ in range(calls):
-        times.append(time.perf_counter())
-        model(inputs)
-        times.append(time.perf_counter())
-    start, entered, left, end = np.reshape(times, (-1, 4)).T
-    return np.median(entered - start + end - left), np.median(left - entered)
 
 
 def main():
@@ -119,7 +102,7 @@ def main():
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--size", type=int, default=112, choices=[28, 56, 112, 224], help="image")
     parser.add_argument("--threads", type=int, default=1, help="of the small CNN")
-    parser.add_argument("--rounds", type=int, default=20, help="for each load")
+    parser.add_argument("--rounds", type=int, default=30, help="for each load")
     parser.add_argument("--loads", type=int, default=10)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -135,8 +118,6 @@ def main():
             f"over plain TVM, {name} ({np.median(base) * 1e3:.3f} ms): "
             f"{np.median(served - base) * 1e6:+.0f} µs, {median:+.2f}% ({low:+.2f} to {high:+.2f})"
         )
-    around, within = outside(model)
-    print(f"outside its executor: {around * 1e6:.0f} µs, {around / within:.2%}")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ from .core.layouts import Shape
 from .core.publishing import locked
 from .plan.plan import Plan
 
-_ARRAYS = np.ndarray, np.generic
+_ARRAY = np.ndarray
+# An input's name, its memory in a runner, that memory's type, and the range if it holds indices.
+_Slot = tuple[str, Any, Shape, np.dtype, tuple[int, int] | None]
 _TUNE_AGAIN = "copy the whole folder that tune wrote, or tune again"
 
 
@@ -34,7 +36,14 @@ class Model:
         self.plan, self.threads = plan, threads
         self.inputs = {name: _tensor_type(name, *type_) for name, type_ in plan.inputs.items()}
         self._library, self._run_on, self._outputs = library, run_on, plan.outputs
-        self._idle = [new_runner(library, self.inputs)]
+        self._idle = [self._new_runner()]
+
+    def _new_runner(self) -> tuple[Runner, list[_Slot]]:
+        runner, ranges = new_runner(self._library, self.inputs), self.plan.index_ranges
+        pairs = zip(self.inputs, runner.inputs)
+        return runner, [
+            (n, x, x.shape, x.dtype, ranges.get(n) if x.size else None) for n, x in pairs
+        ]
 
     def __call__(
         self, inputs: Mapping[str, np.ndarray] | None = None, /, **named: np.ndarray
@@ -43,27 +52,36 @@ class Model:
         # A model empties the caches, so every step here costs microseconds.
         if inputs is not None:
             named = inputs if type(inputs) is dict and not named else _merged(inputs, named)
-        if named.keys() != self.inputs.keys():
-            raise self._wrong_names(named)
         try:
-            runner = self._idle.pop()  # atomic, so no two calls share one
+            taken = self._idle.pop()  # atomic, so no two calls share one
         except IndexError:
-            runner = new_runner(self._library, self.inputs)
+            taken = self._new_runner()
+        runner, slots = taken
         try:
-            self._fill(runner, named)
+            if len(named) != len(slots):
+                raise self._wrong_names(named)
+            for name, memory, shape, dtype, limits in slots:
+                array = named.get(name)
+                if type(array) is not _ARRAY or array.dtype is not dtype or array.shape != shape:
+                    self._check(named, name, memory)
+                memory[...] = array
+                if limits:  # the copy is checked, as the caller's array may change under us
+                    _check_indices(name, memory, *limits)
         except TunerError:
-            self._idle.append(runner)
+            self._idle.append(taken)
             raise
         try:
-            outputs = self._run_on(self.threads, runner.run)
+            outputs = runner.outputs(self._run_on(self.threads, runner.run))
         except Exception as error:  # the runner is dropped: a VM that stopped midway is unsound
             raise TunerError(
                 f"the model failed ({one_line(error)}); check the inputs' values, and that "
                 "model.so and plan.json are from one run of tune"
             ) from error
-        self._idle.append(runner)
+        self._idle.append(taken)
         if len(outputs) != len(self._outputs):
             self._number_outputs(len(outputs))
+        if len(outputs) == 1:
+            return {self._outputs[0]: outputs[0]}
         return dict(zip(self._outputs, outputs))
 
     def _number_outputs(self, count: int) -> None:
@@ -72,17 +90,13 @@ class Model:
             raise TunerError(f"model.so has {count} outputs and plan.json {named}; {_TUNE_AGAIN}")
         self._outputs = tuple(f"output_{i}" for i in range(count))
 
-    def _fill(self, runner: Runner, arrays: Mapping[str, Any]) -> None:
-        for name, memory in zip(self.inputs, runner.inputs):
-            array = arrays[name]
-            if not isinstance(array, _ARRAYS):
-                raise arguments.wrong(f"input {name!r}", array, f"a NumPy array of {_type(memory)}")
-            if array.shape != memory.shape or array.dtype != memory.dtype:
-                raise TunerError(f"input {name!r} is {_type(array)}; give {_type(memory)}")
-            memory[...] = array
-            # The copy is checked, as the caller's array may change under us.
-            if name in self.plan.index_ranges and memory.size:
-                _check_indices(name, memory, *self.plan.index_ranges[name])
+    def _check(self, arrays: Mapping[str, Any], name: str, memory: np.ndarray) -> None:
+        if name not in arrays:
+            raise self._wrong_names(arrays)
+        if not isinstance(array := arrays[name], np.ndarray | np.generic):
+            raise arguments.wrong(f"input {name!r}", array, f"a NumPy array of {_type(memory)}")
+        if array.shape != memory.shape or array.dtype != memory.dtype:
+            raise TunerError(f"input {name!r} is {_type(array)}; give {_type(memory)}")
 
     def _wrong_names(self, given: Mapping[str, Any]) -> TunerError:
         wanted = ", ".join(map(repr, self.inputs)) or "no inputs"

@@ -191,6 +191,13 @@ def test_a_file_and_its_module_are_one_graph(name, tmp_path):
     assert network.graph.fingerprint() == FINGERPRINTS[REVISION, name]
 
 
+def test_a_named_size_holds_for_every_input(tmp_path):
+    model = parsed("g (float[n, 2] a, float[n, 1] b, float[m] c) => (y) { y = Sum (a, b, c) }")
+    assert "as in --input-shape a=1,2 --input-shape c=1, or" in refusal(model, tmp_path)
+    graph = read_graph(tmp_path / "model.onnx", {"c": (2,), "b": (5, 1)})
+    assert [shape for shape, _ in graph.input_types().values()] == [(5, 2), (5, 1), (2,)]
+
+
 def refusal(model, tmp_path):
     onnx.save(model, path := tmp_path / "model.onnx")
     with pytest.raises(gt.TunerError) as caught:

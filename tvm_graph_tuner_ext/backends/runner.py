@@ -18,7 +18,8 @@ class Runner(NamedTuple):
     """One executor or VM, which must serve one call at a time."""
 
     inputs: list[np.ndarray]  # the memory that it reads, to be filled before a run
-    run: Callable[[], list[np.ndarray]]  # it gives copies of the outputs
+    run: Callable[[], Any]  # TVM's own function
+    outputs: Callable[[Any], list[np.ndarray]]  # copies of them, given what `run` returned
 
 
 def new_runner(library: Any, types: InputTypes) -> Runner:

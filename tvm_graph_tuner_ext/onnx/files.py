@@ -65,29 +65,39 @@ def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, 
     inputs = {value.name: value.type for value in graph.input if value.name not in weights}
     for name in given.keys() - inputs.keys():
         raise TunerError(f"the model has no input {name!r}; its inputs are {', '.join(inputs)}")
-    shapes = {}
-    for name, type_ in inputs.items():
-        if not type_.HasField("tensor_type"):
-            raise TunerError(
-                f"the input {name!r} is no tensor; export the model with tensors alone"
-            )
-        dims, ranked = type_.tensor_type.shape.dim, type_.tensor_type.HasField("shape")
-        fixed = [dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims]
-        loose = [dim.dim_param or f"axis {i}" for i, dim in enumerate(dims) if not fixed[i]]
-        if name in given:
-            label = f"input_shapes[{name!r}]"
-            sizes = arguments.items(label, given[name], "a shape, such as (1, 3, 224, 224)")
-            shapes[name] = tuple(
-                n if n == 0 else arguments.count(f"a size in {label}", n) for n in sizes
-            )
-        elif loose or not ranked:
-            example = ",".join(str(max(dim.dim_value, 1)) for dim in dims) or "1,3,224,224"
-            raise TunerError(
-                f"the input {name!r} has a dynamic shape ({', '.join(loose) or 'no rank'}); "
-                f"fix it, as in --input-shape {name}={example}, or give --inputs"
-            )
-        else:
-            shapes[name] = tuple(dim.dim_value for dim in dims)
-        if ranked and len(shapes[name]) != len(dims):
-            raise TunerError(f"the input {name!r} has {len(dims)} axes; give that many sizes")
-    return shapes
+    for name in (name for name, type_ in inputs.items() if not type_.HasField("tensor_type")):
+        raise TunerError(f"the input {name!r} is no tensor; export the model with tensors alone")
+    types = {name: type_.tensor_type for name, type_ in inputs.items()}
+    shapes = {name: _given_shape(name, sizes, types[name]) for name, sizes in given.items()}
+    # A size that has a name is the same in every input.
+    named = {
+        d.dim_param: n for x in shapes for d, n in zip(types[x].shape.dim, shapes[x]) if d.dim_param
+    }
+    loose = {}
+    for name, type_ in types.items():
+        dims = type_.shape.dim
+        sizes = [
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else named.get(d.dim_param)
+            for d in dims
+        ]
+        if name not in shapes and (None in sizes or not type_.HasField("shape")):
+            axes = [dims[i].dim_param or f"axis {i}" for i, n in enumerate(sizes) if n is None]
+            example = ",".join(str(n or 1) for n in sizes) or "1,3,224,224"
+            loose[name] = ", ".join(axes) or "no rank", f"--input-shape {name}={example}"
+            named |= {dim.dim_param: 1 for dim in dims if dim.dim_param}
+        shapes.setdefault(name, tuple(n or 0 for n in sizes))
+    for name, (axes_text, _) in loose.items():
+        raise TunerError(
+            f"the input {name!r} has a dynamic shape ({axes_text}); fix it, as in "
+            f"{' '.join(flag for _, flag in loose.values())}, or give --inputs"
+        )
+    return {name: shapes[name] for name in types}
+
+
+def _given_shape(name: str, given: Any, type_: Any) -> Shape:
+    label = f"input_shapes[{name!r}]"
+    sizes = arguments.items(label, given, "a shape, such as (1, 3, 224, 224)")
+    shape = tuple(n if n == 0 else arguments.count(f"a size in {label}", n) for n in sizes)
+    if type_.HasField("shape") and len(shape) != (rank := len(type_.shape.dim)):
+        raise TunerError(f"the input {name!r} has {rank} axes; give that many sizes")
+    return shape

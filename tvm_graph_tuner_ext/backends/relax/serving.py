@@ -11,6 +11,8 @@ from tvm.runtime.vm import VirtualMachine
 from ..runner import InputTypes, Runner, view
 from .read import FIELD
 
+_TENSOR, _shared = tvm.runtime.Tensor, np.from_dlpack  # with cold caches, each look-up counts
+
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
     machine = VirtualMachine(library, tvm.cpu())
@@ -19,8 +21,7 @@ def new_runner(library: Any, types: InputTypes) -> Runner:
     if (count := machine["get_function_arity"]("main")) != len(arguments):
         raise ValueError(f"it takes {count} inputs, not {len(arguments)}")
     inputs = [view(t, t.data_ptr(), *type_) for t, type_ in zip(tensors, types.values())]
-    execute = partial(main, *arguments)
-    return Runner(inputs, lambda: arrays_of(execute()))
+    return Runner(inputs, partial(main, *arguments), arrays_of)
 
 
 def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
@@ -38,9 +39,9 @@ def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
 
 def arrays_of(result: Any) -> list[np.ndarray]:
     """Copies of the tensors, numbers and shapes that the VM returned."""
-    if isinstance(result, tvm.runtime.Tensor):
+    if isinstance(result, _TENSOR):
         try:  # the quick way knows only local memory and NumPy's types
-            return [np.from_dlpack(result).copy()]
+            return [_shared(result).copy()]
         except (BufferError, RuntimeError):
             return [result.numpy()]
     if isinstance(result, int | float):

@@ -34,21 +34,15 @@ def _graph_runner(library: Any, types: InputTypes) -> Runner:
     if [(x.shape, x.dtype) for x in inputs] != list(types.values()):
         raise ValueError(f"it takes {', '.join(f'{x.dtype} {x.shape}' for x in inputs)}")
     outputs = [_view(executor["get_output"](i)) for i in range(executor["get_num_outputs"]())]
-    execute = executor["run"]
-
-    def run() -> list[np.ndarray]:
-        execute()
-        return [output.copy() for output in outputs]
-
-    return Runner(inputs, run)
+    copies = [output.copy for output in outputs]
+    return Runner(inputs, executor["run"], lambda _: [copy() for copy in copies])
 
 
 def _vm_runner(library: Any, types: InputTypes) -> Runner:
     machine = vm.VirtualMachine(library, tvm.cpu()).module
     tensors = [tvm.nd.empty(shape, str(dtype)) for shape, dtype in types.values()]
     machine["set_input"]("main", *tensors)  # it keeps them, and copies nothing
-    execute = partial(machine["invoke"], "main")
-    return Runner(list(map(_view, tensors)), lambda: arrays_of(execute()))
+    return Runner(list(map(_view, tensors)), partial(machine["invoke"], "main"), arrays_of)
 
 
 def arrays_of(result: Any) -> list[np.ndarray]:
