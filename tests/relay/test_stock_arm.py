@@ -1,12 +1,14 @@
-"""ARM's records, in the drop-in tuners and in tune(). The code is compiled, and never run."""
+"""ARM's records, in the drop-in tuners and in tune(). The code runs only under qemu."""
 
 import itertools
 
+import numpy as np
 import pytest
 import tvm
 from tvm import autotvm, relay
 
 import tvm_graph_tuner_ext as gt
+from tests.support import qemu
 from tests.support.records import CONV2D, conv_records
 from tests.support.relay_graphs import Net, data
 from tests.support.stock_tuning import compiled_with, tuned
@@ -78,6 +80,22 @@ def test_tune_takes_int8_records():
     assert "sdot" in plan.build(*model).lib.get_source("asm")
     on_x86 = gt.tune(*model, "llvm -mtriple=x86_64-linux-gnu", budget=0)
     assert kernels(on_x86) == [(CONV, "default")]
+
+
+@qemu.needs_qemu
+@pytest.mark.parametrize("target", [NEON, DOT])
+def test_int8_builds_are_exact_under_emulation(target, tmp_path):
+    mod, params = int8_chain(64, 16)
+    tuner = tuned(mod, params, records_of(mod, target), target=target)
+    x = np.random.default_rng(0).integers(-2, 3, (1, 64, 2, 2), "int8")
+    expected = np.einsum("nchw,ocij->nohw", x, params["w0"], dtype="int32").clip(0, 31)
+    builds = [
+        (tuner.plan.build(mod, params), [x]),
+        (build_as_priced(tuner, (mod, params), target, tmp_path), [x, params["w0"]]),
+    ]
+    for built, inputs in builds:
+        built.export_library(tmp_path / "model.so", cc=qemu.COMPILER)
+        np.testing.assert_array_equal(*qemu.run_model(tmp_path / "model.so", inputs), expected)
 
 
 def test_a_record_that_tvm_cannot_build_is_passed_over(tmp_path):
