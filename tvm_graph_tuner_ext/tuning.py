@@ -219,7 +219,8 @@ def _search(
     search: Search, net: Network, pricer: Pricer, deadline: float, cutoff: float, progress: Progress
 ) -> None:
     def choose(candidates: Candidates) -> list[Option]:
-        problem = LayoutProblem.of(net, candidates, search.cpu)
+        problem, now = LayoutProblem.of(net, candidates, search.cpu), time.monotonic()
+        pricer.calibrate(problem.transforms, now + 0.05 * (deadline - now))
         return refine(problem, pricer, deadline=0, time_limit=2)[0].choice
 
     search.run(deadline, cutoff, choose, progress)

@@ -30,13 +30,14 @@ def test_a_killed_job_resumes(tmp_path):
     before = rows(tmp_path)
     done = profile(*args, "--samples", len(before) + 2)
     assert done.returncode == 0, done.stderr
-    assert rows(tmp_path)[:-2] == before
+    for (*kernel, repeats), (*same, more) in zip(before, rows(tmp_path)):
+        assert (same, more[: len(repeats)]) == (kernel, repeats) and len(more) >= 6
     result = json.loads(done.stdout)
     assert (result["samples"], result["setup"]["tvm"]) == (len(before) + 2, TOOLS.version)
     assert "\x1b" not in done.stderr
     assert {p.name: json.loads(p.read_text())["version"] for p in tmp_path.glob("*.json")} == {
         "samples.json": 1,
-        "model.json": 1,
+        "model.json": 2,
     }
     assert {p.name for p in tmp_path.iterdir()} == {"samples.json", "model.json", "report.html"}
     assert gt.CostModel.load(tmp_path).check(TOOLS.target(), 1)
@@ -83,7 +84,7 @@ def test_a_kernel_that_does_not_compile_spares_its_library(tmp_path):
     ):
         profile_job.fill_profile(draft, device, map(ScheduledTransform, [good[0], bad, good[1]]))
     assert [kernel.transform for kernel in draft.samples.failures] == [bad]
-    assert {k.transform: len(r) for k, r in draft.samples.repeats.items()} == dict.fromkeys(good, 4)
+    assert list(draft.samples.timings()) == good
 
 
 def export(folder, target, count, threads=None):

@@ -86,12 +86,12 @@ def test_stored_transform_timings_are_used(store):
     assert seconds == [entry["seconds"] for entry in store["transforms"]]
 
 
-def test_a_profile_predicts_as_it_did():
+def test_a_profile_is_fitted_again_and_predicts_much_as_it_did():
     model = gt.CostModel.load(FOLDER / "profile")
     assert len(model.samples.timings()) == 16
-    assert model.error.median == pytest.approx(0.188, abs=1e-3)
+    assert model.error.median < model.error.stock_median
     asked = gt.Transform((1, 64, 28, 28), "NCHW8c", "NCHW16c")
-    assert model.predict([asked], quiet=True) == pytest.approx([2.91192e-05], rel=1e-4)
+    assert model.predict([asked], quiet=True) == pytest.approx([2.91192e-05], rel=0.35)
 
 
 def test_a_bundle_imports():

@@ -2,12 +2,14 @@ import itertools
 import json
 import math
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import xgboost
 
 from tests.support.profiles import INFO, made_up_samples, made_up_seconds, some_transforms
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
@@ -16,6 +18,8 @@ from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
 from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
 from tvm_graph_tuner_ext.cost import features, shipped
 from tvm_graph_tuner_ext.cost.regression import Regression
+from tvm_graph_tuner_ext.cost.scaling import ScaledModel
+from tvm_graph_tuner_ext.cost.trees import Trees
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 T = Transform((1, 64, 56, 56), "NCHW8c", "NCHW16c")
@@ -105,14 +109,14 @@ def test_samples_newer_than_the_fit_are_refitted(folder):
     ("name", "old", "new", "message"),
     [
         ("samples.json", '"version": 1', '"version": 2', "upgrade"),
-        ("model.json", '"version": 1', '"version": 2', "upgrade"),
+        ("model.json", '"version": 2', '"version": 3', "upgrade"),
         ("samples.json", '"samples": [', '"samples": ', "corrupt"),
         ("samples.json", '"samples"', '"other"', "corrupt.*field `samples`"),
         ("samples.json", '"default",[', '"default",[-', "corrupt"),
         ("samples.json", '"threads": 1', '"threads": "1"', "corrupt"),
         ("samples.json", '"default"', '"Default"', "corrupt.*Default"),
         ("samples.json", '"caches": [', '"caches": [0, ', "corrupt.*not positive"),
-        ("model.json", "left_children", "left_childr", "corrupt.*checksum"),
+        ("model.json", '"trees": "', '"trees": "1', "corrupt.*checksum"),
     ],
 )
 def test_a_damaged_profile_is_refused(folder, name, old, new, message):
@@ -158,11 +162,34 @@ def test_a_fit_on_other_features_is_redone(tmp_path, monkeypatch):
     assert CostModel.load(tmp_path).predict([T]) == pytest.approx([1.0])
 
 
-def test_version_1_opens():
+def test_version_1_opens_and_is_fitted_again():
     old = CostModel.load(FIXTURES / "profile-v1")
-    fit = json.loads((FIXTURES / "profile-v1/model.json").read_text())["fit"]
-    assert (old.setup.ir, old.setup.threads, old.error._asdict()) == ("relay", 1, fit["error"])
-    assert old.predict([T], quiet=True) == pytest.approx([7.714e-05], rel=1e-4)
+    timings = old.samples.timings()
+    assert (old.setup.ir, old.setup.threads, len(timings)) == ("relay", 1, 10)
+    assert old.predict(timings) == CostModel(old.samples).predict(timings)
+    assert 0.5 < old.predict([T], quiet=True)[0] / 7.714e-05 < 2  # which its own fit gave
+
+
+def test_a_few_samples_give_no_wild_prices():
+    """They barely have some amounts of work, whose rates their noise must not decide."""
+    seen = [t for t in some_transforms(60) if t.nbytes < 2**18]
+    noise = np.random.default_rng(0).lognormal(0, 0.3, len(seen))
+    few, asked = CostModel.fit(seen, noise * list(map(made_up_seconds, seen))), some_transforms(200)
+    ratios = np.divide(few.predict(asked, quiet=True), list(map(made_up_seconds, asked)))
+    assert ratios.min() > 0.05 and ratios.max() < 50
+
+
+def test_trees_are_walked_as_the_installed_xgboost_walks_them():
+    rng = np.random.default_rng(0)
+    columns = rng.integers(0, 9, (600, 5)).astype(np.float32)  # so that many equal a split's value
+    data = xgboost.DMatrix(columns, np.sin(columns @ rng.random(5)))
+    booster = xgboost.train({"base_score": 0, "nthread": 1, "gamma": 0.3}, data, 30)
+    trees = Trees.from_text(Trees.of_xgboost(booster.save_raw("json")).to_text())
+    assert trees.predict(columns) == pytest.approx(booster.predict(data), abs=1e-5)
+    trees.nodes["left"][0, 0] = 0
+    for text in trees.to_text(), "1:AAAA", "":
+        with pytest.raises(ValueError, match="its trees"):
+            Trees.from_text(text)
 
 
 def test_other_hardware_or_threads_warn_naming_both(model):
@@ -178,19 +205,70 @@ def test_a_shipped_profile_is_chosen_by_hardware(folder, tmp_path_factory, monke
     monkeypatch.setattr(shipped, "FOLDER", tmp_path_factory.mktemp("profiles"))
     made_up_samples(2, Machine("Abacus", "x86_64", 1)).save(shipped.FOLDER / "a")
     shutil.copytree(folder, shipped.FOLDER / "b")
-    find, ir = shipped.shipped_model.__wrapped__, installed_ir() or "relay"
+    find, ir = shipped.shipped_model, installed_ir() or "relay"
     assert find(INFO, 1, ir).setup.device == this_machine()
     assert (
         find(INFO, 2, ir) is find(replace(INFO, lanes=16), 1, ir) is find(INFO, 1, "other") is None
     )
 
 
-def test_shipped_profiles_are_whole_and_from_real_hardware():
-    profiles = [Samples.load(path) for path in shipped.FOLDER.iterdir()]
-    assert len(profiles) >= 4
-    for samples in profiles:
-        assert len(samples.repeats) > 200 and not samples.failures
-        assert samples.setup.device.name != "Emulator"
+def test_the_nearest_profile_has_the_schedule_then_the_threads_then_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path)
+    x86, arm = Machine("X", "x86_64", 8, (1, 2, 32)), Machine("A", "aarch64", 4, (1, 2, 2))
+    base = replace(made_up_samples(0, x86).setup, ir="relay")
+    setups = {
+        "one": base,
+        "two": replace(base, threads=2),
+        "eight": replace(base, threads=8),
+        "small": replace(base, device=replace(x86, name="S", caches=(1, 2, 4))),
+        "arm": replace(base, device=arm),
+        "relax": replace(base, ir="relax", threads=2),
+        "gpu": replace(base, ir="relax", target="cuda -arch=sm_90"),
+    }
+    for name, setup in setups.items():
+        replace(made_up_samples(1), setup=setup).save(tmp_path / name)
+    for name, arch, last_cache, threads, ir in [
+        ("one", "x86_64", 24, 1, "relay"),
+        ("small", "x86_64", 6, 1, "relay"),
+        ("eight", "x86_64", 24, 6, "relay"),
+        ("arm", "aarch64", 24, 1, "relay"),
+        ("two", "aarch64", 2, 3, "relay"),
+        ("relax", "x86_64", 24, 1, "relax"),
+    ]:
+        board = Machine("New", arch, 8, (1, 2, last_cache))
+        found = shipped.nearest_model(replace(INFO, arch=arch), threads, ir, board)
+        assert found.setup == setups[name], name
+
+
+def test_a_few_measurements_scale_calls_and_bytes_apart(model):
+    def elsewhere(t):
+        return 3 * made_up_seconds(t) + 5e-6
+
+    by_size = sorted(some_transforms(100, seed=1), key=lambda t: t.nbytes)
+    scaled = ScaledModel(model, {t: elsewhere(t) for t in by_size[4::13]})
+    errors = abs(np.divide(scaled.predict(by_size), list(map(elsewhere, by_size))) - 1)
+    assert np.median(errors) < 0.15
+    assert ScaledModel(model, {}).predict([T]) == model.predict([T])
+    assert scaled.predict([replace(T, dst=T.src)]) == [0]
+
+
+# Microseconds for T and for a transpose. They change only with a new fit or new features.
+PINNED = {
+    "zen3-relax-1": [25.107, 0.98446],
+    "zen3-relax-2": [14.498, 0.98756],
+    "zen3-relay-1": [95.19, 4.2813],
+    "zen3-relay-2": [50.372, 3.7703],
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in shipped.FOLDER.iterdir()))
+def test_a_shipped_profile_is_whole_and_predicts_the_same_with_no_xgboost(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgboost", None)  # so it cannot be fitted again either
+    model = CostModel.load(shipped.FOLDER / name)
+    assert len(model.samples.repeats) > 200 and not model.samples.failures
+    assert model.setup.device.name != "Emulator"
+    predicted = model.predict([T, Transform((2, 24, 17, 17), "NHWC", "NCHW", "int8")], quiet=True)
+    assert np.multiply(predicted, 1e6) == pytest.approx(PINNED[name], rel=1e-3)
 
 
 def stock_record(args, seconds, error_no=0, name="layout_transform"):

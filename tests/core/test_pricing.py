@@ -2,8 +2,11 @@ import math
 
 import pytest
 
-from tests.support.profiles import INFO
+from tests.support.profiles import INFO, some_transforms
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
+from tvm_graph_tuner_ext.backends.toolchain import installed_ir
+from tvm_graph_tuner_ext.cost.shipped import nearest_model
+from tvm_graph_tuner_ext.search import pricing
 from tvm_graph_tuner_ext.search.pricing import Price, Pricer
 
 A, B, BROKEN = (Transform((1, 64, 56, 56), "NCHW", f"NCHW{block}c") for block in (4, 8, 16))
@@ -50,11 +53,31 @@ def test_measurements_replace_predictions_until_the_deadline():
     assert pricer.prices([A, B]) == {A: (2, "measured"), B: (pytest.approx(1), "predicted")}
 
 
-def test_without_a_model_the_run_fits_its_own():
+def test_without_a_profile_the_nearest_is_scaled_by_what_is_measured():
     pricer = Pricer(None, INFO, 1, Timer())
-    assert 0 < pricer.prices([B])[B].seconds < 1e-3
+    a, b = nearest_model(INFO, 1, installed_ir()).predict([A, B])
+    assert pricer.prices([B])[B] == (pytest.approx(b), "predicted")
+    pricer.measure([A], math.inf)
+    assert pricer.prices([B])[B] == (pytest.approx(2 * b / a), "predicted")
+
+
+def test_many_measurements_are_fitted_alone(monkeypatch):
+    monkeypatch.setattr(pricing, "_ENOUGH", 1)
+    pricer = Pricer(None, INFO, 1, Timer())
+    pricer.prices([B])
     pricer.measure([A], math.inf)
     assert pricer.prices([B])[B] == (pytest.approx(2), "predicted")
+
+
+def test_only_another_cpus_profile_is_calibrated_and_only_once():
+    wanted, timer = some_transforms(40), Timer()
+    Pricer(CostModel.fit([B], [1.0]), INFO, 1, timer).calibrate(wanted, math.inf)
+    Pricer(None, INFO, 1, timer).calibrate(wanted, deadline=0)
+    assert timer.calls == 0
+    for transforms in wanted, some_transforms(40, seed=1):
+        Pricer(None, INFO, 1, timer).calibrate(transforms, math.inf)
+    sizes = [t.nbytes for t in timer.transform_seconds]
+    assert timer.calls == 6 and max(sizes) > 100 * min(sizes)
 
 
 def test_a_failed_measurement_warns_and_is_not_repeated():

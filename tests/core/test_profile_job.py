@@ -2,18 +2,20 @@ import shutil
 import socket
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
-from tests.support.profiles import made_up_samples, some_transforms
+from tests.support.profiles import INFO, made_up_samples, some_transforms
 from tvm_graph_tuner_ext import Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.cli.profile import profile
 from tvm_graph_tuner_ext.cli.progress import progress_display
 from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
 from tvm_graph_tuner_ext.devices import tracker
 from tvm_graph_tuner_ext.devices.results import read_results
+from tvm_graph_tuner_ext.search import profile as profile_job
 from tvm_graph_tuner_ext.search.draft import ProfileDraft
 
 SETUP = made_up_samples(0).setup
@@ -47,6 +49,49 @@ def test_the_budget_counts_earlier_runs(tmp_path):
         with draft_in(tmp_path, budget) as draft:
             draft.begin(SETUP, iter(TRIALS))
             assert draft.take() == expected
+
+
+class Host:
+    """A device whose SYNTHETIC times are a function of the kernel and of its turns so far."""
+
+    width, threads, reached, machine, info = 2, 1, "", SETUP.device, INFO
+    store = SimpleNamespace(add_transform=lambda *_: None)
+
+    def __init__(self, seconds):
+        self.seconds, self.order = seconds, []
+
+    def start(self):
+        pass
+
+    def run(self, jobs):
+        for job in jobs:
+            yield job, [self.seconds(job.subject, self.order.count(job.subject))], 0
+            self.order.append(job.subject)
+
+
+def fill(folder, host, monkeypatch):
+    monkeypatch.setattr(profile_job, "_BATCH", 2)
+    monkeypatch.setattr(profile_job, "setup_of", lambda *given: replace(SETUP, method=given[-1]))
+    with draft_in(folder, budget=1e6) as draft:
+        profile_job.fill_profile(draft, host, iter(TRIALS))
+    return draft.samples
+
+
+def test_kernels_are_timed_in_sweeps_until_their_best_turns_agree(tmp_path, monkeypatch):
+    def seconds(kernel, turn):
+        disturbed = {TRIALS[0]: turn < 5, TRIALS[1]: True}.get(kernel, False)
+        return 2 + turn if disturbed else 1
+
+    samples = fill(tmp_path, host := Host(seconds), monkeypatch)
+    assert [len(samples.repeats[kernel]) for kernel in TRIALS] == [9, 20, *[6] * 7]
+    assert set(host.order[2 * len(TRIALS) : 3 * len(TRIALS)]) == set(TRIALS)
+
+
+def test_a_released_profile_is_extended(tmp_path, monkeypatch):
+    released = Samples.load(Path(__file__).parents[1] / "fixtures/release-0.1/profile").setup
+    Samples(replace(SETUP, method=released.method), {TRIALS[0]: [2.0] * 4}).save(tmp_path)
+    samples = fill(tmp_path, Host(lambda *_: 1), monkeypatch)
+    assert (len(samples.repeats), samples.repeats[TRIALS[0]]) == (9, [2] * 4 + [1] * 4)
 
 
 def test_a_folder_has_one_job_and_one_setup(tmp_path):

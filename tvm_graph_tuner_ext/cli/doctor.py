@@ -43,7 +43,7 @@ def doctor() -> None:
         toolchain, counts = load_toolchain(), range(1, this_machine().cores + 1)
         matching = [n for n in counts if shipped_model(toolchain.target(), n, toolchain.name)]
         if not matching:
-            return "none for this CPU; `tune` fits its own, or run `tvm-graph-tuner profile -o DIR`"
+            return "none for this CPU; `tune` scales the nearest, or run `tvm-graph-tuner profile`"
         return f"shipped for this CPU at threads = {', '.join(map(str, matching))}"
 
     show("tvm-graph-tuner", lambda: f"{__version__}, Python {platform.python_version()}")

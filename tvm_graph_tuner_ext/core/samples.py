@@ -177,6 +177,11 @@ class Samples:
         return samples
 
 
+def read_setup(folder: PathLike) -> Setup | None:
+    """A profile's, without the time that reading its samples takes."""
+    return read_rows(Path(folder) / FILE_NAME, "profile", FORMAT_VERSION, _Document)[0].setup
+
+
 def is_duration(value: Any) -> bool:
     try:
         return not isinstance(value, bool) and bool(0 <= value < math.inf)

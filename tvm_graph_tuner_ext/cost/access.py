@@ -6,11 +6,9 @@ from functools import cache
 import numpy as np
 
 from ..core.layouts import PLAIN, Transform, block_of
+from .caches import LINE_BYTES, PAGE, alignment
 
-LINE_BYTES = 64  # bytes in a cache line
-PAGE = 4096  # addresses this far apart also compete for one set of a cache
 VECTOR = 16  # TVM's CPU schedule vectorises the result's last axis in pieces of this length
-_USUAL_CACHES = (32 << 10, 1 << 20, 16 << 20)
 _CHANNEL = PLAIN.index("C")
 
 
@@ -42,15 +40,14 @@ class Side:
 
 
 class Access:
-    def __init__(self, transforms: Sequence[Transform], caches: Sequence[int]) -> None:
-        caches = caches or _USUAL_CACHES
-        self.caches = caches[0], caches[len(caches) // 2], caches[-1]
+    def __init__(self, transforms: Sequence[Transform]) -> None:
         self.shapes = shapes = np.array([t.shape for t in transforms], dtype=np.int64)
         self.elements, self.pixels = shapes.prod(axis=1), shapes[:, 2] * shapes[:, 3]
         self.nbytes = np.array([t.nbytes for t in transforms])
         self.item = item = self.nbytes // self.elements
         self.src = src = Side(shapes, [t.src for t in transforms])
         self.dst = dst = Side(shapes, [t.dst for t in transforms])
+        self.tasks = self.elements // dst.row // np.where(dst.block > 0, 1, dst.extents[:, 2])
 
         # What a vector of the result is made from: one load, even steps, or index arithmetic.
         parallel = src.axis == dst.axis
@@ -60,7 +57,7 @@ class Access:
         self.contiguous = self.copy | (parallel & whole)
         self.irregular = parallel & ~self.contiguous
         self.strided = ~parallel & ~self.contiguous
-        self.ragged = (dst.run > VECTOR) & (dst.run % VECTOR > 0)  # so not vectorised by TVM
+        self.ragged = (dst.last > VECTOR) & (dst.last % VECTOR > 0)  # so not vectorised by TVM
         self.shared = np.where(parallel, np.gcd(src.run, dst.run), 1)  # neighbours on both sides
 
         # A line of the source is used a piece at a time. In between, `places` others are
@@ -76,7 +73,7 @@ class Access:
         self.footprint = self.places * np.minimum(self.stride, np.maximum(self.piece, LINE_BYTES))
         self.pages = self.places * np.minimum(self.stride / PAGE, 1)
         # A power-of-two stride uses only some sets, which is like needing a larger cache.
-        self.alignment = np.clip(self.stride & -self.stride, LINE_BYTES, PAGE)
+        self.alignment = alignment(self.stride)
         crowding = np.maximum(self.alignment / np.maximum(self.piece, LINE_BYTES), 1)
         self.pressure = self.footprint * crowding
 

@@ -17,17 +17,19 @@ from ..core.hardware import Machine, this_machine
 from ..core.layouts import Transform, block_of, transform_list
 from ..core.samples import Samples, ScheduledTransform, is_duration, label
 from . import features, gpu_features
-from .regression import Hardware, HeldOutError, Predictions, Regression, cross_validate, read_trees
+from .regression import Hardware, HeldOutError, Predictions, Regression, cross_validate
 from .stock_records import read_records
+from .trees import Trees
 
 FILE_NAME = "model.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 held xgboost's own JSON
 _MARGIN = 2  # how far past the sizes and blocks that it has seen the model is still trusted
 
 
 class _Document(msgspec.Struct):
     checksum: str
     fit: dict[str, Any]  # a _Fit, which is checksummed as it was written
+    version: int
     features: int | str = 1  # the version of those that it was fitted on
 
 
@@ -125,10 +127,12 @@ class CostModel:
             timings=_timings_digest(self.samples),
             error=self.error._asdict() if self.error else None,
             rates=self._regression.rates,
-            trees=trees and trees.save_raw("json").decode(),
+            trees=trees.to_text() if trees else None,
         )
         written = msgspec.to_builtins(fit)
-        document = _Document(_digest(written), written, _features_version(self.samples))
+        document = _Document(
+            _digest(written), written, FORMAT_VERSION, _features_version(self.samples)
+        )
         write_document(folder / FILE_NAME, "cost-model", FORMAT_VERSION, document)
 
     @classmethod
@@ -140,13 +144,13 @@ class CostModel:
         if not path.exists():
             return cls(samples)
         document = read_typed(path, "cost-model", FORMAT_VERSION, _Document)
-        if document.features != _features_version(samples):
+        if (document.version, document.features) != (FORMAT_VERSION, _features_version(samples)):
             return cls(samples)
         try:
-            if _digest(document.fit) != document.checksum:  # xgboost may crash on damaged trees
+            if _digest(document.fit) != document.checksum:
                 raise ValueError("its checksum is wrong")
             fit = msgspec.convert(document.fit, _Fit)
-            trees = read_trees(fit.trees) if fit.trees else None
+            trees = Trees.from_text(fit.trees) if fit.trees else None
             error = HeldOutError(**fit.error) if fit.error else None
         except (*MALFORMED, TypeError) as fault:
             raise corrupt(path, "profile", fault) from fault
@@ -168,7 +172,7 @@ class CostModel:
 
 
 def _hardware(samples: Samples) -> Hardware:
-    return gpu_features.Gpu.of(samples) or (samples.setup.device.caches if samples.setup else ())
+    return gpu_features.Gpu.of(samples) or features.Platform.of(samples.setup)
 
 
 def _features_version(samples: Samples) -> int | str:

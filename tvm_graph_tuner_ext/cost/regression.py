@@ -1,79 +1,88 @@
-"""Bytes over bandwidths, corrected by boosted trees, and how well that does on unseen shapes."""
+"""Amounts of work at fitted rates, corrected by boosted trees; and the error on unseen shapes."""
 
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..core.layouts import Transform
-from .access import Access
-from .features import amounts, features
+from .features import Platform
 from .gpu_features import Gpu
+from .trees import Trees
+from .work import ALONE, Work
 
-Hardware = tuple[int, ...] | Gpu  # a CPU is described by its caches
+Hardware = Platform | Gpu
 
 _FEW = 8  # samples; fewer are given one bandwidth and no trees
 _PULL = 0.3  # of the one-bandwidth fit on each rate, where a sample pulls with about 2
 _FLOOR = 0.02  # the share of that fit which is kept, so that nothing is ever free
+_SCARCE = 40  # samples, at which every rate is held back at least as much as that of the bytes
+_NOISE = 0.05  # errors under this are weighed by their square
 _FOLDS = 10
 _ROUNDS = 300
 _PARAMETERS = {
     "objective": "reg:pseudohubererror",  # a timing disturbed by other work should not pull far
-    "huber_slope": 0.2,
+    "min_child_weight": 0.2,
     "eta": 0.04,
     "max_depth": 6,
     "subsample": 0.8,
     "colsample_bynode": 0.3,
     "max_bin": 64,
-    "base_score": 0,
     "seed": 0,
-    "nthread": 1,  # idle OpenMP threads spin, which would spoil the timings that follow
-    "verbosity": 0,
 }
 
 
 @dataclass(frozen=True)
 class Regression:
     rates: tuple[float, ...]  # the baseline: seconds for a unit of each of the first `amounts`
-    trees: Any = None  # an xgboost Booster for log(seconds / baseline)
-    hardware: Hardware = ()
+    trees: Trees | None = None  # for log(seconds / baseline)
+    hardware: Hardware = Platform()
 
     def predict(self, transforms: Sequence[Transform]) -> list[float]:
         if not transforms:
             return []
-        work, columns = _explain(transforms, self.hardware)
-        seconds = work[:, : len(self.rates)] @ self.rates
-        if self.trees is not None:
-            seconds *= np.exp(self.trees.inplace_predict(columns))
+        seconds = self.seconds(_explain(transforms, self.hardware))
         return [0.0 if t.src == t.dst else s for t, s in zip(transforms, seconds.tolist())]
+
+    def seconds(self, work: Work) -> np.ndarray:
+        baseline, columns = _baseline(work, np.array(self.rates))
+        return baseline * np.exp(self.trees.predict(columns)) if self.trees else baseline
 
     @staticmethod
     def fit(timings: dict[Transform, float], hardware: Hardware) -> "Regression":
-        work, columns = _explain(list(timings), hardware)
-        seconds = np.array(list(timings.values()))
-        rates = _one_bandwidth(work[:, 1], seconds)
-        if len(timings) < _FEW:
-            return Regression(tuple(rates.tolist()), None, hardware)
-        import xgboost
-
-        rates = _all_rates(work, seconds, rates)
-        data = xgboost.DMatrix(columns, np.log(seconds / (work @ rates)), nthread=1)
-        trees = xgboost.train(_PARAMETERS, data, min(_ROUNDS, 2 * len(timings)))
-        return Regression(tuple(rates.tolist()), trees, hardware)
+        return _fit(_explain(list(timings), hardware), np.array(list(timings.values())), hardware)
 
 
-# For when nothing has been measured: 0.1 microseconds for a call, and 10 GB/s.
-GUESS = Regression((1e-7, 1e-10))
-
-
-def _explain(transforms: Sequence[Transform], hardware: Hardware) -> tuple[np.ndarray, np.ndarray]:
-    """The amounts of work, and the columns for the trees."""
+def _explain(transforms: Sequence[Transform], hardware: Hardware) -> Work:
     if isinstance(hardware, Gpu):
-        return hardware.explain(transforms)
-    access = Access(transforms, hardware)
-    return amounts(access), features(access)
+        amounts, columns = hardware.explain(transforms)
+        return Work(amounts, np.full(amounts.shape[1], ALONE), columns)
+    return hardware.explain(transforms)
+
+
+def _fit(work: Work, seconds: np.ndarray, hardware: Hardware) -> Regression:
+    rates = _one_bandwidth(work.amounts[:, 1], seconds)
+    if len(seconds) < _FEW:
+        return Regression(tuple(rates.tolist()), None, hardware)
+    rates = _all_rates(work, seconds, rates)
+    baseline, columns = _baseline(work, rates)
+    left = np.log(seconds / baseline)
+    parameters = _PARAMETERS | {"huber_slope": max(float(np.median(abs(left))), _NOISE)}
+    trees = Trees.grow(columns, left, min(_ROUNDS, 2 * len(seconds)), parameters)
+    return Regression(tuple(rates.tolist()), trees, hardware)
+
+
+def _baseline(work: Work, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its seconds; and the trees' columns, which include its parts."""
+    alone, core, memory = work.times(rates)
+    # The slower of the core and the memory hides much of the other.
+    seconds, nbytes = alone + np.hypot(core, memory), work.amounts[:, 1]
+    parts = np.array(
+        [core / nbytes, memory / nbytes, memory / seconds, alone / seconds], np.float32
+    )
+    return seconds, np.column_stack([work.columns, *parts])
 
 
 def _one_bandwidth(nbytes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
@@ -86,28 +95,34 @@ def _one_bandwidth(nbytes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     return np.exp(centres[best]) * np.array([call[best], 1])
 
 
-def _all_rates(work: np.ndarray, seconds: np.ndarray, simple: np.ndarray) -> np.ndarray:
+def _all_rates(work: Work, seconds: np.ndarray, simple: np.ndarray) -> np.ndarray:
     """Non-negative rates with little relative error, near `simple` where samples are scarce."""
     from scipy.optimize import nnls
 
-    prior = np.pad(simple, (0, work.shape[1] - len(simple)))
+    prior = np.pad(simple, (0, len(work.units) - len(simple)))
     floor = _FLOOR * prior
-    scale = (work / seconds[:, None]).max(axis=0).clip(1e-9)
+    scale = (work.amounts / seconds[:, None]).max(axis=0).clip(1e-9)
+    # An amount that the samples barely have must not get a vast rate from their noise.
+    least = np.median(work.amounts[:, 1] / seconds) * _SCARCE / len(seconds)
+    scale = np.where(work.units == ALONE, scale, np.maximum(scale, least))
     pull = _PULL * np.eye(len(prior))
-    weights = 1 / seconds
-    for _ in range(6):  # reweighted, so that the fit approaches least absolute log error
-        matrix = np.vstack([work * weights[:, None] / scale, pull])
-        wanted = np.concatenate([(seconds - work @ floor) * weights, pull @ (prior * scale)])
-        rates = floor + nnls(matrix, wanted, maxiter=50 * len(prior))[0] / scale
-        fitted = work @ rates
-        weights = (seconds * fitted * np.abs(np.log(fitted / seconds)).clip(0.2)) ** -0.5
+
+    def solve(slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        matrix = np.vstack([slopes * weights[:, None] / scale, pull])
+        wanted = np.concatenate([(seconds - slopes @ floor) * weights, pull @ (prior * scale)])
+        return floor + nnls(matrix, wanted, maxiter=50 * len(prior))[0] / scale
+
+    rates = solve(work.amounts, 1 / seconds)
+    for _ in range(8):  # damped Gauss-Newton steps, weighted to approach least absolute log error
+        alone, core, memory = work.times(rates)
+        both = np.hypot(core, memory)
+        # A unit that is hidden keeps a slope, or its rates could never grow.
+        shares = (np.array([core, memory]) / both.clip(1e-30)).clip(0.1)
+        slopes = work.amounts * np.array([np.ones(len(both)), *shares])[work.units].T
+        fitted = alone + both
+        weights = (seconds * fitted * np.abs(np.log(fitted / seconds)).clip(_NOISE)) ** -0.5
+        rates = 0.3 * rates + 0.7 * solve(slopes, weights)
     return rates
-
-
-def read_trees(text: str) -> Any:
-    import xgboost
-
-    return xgboost.Booster({"nthread": 1}, model_file=bytearray(text.encode()))
 
 
 class Predictions(NamedTuple):
@@ -144,12 +159,12 @@ def cross_validate(
     shapes = sorted({t.shape for t in timings}, key=lambda shape: zlib.crc32(repr(shape).encode()))
     if len(shapes) < 2:
         return {}
-    held_out = {}
-    for fold in range(min(_FOLDS, len(shapes))):
-        unseen = set(shapes[fold::_FOLDS])
-        seen = {t: seconds for t, seconds in timings.items() if t.shape not in unseen}
-        asked = [t for t in timings if t.shape in unseen]
-        per_element = sum(seen.values()) / sum(t.elements for t in seen)
-        for t, predicted in zip(asked, Regression.fit(seen, hardware).predict(asked)):
-            held_out[t] = Predictions(predicted, per_element * t.elements)
-    return held_out
+    transforms, seconds = list(timings), np.array(list(timings.values()))
+    fold_of = {shape: index % _FOLDS for index, shape in enumerate(shapes)}
+    folds, elements = np.array([(fold_of[t.shape], t.elements) for t in transforms]).T
+    work, ours, stock = _explain(transforms, hardware), *np.zeros((2, len(seconds)))
+    for fold in np.unique(folds):
+        asked, seen = folds == fold, folds != fold
+        ours[asked] = _fit(work.rows(seen), seconds[seen], hardware).seconds(work.rows(asked))
+        stock[asked] = elements[asked] * seconds[seen].sum() / elements[seen].sum()
+    return dict(zip(transforms, map(Predictions, ours.tolist(), stock.tolist())))

@@ -1,6 +1,8 @@
 """The job of checking and timing layout transforms."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +17,10 @@ from .jobs import Job, Site, Stage
 
 PERIOD = 8191  # of the test input: a prime, so that no stride maps the input onto itself
 REPEATS = 5
-REPEAT_MS = 2
+REPEAT_MS = 2  # on a GPU, and in a bundle
+WINDOW_SECONDS = 50e-6  # long for a CPU's clock, and short enough to fall between interruptions
+LIBRARIES_KEPT = 128  # by a worker, as a profile times each in several turns
+_REPEAT_SECONDS = 250e-6
 _COMPILE_SECONDS = 120
 
 
@@ -23,7 +28,7 @@ def transform_jobs(
     library: Sequence[ScheduledTransform], repeats: int = REPEATS, check: bool = True
 ) -> list[Job]:
     """A job for each, compiled together. It gives the seconds per run in each repeat."""
-    rows = [kernel.to_json() for kernel in library]
+    rows = json.dumps([kernel.to_json() for kernel in library])  # as text, to key a cache
     build = Stage(_compile, (rows,), _COMPILE_SECONDS)
     batch = []
     for index, kernel in enumerate(library):
@@ -51,24 +56,25 @@ def describe_gpu(device: Any) -> Machine:
 
 
 # The rest runs in a worker.
+_kept_buffers: dict[Site, list[Any]] = {}
 
 
-@lru_cache(maxsize=16)  # a profile times each library in several turns
-def _compiled(site: Site, library: tuple[ScheduledTransform, ...]) -> Any:
+@lru_cache(maxsize=LIBRARIES_KEPT)
+def _compiled(site: Site, rows: str) -> tuple[Any, list[ScheduledTransform]]:
+    library = list(map(ScheduledTransform.from_json, json.loads(rows)))
     named = {f"k{index}": kernel for index, kernel in enumerate(library)}
     module = site.place(load_toolchain().compile_trials(named, site.info))
     module["k0"]  # LLVM generates code at the first look-up
-    return module
+    return module, library
 
 
-def _compile(site: Site, rows: list[Any]) -> None:
-    _compiled(site, tuple(map(ScheduledTransform.from_json, rows)))
+def _compile(site: Site, rows: str) -> None:
+    _compiled(site, rows)
 
 
-def _time(site: Site, rows: list[Any], index: int, repeats: int, check: bool) -> list[float]:
-    library = tuple(map(ScheduledTransform.from_json, rows))
-    module, transform = _compiled(site, library), library[index].transform
-    return time_transform(site, module, f"k{index}", transform, repeats, check)
+def _time(site: Site, rows: str, index: int, repeats: int, check: bool) -> list[float]:
+    module, library = _compiled(site, rows)
+    return time_transform(site, module, f"k{index}", library[index].transform, repeats, check)
 
 
 def time_transform(
@@ -77,11 +83,39 @@ def time_transform(
     """By the device's own clock. With `check`, a wrong result is an error."""
     if check:
         source, expected = example(transform)
+        tensors = [site.tensor(source), site.tensor(np.zeros_like(expected))]
     else:
-        source = np.zeros(transform.src_shape, transform.dtype)
-    tensors = site.tensor(source), site.tensor(np.zeros(transform.dst_shape, source.dtype))
-    timer = module.time_evaluator(name, site.device, 1, repeats, min_repeat_ms=REPEAT_MS)
-    seconds = [float(each) for each in timer(*tensors).results]
+        shapes = transform.src_shape, transform.dst_shape
+        buffers = _buffers(site, transform.nbytes)
+        tensors = [b._create_view(shape, transform.dtype) for b, shape in zip(buffers, shapes)]
+
+    def means(runs: int, count: int, least_ms: int = 0) -> list[float]:
+        timer = module.time_evaluator(name, site.device, runs, count, min_repeat_ms=least_ms)
+        return [float(each) for each in timer(*tensors).results]
+
+    if site.info.kind == "cuda":
+        seconds = means(1, repeats, REPEAT_MS)
+    else:
+        seconds = _best_windows(means, repeats)
     if check and not np.array_equal(tensors[1].numpy(), expected):
         raise TunerError(f"the kernel for {transform} does not give numpy's result")
     return seconds
+
+
+def _best_windows(means: Callable[[int, int], list[float]], repeats: int) -> list[float]:
+    """Each repeat is the best of several short windows, which an interruption cannot all spoil."""
+    (once,) = means(1, 1)
+    if once > 4 * _REPEAT_SECONDS and repeats == 1:
+        return [once]
+    runs = math.ceil(WINDOW_SECONDS / max(once, 1e-8))
+    windows = math.ceil(_REPEAT_SECONDS / max(once, WINDOW_SECONDS))
+    return np.reshape(means(runs, repeats * windows), (repeats, windows)).min(axis=1).tolist()
+
+
+def _buffers(site: Site, size: int) -> list[Any]:
+    """A source and a result to use again: new pages take longer to map than a kernel to time."""
+    kept = _kept_buffers.setdefault(site, [])
+    if not kept or kept[0].shape[0] < size:
+        kept.clear()  # first, as a board may not have room for both pairs
+        kept += [site.tensor(np.ones(size, np.uint8)) for _ in range(2)]
+    return kept

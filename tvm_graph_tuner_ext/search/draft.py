@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import fields
+from itertools import islice
 from pathlib import Path
 
 from ..core.errors import TunerError
@@ -26,7 +27,6 @@ class ProfileDraft:
         self, folder: PathLike, budget: float, limit: int | None, report: Progress
     ) -> None:
         self.folder, self._budget, self._limit, self._report = Path(folder), budget, limit, report
-        self._handed_out: set[ScheduledTransform] = set()
         self._unsaved, self._saved_at = False, 0.0
 
     def __enter__(self) -> "ProfileDraft":
@@ -55,10 +55,15 @@ class ProfileDraft:
         finally:
             os.close(self._claim)
 
-    def begin(self, setup: Setup, kernels: Iterator[ScheduledTransform]) -> None:
-        """Start the clock."""
+    def begin(self, setup: Setup, kernels: Iterator[ScheduledTransform], turns: int = 1) -> None:
+        """Start the clock. A kernel that an earlier run left short of its `turns` is due again."""
         self._continue_with(setup)
-        self._kernels = filter(self._new, kernels)
+        repeats, failures = self.samples.repeats, self.samples.failures
+        self._kernels = (
+            kernel
+            for kernel in islice(kernels, self._limit)
+            if len(repeats.get(kernel, ())) < turns and kernel not in failures
+        )
         self._started = time.monotonic() - self.samples.seconds_spent
 
     def adopt(self, samples: Samples) -> None:
@@ -81,39 +86,30 @@ class ProfileDraft:
                 f"from [{setup}] in {', '.join(changed)}; choose another folder"
             )
 
-    def take(self) -> ScheduledTransform | None:
-        """The next kernel. Follow it with `record` or `fail`."""
-        count = len(self.samples.repeats) + len(self.samples.failures) + len(self._handed_out)
-        if self._seconds_left <= 0 or (self._limit is not None and count >= self._limit):
-            return None
-        if kernel := next(self._kernels, None):
-            self._handed_out.add(kernel)
-        return kernel
+    def take(self, reserve: float = 0.0) -> ScheduledTransform | None:
+        """The next kernel, unless only `reserve` seconds are left. Then `record` or `fail` it."""
+        return next(self._kernels, None) if self.seconds_left > reserve else None
 
     def record(self, kernel: ScheduledTransform, repeats: list[float]) -> None:
         """A kernel may be recorded again, with more repeats."""
         self.samples.add(kernel, repeats)
-        self._save(kernel)
+        self._save()
 
     def fail(self, kernel: ScheduledTransform, reason: str) -> None:
         self.samples.failures[kernel] = reason
-        self._save(kernel)
+        self._save()
         if len(self.samples.failures) >= _HOPELESS and not self.samples.repeats:
             raise TunerError(f"no kernel runs, so check --target; the last said: {reason}")
 
     @property
-    def _seconds_left(self) -> float:
+    def seconds_left(self) -> float:
         return self._started + self._budget - time.monotonic()
 
-    def _new(self, kernel: ScheduledTransform) -> bool:
-        return kernel not in self.samples.repeats and kernel not in self.samples.failures
-
-    def _save(self, kernel: ScheduledTransform) -> None:
-        self._handed_out.discard(kernel)
+    def _save(self) -> None:
         now = time.monotonic()
         self.samples.seconds_spent = now - self._started
         self._unsaved = now < self._saved_at + _SAVE_SECONDS
         if not self._unsaved:
             self.samples.save(self.folder)
             self._saved_at = now
-        self._report(f"Measured {len(self.samples.repeats)} transforms", self._seconds_left)
+        self._report(f"Measured {len(self.samples.repeats)} transforms", self.seconds_left)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from ..backends.toolchain import TargetInfo, installed_ir
@@ -11,11 +12,13 @@ from ..core.errors import TunerError, warn
 from ..core.hardware import Machine
 from ..core.layouts import Transform
 from ..cost.model import CostModel
-from ..cost.regression import GUESS
-from ..cost.shipped import shipped_model
+from ..cost.scaling import ScaledModel
+from ..cost.shipped import nearest_model, shipped_model
 
 TransformCost = CostModel | Callable[[Transform], float] | None
-_QUICK_FIT = 200  # measurements; past these, a fit is slow and one more hardly changes it
+# Quantiles of size at which to scale another CPU's profile. There may be time for only the first.
+_PROBES = 0.5, 0.95, 0.05, 0.75, 0.25, 0.85
+_ENOUGH = 200  # measurements, from which a fit of them alone is better
 
 
 class Timer(Protocol):
@@ -45,8 +48,8 @@ class Price(NamedTuple):
 class Pricer:
     """A callable `transform_cost` is the last word. Otherwise the timer's measurements are.
 
-    With no model given, predictions come from the shipped profile that matches, else from a fit
-    of the timer's measurements, else from a guess at the bandwidth.
+    With no model given, predictions come from the shipped profile that matches, else from the
+    nearest one, scaled by the timer's measurements, or from a fit of those once they are many.
     """
 
     def __init__(
@@ -64,7 +67,8 @@ class Pricer:
         self._cost, self._info, self._threads, self._timer = transform_cost, info, threads, timer
         self._given: dict[Transform, float] = {}
         self._predicted: dict[Transform, float] = {}
-        self._fitted: CostModel | None = None
+        self._stand_in: Callable[[list[Transform]], list[float]] | None = None  # for a profile
+        self._stale_at = 0.0  # measurements, at which it is made again
         self._failed: set[Transform] = set()
 
     def prices(self, transforms: Iterable[Transform]) -> dict[Transform, Price]:
@@ -98,15 +102,18 @@ class Pricer:
                 self._failed.add(transform)
                 warn(f"{reason}; its predicted cost stands")
         count = len(timer.transform_seconds)
-        fitted = len(self._fitted.samples.repeats) if self._fitted else 0
-        if (
-            count > before
-            and self._model() is None
-            and (count < _QUICK_FIT or count > 1.1 * fitted)
-        ):
-            self._fitted = None  # predictions rest on the measurements so far
+        if self._stand_in and count >= self._stale_at:
+            self._stand_in = None
             self._predicted.clear()
         return count > before
+
+    def calibrate(self, transforms: Iterable[Transform], deadline: float) -> None:
+        """If the only profile is another CPU's, measure a few of these, of all sizes."""
+        if self._timer is None or self._cost is not None or self._model():
+            return
+        by_size = sorted(set(transforms), key=lambda t: (t.nbytes, t))
+        if by_size and len(self._timer.transform_seconds) < len(_PROBES):
+            self.measure((by_size[int(share * len(by_size))] for share in _PROBES), deadline)
 
     def _measured(self, transform: Transform) -> float | None:
         if self._timer is None:
@@ -123,10 +130,17 @@ class Pricer:
     def _predict(self, transforms: list[Transform]) -> list[float]:
         if model := self._model():
             return model.predict(transforms, quiet=model is not self._cost)
-        if self._timer and (measured := self._timer.transform_seconds):
-            self._fitted = self._fitted or CostModel.fit(measured, measured.values())
-            return self._fitted.predict(transforms, quiet=True)
-        return GUESS.predict(transforms)
+        self._stand_in = self._stand_in or self._new_stand_in()
+        return self._stand_in(transforms)
+
+    def _new_stand_in(self) -> Callable[[list[Transform]], list[float]]:
+        measured = self._timer.transform_seconds if self._timer else {}
+        if len(measured) >= _ENOUGH:
+            self._stale_at = 1.1 * len(measured)  # a fit is slow, and one more hardly changes it
+            return partial(CostModel.fit(measured, measured.values()).predict, quiet=True)
+        self._stale_at = len(measured) + 1
+        nearest = nearest_model(self._info, self._threads, installed_ir(), self._board)
+        return ScaledModel(nearest, measured).predict
 
 
 def _ask(cost: Callable[[Transform], float], transform: Transform) -> float:

@@ -1,7 +1,10 @@
 """The benchmarking job: filling a profile on a device."""
 
-from collections import deque
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 
 from ..backends.toolchain import setup_of
@@ -9,13 +12,18 @@ from ..core.samples import DEFAULT, ScheduledTransform
 from ..devices.device import Device
 from ..devices.jobs import BuildFailed, Job
 from ..devices.sampling import profile_kernels
-from ..devices.timing import REPEAT_MS, transform_jobs
+from ..devices.timing import LIBRARIES_KEPT, WINDOW_SECONDS, transform_jobs
 from ..devices.worker import TrialFailed
 from .draft import ProfileDraft
 
-_BATCH = 12  # kernels in one library, which halves the time to compile each
-_TURNS = 4
-_METHOD = f"best of {_TURNS} separate means over {REPEAT_MS} ms or more of runs, caches warm"
+_BATCH = 24  # kernels in one library, which halves the time to compile each
+_LEAST_TURNS, _USUAL_TURNS, _MOST_TURNS = 6, 11, 20
+_AGREEMENT = 1.02  # of a kernel's second to fourth best turns, at which it needs no more
+_METHOD = (
+    f"best of {_LEAST_TURNS} to {_MOST_TURNS} turns spread over the job, each the best of its "
+    f"means over {WINDOW_SECONDS * 1e6:.0f} us or more of runs, caches warm"
+)
+_RELEASED_METHOD = "best of 4 separate means over 2 ms or more of runs, caches warm"
 
 Library = Sequence[ScheduledTransform]
 
@@ -25,21 +33,54 @@ def fill_profile(
 ) -> None:
     """Measure the `wanted` kernels, by default the usual sample, for the draft and the store.
 
-    A neighbour on a shared core slows a kernel by half for a second or so. So a library is timed
-    in several turns, not several times in a row.
+    A neighbour on a shared core slows a kernel by half for seconds at a time, and a host moves
+    threads nearer and further apart. So many kernels are compiled first, and then all are timed
+    in several sweeps.
     """
     device.start()
     setup = setup_of(device.machine, device.info, device.threads, _METHOD + device.reached)
-    draft.begin(setup, wanted or profile_kernels(device.info))
-    turns: deque[list[Job]] = deque(maxlen=_TURNS - 1)
-    while True:
-        libraries = [list(islice(iter(draft.take, None), _BATCH)) for _ in range(device.width)]
-        if not any(libraries) and not any(turns):
+    if draft.samples.setup == replace(setup, method=_RELEASED_METHOD + device.reached):
+        draft.samples.setup = setup  # its kernels are short of turns, so they are timed again
+    draft.begin(setup, wanted or profile_kernels(device.info), _LEAST_TURNS)
+    repeats, left = draft.samples.repeats, draft.seconds_left
+    while jobs := _gather(draft, device):
+        while jobs := [job for job in jobs if _is_due(repeats[job.subject], draft.seconds_left)]:
+            jobs = _time(draft, device, jobs)
+        took, left = left - draft.seconds_left, draft.seconds_left
+        if left < took / 4:  # more kernels would have all their turns in one state of the host
             return
-        sound = _check(draft, device, libraries)
-        for job, result, _ in device.run(list(chain(*turns))):
-            _record(draft, device, job.subject, result)
-        turns.append(sound)
+
+
+def _is_due(repeats: list[float], seconds_left: float) -> bool:
+    if len(repeats) < _LEAST_TURNS:
+        return True
+    best = sorted(repeats)
+    return seconds_left > 0 and len(repeats) < _MOST_TURNS and best[3] > _AGREEMENT * best[1]
+
+
+def _gather(draft: ProfileDraft, device: Device) -> list[Job]:
+    """Give new kernels two turns, while there is time for their others and room for their code."""
+    lanes: dict[int, list[Job]] = defaultdict(list)  # by worker, as changing workers takes time
+    reserve, count = 0.0, 0
+    while count + device.width <= LIBRARIES_KEPT or not lanes:
+        kernels = iter(partial(draft.take, reserve), None)
+        libraries = [list(islice(kernels, _BATCH)) for _ in range(device.width)]
+        if not any(libraries):
+            break
+        sound, started = _check(draft, device, libraries), time.monotonic()
+        lane = {kernel: index for index, library in enumerate(libraries) for kernel in library}
+        for job in _time(draft, device, sound):
+            lanes[lane[job.subject]].append(job)
+        reserve += (_USUAL_TURNS - 2) * (time.monotonic() - started)
+        count += len(libraries)
+    return list(chain(*lanes.values()))
+
+
+def _time(draft: ProfileDraft, device: Device, jobs: Sequence[Job]) -> list[Job]:
+    """Give each a turn. Returns those that did not fail."""
+    return [
+        job for job, result, _ in device.run(jobs) if _record(draft, device, job.subject, result)
+    ]
 
 
 def _check(draft: ProfileDraft, device: Device, libraries: Sequence[Library]) -> list[Job]:

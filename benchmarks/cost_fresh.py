@@ -1,0 +1,79 @@
+"""The shipped model's error on a fresh profile, of transforms that it has never seen.
+
+python -m benchmarks.cost_fresh FOLDER THREADS
+
+If FOLDER holds no profile, 50 s of measuring put one there.
+"""
+
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.core.layouts import block_of
+from tvm_graph_tuner_ext.core.samples import FILE_NAME, Samples, ScheduledTransform
+from tvm_graph_tuner_ext.cost.scaling import ScaledModel
+from tvm_graph_tuner_ext.cost.shipped import nearest_model
+from tvm_graph_tuner_ext.devices.device import ThisMachine
+from tvm_graph_tuner_ext.devices.sampling import sample_transforms
+from tvm_graph_tuner_ext.search.draft import ProfileDraft
+from tvm_graph_tuner_ext.search.profile import fill_profile
+
+SEED, BUDGET = 7, 50
+TOOLS = load_toolchain()
+
+
+def is_usual(t):
+    return t.dtype == "float32" and {block_of(t.src), block_of(t.dst)} <= {None, 4, 8, 16, 32, 64}
+
+
+def errors(predicted, asked, measured):
+    return np.abs(np.divide(predicted, [measured[t] for t in asked]) - 1)
+
+
+def show(label, values):
+    print(f"{label:<44}" + "{:.1%}, {:.1%}".format(*np.percentile(values, [50, 90])))
+
+
+def main(folder, threads):
+    info = TOOLS.target()
+    if not (folder / FILE_NAME).exists():
+        with (
+            ThisMachine(info, threads) as device,
+            ProfileDraft(folder, BUDGET, None, lambda *_: None) as draft,
+        ):
+            fill_profile(draft, device, map(ScheduledTransform, sample_transforms(SEED)))
+    fresh, model = Samples.load(folder), nearest_model(info, threads, TOOLS.name)
+    measured, seen = fresh.timings(), model.samples.timings()
+    asked = [t for t in measured if t not in seen]
+    print(f"Measured on  {fresh.setup}\nModel of     {model.setup}")
+    for label, some in ("all", asked), ("usual", list(filter(is_usual, asked))):
+        show(
+            f"{len(some)} transforms, {label}",
+            errors(model.predict(some, quiet=True), some, measured),
+        )
+    predicted = model.predict(asked, quiet=True)
+    drift = np.median([measured[t] / seconds for t, seconds in zip(asked, predicted)])
+    show(
+        f"all, with predictions times {drift:.2f}",
+        errors(np.multiply(predicted, drift), asked, measured),
+    )
+
+    # The profile of the other thread count stands in for another CPU's.
+    other, scaled = nearest_model(info, 1 if threads > 1 else 2, TOOLS.name), []
+    for draw in range(20):
+        few = random.Random(draw).sample(asked, 6)
+        rest = [t for t in asked if t not in few]
+        predicted = ScaledModel(other, {t: measured[t] for t in few}).predict(rest)
+        scaled.append(errors(predicted, rest, measured))
+    show(
+        "the other thread count's model", errors(other.predict(asked, quiet=True), asked, measured)
+    )
+    show("the same, scaled by 6 measurements", scaled)
+    show("10 GB/s", errors([1e-7 + t.nbytes / 1e10 for t in asked], asked, measured))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
