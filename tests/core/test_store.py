@@ -17,7 +17,7 @@ from tvm_graph_tuner_ext.devices import store as stores
 from tvm_graph_tuner_ext.devices.store import KernelTiming, Store
 from tvm_graph_tuner_ext.kernels import families, space
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:typer")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ZEN = Machine("AMD EPYC (family 25 model 1)", "x86_64", 2, (32768, 524288, 33554432))
@@ -233,3 +233,11 @@ def test_clearing_asks_first_and_deletes_only_its_own(monkeypatch, run):
     warnings.simplefilter("always")
     assert run("store", "clear", "--yes")[0] == 0 and "does not start with a key" in run.stderr
     assert [path.name for path in folder.iterdir()] == ["notes.jsonl"]
+
+
+def test_a_name_is_shown_on_an_ascii_terminal(monkeypatch, run):
+    Store(replace(ZEN, name="Zo\xeb"), INFO, 1).add_transform(T, 0.125)
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("store")[0] == 0
+    terminal.seek(0)
+    assert r"Zo\xeb, x86_64" in terminal.read()

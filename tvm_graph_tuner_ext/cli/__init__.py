@@ -1,5 +1,6 @@
 """The tvm-graph-tuner command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -46,6 +47,8 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 def main() -> None:
     """Exits with 1 for input that cannot be used, 2 for a wrong command line, 130 on Ctrl-C."""
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(errors="backslashreplace")  # names come from files
     try:
         app(prog_name="tvm-graph-tuner")
     except (TunerError, OSError) as error:
