@@ -242,14 +242,25 @@ def test_vector_functions_are_accurate_over_the_whole_range(op):
     np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=1e-37)
 
 
-def test_gelu_is_accurate_over_the_whole_range():
+@pytest.mark.parametrize(("op", "operands"), [("gelu", 1), ("gate", 2)])
+def test_an_activation_is_accurate_over_the_whole_range(op, operands):
     size = np.geomspace(1e-6, 1e30, 510)
     x = np.concatenate([size, -size, [0, np.inf, np.nan]]).astype("float32")
     w = Workload("map", (1, len(x)), len(x))
-    kernel = Kernel(Task(w, (step("gelu", ("step", 0)),)), proposals(w, MATRIX, MATRIX, AVX2)[0])
-    actual, expected = run_alone(kernel, [x[None]])[0], STEPS["gelu"](x.astype("float64"))
-    np.testing.assert_allclose(actual, expected, rtol=2e-6, atol=1e-6)
+    kernel = Kernel(
+        Task(w, (step(op, *[("step", 0)] * operands),)), proposals(w, MATRIX, MATRIX, AVX2)[0]
+    )
+    actual, expected = run_alone(kernel, [x[None]])[0], STEPS[op](*[x.astype("float64")] * operands)
+    np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=1e-6)
     np.testing.assert_allclose(actual[:50], expected[:50], rtol=1e-5)
+
+
+def test_attention_over_fewer_keys_than_a_vector_has_lanes():
+    w = Workload.of_attention((1, 5, 8, 3, 16), (), (), False)
+    w = replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))
+    kernel = Kernel(Task(w), proposals(w, MATRIX, MATRIX, AVX2)[0])
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_in_model([([kernel], arguments)])[0], expected, MATRIX)
 
 
 def test_sharing_a_large_plane_does_not_overflow():

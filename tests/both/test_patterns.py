@@ -75,7 +75,7 @@ FORMS = {
         g = Mul(b, 0.5)  y = Add(k, g)""",
         ["dense add gelu add"],
     ),
-    "silu": (f"{DENSE}  s = Sigmoid(h)  y = Mul(h, s)", ["dense add sigmoid multiply"]),
+    "silu": (f"{DENSE}  s = Sigmoid(h)  y = Mul(h, s)", ["dense add gate"]),
     "layer norm": ("y = LayerNormalization(x, {64}, {64})", ["layer_norm multiply add"]),
     "spelled layer norm": (
         f"""{CENTRED}  p = Pow(c, 2.0)  s = ReduceMean(p, <-1>)  e = Add(s, 0.00001)  r = Sqrt(e)

@@ -19,6 +19,7 @@ STEPS = {
     "tanh": np.tanh,
     "exp": np.exp,
     "erf": special.erf,
+    "gate": lambda x, by: x * special.expit(by),
     "gelu": lambda x: x * special.ndtr(x),
     "sqrt": np.sqrt,
     "abs": np.abs,

@@ -229,9 +229,9 @@ class Step(NamedTuple):
     operands: tuple[Operand, ...]
 
 
-# prelu(x, slope) is x where x > 0, else x * slope.
+# prelu(x, slope) is x where x > 0, else x * slope. gate(x, y) is x * sigmoid(y), as in SiLU.
 STEP_OPS = frozenset(
-    ["add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu"]
+    ["add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "gate"]
     + ["sigmoid", "tanh", "exp", "erf", "gelu", "sqrt", "abs", "negative"]
 )
 

@@ -12,8 +12,9 @@ from .estimates import Work
 from .family import Knobs
 from .runs import LOWEST, exponentials, reduced
 from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
+from .tensors import vector_width
 
-_SOFTMAX_CYCLES, _ROW_CYCLES = 7.0, 60  # for a vector of scores, and for a row
+_SOFTMAX_CYCLES, _ROW_CYCLES = 12.0, 60  # for a vector of scores, and for a row
 
 
 class Attention(StackFamily):
@@ -21,7 +22,10 @@ class Attention(StackFamily):
     ops = ("attention",)
 
     def products(self, w: Workload, config: Config) -> list[Product]:
-        return [Product(config, w.shape[2], w.keys), Product(config, w.keys, w.channels)]
+        # TVM mixes up registers that hold vectors of different widths.
+        lanes = vector_width(config["lanes"], min(w.keys, w.channels))
+        sizes = (w.shape[2], w.keys), (w.keys, w.channels)
+        return [Product(config, depth, columns, lanes) for depth, columns in sizes]
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return (knobs for knobs in self.tilings(w, cpu, w.keys) if knobs.pop("splits") == 1)
@@ -56,30 +60,41 @@ class Attention(StackFamily):
                 factor = b.let(b.load(scale.array, scale.start))
                 queries = block.gather(q, keys.depth, config["lanes"], factor)
                 keys.multiply(b, block, queries, packed_keys, store_score)
-                with b.loop(block.tiles * block.size) as i:
-                    starts = [(operand, operand.row(block.row(i))) for operand in operands]
-                    total = _softmax(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
-                    first = b.shuffle([total], [0]) if keys.lanes > 1 else total
-                    b.store(factors, i, b.splat(1, 1) / first)
+                with b.loop(block.tiles) as tile:
+                    # Apart, so that the CPU works on one row while it waits for another.
+                    with b.loop(block.size, tile * block.size) as i:
+                        starts = [(operand, operand.row(block.row(i))) for operand in operands]
+                        top = _largest(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
+                        b.store(factors, i, _first(b, top, keys.lanes))
+                    with b.loop(block.size, tile * block.size) as i:
+                        start, top = b.index(i * stride), b.splat(b.load(factors, i), keys.lanes)
+
+                        def score(offset: Expr) -> Expr:
+                            return b.load(scores, start + offset, keys.lanes)
+
+                        row = scores, start
+                        total = exponentials(b, w.keys, keys.lanes, score, b.let(top), row)
+                        b.store(factors, i, b.splat(1, 1) / _first(b, total, keys.lanes))
                 values.multiply(b, block, scores, packed_values, store_result)
 
             each_block(b, w, config, chunk, write)
 
 
-def _softmax(
+def _first(b: Builder, vector: Expr, lanes: int) -> Expr:
+    return b.shuffle([vector], [0]) if lanes > 1 else vector
+
+
+def _largest(
     b: Builder,
     w: Workload,
     lanes: int,
     row: tuple[Array, Expr],
     operands: list[tuple[Matrix, Expr]],
 ) -> Expr:
-    """Turn a row of scores into their exponentials, and give the sum."""
-
-    def score(offset: Expr) -> Expr:
-        return b.load(row[0], row[1] + offset, lanes)
+    """Mask a row of scores, and give the largest."""
 
     def masked(offset: Expr) -> Expr:
-        value = score(offset)
+        value = b.load(row[0], row[1] + offset, lanes)
         for step, (operand, start) in zip(w.score_steps, operands):
             other = b.let(operand.load(start, offset, lanes))
             if step == "fill":
@@ -88,5 +103,4 @@ def _softmax(
                 value = value + other if step == "add" else b.let(value * other)
         return value
 
-    top = reduced(b, w.keys, lanes, masked, largest=True, keep=row if operands else None)
-    return exponentials(b, w.keys, lanes, score, top, row)
+    return reduced(b, w.keys, lanes, masked, largest=True, keep=row if operands else None)

@@ -1,14 +1,13 @@
 """Kernels that work across the channels of each pixel: LRN, channel shuffle and plain copy."""
 
 import math
-from collections.abc import Iterator
 
 from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
 from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
-from .family import CHUNKS, FLOAT32, LANES, Family, Knobs
+from .family import LayoutKeeper
 from .tensors import (
     Output,
     View,
@@ -23,18 +22,10 @@ _LRN_PIXELS = 16  # squared together, so that the stores have landed before they
 _CYCLES = {"lrn": 18.0, "channel_shuffle": 4.0, "copy": 1.0}  # for a vector
 
 
-class CrossChannel(Family):
+class CrossChannel(LayoutKeeper):
     name = "across"
     ops = tuple(_CYCLES)
-    dtypes = (FLOAT32,)
     versions = dict(sse=5, avx2=5, avx512=5, neon=5)
-    knobs = dict(lanes=LANES, chunks=CHUNKS)
-
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
-        return None if config.in_layout == config.out_layout else "keeps its input's layout"
-
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        yield {"chunks": cpu.threads}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         return estimates.streaming(w, config, cpu, _CYCLES[w.op], in_planes=_CYCLES[w.op])

@@ -54,7 +54,7 @@ def _exp(b: Builder, lanes: int, x: Expr) -> Expr:
 
 
 def two_to_the(b: Builder, lanes: int, x: Expr) -> Expr:
-    """For x from -127, which gives exactly 0, to 127. It is within 3e-6, and exact at 0."""
+    """For x from -127, which gives exactly 0, to 128, which gives inf. It is within 3e-6."""
     # Adding this leaves the exponent, rounded and biased, in the lowest bits.
     magic = 1.5 * 2**23 + 127
     x = b.let(x)
@@ -77,6 +77,11 @@ def _gelu(b: Builder, lanes: int, x: Expr) -> Expr:
     fit = [-1.0, -1.15102275, -0.459531755, -0.0522095023, 0.00722390533, -0.000491614995]
     tail = b.let(two_to_the(b, lanes, _polynomial(size, fit)))
     return b.max(b.splat(0, lanes), x) - size * tail
+
+
+def _gate(b: Builder, lanes: int, x: Expr, by: Expr) -> Expr:
+    power = b.min(b.splat(128, lanes), b.max(b.splat(-127, lanes), b.let(by * -math.log2(math.e))))
+    return x / (two_to_the(b, lanes, power) + 1.0)
 
 
 def _sigmoid(b: Builder, lanes: int, x: Expr) -> Expr:
@@ -117,6 +122,7 @@ _STEPS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "erf": _erf,
     "gelu": _gelu,
+    "gate": _gate,
     "sqrt": lambda b, lanes, x: b.tir.sqrt(x),
     "abs": lambda b, lanes, x: b.tir.abs(x),
     "negative": lambda b, lanes, x: x * -1.0,

@@ -178,6 +178,19 @@ class Family(ABC):
         return self.config_refusal(as_image(workload), config)
 
 
+class LayoutKeeper(Family):
+    """Its output is in its input's layout, and each thread takes one chunk."""
+
+    dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
+    knobs: Mapping[str, Knob] = dict(lanes=LANES, chunks=CHUNKS)
+
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        return None if config.in_layout == config.out_layout else "keeps its input's layout"
+
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
+        return [{"chunks": cpu.threads} if "chunks" in self.knobs else {}]
+
+
 def array_shape(shape: Shape, layout: str) -> Shape:
     return shape if layout == MATRIX else physical_shape(shape, layout)
 

@@ -9,7 +9,7 @@ from .estimates import FROM_CACHE, Work
 from .family import Knobs
 from .product import SPLITS
 from .stacks import Block, Matrix, Product, StackFamily, each_block, row_tiles
-from .tensors import share
+from .tensors import share, vector_width
 
 
 class Matmul(StackFamily):
@@ -18,7 +18,7 @@ class Matmul(StackFamily):
     knobs = dict(StackFamily.knobs, splits=SPLITS)
 
     def products(self, w: Workload, config: Config) -> list[Product]:
-        return [Product(config, w.shape[2], w.channels)]
+        return [Product(config, w.shape[2], w.channels, vector_width(config["lanes"], w.channels))]
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return self.tilings(w, cpu, w.shape[2])

@@ -1,14 +1,13 @@
 """Softmax and norms. Their scales and shifts are the epilogue."""
 
 import math
-from collections.abc import Iterator
 
 from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
 from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
-from .family import CHUNKS, FLOAT32, LANES, Family, Knobs
+from .family import LANES, LayoutKeeper
 from .runs import Loader, each_vector, exponentials, folded, reduced
 from .tensors import Output, View, share, vector_width
 
@@ -29,15 +28,10 @@ def _squared(b: Builder, value_at: Loader, mean: Expr) -> Loader:
     return square
 
 
-class Rows(Family):
+class Rows(LayoutKeeper):
     name = "rows"
     ops = tuple(_CYCLES)
-    dtypes = (FLOAT32,)
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
-    knobs = dict(lanes=LANES, chunks=CHUNKS)
-
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        yield {"chunks": cpu.threads}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         each = _CYCLES[w.op] + _ROW_CYCLES * vector_width(cpu.lanes, w.channels) / w.channels
@@ -77,20 +71,13 @@ class Rows(Family):
                 each_vector(b, size, lanes, write)
 
 
-class Groups(Family):
+class Groups(LayoutKeeper):
     """A thread takes as few whole groups as fill whole vectors, and passes over them thrice."""
 
     name = "groups"
     ops = ("group_norm",)
-    dtypes = (FLOAT32,)
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
     knobs = dict(lanes=LANES)
-
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
-        return None if config.in_layout == config.out_layout else "keeps its input's layout"
-
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        yield {}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         each = 8.0 if config.in_layout == "NHWC" else 5.0  # there a pass uses part of each line

@@ -78,10 +78,7 @@ class Product:
     config: Config
     depth: int
     columns: int
-
-    @cached_property
-    def lanes(self) -> int:
-        return vector_width(self.config["lanes"], self.columns)
+    lanes: int  # at most `columns`
 
     @cached_property
     def vectors(self) -> int:

@@ -1,7 +1,7 @@
 """Kernels that write their result once, in the order of its memory, and keep their layout."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 
 from ..core.configs import Config, Cpu
@@ -10,7 +10,7 @@ from ..core.workloads import RESAMPLING, Workload
 from . import estimates
 from .builder import MOST_ELEMENTS, Array, Builder, Expr
 from .estimates import Work
-from .family import CHUNKS, FLOAT32, LANES, Family, Knobs
+from .family import LayoutKeeper
 from .runs import each_vector
 from .tensors import Output, View, share, vector_width
 
@@ -19,16 +19,8 @@ Pixel = Callable[[Expr, int], Expr]
 _LONGEST_RESIZE = 1 << 14  # so that its coordinates have 32 bits
 
 
-class _Stream(Family):
-    dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
+class _Stream(LayoutKeeper):
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
-    knobs = dict(lanes=LANES, chunks=CHUNKS)
-
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
-        return None if config.in_layout == config.out_layout else "keeps its input's layout"
-
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        yield {"chunks": cpu.threads}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         return estimates.streaming(w, config, cpu, 2.0, in_planes=2.0)

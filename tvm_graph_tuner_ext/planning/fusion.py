@@ -110,6 +110,15 @@ def is_step(net: Network, i: int) -> bool:
     )
 
 
+def _gated(net: Network, op: Op, args: list[Operand], steps: list[Step]) -> list[Operand]:
+    """A product's other factor, if one is the last step: a sigmoid that nothing else reads."""
+    last = Operand("step", len(steps))
+    if not steps or steps[-1].op != "sigmoid" or args.count(last) != 1:
+        return []
+    is_private = len(net.consumers[op.uses[args.index(last)].value]) == 1
+    return [arg for arg in args if arg != last and is_private]
+
+
 def _as_task(net: Network, members: list[int]) -> Fused:
     host = net.ops[members[0]]
     assert host.workload is not None
@@ -142,6 +151,8 @@ def _as_task(net: Network, members: list[int]) -> Fused:
         elif name == "clip":
             low, high = (min(max(attrs[end], -3.4e38), 3.4e38) for end in ("a_min", "a_max"))
             result = step("maximum", step("minimum", args[0], high), low)
+        elif name == "multiply" and (gated := _gated(net, op, args, steps)):
+            result = step("gate", *gated, *steps.pop().operands)
         else:
             # One order of operands, so that like layers share their measurements.
             commutes = name in ("add", "multiply")

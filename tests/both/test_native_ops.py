@@ -1,0 +1,69 @@
+"""TVM's own norms, products and conv1d run in our kernels too, with the untuned build's numbers."""
+
+from collections import Counter
+
+import numpy as np
+import tvm
+
+import tvm_graph_tuner_ext as gt
+from tests.conftest import IR
+from tests.support.checks import assert_untuned_numbers
+
+SHAPES = {
+    "tokens": (2, 9, 16),
+    "image": (2, 8, 5, 6),
+    "heads": (2, 9, 4, 16),
+    "few": (2, 12, 2, 16),
+}
+RNG = np.random.default_rng(0)
+
+
+def weight(*shape):
+    return getattr(tvm, IR).const(RNG.normal(size=shape).astype("float32"))
+
+
+def in_relay():
+    from tvm import relay
+
+    nn, inputs = relay.nn, [relay.var(name, shape=SHAPES[name]) for name in ("tokens", "image")]
+    tokens, image = inputs
+    rows = relay.reshape(tokens, (18, 16))
+    results = [
+        nn.layer_norm(tokens, weight(16), weight(16)),
+        nn.layer_norm(image, weight(8), weight(8), axis=1, center=False),
+        nn.group_norm(image, weight(8), weight(8), 2),
+        nn.instance_norm(tokens, weight(9), weight(9)),
+        nn.conv1d(tokens, weight(4, 9, 3), strides=2, padding=(1, 2)),
+        nn.batch_matmul(tokens, tokens, transpose_a=True, transpose_b=False),
+        nn.dense(rows, rows),
+    ]
+    expected = dict(layer_norm=2, group_norm=2, conv2d=1, matmul=2)
+    return tvm.IRModule.from_expr(relay.Function(inputs, relay.Tuple(results))), expected
+
+
+def in_relax():
+    from tvm import relax
+
+    inputs = [relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in SHAPES.items()]
+    (tokens, image, heads, few), nn, builder = inputs, relax.op.nn, relax.BlockBuilder()
+    with builder.function("main", inputs):
+        results = [
+            nn.layer_norm(image, weight(5, 6), weight(5, 6), axes=[2, 3]),
+            nn.rms_norm(tokens, weight(16), axes=[-1]),
+            nn.group_norm(image, weight(8), weight(8), 2, channel_axis=1, axes=[2, 3]),
+            nn.conv1d(tokens, weight(4, 9, 3), strides=2, padding=(1, 2)),
+            nn.attention(heads, heads, heads, weight(2, 4, 9, 9)),
+            nn.attention(heads, *[relax.op.repeat(few, 2, 2)] * 2, causal_mask="BottomRight"),
+            relax.op.matmul(
+                heads, relax.op.permute_dims(relax.op.reshape(tokens, (9, 2, 16)), (0, 2, 1))
+            ),
+        ]
+        builder.emit_func_output(relax.Tuple(results))
+    return builder.get(), dict(rms_norm=1, group_norm=2, conv2d=1, attention=2, matmul=1)
+
+
+def test_they_have_kernels_and_give_the_same_numbers():
+    module, expected = in_relay() if IR == "relay" else in_relax()
+    plan = gt.tune(module, budget=0)
+    assert Counter(layer.workload.op for layer in plan.layers if layer.kernel) == expected
+    assert_untuned_numbers(plan, module, {})
