@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import tvm_graph_tuner_ext as gt
 from tests.support import zoo
@@ -50,7 +51,9 @@ def synthetic_entries(workloads):
 
 def planner(name, folder):
     """A function from a transform cost to the model's plan, and the origin of its kernel times."""
-    mod, params = BACKEND.import_onnx(zoo.load(name), {})
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(zoo.load(name), file := folder / f"{name}.onnx")
+    mod, params = gt.load_model(file)
     log, origin = Path(__file__).parent / f"logs/{name}.znver3.log", "measured"
     if not log.exists():
         log, origin = folder / f"{name}.synthetic.log", "synthetic"
