@@ -17,6 +17,7 @@ from tvm_graph_tuner_ext.core.workloads import (
     COORDINATES,
     MATRIX,
     ON_STACKS,
+    REDUCTIONS,
     RESAMPLING,
     SCORE_STEPS,
     Operand,
@@ -80,11 +81,14 @@ def random_stream(rng, kind, channels):
     image = rng.choice([1, 2]), channels, rng.choice([1, 5, 13]), rng.choice([2, 7, 90])
     rows = rng.choice([1, 7]), rng.choice([channels, 301])
     if kind == "rows":
-        op = rng.choice(["softmax", "layer_norm", "rms_norm"])
-        return Workload(op, rows, rows[1]) if op == "softmax" else Workload.of_norm(op, rows, 0.1)
+        op = rng.choice(["softmax", "log_softmax", "layer_norm", "rms_norm"])
+        return Workload(op, rows, rows[1]) if "softmax" in op else Workload.of_norm(op, rows, 0.1)
     if kind == "group_norm":
         groups = rng.choice([g for g in range(1, channels + 1) if channels % g == 0])
         return Workload.of_norm(kind, image, 0.1, groups)
+    if kind == "reduction":
+        columns = rng.choice([1, channels])
+        return Workload(rng.choice(REDUCTIONS), (*rows, columns), columns)
     if kind == "lookup":
         return Workload.of_lookup(rows[0], (11, rows[1]), rng.choice(["int32", "int64"]))
     if kind == "resize":
@@ -159,12 +163,12 @@ def random_kernel(kind, seed):
     for _ in range(rng.randrange(4)):
         config = rng.choice(neighbours(w, config, cpu) or [config])
     epilogue = rng.choice([(), RELU, RESIDUAL, SWISH, GATED])
-    return Kernel(Task(w, () if w.views else epilogue), config)
+    return Kernel(Task(w, () if len(w.shape) == 3 else epilogue), config)
 
 
 KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense", "winograd"]
 KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
-STREAMS = ["rows", "group_norm", "lookup", "resize", "depth_to_space", "map"]
+STREAMS = ["rows", "reduction", "group_norm", "lookup", "resize", "depth_to_space", "map"]
 KINDS += ["conv1d", "wide", *ON_STACKS, *STREAMS]
 
 

@@ -1,4 +1,4 @@
-"""TVM's own norms, products and conv1d run in our kernels too, with the untuned build's numbers."""
+"""TVM's own norms, products and convs run in our kernels too, with the untuned build's numbers."""
 
 from collections import Counter
 
@@ -36,8 +36,9 @@ def in_relay():
         nn.conv1d(tokens, weight(4, 9, 3), strides=2, padding=(1, 2)),
         nn.batch_matmul(tokens, tokens, transpose_a=True, transpose_b=False),
         nn.dense(rows, rows),
+        nn.conv2d_transpose(image, weight(8, 4, 3, 4), (2, 3), (1, 0, 0, 2), output_padding=(1, 1)),
     ]
-    expected = dict(layer_norm=2, group_norm=2, conv2d=1, matmul=2)
+    expected = dict(layer_norm=2, group_norm=2, conv2d=2, depth_to_space=1, matmul=2)
     return tvm.IRModule.from_expr(relay.Function(inputs, relay.Tuple(results))), expected
 
 
@@ -52,6 +53,7 @@ def in_relax():
             nn.rms_norm(tokens, weight(16), axes=[-1]),
             nn.group_norm(image, weight(8), weight(8), 2, channel_axis=1, axes=[2, 3]),
             nn.conv1d(tokens, weight(4, 9, 3), strides=2, padding=(1, 2)),
+            nn.conv1d_transpose(tokens, weight(9, 4, 5), strides=3, padding=(2, 1)),
             nn.attention(heads, heads, heads, weight(2, 4, 9, 9)),
             nn.attention(heads, *[relax.op.repeat(few, 2, 2)] * 2, causal_mask="BottomRight"),
             relax.op.matmul(
@@ -59,7 +61,9 @@ def in_relax():
             ),
         ]
         builder.emit_func_output(relax.Tuple(results))
-    return builder.get(), dict(rms_norm=1, group_norm=2, conv2d=1, attention=2, matmul=1)
+    return builder.get(), dict(
+        rms_norm=1, group_norm=2, conv2d=2, depth_to_space=1, attention=2, matmul=1
+    )
 
 
 def test_they_have_kernels_and_give_the_same_numbers():

@@ -112,7 +112,8 @@ BESIDE_THE_SPEC = {
         """(float[1, 2, 3] x) => (p, q) <float[2] w = {1, 2}> {
         a = Add <broadcast = 1, axis = 1> (x, w)  b = PRelu <consumed_inputs = [0]> (a, w)
         c = Reshape <shape = [3, 2]> (b)  d = Pad <paddings = [0, 1, 0, 1]> (c)  e = Concat (d, d)
-        f = Dropout <is_test = 1> (e)  g = Cast <to = "FLOAT"> (f)  p, q = Split <axis = 1> (g) }""",
+        f = Dropout <is_test = 1> (e)  g = Cast <to = "FLOAT"> (f)
+        p, q = Split <axis = 1> (g) }""",
     ),
     "early_ops_and_sequences": (
         13,
@@ -209,7 +210,8 @@ def refusal(model, tmp_path):
 def test_one_line_lists_all_that_cannot_be_read(tmp_path):
     model = parsed(
         """g (float[3, 3] x) => (y) {
-            a = mine.Relu (x)  b = TfIdfVectorizer (x)  c = Relu <leak = 1> (x)  d = TfIdfVectorizer (a)
+            a = mine.Relu (x)  b = TfIdfVectorizer (x)  c = Relu <leak = 1> (x)
+            d = TfIdfVectorizer (a)
             e = Pad <mode = "twist"> (x, pads)  y = Sum (a, b, c, d, e) }"""
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(4, "int64"), "pads"))

@@ -69,6 +69,9 @@ FORMS = {
         "m = ReduceMax(x, <2>)  c = Sub(x, m)  e = Exp(c)  s = ReduceSum(e, <2>)  y = Div(e, s)",
         ["softmax"],
     ),
+    "softmax over channels": ("y = LogSoftmax<axis=1>(image)", ["log_softmax"]),
+    "mean over tokens": ("y = ReduceMean(x, <1>)", ["mean"]),
+    "sum over channels": ("y = ReduceSum(image, <1>)", ["sum"]),
     "gelu": (f"{DENSE}  g = Gelu(h)  y = Add(g, k)", ["dense add gelu add"]),
     "spelled gelu": (
         f"""{DENSE}  d = Div(h, 1.4142135)  e = Erf(d)  a = Add(e, 1.0)  b = Mul(h, a)
@@ -165,11 +168,11 @@ def test_every_form_gives_the_right_numbers(tmp_path):
 
 
 def test_every_op_has_a_price_and_the_table_names_the_dearest_default(tmp_path):
-    form = f"{DENSE}  s = CumSum(h, <1>)  r = ReduceSum(s, <1>)  y = Add(s, r)"
+    form = f"{DENSE}  s = CumSum(h, <1>)  r = ReduceProd(s, <1>)  y = Add(s, r)"
     onnx.save(model_of([form]), tmp_path / "model.onnx")
     plan = gt.tune(tmp_path / "model.onnx", budget=0)
     priced = {layer.op for layer in plan.layers if layer.seconds}
-    assert priced == {"cumsum", "sum", "add"}
+    assert priced == {"cumsum", "prod", "add"}
     parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
     assert plan.cost == pytest.approx(parts)
     assert "the largest is cumsum 2x34x64" in str(plan)

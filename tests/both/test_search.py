@@ -94,19 +94,31 @@ def test_the_budget_is_kept_and_goes_where_the_time_is(bench, tune):
 
 
 def test_stored_trials_count_against_the_budget(bench, tune):
-    first, count = tune(), len(bench.trials)
-    assert tune().cost <= first.cost and len(bench.trials) <= count + 3
+    first, count = tune(), len(set(bench.trials))
+    assert tune().cost <= first.cost and len(set(bench.trials)) <= count + 3
     assert [k.source for k in kernels(tune(budget=0))][1] == "measured"
     tune(budget=30)
-    assert len(bench.trials) > count + 8
+    assert len(set(bench.trials)) > count + 5
 
 
 def test_a_second_model_spends_its_budget_on_what_is_new(bench, tune):
     tune(budget=40)
+    known = set(bench.trials)
     bench.trials.clear()
     tune(widths=(16, 128, 64), budget=15)
     channels = [workload.channels for workload, _ in bench.trials]
-    assert channels.count(64) >= 15 and len(channels) - channels.count(64) <= 3
+    others = [workload for workload, _ in set(bench.trials) - known if workload.channels != 64]
+    assert channels.count(64) >= 15 and len(others) <= 3
+
+
+def test_the_plan_is_priced_by_timings_that_took_no_part_in_the_choice(bench, tune):
+    def lucky_at_first(worker, *args, **options):
+        seconds = bench.call(*args, **options)
+        return seconds and seconds * (1 if bench.trials.count(bench.trials[-1]) == 1 else 1.25)
+
+    bench.patch.setattr(Worker, "call", lucky_at_first)
+    layer = max(tune(winograd=False).layers, key=lambda x: x.kernel.seconds if x.kernel else 0)
+    assert layer.kernel.seconds == pytest.approx(1.25 * layer.workload.flops * 2e-11)
 
 
 def test_a_kernel_that_crashes_is_tried_once_and_never_chosen(bench, tune):

@@ -37,7 +37,7 @@ def random_candidates(net, cpu, seed, count):
         if w is None or (not w.has_weight and rng.random() < 0.5):
             continue
         pairs = [(MATRIX, MATRIX)]
-        if op.written:
+        if len(w.shape) == 4:
             sides = [[x for x in LAYOUTS if fits(shape, x)] for shape in (w.shape, w.out_shape)]
             pairs = list(itertools.product(*sides))
         rng.shuffle(pairs)

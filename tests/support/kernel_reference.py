@@ -62,8 +62,10 @@ def operator(w, data, weight):
         return data / (bias + alpha / size * total) ** beta
     if w.op == "channel_shuffle":
         return data.reshape(len(data), w.groups, -1, *w.shape[2:]).swapaxes(1, 2).reshape(w.shape)
-    if w.op == "softmax":
-        return special.softmax(data, 1)
+    if w.op.endswith("softmax"):
+        return getattr(special, w.op)(data, 1)
+    if w.op in ("sum", "mean", "max"):
+        return getattr(data, w.op)(1).ravel()
     if w.op.endswith("_norm"):
         rows = data.reshape(len(data) * w.groups, -1)
         rows = rows if w.op == "rms_norm" else rows - rows.mean(1, keepdims=True)

@@ -14,8 +14,9 @@ MATRIX = "NC"
 
 RESAMPLING = ("depth_to_space", "resize_nearest", "resize_linear")
 # A `shape` is N, C, H and W, but for these: rows and columns, or stacks. "map" has either.
-ON_ROWS = ("dense", "layer_norm", "rms_norm", "softmax", "lookup", "map")
+ON_ROWS = ("dense", "layer_norm", "rms_norm", "softmax", "log_softmax", "lookup", "map")
 ON_STACKS = ("matmul", "attention")
+REDUCTIONS = ("sum", "mean", "max")  # over the rows of each matrix of a stack
 COORDINATES = ("asymmetric", "half_pixel", "align_corners")  # how a resize maps its pixels
 # What an attention does to its scores with an operand. "fill" replaces them, but where it is inf.
 SCORE_STEPS = ("add", "multiply", "fill")
@@ -165,6 +166,8 @@ class Workload:
     def out_shape(self) -> Shape:
         if self.op in ON_STACKS:  # flat, as its view gives the order
             return (math.prod(self.shape[:2]) * self.channels,)
+        if self.op in REDUCTIONS:
+            return (self.shape[0] * self.channels,)
         if self.op in RESAMPLING:
             return (self.shape[0], self.channels, *map(int, self.extra[:2]))
         sizes = []

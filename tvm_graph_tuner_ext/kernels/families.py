@@ -13,6 +13,7 @@ from . import (
     direct,
     matmul,
     norms,
+    reduction,
     streams,
     templates,
     wide_window,
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Family] = {
         attention.Attention(),
         norms.Rows(),
         norms.Groups(),
+        reduction.Reduction(),
         streams.Map(),
         streams.Lookup(),
         streams.Resample(),
@@ -112,7 +114,7 @@ def joint_shape(kernels: Sequence[Kernel]) -> Shape:
 
 def _check_epilogue(task: Task) -> None:
     kinds = task.epilogue_arguments
-    if task.epilogue and task.workload.views:
+    if task.epilogue and len(task.workload.shape) == 3:
         raise TunerError(f"{task.workload} takes no epilogue; tune the model again")
     for done, step in enumerate(task.epilogue):
         known = {("step", i) for i in range(done + 1)} | {(k, i) for i, k in enumerate(kinds)}

@@ -8,10 +8,10 @@ from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
 from .family import LANES, LayoutKeeper
-from .runs import Loader, each_vector, exponentials, folded, reduced
+from .runs import Loader, each_vector, exponentials, first_lane, folded, reduced
 from .tensors import Output, View, share, vector_width
 
-_CYCLES = {"layer_norm": 3.5, "rms_norm": 2.5, "softmax": 9.0}  # for a vector
+_CYCLES = {"layer_norm": 3.5, "rms_norm": 2.5, "softmax": 9.0, "log_softmax": 9.0}  # for a vector
 _ROW_CYCLES = 50
 _STRETCH = 1 << 10  # pixels that are summed apart, so that a long sum keeps its digits
 
@@ -54,10 +54,14 @@ class Rows(LayoutKeeper):
                     return b.load(array, start + offset, lanes)
 
                 mean = b.splat(0, lanes)
-                if w.op == "softmax":
-                    top, powers = reduced(b, size, lanes, value_at, True), b.allocate(size)
-                    total = exponentials(b, size, lanes, value_at, top, (powers, 0))
-                    array, start, factor = powers, 0, b.let(b.splat(1, lanes) / total)
+                if w.op.endswith("softmax"):
+                    mean, powers = reduced(b, size, lanes, value_at, True), b.allocate(size)
+                    total = exponentials(b, size, lanes, value_at, mean, (powers, 0))
+                    if w.op == "softmax":
+                        array, start, mean = powers, 0, b.splat(0, lanes)
+                        factor = b.let(b.splat(1, lanes) / total)
+                    else:
+                        factor = b.let(b.splat(b.tir.log(first_lane(b, total, lanes)), lanes))
                 else:
                     if w.op == "layer_norm":
                         mean = b.let(reduced(b, size, lanes, value_at) * (1 / size))
@@ -65,7 +69,8 @@ class Rows(LayoutKeeper):
                     factor = _inverse_deviation(b, squares, size, w, lanes)
 
                 def write(offset: Expr) -> None:
-                    value = b.let(b.let(value_at(offset) - mean) * factor)
+                    value = b.let(value_at(offset) - mean)
+                    value = b.let(value - factor if w.op == "log_softmax" else value * factor)
                     out.store(0, offset, row, [value], lanes)
 
                 each_vector(b, size, lanes, write)

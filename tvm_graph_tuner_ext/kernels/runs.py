@@ -63,6 +63,10 @@ def reduced(
     return total
 
 
+def first_lane(b: Builder, vector: Expr, lanes: int) -> Expr:
+    return b.shuffle([vector], [0]) if lanes > 1 else vector
+
+
 def exponentials(
     b: Builder, size: int, lanes: int, value_at: Loader, top: Expr, to: tuple[Array, Expr]
 ) -> Expr:

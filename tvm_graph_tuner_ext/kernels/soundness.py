@@ -9,6 +9,7 @@ from ..core.workloads import (
     COORDINATES,
     ON_ROWS,
     ON_STACKS,
+    REDUCTIONS,
     RESAMPLING,
     SCORE_STEPS,
     Workload,
@@ -32,7 +33,7 @@ def workload_fault(w: Workload) -> str | None:
     """Why a workload describes no operator, if it does not."""
     if not _names((w.op,), 1) or not _names(w.dtypes, 3):
         return "a workload names its operator and three number types"
-    rank = 3 if w.op in ON_STACKS else 2 if w.op in ON_ROWS else 4
+    rank = 3 if w.op in ON_STACKS + REDUCTIONS else 2 if w.op in ON_ROWS else 4
     if w.op == "map" and _whole(w.shape, 4, 1):
         rank = 4
     sizes = {
@@ -99,7 +100,7 @@ def _operator_fault(w: Workload) -> str | None:
         within = all(start + size <= inputs * block for start, size, inputs, block in ends)
         if not within or w.channels * math.prod(w.window) != w.shape[1]:
             return "depth_to_space cannot make more than its input holds"
-    elif not w.has_weight and not w.views and w.channels != w.shape[1]:
+    elif not w.has_weight and not w.views and w.channels != w.shape[2 if w.op in REDUCTIONS else 1]:
         return f"{w.op} cannot change the number of channels"
     elif w.op in RESAMPLING and w.extra[2] >= len(COORDINATES):
         return "a resize has no such coordinates"

@@ -86,11 +86,14 @@ def _fault(layer: Layer) -> str | None:
             return fault
     if layer.kernel and workload:
         writes = layer.kernel.config.out_layout
+        gives, is_image = workload.out_shape, len(workload.shape) == 4
         # A matrix may stand for a tensor of any rank.
-        if shape is None or workload.out_shape not in (shape, (math.prod(shape[:-1]), *shape[-1:])):
+        if shape is None or (gives != shape if is_image else math.prod(gives) != math.prod(shape)):
             return f"its workload gives {workload.out_shape}, not {shape}"
-        if len(workload.shape) == 4 and not (layer.placed and layout == writes):
+        if is_image and not (layer.placed and layout == writes):
             return f"its kernel writes {writes}, but it is not placed in that layout"
+        if layer.placed and not is_image:
+            return "its kernel takes no layout, but it is placed in one"
     return None
 
 

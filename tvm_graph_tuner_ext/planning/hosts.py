@@ -6,8 +6,10 @@ The drop-in tuners and the passes plan without them.
 import math
 from dataclasses import replace
 
-from ..core.workloads import COORDINATES, Workload
+from ..core.layouts import Shape
+from ..core.workloads import COORDINATES, REDUCTIONS, Workload
 from ..graph.ops import composites
+from ..graph.ops.reductions import reduced_axes
 from ..graph.rewrites.shapes import FEWEST_CHANNELS, WORTH_A_KERNEL
 from ..graph.roles import ELEMENTWISE, RULES
 from .fusion import chain, is_step, operand_kind
@@ -53,8 +55,10 @@ def _workload(net: Network, op: Op) -> Workload | None:
         math.prod(out) >= WORTH_A_KERNEL,
         len(data) == 4 and op.uses[0].written == op.written == attrs.get("layout"),
     )
-    if node.op == "nn.softmax" and is_large and len(data) == 2 and attrs["axis"] in (1, -1):
-        return Workload("softmax", data, data[1])
+    if node.op.endswith("softmax") and is_large and len(data) == 2 and attrs["axis"] in (1, -1):
+        return Workload(node.op.removeprefix("nn."), data, data[1])
+    if node.op in REDUCTIONS and math.prod(data) >= WORTH_A_KERNEL:
+        return _reduction(node.op, data, reduced_axes(len(data), attrs["axis"], attrs["exclude"]))
     if node.op == "take" and is_large and len(data) == len(out) == 2:
         _, index_type, is_data = graph.values[node.inputs[1]]
         if (
@@ -80,6 +84,14 @@ def _workload(net: Network, op: Op) -> Workload | None:
         if kind and way in COORDINATES and data[1] % FEWEST_CHANNELS == 0:
             return Workload.of_resize(kind, data, attrs["size"], way)
     return None
+
+
+def _reduction(op: str, shape: Shape, axes: Shape) -> Workload | None:
+    if not axes or axes != tuple(range(axes[0], axes[-1] + 1)):
+        return None
+    parts = shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]
+    stack = tuple(map(math.prod, parts))
+    return Workload(op, stack, stack[2])
 
 
 def _map(net: Network, i: int) -> Workload | None:

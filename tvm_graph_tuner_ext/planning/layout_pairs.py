@@ -33,7 +33,7 @@ def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
 
     pairs = {}
     for i, op in enumerate(net.ops):
-        if op.workload and op.written is None:
+        if op.workload and len(op.workload.shape) < 4:
             pairs[i] = [(MATRIX, MATRIX)]
         elif op.workload and op.written:
             read = (before[use.value] for use in op.uses if use.written and not use.is_view)

@@ -10,6 +10,7 @@ import numpy as np
 from ..core.configs import Candidate, Cpu
 from ..core.errors import TunerError
 from ..core.layouts import Transform
+from ..core.workloads import MATRIX
 from ..solvers import Problem, Solution, solve
 from .fusion import fusion_ties
 from .leftovers import Leftovers, pace_of
@@ -35,8 +36,9 @@ def needed_layout(op: Op, use: Use, option: Option) -> str | None:
     """The layout in which `op` reads a value; None if the value has none, or any will do."""
     if use.written is None or use.is_view:
         return None
-    if option.candidate:
-        return option.candidate.config.in_layout
+    if option.candidate:  # a matrix is a tensor as it was written
+        layout = option.candidate.config.in_layout
+        return use.written if layout == MATRIX else layout
     return operand_layout(use, option.layout) if option.layout and use.shape else use.written
 
 
@@ -78,13 +80,15 @@ def default_options(
                 f"{op.workload} has candidates for {len(best):,} pairs of layouts, and the limit "
                 f"is {MAX_CANDIDATES:,}; keep fewer block sizes in the log"
             )
-        options.append([Option(op.written and pair[1], c) for pair, c in best.items()])
-        layouts.update(layout for pair in best if op.written for layout in pair)
+        placed = op.written if (MATRIX, MATRIX) not in best else None
+        options.append([Option(placed and pair[1], c) for pair, c in best.items()])
+        layouts.update(layout for pair in best if placed for layout in pair)
     for op, row in zip(net.ops, options):
         # A pool with kernels keeps to them. For any other op, TVM's serves in further layouts.
-        if op.rule and (not row or (op.workload and op.workload.has_epilogue)):
+        if op.rule and (not row or (op.workload and not op.workload.op.endswith("pool2d"))):
             ordered = [str(op.written), *sorted(layouts - {op.written})]  # ties go to the first
-            left = [name for name in ordered if name not in [option.layout for option in row]]
+            served = [option.layout or op.written for option in row]
+            left = [name for name in ordered if name not in served]
             row += [Option(name) for name in left if net.moved_attrs(op, name) is not None]
         elif not row:
             row.append(Option())

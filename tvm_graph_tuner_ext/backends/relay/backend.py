@@ -132,7 +132,7 @@ def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Sh
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
-    if workload.views or (workload.has_epilogue and not workload.has_weight):
+    if len(workload.shape) == 3 or (workload.has_epilogue and not workload.has_weight):
         return None  # TVM has no template for it
     if info.arch == "aarch64" and not info.native and not refusals(workload):
         return None  # nothing can be timed here, and by simulation ours are twice as fast

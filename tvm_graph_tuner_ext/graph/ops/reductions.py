@@ -25,14 +25,14 @@ Types = Sequence[TensorType]
 _WHOLE_AXIS = LayoutRule(lambda m: None if m.block else along_axis(m), FIRST)
 
 
-def _reduced_axes(rank: int, axis: Sequence[int] | None, exclude: bool) -> tuple[int, ...]:
+def reduced_axes(rank: int, axis: Sequence[int] | None, exclude: bool) -> tuple[int, ...]:
     listed = {i % rank for i in axis or ()}
     return tuple(i for i in range(rank) if axis is None or (i in listed) != exclude)
 
 
 def _reduced(types: Types, attrs: Attrs) -> TensorType:
     shape, dtype = types[0]
-    axes = _reduced_axes(len(shape), attrs["axis"], attrs["exclude"])
+    axes = reduced_axes(len(shape), attrs["axis"], attrs["exclude"])
     kept = (i for i in range(len(shape)) if attrs["keepdims"] or i not in axes)
     return TensorType(tuple(1 if i in axes else shape[i] for i in kept), dtype)
 
@@ -47,11 +47,11 @@ def _move_reduction(m: Move) -> Attrs | None:
 
 def _reduction(name: str) -> OpSpec:
     def relax(c: OpCall) -> Any:
-        axes = _reduced_axes(len(c.types[0].shape), c.attrs["axis"], c.attrs["exclude"])
+        axes = reduced_axes(len(c.types[0].shape), c.attrs["axis"], c.attrs["exclude"])
         return getattr(c.ops, name)(*c.inputs, list(axes), c.attrs["keepdims"])
 
     def numpy(x: np.ndarray, axis: Any, keepdims: bool, exclude: bool) -> np.ndarray:
-        return getattr(np, name)(x, _reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
+        return getattr(np, name)(x, reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
 
     attrs = {"axis": None, "keepdims": False, "exclude": False}
     return OpSpec(name, _reduced, attrs, LayoutRule(_move_reduction), relax=relax, numpy=numpy)

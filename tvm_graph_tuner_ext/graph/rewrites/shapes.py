@@ -22,7 +22,7 @@ from .views import views_of
 WORTH_A_KERNEL = 1 << 12
 FEWEST_CHANNELS = 4  # for a kernel whose vectors run over them
 _TO_PIXELS, _TO_PLANES = (0, 2, 3, 1), (0, 3, 1, 2)
-_HOSTS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "take")
+_HOSTS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "nn.log_softmax", "take")
 _POINTWISE = [name for name, spec in OPS.items() if spec.role is ELEMENTWISE and spec.shape]
 _LONGEST = 24
 
@@ -33,10 +33,18 @@ def _is_worth_it(r: Rewriter, node: Node) -> bool:
 
 def _softmax_of_rows(r: Rewriter, node: Node, x: int) -> int | None:
     shape = r.shape(x)
-    if not _is_worth_it(r, node) or (node.attrs["axis"] + 1) % len(shape):
+    if not _is_worth_it(r, node) or not node.spec:
         return None
-    rows = r.reshape(x, (math.prod(shape[:-1]), shape[-1]))
-    return r.reshape(r.make("nn.softmax", rows, name=node.name, axis=1), shape)
+    axis = node.attrs["axis"] % len(shape)
+    size, after = shape[axis], math.prod(shape[axis + 1 :])
+    if after > 1:  # the axis becomes the channels of an image, and then its pixels' rows
+        planes = (
+            shape if (len(shape), axis) == (4, 1) else (math.prod(shape[:axis]), size, 1, after)
+        )
+        x = r.make("transpose", r.reshape(x, planes), axes=_TO_PIXELS)
+    rows = r.reshape(x, (math.prod(shape) // size, size))
+    y = r.reshape(r.make(node.op, rows, name=node.name, axis=1), r.shape(x))
+    return r.reshape(r.make("transpose", y, axes=_TO_PLANES) if after > 1 else y, shape)
 
 
 def _lookup_of_rows(r: Rewriter, node: Node, table: int, indices: int) -> int | None:
@@ -219,7 +227,7 @@ def _cropped(r: Rewriter, node: Node, x: int) -> int | None:
 
 
 TABLE: Table = [
-    (Call("nn.softmax", "x"), _softmax_of_rows),
+    (Call("nn.softmax nn.log_softmax", "x"), _softmax_of_rows),
     (Call("take", constant("table"), "indices"), _lookup_of_rows),
     (Call(" ".join(_POINTWISE)), _pointwise),
     (Call("transpose", "x"), _to_tokens),

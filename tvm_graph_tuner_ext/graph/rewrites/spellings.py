@@ -6,7 +6,8 @@ from functools import reduce
 import numpy as np
 
 from ..graph import Node
-from ..ops import CONV, DENSE
+from ..ops import CONV, DENSE, four_sides
+from ..ops.composites import DEPTH_TO_SPACE
 from ..ops.spec import Attrs
 from ..patterns import Call, constant, number
 from .rewriter import Rewriter, Table
@@ -98,6 +99,33 @@ def _conv1d(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
     return r.reshape(r.make(CONV, x, weight, name=node.name, **line, **rest), r.shape(node))
 
 
+def _conv_transpose(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
+    """A conv with channels for each phase of the stride, which then become pixels."""
+    attrs, shape, line = node.attrs, r.shape(node), len(r.shape(node)) == 3
+    layouts = attrs["data_layout"], attrs["kernel_layout"], attrs["out_layout"]
+    is_plain = layouts in (("NCHW", "IOHW", ""), ("NCW", "IOW", "")) and attrs["groups"] == 1
+    if not is_plain or {r.dtype(v) for v in (x, weight, node.outputs[0])} != {"float32"}:
+        return None
+    x, weight = (r.reshape(v, (*r.shape(v)[:2], *(1, *r.shape(v)[2:])[-2:])) for v in (x, weight))
+    block, dilation = ((1, *attrs[name])[-2:] for name in ("strides", "dilation"))
+    corner = (0, attrs["padding"][0]) if line else four_sides(attrs["padding"])[:2]
+    size, before, after = (1, *shape[2:])[-2:], [], []
+    for axis, (stride, step) in reversed(list(enumerate(zip(block, dilation)))):
+        taps = r.shape(weight)[2 + axis]
+        count = (taps - 1) * step // stride + 1
+        places = np.arange(count * stride).reshape(count, stride).T[:, ::-1]  # phases by taps
+        is_tap = (places % step == 0) & (places // step < taps)
+        weight = r.make("take", weight, r.graph.add_array(places // step % taps), axis=2 + axis)
+        is_tap = is_tap.reshape(*is_tap.shape, *[1] * (2 - 2 * axis))
+        weight = r.make("where", r.graph.add_array(is_tap), weight, r.scalar(0, weight))
+        before.insert(0, count - 1)
+        after.insert(0, max(-(-(corner[axis] + size[axis]) // stride) - r.shape(x)[2 + axis], 0))
+    weight = r.make("transpose", weight, axes=(2, 4, 1, 0, 3, 5))
+    weight = r.reshape(weight, (math.prod(r.shape(weight)[:3]), *r.shape(weight)[3:]))
+    y = r.make(CONV, x, weight, name=node.name, padding=(*before, *after))
+    return r.reshape(r.make(DEPTH_TO_SPACE, y, block=block, corner=corner, size=size), shape)
+
+
 def _attention(r: Rewriter, node: Node) -> int | None:
     """Relax's, whose tensors are batch, positions, heads and features."""
     (batch, queries, heads, _), attrs = r.shape(node), node.attrs
@@ -137,6 +165,7 @@ TABLE: Table = [
     (Call("matmul", "x", constant("weight")), _dense),
     (Call(f"matmul nn.batch_matmul {DENSE}", "x", "y"), _stacks),
     (Call("nn.conv1d", "x", constant("weight")), _conv1d),
+    (Call("nn.conv1d_transpose nn.conv2d_transpose", "x", constant("weight")), _conv_transpose),
     (Call("nn.attention nn.attention_bias"), _attention),
     (Call("nn.adaptive_avg_pool2d", "x"), _global_pool),
     (Call("sum mean max min", Call("stack", name="stack")), _stacked),
