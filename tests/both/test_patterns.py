@@ -90,6 +90,11 @@ FORMS = {
         i = Div(1.0, r)  n = Mul(x, i)  y = Mul({64}, n)""",
         ["rms_norm multiply"],
     ),
+    "no layer norm, as it is centred over other axes than its variance": (
+        f"""{CENTRED}  p = Mul(c, c)  s = ReduceMean(p, <-1>)  e = Add(s, 0.00001)  r = Sqrt(e)
+        o = ReduceMean(x, <1>)  d = Sub(x, o)  y = Div(d, r)""",
+        ["mean"] * 3 + ["subtract", "multiply", "add", "sqrt", "subtract", "divide"],
+    ),
     "instance norm": ("y = InstanceNormalization(image, {16}, {16})", ["group_norm multiply add"]),
     "group norm, as PyTorch writes it": (
         """r = Reshape(image, <2,4,-1>)  n = InstanceNormalization(r, {4}, {4})

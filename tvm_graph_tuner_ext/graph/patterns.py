@@ -47,7 +47,7 @@ def number(name: str) -> Leaf:
 
 
 class Call:
-    """The result of one of `ops`, whose node is found as `name`.
+    """The result of one of `ops`, whose node is found as `name`, the same wherever that recurs.
 
     A string operand is any value, found under that name. With no operands given, any will do.
     Those of a commutative op match in either order.
@@ -74,6 +74,8 @@ def matches(pattern: Pattern, value: Any, flow: Dataflow, found: Found) -> Itera
     if producer is None or producer.op not in pattern.ops:
         return
     if pattern.private and not flow.is_private(value):
+        return
+    if found.get(pattern.name, producer.node) is not producer.node:
         return
     found = found | {pattern.name: producer.node} if pattern.name else found
     if not pattern.operands:

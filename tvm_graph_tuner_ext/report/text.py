@@ -59,7 +59,7 @@ def default_schedules(plan: Plan) -> str:
     if plan.drop_in:
         return "not priced"
     left = [layer for layer in plan.layers if layer.seconds]
-    if not left:
+    if not left or not plan.cost:
         return "none"
     largest = max(left, key=lambda layer: layer.seconds)
     what = f"{largest.op} {'x'.join(map(str, largest.shape or ()))}".rstrip()
