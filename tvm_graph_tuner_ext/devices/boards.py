@@ -83,14 +83,11 @@ class Boards(Device):
         if started >= deadline:
             return TrialFailed("the time is up", timed_out=True), 0.0, False
         if not self._answers(worker):
-            if self._drop(worker) and not worker.interrupted:
-                warn(f"a board {self._key!r} has dropped out")
-            return BoardLost("its board had dropped out"), 0.0, False
+            return self._dropped_out(worker), 0.0, False
         error = job.build and call_stage(worker, job.build, None, deadline)
         allowed = max(min(job.run.timeout, deadline - time.monotonic()), 0)
         if not error and not self._answers(worker, math.ceil(allowed) + 1):
-            self._drop(worker)
-            return BoardLost("its board had dropped out"), 0.0, False
+            return self._dropped_out(worker), 0.0, False
         result = error or call_stage(worker, job.run, None, deadline)
         # A compiler that crashes ends its worker. A board that does leaves the worker running.
         compiler_died, answers = error and not worker.running, self._answers(worker)
@@ -100,6 +97,11 @@ class Boards(Device):
             reason = "it crashed or dropped out" if lost and not result.timed_out else str(result)
             result = kind(reason, result.timed_out)
         return result, time.monotonic() - started, True
+
+    def _dropped_out(self, worker: Worker) -> BoardLost:
+        if self._drop(worker) and not worker.interrupted:
+            warn(f"a board {self._key!r} has dropped out")
+        return BoardLost("its board had dropped out")
 
     def _answers(self, worker: Worker, end_in: int = 0) -> bool:
         """Also has the board end its session in so many seconds, or never."""
