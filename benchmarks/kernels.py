@@ -1,4 +1,4 @@
-"""GFLOP/s of our kernels on typical layers, with bias and ReLU, and with weights from memory.
+"""GFLOP/s of our kernels on typical layers, with an epilogue, and with weights from memory.
 
     python benchmarks/kernels.py --threads 1 --proposals 3
 
@@ -9,17 +9,23 @@ import argparse
 import math
 import os
 import tempfile
+from dataclasses import replace
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
 from tvm_graph_tuner_ext.devices.device import ThisMachine
+from tvm_graph_tuner_ext.kernels.families import in_float32
 from tvm_graph_tuner_ext.kernels.space import proposals
 
 BIAS_RELU = (
     Step("add", (Operand("step", 0), Operand("channel", 0))),
     Step("maximum", (Operand("step", 1), Operand("scalar", 0.0))),
+)
+REQUANTIZE = (
+    Step("multiply_add", (Operand("step", 0), Operand("channel", 0), Operand("channel", 1))),
+    Step("uint8", (Operand("step", 1),)),
 )
 
 
@@ -44,27 +50,34 @@ WORKLOADS = [
 
 
 def layout(workload, channels):
-    return MATRIX if workload.op == "dense" else "NCHW" if channels % 16 else "NCHW16c"
+    if workload.op == "dense":
+        return MATRIX
+    return "NCHW" if channels % 16 else "NHWC" if workload.has_zero_point else "NCHW16c"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--proposals", type=int, default=3, help="to time for each layer")
+    parser.add_argument("--type", choices=["float32", "int8", "bfloat16"], default="float32")
     options = parser.parse_args()
     info = load_toolchain().target()
-    cpu = Cpu(info.lanes, info.registers, options.threads)
+    cpu = Cpu(info.lanes, info.registers, options.threads, dots=info.dots)
+    cpu = cpu if options.type == "bfloat16" else in_float32(cpu)
     print(f"{this_machine()}; {cpu.threads} thread(s); GFLOP/s count a direct conv's operations")
     with tempfile.TemporaryDirectory() as store, ThisMachine(info, cpu.threads) as device:
         os.environ["XDG_CACHE_HOME"] = store  # so that no earlier timing is reused
         for w in WORKLOADS:
             task = Task(w, BIAS_RELU)
+            if options.type == "int8":
+                w = replace(w, dtypes=("uint8", "int8", "int32"), extra=(1,))
+                task = Task(w, REQUANTIZE)
             configs = proposals(w, layout(w, w.shape[1]), layout(w, w.channels), cpu)
             kernels = [Kernel(task, config) for config in configs[: options.proposals]]
             timings = device.time_kernels(kernels, cold=True, deadline=math.inf)
             rates = {t.kernel.config: w.flops / t.seconds / 1e9 for t in timings}
             best = max(rates, key=rates.get)
-            print(f"{w!s:42} first {rates[configs[0]]:4.0f}  best {rates[best]:4.0f}  {best}")
+            print(f"{w!s:48} first {rates[configs[0]]:4.0f}  best {rates[best]:4.0f}  {best}")
 
 
 if __name__ == "__main__":

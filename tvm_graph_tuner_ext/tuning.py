@@ -22,7 +22,7 @@ from .devices.choice import open_device
 from .devices.device import Device
 from .devices.jobs import Progress
 from .graph.roles import OPT_OUT_OP
-from .kernels.families import refusals
+from .kernels.families import in_float32, refusals
 from .onnx import load_model, load_onnx
 from .plan.parts import Check
 from .plan.plan import Plan, read_network
@@ -104,7 +104,7 @@ def tune(
         progress("Connecting to the boards", None)
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
         info = hardware.info
-        cpu = Cpu(info.lanes, info.registers, hardware.threads)
+        cpu = in_float32(Cpu(info.lanes, info.registers, hardware.threads, dots=info.dots))
         if hardware.runs_target and hardware.machine.own_cache:
             cpu = replace(cpu, cache=hardware.machine.own_cache)
         if budget and not hardware.runs_target:

@@ -73,7 +73,9 @@ def test_a_killed_run_resumes_and_delivers(tmp_path, run):
     assert stored_trials()[: len(before)] == before
     configs = [json.dumps(json.loads(line)["config"]) for line in stored_trials()]
     tasks = [json.dumps(json.loads(line)["task"]) for line in stored_trials()]
-    assert list(zip(tasks, configs)).count((tasks[0], configs[0])) <= 6  # a finalist, and then chosen
+    assert (
+        list(zip(tasks, configs)).count((tasks[0], configs[0])) <= 6
+    )  # a finalist, and then chosen
 
     image = np.random.default_rng(1).normal(size=(2, 8, 12, 12)).astype("float32")
     np.save(tmp_path / "image.npy", image)

@@ -45,8 +45,8 @@ SWISH = (BIAS, step("sigmoid", ("step", 1)), step("multiply", ("step", 1), ("ste
 GATED = (step("multiply", ("step", 0), ("plane", 0)), step("gelu", ("step", 1)))
 
 
-def assert_close(actual, expected, layout):
-    bound = 1e-4 * np.abs(np.nan_to_num(expected)).max()
+def assert_close(actual, expected, layout, share=1e-4):
+    bound = share * np.abs(np.nan_to_num(expected)).max()
     np.testing.assert_allclose(actual, laid_out(expected, layout), rtol=0, atol=bound)
 
 

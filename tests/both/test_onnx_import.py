@@ -170,15 +170,15 @@ def test_no_index_leads_outside_its_tensor(tmp_path):
 
 # The same under both TVMs. When one changes, raise REVISION, or stored plans will be refused.
 FINGERPRINTS = {
-    (3, "squeezenet"): "28b06094447e3b11a7bd7082d05a4acc7fe96e8b25f6335041da0e981eb17554",
-    (3, "shufflenet"): "7454c1e5196079a30457a21041eced96251e780cf2e888edb6c5ab1f007e85ec",
-    (3, "inception_v2"): "0799f3a5ea4d447c4ac1247a0a6e9ceb1f9b342ff7eeeb63f92c1dc25068c425",
-    (3, "resnet-18"): "4fb54fcf0178864c6365ac86458b3da1847638babab5350fe1ef691999fb8cb1",
-    (3, "mobilenet-v2"): "9e3dd43fb35be1fdf7e1b109fc71ef692eac6ea2a2a0eb8a025e42608cad7ac6",
-    (3, "attention"): "cb7974dbcb932f4f5da21f4bf8348aa46b9f189ce959a566aade6a2614209361",
-    (3, "lstm"): "10198df175cef49a2fd0542a2522636c9fa6f0da65b186d362558b5c277f142e",
-    (3, "qlinear_conv"): "e49c7723e5508a9fdca6edf4c1ab7dd5c908338c9d27b35073d433f850ca0074",
-    (3, "resize_antialias"): "7f8e0375c608b94e721a9885ceca5d923757e07be625cfd2d27d35d23a433fa2",
+    (4, "squeezenet"): "28b06094447e3b11a7bd7082d05a4acc7fe96e8b25f6335041da0e981eb17554",
+    (4, "shufflenet"): "7454c1e5196079a30457a21041eced96251e780cf2e888edb6c5ab1f007e85ec",
+    (4, "inception_v2"): "0799f3a5ea4d447c4ac1247a0a6e9ceb1f9b342ff7eeeb63f92c1dc25068c425",
+    (4, "resnet-18"): "4fb54fcf0178864c6365ac86458b3da1847638babab5350fe1ef691999fb8cb1",
+    (4, "mobilenet-v2"): "9e3dd43fb35be1fdf7e1b109fc71ef692eac6ea2a2a0eb8a025e42608cad7ac6",
+    (4, "attention"): "cb7974dbcb932f4f5da21f4bf8348aa46b9f189ce959a566aade6a2614209361",
+    (4, "lstm"): "10198df175cef49a2fd0542a2522636c9fa6f0da65b186d362558b5c277f142e",
+    (4, "qlinear_conv"): "e49c7723e5508a9fdca6edf4c1ab7dd5c908338c9d27b35073d433f850ca0074",
+    (4, "resize_antialias"): "7f8e0375c608b94e721a9885ceca5d923757e07be625cfd2d27d35d23a433fa2",
 }
 
 

@@ -11,7 +11,7 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.layouts import to_layout
 from tvm_graph_tuner_ext.core.strided import Strided
 from tvm_graph_tuner_ext.graph.graph import Graph
-from tvm_graph_tuner_ext.graph.ops import OPS, SHUFFLE, composites, elementwise
+from tvm_graph_tuner_ext.graph.ops import OPS, SHUFFLE, composites, elementwise, quantized
 from tvm_graph_tuner_ext.graph.rewrites import simplify
 
 RNG = np.random.default_rng(0)
@@ -104,6 +104,30 @@ COMPOSITES = [
         [X.ravel(), Y.ravel(), Y.ravel(), np.full(1, 2, "float32"), MASK],
         MASKED,
         (special.softmax(SCORES, 2) @ Y[0]).ravel(),
+    ),
+]
+BYTES, SIGNED = (X * 280).astype("uint8"), (WEIGHT * 50).clip(-128, 127).astype("int8")
+ZERO = np.array([200], "int32")
+COMPOSITES += [
+    (
+        quantized.INTEGER_CONV,
+        [BYTES, SIGNED, ZERO],
+        {},
+        np.einsum("nchw,ocij->nohw", BYTES - ZERO, SIGNED),
+    ),
+    (
+        quantized.INTEGER_DENSE,
+        [BYTES.reshape(24, 8), SIGNED[..., 0, 0], ZERO],
+        {},
+        (BYTES.reshape(24, 8) - ZERO) @ SIGNED[..., 0, 0].T,
+    ),
+    (quantized.INTEGER_POOL, [BYTES], HALVES, BYTES.reshape(WINDOWS.shape).mean((3, 5))),
+    (quantized.AFFINE, [BYTES, X, Y], {}, BYTES * X + Y),
+    (
+        quantized.QUANTIZE,
+        [np.float32([-200, 0.5, 1.5, 200])],
+        dict(dtype="int8"),
+        [-128, 0, 2, 127],
     ),
 ]
 CASES += [(composites.GELU, [X], {}, None)]

@@ -1,4 +1,4 @@
-"""TVM's own int8 schedules build for every x86 target, those with VNNI too."""
+"""Our int8 kernels and TVM's own build for every x86 target, those with VNNI too."""
 
 import pytest
 from tvm import relay
@@ -38,12 +38,13 @@ def test_it_builds_for_vnni_and_is_right_here(name):
     untuned = load_backend().build_untuned(*model, plan.target_here())
     tuned = plan.build(*model)
     assert "vpdpbusd" in untuned.lib.get_source("asm")
-    assert name == "dense" or "vpdpbusd" in tuned.lib.get_source("asm")
+    assert "vpdpbusd" in tuned.lib.get_source("asm")
     assert_untuned_numbers(gt.tune(*model, budget=0), *model)
 
 
 def test_code_that_llvm_rejects_is_an_error_and_no_abort(monkeypatch, tmp_path):
     monkeypatch.setattr(context, "lowering_passes", list)
+    monkeypatch.setattr(load_backend(), "refusals", lambda _: ["so that TVM's conv runs"])
     model = graphs.int8()
     with pytest.raises(gt.TunerError, match="cannot compile.*died"):
         gt.tune(*model, VNNI, budget=0, output=tmp_path)

@@ -18,6 +18,7 @@ from tvm_graph_tuner_ext.core.layouts import fits
 from tvm_graph_tuner_ext.core.workloads import MATRIX
 from tvm_graph_tuner_ext.devices.models import example_inputs
 from tvm_graph_tuner_ext.kernels import space
+from tvm_graph_tuner_ext.kernels.families import in_float32
 from tvm_graph_tuner_ext.plan.plan import Plan, read_network
 from tvm_graph_tuner_ext.planning.problem import LayoutProblem
 
@@ -59,7 +60,7 @@ def random_plan(mod, params, seed=0, count=2, opt_out_ops=("layout_transform",),
     With `brute_force`, trying every choice must be feasible and give that cost too.
     """
     info = load_toolchain().target()
-    cpu = Cpu(info.lanes, info.registers, 2)
+    cpu = in_float32(Cpu(info.lanes, info.registers, 2, dots=info.dots))
     net, _ = read_network(mod, params, opt_out_ops)
     candidates = random_candidates(net, cpu, seed, count)
     problem = LayoutProblem.of(net, candidates)

@@ -4,7 +4,8 @@ import numpy as np
 from scipy import special
 
 from tvm_graph_tuner_ext.core.layouts import to_layout
-from tvm_graph_tuner_ext.core.workloads import MATRIX
+from tvm_graph_tuner_ext.core.workloads import BYTES, MATRIX, TENSORS
+from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
 
 STEPS = {
@@ -24,7 +25,18 @@ STEPS = {
     "sqrt": np.sqrt,
     "abs": np.abs,
     "negative": np.negative,
+    "multiply_add": lambda x, y, z: x * y + z,
+    "round_even": np.rint,
+    "float32": lambda x: x,
+    "uint8": lambda x: np.rint(x).clip(0, 255),
+    "int8": lambda x: np.rint(x).clip(-128, 127),
 }
+
+
+def in_bfloat16(array):
+    """Rounded to 8 binary digits, with ties to even."""
+    fraction, exponent = np.frexp(array)
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
 
 
 def _pad(data, padding, fill=0.0):
@@ -64,7 +76,7 @@ def operator(w, data, weight):
         return data.reshape(len(data), w.groups, -1, *w.shape[2:]).swapaxes(1, 2).reshape(w.shape)
     if w.op.endswith("softmax"):
         return getattr(special, w.op)(data, 1)
-    if w.op in ("sum", "mean", "max"):
+    if w.op in ("sum", "mean", "max", "min"):
         return getattr(data, w.op)(1).ravel()
     if w.op.endswith("_norm"):
         rows = data.reshape(len(data) * w.groups, -1)
@@ -91,14 +103,14 @@ def _resized(w, data, axis):
     return np.apply_along_axis(lambda line: np.interp(places, np.arange(size), line), axis, data)
 
 
-def _stack_example(w, random):
-    arguments = [random(view.size) for view in w.views[:-1]]
+def _stack_example(w, random, narrowed):
+    arguments = [random(view.size, w.dtypes[0]) for view in w.views[:-1]]
     for i, step in enumerate(w.score_steps, 4):
         if step == "fill":
             arguments[i] = np.select([arguments[i] > 0, arguments[i] > -1], [np.inf, -np.inf], -2.0)
     stacks = zip(arguments, w.views, w.stacks)
     a, b, *rest = (np.broadcast_to(x[view.indices(shape)], shape) for x, view, shape in stacks)
-    result = a @ b
+    result = narrowed(a) @ narrowed(b)
     if w.op == "attention":
         values, scale, *operands = rest
         scores = result * scale
@@ -109,35 +121,45 @@ def _stack_example(w, random):
         result = (np.nan_to_num(shares) if w.zeros_for_nan else shares) @ values
     flat = np.empty(result.size)
     flat[w.views[-1].indices(result.shape)] = result
-    return [x.astype("float32") for x in arguments], flat
+    return [x.astype(w.dtypes[0]) for x in arguments], flat
 
 
-def laid_out(array, layout):
-    return np.ascontiguousarray(array if layout == MATRIX else to_layout(array, layout), "float32")
+def laid_out(array, layout, dtype="float32"):
+    return np.ascontiguousarray(array if layout == MATRIX else to_layout(array, layout), dtype)
 
 
 def example(kernel, rng):
     """Arguments as the kernel takes them, and its result in logical order."""
     (task, config), w = kernel, kernel.task.workload
 
-    def random(shape):
-        return rng.standard_normal(shape).astype("float32").astype("float64")
+    def random(shape, dtype="float32"):
+        if dtype == "float32":
+            return rng.standard_normal(shape).astype("float32").astype("float64")
+        low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype in BYTES else (-255, 255)
+        # Half are at the ends of the range, where an instruction that saturates would.
+        return rng.integers(low - 128, high + 129, shape).clip(low, high).astype("float64")
 
+    narrowed = in_bfloat16 if is_bfloat16(config) else np.asarray
     if w.views:
-        return _stack_example(w, random)
-    data, weight = random(w.shape), None
-    arguments = [laid_out(data, config.in_layout)]
+        return _stack_example(w, random, narrowed)
+    data, weight = random(w.shape, "float32" if w.op == "lookup" else w.dtypes[0]), None
+    arguments = [laid_out(data, config.in_layout, w.dtypes[0])]
     if w.op == "lookup":
         table, rows = random((w.keys, w.channels)), rng.integers(-3 * w.keys, 3 * w.keys, len(data))
         data, arguments = table[rows % w.keys], [rows.astype(w.dtypes[0]), table.astype("float32")]
     if w.has_weight:
-        weight = random(w.weight_shape) / np.sqrt(np.prod(w.weight_shape[1:]))
-        arguments.append(pack_weight(w, config, weight.astype("float32")))
+        weight = random(w.weight_shape, w.dtypes[1])
+        weight /= np.sqrt(np.prod(w.weight_shape[1:])) if w.dtypes[1] == "float32" else 1
+        arguments.append(pack_weight(w, config, weight := weight.astype(w.dtypes[1])))
+        data, weight = narrowed(data), narrowed(weight.astype("float64"))
+    if w.has_zero_point:
+        arguments.append(random(1, w.dtypes[0]).astype("int32"))
+        data = data - arguments[-1]
     extras = []
     for kind in task.epilogue_arguments:
-        if kind == "tensor":
-            extras.append(random(w.out_shape))
-            arguments.append(laid_out(extras[-1], config.out_layout))
+        if kind in TENSORS:
+            extras.append(random(w.out_shape, TENSORS[kind]))
+            arguments.append(laid_out(extras[-1], config.out_layout, TENSORS[kind]))
         elif kind == "plane":
             extras.append(random((*w.out_shape[:2], 1, 1) if w.shape[2:] else w.channels))
             arguments.append(extras[-1].ravel().astype("float32"))
@@ -146,7 +168,9 @@ def example(kernel, rng):
             arguments.append(pack_channel(w, config, extras[-1]))
     results = [operator(w, data, weight)]
     for step in task.epilogue:
-        sources = {"step": results, "channel": extras, "plane": extras, "tensor": extras}
-        operands = [v if kind == "scalar" else sources[kind][v] for kind, v in step.operands]
+        operands = [
+            v if kind == "scalar" else (results if kind == "step" else extras)[v]
+            for kind, v in step.operands
+        ]
         results.append(STEPS[step.op](*operands))
     return arguments, results[-1]

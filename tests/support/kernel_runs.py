@@ -4,7 +4,7 @@ import numpy as np
 import tvm
 
 from tests.conftest import IR
-from tvm_graph_tuner_ext.kernels.packing import result_shape
+from tvm_graph_tuner_ext.kernels.packing import signature
 
 if IR == "relay":
     from tvm import relay
@@ -24,19 +24,20 @@ HOST = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_sy
 
 
 def run_alone(kernel, arguments):
-    out = tensor(np.full(result_shape(kernel), np.nan, "float32"))
+    shape, dtype = signature(kernel)[-1]
+    out = tensor(np.full(shape, np.nan if dtype == "float32" else 99, dtype))
     compile_kernel(kernel, HOST)["main"](*map(tensor, arguments), out)
     return out.numpy()
 
 
 def run_in_model(calls, executor="graph"):
-    """The result of each (kernels, arguments) pair, from one model. Vectors become constants."""
-    inputs = [array for _, arguments in calls for array in arguments if array.ndim > 1]
+    """The result of each (kernels, arguments) pair, from one model. Later vectors are constants."""
+    inputs = [x for _, arguments in calls for i, x in enumerate(arguments) if x.ndim > 1 or not i]
 
     def bind(arguments, variables, const):
         return [
-            next(variables) if array.ndim > 1 else const(array, str(array.dtype))
-            for array in arguments
+            next(variables) if array.ndim > 1 or not i else const(array, str(array.dtype))
+            for i, array in enumerate(arguments)
         ]
 
     if IR == "relay":
@@ -54,7 +55,7 @@ def run_in_model(calls, executor="graph"):
             model = graph_executor.GraphModule(relay.build(module, HOST)["default"](tvm.cpu()))
         model.run(**{f"x{i}": array for i, array in enumerate(inputs)})
         return [model.get_output(i).numpy() for i in range(len(calls))]
-    params = [relax.Var("x", relax.TensorType(array.shape, "float32")) for array in inputs]
+    params = [relax.Var("x", relax.TensorType(x.shape, str(x.dtype))) for x in inputs]
     variables, builder = iter(params), relax.BlockBuilder()
     with builder.function("main", params):
         with builder.dataflow():

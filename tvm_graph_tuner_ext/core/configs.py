@@ -70,3 +70,4 @@ class Cpu:
     registers: int
     threads: int
     cache: int = 512 << 10  # bytes in a core's second cache
+    dots: tuple[str, ...] = ()  # the dot-product instructions that kernels may use

@@ -22,6 +22,13 @@ _FLAGS = {
     **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16", "vbmi2")},
     **{"sse4.1": "sse4_1", "sse4.2": "sse4_2", "avx512vbmi": "avx512vbmi", "avxvnni": "avx_vnni"},
     **{"dotprod": "asimddp", "fullfp16": "asimdhp", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"},
+    "bf16": "bf16",
+}
+# The dot-product instructions that come with each of Linux's flags, by a vector's lanes.
+_DOTS = {
+    4: {"asimddp": "sdot", "bf16": "bfdot"},
+    8: {"avx2": "pmaddwd", "avx_vnni": "vpdpbusd"},
+    16: {"avx512bw": "pmaddwd", "avx512_vnni": "vpdpbusd", "avx512_bf16": "vdpbf16ps"},
 }
 
 
@@ -38,6 +45,13 @@ class TargetInfo:
     @property
     def options(self) -> dict[str, Any]:
         return json.loads(self.text)
+
+    @property
+    def dots(self) -> tuple[str, ...]:
+        """The dot-product instructions that it has for whole vectors."""
+        if self.lanes == 4 and self.arch != "aarch64":
+            return ("pmaddwd",) * (self.arch == "x86_64")
+        return tuple(dot for flag, dot in _DOTS[self.lanes].items() if flag in self.flags.split())
 
     def __str__(self) -> str:
         return option_string(self.text)

@@ -16,10 +16,13 @@ RESAMPLING = ("depth_to_space", "resize_nearest", "resize_linear")
 # A `shape` is N, C, H and W, but for these: rows and columns, or stacks. "map" has either.
 ON_ROWS = ("dense", "layer_norm", "rms_norm", "softmax", "log_softmax", "lookup", "map")
 ON_STACKS = ("matmul", "attention")
-REDUCTIONS = ("sum", "mean", "max")  # over the rows of each matrix of a stack
+REDUCTIONS = ("sum", "mean", "max", "min")  # over the rows of each matrix of a stack
 COORDINATES = ("asymmetric", "half_pixel", "align_corners")  # how a resize maps its pixels
 # What an attention does to its scores with an operand. "fill" replaces them, but where it is inf.
 SCORE_STEPS = ("add", "multiply", "fill")
+BYTES = ("uint8", "int8")
+# The number type of each kind of epilogue argument that is a whole tensor.
+TENSORS = {"tensor": "float32", **{f"tensor_{dtype}": dtype for dtype in (*BYTES, "int32")}}
 
 
 class Lrn(NamedTuple):
@@ -148,8 +151,15 @@ class Workload:
         return self.op in ("conv2d", "dense")
 
     @property
+    def has_zero_point(self) -> bool:
+        """Whether a third operand, one integer, stands for zero in the data and its padding."""
+        return self.has_weight and self.extra == (1,)
+
+    @property
     def has_epilogue(self) -> bool:
         """Whether the element-wise ops after it run in its kernel."""
+        if self.op == "avg_pool2d":
+            return self.dtypes[0] in BYTES
         return self.op in ("conv2d", "group_norm", *ON_ROWS, *RESAMPLING)
 
     @property
@@ -202,7 +212,8 @@ class Workload:
             text += f" over {self.keys} keys"
         if self.op in RESAMPLING:
             text += f"x{self.out_shape[2]}x{self.out_shape[3]}"
-        return text + (f" g{self.groups}" if self.groups > 1 else "")
+        text += f" g{self.groups}" if self.groups > 1 else ""
+        return text + (f" {self.dtypes[0]}" if self.dtypes[0] in BYTES else "")
 
 
 def number_types(dtypes: tuple[str, ...]) -> str:
@@ -220,7 +231,8 @@ class Operand(NamedTuple):
     "scalar": the number `value`.
     "channel": epilogue argument `value`, a constant with one number per output channel.
     "plane": epilogue argument `value`, with one number per image and output channel.
-    "tensor": epilogue argument `value`, with the output's shape and layout.
+    "tensor": epilogue argument `value`, with the output's shape and layout. `TENSORS` has the
+    kinds for other number types.
     """
 
     kind: str
@@ -233,9 +245,12 @@ class Step(NamedTuple):
 
 
 # prelu(x, slope) is x where x > 0, else x * slope. gate(x, y) is x * sigmoid(y), as in SiLU.
+# Steps compute in float32. Those named after a byte type round to its nearest value, and the last
+# step's name gives the result's type.
 STEP_OPS = frozenset(
     ["add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "gate"]
     + ["sigmoid", "tanh", "exp", "erf", "gelu", "sqrt", "abs", "negative"]
+    + ["multiply_add", "round_even", "float32", *BYTES]
 )
 
 
@@ -250,8 +265,14 @@ class Task:
     def epilogue_arguments(self) -> list[str]:
         """The kind of each epilogue argument, in order."""
         operands = (operand for step in self.epilogue for operand in step.operands)
-        kinds = {o.value: o.kind for o in operands if o.kind in ("channel", "plane", "tensor")}
+        kinds = {o.value: o.kind for o in operands if o.kind in ("channel", "plane", *TENSORS)}
         return [kinds[index] for index in sorted(kinds)]
+
+    @property
+    def result_type(self) -> str:
+        if not self.epilogue:
+            return self.workload.dtypes[2]
+        return self.epilogue[-1].op if self.epilogue[-1].op in BYTES else "float32"
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self.workload)

@@ -25,7 +25,7 @@ class Attention(StackFamily):
         # TVM mixes up registers that hold vectors of different widths.
         lanes = vector_width(config["lanes"], min(w.keys, w.channels))
         sizes = (w.shape[2], w.keys), (w.keys, w.channels)
-        return [Product(config, depth, columns, lanes) for depth, columns in sizes]
+        return [Product(config, depth, columns, lanes, self.dot) for depth, columns in sizes]
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return (knobs for knobs in self.tilings(w, cpu, w.keys) if knobs.pop("splits") == 1)

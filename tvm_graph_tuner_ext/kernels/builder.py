@@ -23,6 +23,10 @@ class Array(NamedTuple):
     buffer: Any
     start: int = 0
 
+    @property
+    def dtype(self) -> str:
+        return str(self.buffer.dtype)
+
 
 class Register(NamedTuple):
     buffer: Any
@@ -38,6 +42,7 @@ class Builder(ABC):
         self.tir = tir
         self.neon = False  # whether the kernel being written is in its form for AArch64
         self._zero = self.integer(0)
+        self._imports: dict[str, str] = {}
         # An entry of a block is a statement, or a function that wraps the rest of the block.
         self._blocks: list[list[tuple[bool, Any]]] = [[]]
 
@@ -56,6 +61,9 @@ class Builder(ABC):
 
     @abstractmethod
     def _prefetch(self, address: Expr, locality: int) -> Expr: ...
+
+    @abstractmethod
+    def _string(self, text: str) -> Expr: ...
 
     def finish(self) -> Stmt:
         """Close the innermost block."""
@@ -111,6 +119,10 @@ class Builder(ABC):
                     self.index(self.mod(self.div(item, total), extent)) if extent > 1 else 0
                 )
             yield indices
+            while self._imports:
+                text = self._string(self._imports.popitem()[1])
+                attribute = partial(self.tir.AttrStmt, self._zero, "pragma_import_llvm", text)
+                self._blocks[-1].insert(0, (True, attribute))
             if self._used:
                 size = max(self._used, _SMALLEST_SCRATCH)
                 self._blocks[-1].insert(0, (True, partial(self._reserve, self._scratch, size)))
@@ -138,6 +150,28 @@ class Builder(ABC):
             bodies.append(self.finish() if write else None)
         self._emit(self.tir.IfThenElse(condition, *bodies))
 
+    def select(self, condition: Expr, a: Expr, b: Expr) -> Expr:
+        """Of two integers."""
+        if isinstance(condition, bool):
+            return a if condition else b
+        return self.tir.Select(condition, self.integer(a), self.integer(b))
+
+    def call_llvm(self, name: str, result: str, text: str, dtype: str, *arguments: Expr) -> Expr:
+        """Call a function in LLVM's language, inside `parallel`. `text` follows its name."""
+        self._imports[name] = f"define {result} @graph_tuner_{name}{text}"
+        return self.tir.call_pure_extern(dtype, f"graph_tuner_{name}", *arguments)
+
+    def bits(self, value: Expr, element: str, lanes: int) -> Expr:
+        """The same bits as another type."""
+        return self._as(value, vector_type(lanes, element))
+
+    def _as(self, value: Expr, dtype: str) -> Expr:
+        return value if self.dtype(value) == dtype else self.tir.reinterpret(dtype, value)
+
+    def cast(self, value: Expr, element: str, lanes: int) -> Expr:
+        dtype = vector_type(lanes, element)
+        return value if self.dtype(value) == dtype else self.tir.Cast(dtype, value)
+
     def index(self, value: Expr) -> Expr:
         """Name an integer, inside `parallel`.
 
@@ -156,13 +190,20 @@ class Builder(ABC):
         return self.register(value).value
 
     def register(self, initial: Expr) -> Register:
-        buffer = self.tir.decl_buffer((1,), self.dtype(initial), "register", scope="global")
+        element, _, lanes = self.dtype(initial).partition("x")
+        # TVM mixes up registers that have different lanes, so 16-bit numbers are held in pairs.
+        held = f"int32x{int(lanes) // 2}" if element == "int16" else self.dtype(initial)
+        buffer = self.tir.decl_buffer((1,), held, "register", scope="global")
         self._blocks[-1].append((True, partial(self._allocate, buffer)))
-        register = Register(buffer, self.tir.BufferLoad(buffer, [self._zero]))
+        register = Register(
+            buffer, self._as(self.tir.BufferLoad(buffer, [self._zero]), self.dtype(initial))
+        )
         self.assign(register, initial)
         return register
 
     def assign(self, register: Register, value: Expr) -> None:
+        if self.dtype(value).startswith("int16"):
+            value = self._as(value, str(register.buffer.dtype))
         self._emit(self.tir.BufferStore(register.buffer, value, [self._zero]))
 
     def allocate(self, size: int) -> Array:
@@ -218,7 +259,7 @@ class Builder(ABC):
     def to_float(self, value: Expr, lanes: int = 1) -> Expr:
         if isinstance(value, int):
             return self.splat(value, lanes)
-        return self.tir.Cast(vector_type(lanes), value)
+        return self.cast(value, "float32", lanes)
 
     def div(self, a: Expr, divisor: int) -> Expr:
         """For a >= 0. TVM's floor division overflows on a value whose range it does not know."""

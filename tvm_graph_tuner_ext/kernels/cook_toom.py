@@ -1,5 +1,6 @@
 """The matrices of Winograd's minimal filtering, F(outputs, taps), by Cook-Toom interpolation."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -32,3 +33,21 @@ def matrices(outputs: int, taps: int) -> Matrices:
     data[-1] = polynomial.polyfromroots(points)
     weight[-1, -1] = result[-1, -1] = 1
     return Matrices(data, weight, result)
+
+
+@cache
+def whole_matrices(outputs: int, taps: int, most: float) -> tuple[Matrices, int] | None:
+    """In whole numbers, and the multiple of the correlation that they give.
+
+    No row of `weight` adds up to more than `most` in size.
+    """
+    data, weight, result = (matrix.copy() for matrix in matrices(outputs, taps))
+    if (data % 1).any():
+        return None
+    multiple = math.lcm(*(round(1 / row[0]) for row in weight[:-1]))
+    weight = np.rint(weight * multiple)
+    for i, row in enumerate(weight):
+        while abs(row).sum() > most and not (row % 2).any():
+            row /= 2
+            result[:, i] *= 2
+    return None if abs(weight).sum(1).max() > most else (Matrices(data, weight, result), multiple)

@@ -3,11 +3,11 @@
 import math
 
 from ..core.configs import Config, Cpu
-from ..core.workloads import Workload
+from ..core.workloads import BYTES, Workload
 from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
-from .family import LayoutKeeper
+from .family import FLOAT32, LayoutKeeper
 from .tensors import (
     Output,
     View,
@@ -26,6 +26,10 @@ class CrossChannel(LayoutKeeper):
     name = "across"
     ops = tuple(_CYCLES)
     versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    dtypes = (FLOAT32, *((dtype,) * 3 for dtype in BYTES))
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        return "normalises only floats" if w.op == "lrn" and w.dtypes != FLOAT32 else None
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         return estimates.streaming(w, config, cpu, _CYCLES[w.op], in_planes=_CYCLES[w.op])

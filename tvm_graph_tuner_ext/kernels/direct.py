@@ -7,8 +7,9 @@ The weights of one tile's channels form a panel.
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,16 +57,18 @@ class Direct(ProductFamily):
     )
 
     def config_refusal(self, w: Workload, config: Config) -> str | None:
-        if config["gather"] and not (_is_pointwise(w) or _is_line(w)):
+        if config["gather"] and not (is_pointwise(w) or _is_line(w)):
             return "gathers only for a 1x1 conv with no padding, or along one line"
         return super().config_refusal(w, config)
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        if is_channelwise(w):
-            return  # all but one lane of a vector would multiply zeros
+        if not is_channelwise(w):  # there all but one lane of a vector would multiply zeros
+            yield from self.tilings(w, in_layout, cpu)
+
+    def tilings(self, w: Workload, in_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         block = channel_block(in_layout, w.shape[1])
         rows, inputs = math.prod(w.out_shape[2:]), math.prod(w.shape[1:])
-        pointwise = _is_pointwise(w)
+        pointwise = is_pointwise(w)
         # A longer step gains a little, and takes longer to compile.
         unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
         if has_neon(cpu):
@@ -95,12 +98,12 @@ class Direct(ProductFamily):
         depth = depth // g.panels
         compute = batch * g.panels * g.cycles(depth)
         compute *= 1 + 0.25 / (g.unroll * g.taps)
-        if g.tiles.size > _MOST_ADDRESSES and not _is_pointwise(w):
+        if g.tiles.size > _MOST_ADDRESSES and not is_pointwise(w):
             compute *= 1.15
         compute *= math.prod(g.imbalances(cpu.threads))
         inputs, block = math.prod(w.shape), channel_block(config.in_layout, w.shape[1])
         if config["gather"]:
-            inputs //= math.prod(w.strides) if _is_pointwise(w) else 1
+            inputs //= math.prod(w.strides) if is_pointwise(w) else 1
             compute += 2.0 * inputs * splits / vector_width(config["lanes"], block)
         elif block < min(LINE_FLOATS, w.shape[1]) and w.shape[1] > 4:
             compute *= 1.03 if block >= config["lanes"] else 1.3
@@ -124,7 +127,7 @@ class Direct(ProductFamily):
 
     def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
         g = Geometry(w, config)
-        packed = np.zeros(self.weight_shape(w, config), np.float32)
+        packed = np.zeros(self.weight_shape(w, config), weight.dtype)
         weight = weight.reshape(w.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
         steps, size = len(weight), w.channels // w.groups
         for panel, (base, first, last) in enumerate(g.spans):
@@ -139,13 +142,12 @@ class Direct(ProductFamily):
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         g = Geometry(w, config)
-        chunks, splits, lanes = g.chunks, g.splits, config["lanes"]
+        chunks, splits = g.chunks, g.splits
         with b.parallel(w.shape[0], splits, chunks) as (image, split, chunk):
             first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
-            first_panel, panels = share(b, g.panels, splits, split)
             origin = b.index(data.offset(image, 0))
             reader = w
-            if config["gather"] and not _is_pointwise(w):
+            if config["gather"] and not is_pointwise(w):
                 data, origin = _gather_line(b, g, data, origin, first_tile, tiles)
                 # As if a next line followed with no gap, so that no offset allows for one.
                 reader = replace(w, strides=(1, w.strides[1]))
@@ -155,33 +157,56 @@ class Direct(ProductFamily):
                 reader = replace(w, strides=(1, 1), shape=data.shape)
             elif any(w.padding):
                 data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
-            # LLVM gives registers to the deepest loops first. Where stores go lane by lane, two
-            # loops of one turn put the product deeper than those.
-            in_loops = out.channels % lanes or not out.takes_vectors(lanes)
-            once = b.hidden_zero + 1 if g.by_lane and in_loops else 1
-            with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
-                span = g.locate(b, panel)
-
-                def write(pixel: Expr, size: int) -> None:
-                    if out.takes_vectors(lanes):
-                        for offset in range(
-                            0, g.width, min(LINE_FLOATS, max(lanes, out.view.block))
-                        ):
-                            out.prefetch(image, span.channel + offset, pixel, size)
-                    rows = _input_offsets(b, reader, data, origin, pixel, size)
-                    sums = _multiply(b, g, data, rows, weight, panel, span, tile, once)
-                    for v in range(config["vectors"]):
-                        to = out
-                        if g.per_group and v == 0:
-                            to = replace(out, keep=span.first * (out.channels // w.groups))
-                        inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
-                        store = to.store if inside else to.store_clipped
-                        store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
-
-                g.tiles.visit(b, first_tile + tile, write)
+            source, item = Source(reader, data, origin), (image, split, first_tile, tiles)
+            multiply_chunk(b, g, source, weight, out, item, lambda _, n: g.accumulators(b, n))
 
 
-def _is_pointwise(w: Workload) -> bool:
+class Source(NamedTuple):
+    """Where a chunk reads its input: as `reader` would, from `data` with pixel 0 at `origin`."""
+
+    reader: Workload
+    data: View
+    origin: Expr
+
+
+def multiply_chunk(
+    b: Builder,
+    g: Geometry,
+    source: Source,
+    weight: Array,
+    out: Output,
+    item: tuple[Expr, ...],
+    new_sums: Callable[[Span, int], Accumulators],
+) -> None:
+    """`item` is the image, the split, the chunk's first tile and its number of tiles."""
+    (image, split, first_tile, tiles), lanes = item, g.config["lanes"]
+    first_panel, panels = share(b, g.panels, g.splits, split)
+    # LLVM gives registers to the deepest loops first. Where stores go lane by lane, two
+    # loops of one turn put the product deeper than those.
+    in_loops = out.channels % lanes or not out.takes_vectors(lanes)
+    once = b.hidden_zero + 1 if g.by_lane and in_loops else 1
+    with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
+        span = g.locate(b, panel)
+
+        def write(pixel: Expr, size: int) -> None:
+            if out.takes_vectors(lanes):
+                for offset in range(0, g.width, min(out.line, max(lanes, out.view.block))):
+                    out.prefetch(image, span.channel + offset, pixel, size)
+            rows = _input_offsets(b, *source, pixel, size)
+            sums = new_sums(span, size)
+            _multiply(b, g, sums, source.data, rows, weight, (panel, span, tile), once)
+            for v in range(g.config["vectors"]):
+                to = out
+                if g.per_group and v == 0:
+                    to = replace(out, keep=span.first * (out.channels // g.workload.groups))
+                inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
+                store = to.store if inside else to.store_clipped
+                store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
+
+        g.tiles.visit(b, first_tile + tile, write)
+
+
+def is_pointwise(w: Workload) -> bool:
     return w.window == (1, 1) and not any(w.padding)
 
 
@@ -273,16 +298,15 @@ def _input_offsets(
 def _multiply(
     b: Builder,
     g: Geometry,
+    sums: Accumulators,
     data: View,
     offsets: tuple[Expr, list[Expr]],
     weight: Array,
-    panel: Expr,
-    span: Span,
-    tile: Expr,
+    place: tuple[Expr, Span, Expr],
     once: Expr,
-) -> Accumulators:
+) -> None:
     """One tile's sums. Each tile of a chunk fetches a share of the next panel."""
-    w, unroll, (origin, rows) = g.workload, g.unroll, offsets
+    w, unroll, (origin, rows), (panel, span, tile) = g.workload, g.unroll, offsets, place
     height, width = w.window
     steps, per_group = g.steps, w.weight_shape[1] // unroll
     first = b.index(span.first * per_group)
@@ -295,7 +319,6 @@ def _multiply(
     start = b.index(panel * (runs * run))
     fetch = ceil_div(run, g.tiles.count // g.chunks)
     following = b.index(start + runs * run + tile * (runs * fetch))
-    sums = g.accumulators(b, len(rows))
     across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
     with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
@@ -308,7 +331,6 @@ def _multiply(
         places = (divmod(tap, w.window[1]) for tap in range(taps))
         floats = [y * down + x * across + i for y, x in places for i in range(unroll)]
         sums.multiply(data.array, at, rows, floats, weight, base, g.spare)
-    return sums
 
 
 def _prefetch_input(

@@ -6,15 +6,20 @@ LLVM turns a vector exp, tanh or erf into one library call per lane, so they are
 import math
 from collections.abc import Callable, Sequence
 
-from ..core.workloads import Operand, Step
+from ..core.workloads import BYTES, Operand, Step
 from .builder import Builder, Expr, vector_type
+
+# Adding this rounds a small number to a whole one, and leaves that in the lowest bits.
+_WHOLE = 1.5 * 2**23
 
 
 def apply_steps(
     b: Builder, steps: Sequence[Step], value: Expr, lanes: int, argument: Callable[[Operand], Expr]
 ) -> Expr:
     """The last step's result. `argument` loads a "channel" or "tensor" operand."""
-    results = [value]
+    if not steps:
+        return value
+    results = [b.to_float(value, lanes)]
     for step in steps:
         if len(results) > 1:
             results[-1] = b.let(results[-1])
@@ -25,9 +30,18 @@ def apply_steps(
             elif operand.kind == "scalar":
                 operands.append(b.splat(operand.value, lanes))
             else:
-                operands.append(argument(operand))
+                operands.append(b.to_float(argument(operand), lanes))
+        if len(results) == len(steps) and step.op in BYTES:
+            bits = b.bits(_saturated(b, lanes, operands[0], step.op), "int32", lanes)
+            return b.cast(bits, step.op, lanes)
         results.append(_STEPS[step.op](b, lanes, *operands))
     return results[-1]
+
+
+def _saturated(b: Builder, lanes: int, x: Expr, dtype: str) -> Expr:
+    """`_WHOLE` plus the nearest value of a byte type."""
+    low = 0 if dtype == "uint8" else -128
+    return b.let(b.min(b.max(x, b.splat(low, lanes)), b.splat(low + 255, lanes)) + _WHOLE)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -55,8 +69,7 @@ def _exp(b: Builder, lanes: int, x: Expr) -> Expr:
 
 def two_to_the(b: Builder, lanes: int, x: Expr) -> Expr:
     """For x from -127, which gives exactly 0, to 128, which gives inf. It is within 3e-6."""
-    # Adding this leaves the exponent, rounded and biased, in the lowest bits.
-    magic = 1.5 * 2**23 + 127
+    magic = _WHOLE + 127  # the exponent's bias
     x = b.let(x)
     shifted = b.let(x + magic)
     rest = b.let(x - b.let(shifted - magic))
@@ -126,4 +139,9 @@ _STEPS: dict[str, Callable[..., Expr]] = {
     "sqrt": lambda b, lanes, x: b.tir.sqrt(x),
     "abs": lambda b, lanes, x: b.tir.abs(x),
     "negative": lambda b, lanes, x: x * -1.0,
+    "multiply_add": lambda b, lanes, x, y, z: x * y + z,
+    "round_even": lambda b, lanes, x: b.tir.nearbyint(x),
+    "float32": lambda b, lanes, x: x,
+    "uint8": lambda b, lanes, x: _saturated(b, lanes, x, "uint8") - _WHOLE,
+    "int8": lambda b, lanes, x: _saturated(b, lanes, x, "int8") - _WHOLE,
 }

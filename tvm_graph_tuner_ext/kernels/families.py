@@ -1,8 +1,9 @@
 """The table of kernel families, the check of a config, and the code of a whole function."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ..core.configs import Config, Kernel
+from ..core.configs import Config, Cpu, Kernel
 from ..core.errors import TunerError, suggest
 from ..core.layouts import Shape
 from ..core.targets import TargetInfo
@@ -12,6 +13,7 @@ from . import (
     cross_channel,
     direct,
     matmul,
+    narrow,
     norms,
     reduction,
     streams,
@@ -19,8 +21,10 @@ from . import (
     wide_window,
     window,
     winograd,
+    winograd_integer,
 )
 from .builder import Array, Builder
+from .dots import DOTS
 from .family import Family, in_neon_form
 from .soundness import form_fault, workload_fault
 from .tensors import as_image
@@ -41,6 +45,10 @@ FAMILIES: dict[str, Family] = {
         streams.Map(),
         streams.Lookup(),
         streams.Resample(),
+        *map(narrow.Narrow, DOTS),
+        *(winograd_integer.IntegerWinograd(dot) for dot in DOTS if dot.data == "int16"),
+        *(matmul.Matmul(dot) for dot in DOTS if dot.count == 2),
+        *(attention.Attention(dot) for dot in DOTS if dot.is_float),
     ]
 }
 _X86_BY_LANES = {4: "sse", 8: "avx2", 16: "avx512"}
@@ -74,7 +82,8 @@ def refusals(workload: Workload) -> list[str]:
     nearest = [family for family in families if not family.shape_refusal(as_image(workload))]
     names: dict[str | None, str] = {}
     for family in nearest or families:
-        names.setdefault(family.refusal(workload), family.name)
+        if not family.dot or (family.dot.anywhere and "int" in workload.dtypes[0]):
+            names.setdefault(family.refusal(workload), family.name)
     return [f"{name} {why}" for why, name in names.items()] or [f"no kernel runs {workload.op}"]
 
 
@@ -87,6 +96,26 @@ def code_version(config: Config, info: TargetInfo) -> int:
 
 def rounds_more(config: Config) -> bool:
     return config.kernel in FAMILIES and FAMILIES[config.kernel].rounds_more
+
+
+def runs_on(config: Config, cpu: Cpu) -> bool:
+    """Whether the CPU has the config's instruction, and may use it."""
+    family = FAMILIES.get(config.kernel)
+    if not family or not family.dot:
+        return True
+    return family.runs_on(cpu) and config["lanes"] == cpu.lanes
+
+
+def is_bfloat16(config: Config) -> bool:
+    """Whether the kernel rounds its float32 operands."""
+    dot = FAMILIES[config.kernel].dot if config.kernel in FAMILIES else None
+    return bool(dot and dot.is_float)
+
+
+def in_float32(cpu: Cpu) -> Cpu:
+    """The CPU, for kernels that round no operand."""
+    rounding = {dot.name for dot in DOTS if dot.is_float}
+    return replace(cpu, dots=tuple(name for name in cpu.dots if name not in rounding))
 
 
 def family_of(workload: Workload, config: Config) -> Family:
@@ -107,7 +136,8 @@ def joint_shape(kernels: Sequence[Kernel]) -> Shape:
     shapes = [kernel.task.workload.out_shape for kernel in kernels]
     if len(shapes) == 1:
         return shapes[0]
-    if len({(s[0], s[2:], k.config.out_layout) for s, k in zip(shapes, kernels)}) != 1:
+    forms = ((k.config.out_layout, k.task.result_type) for k in kernels)
+    if len({(shape[0], shape[2:], form) for shape, form in zip(shapes, forms)}) != 1:
         raise TunerError("kernels that share an output must agree in layout and all but channels")
     return (shapes[0][0], sum(shape[1] for shape in shapes), *shapes[0][2:])
 

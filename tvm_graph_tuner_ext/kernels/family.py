@@ -10,8 +10,9 @@ import numpy as np
 
 from ..core.configs import Config, Cpu, Kernel
 from ..core.layouts import PLAIN, Shape, fits, is_layout, physical_shape
-from ..core.workloads import MATRIX, Workload, number_types
+from ..core.workloads import MATRIX, TENSORS, Workload, number_types
 from .builder import MOST_ELEMENTS, Array, Builder
+from .dots import Dot
 from .estimates import Work
 from .tensors import Output, Planes, View, as_image, view_of
 
@@ -69,6 +70,10 @@ class Family(ABC):
     # the user can turn it off.
     rounds_more = False
     has_neon_form = False  # whether `emit` heeds `in_neon_form`
+    dot: Dot | None = None  # the instruction that it multiplies with, unless that is float32's
+
+    def runs_on(self, cpu: Cpu) -> bool:
+        return not self.dot or self.dot.anywhere or self.dot.name in cpu.dots
 
     def shape_refusal(self, w: Workload) -> str | None:
         """Why no config runs this form of one of its operators."""
@@ -101,15 +106,19 @@ class Family(ABC):
     def weight_shape(self, w: Workload, config: Config) -> Shape:
         return w.weight_shape
 
+    def weight_type(self, workload: Workload) -> str:
+        return workload.dtypes[1]
+
     def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
         """The weight as `emit` reads it."""
         return weight.reshape(w.weight_shape)
 
     def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
         """The shape and number type of each argument before the epilogue's."""
-        shapes = [array_shape(workload.shape, config.in_layout)]
-        shapes += [self.weight_shape(as_image(workload), config)] if workload.has_weight else []
-        return list(zip(shapes, workload.dtypes))
+        found = [(array_shape(workload.shape, config.in_layout), workload.dtypes[0])]
+        if workload.has_weight:
+            found += [(self.weight_shape(as_image(workload), config), self.weight_type(workload))]
+        return found + [((1,), "int32")] * workload.has_zero_point
 
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
@@ -128,11 +137,14 @@ class Family(ABC):
         for kind, array in zip(task.epilogue_arguments, arguments[count:]):
             tensor = view_of(b, array, shape, config.out_layout)
             extras.append(
-                tensor if kind == "tensor" else Planes(array) if kind == "plane" else array
+                tensor if kind in TENSORS else Planes(array) if kind == "plane" else array
             )
         whole = view_of(b, out, (shape[0], channels.stop, *shape[2:]), config.out_layout)
         output = Output(b, whole, channels.start, w.channels, task.epilogue, extras)
-        self.emit(b, w, config, view_of(b, data, w.shape, config.in_layout), weight, output)
+        view = view_of(b, data, w.shape, config.in_layout)
+        if w.has_zero_point:
+            view = replace(view, zero=b.load(arguments[2], 0))
+        self.emit(b, w, config, view, weight, output)
 
     def for_cpu(self, config: Config, cpu: Cpu) -> Config:
         """The config in the form that suits the CPU."""
@@ -175,6 +187,8 @@ class Family(ABC):
                 return f"needs {name} to be a whole number from {least} to {most}"
         if values["lanes"].bit_count() != 1:
             return "needs lanes to be a power of two"
+        if self.dot and values["lanes"] not in self.dot.widths:
+            return f"needs lanes to be one of {self.dot.widths}"
         return self.config_refusal(as_image(workload), config)
 
 

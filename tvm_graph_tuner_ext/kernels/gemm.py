@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .builder import LINE_FLOATS, Array, Builder, Expr
+from .builder import LINE_FLOATS, Array, Builder, Expr, Register
+from .dots import Dot
 from .tensors import ceil_div, vector_width
 
 
@@ -55,14 +56,28 @@ class Accumulators:
 
     x86 broadcasts each input from memory. NEON cannot, but multiplies by any lane of a register,
     so `by_lane` holds a vector of inputs for each row while the weights pass through.
+    With a `dot`, inputs and weights are its units. `starts` are each column's first values.
     """
 
     def __init__(
-        self, b: Builder, rows: int, vectors: int, lanes: int, by_lane: bool = False
+        self,
+        b: Builder,
+        rows: int,
+        vectors: int,
+        lanes: int,
+        by_lane: bool = False,
+        dot: Dot | None = None,
+        starts: Sequence[Expr] | None = None,
     ) -> None:
-        self.b, self.vectors, self.lanes, self.by_lane = b, vectors, lanes, by_lane
-        zero = b.splat(0, lanes)
-        self.sums = [[b.register(zero) for _ in range(vectors)] for _ in range(rows)]
+        self.b, self.vectors, self.lanes, self.by_lane, self.dot = b, vectors, lanes, by_lane, dot
+        zero = b.splat(b.integer(0) if dot and not dot.is_float else 0, lanes)
+        self.sums = [list(map(b.register, starts or [zero] * vectors)) for _ in range(rows)]
+
+    def _add(self, total: Register, inputs: Expr, weights: Expr) -> None:
+        if self.dot:
+            self.b.assign(total, self.dot.add(self.b, total.value, inputs, weights, self.lanes))
+        else:
+            self.b.assign(total, inputs * weights + total.value)
 
     def multiply(
         self,
@@ -94,7 +109,7 @@ class Accumulators:
                 start += lanes
                 for held, sums in zip(inputs, self.sums):
                     value = b.shuffle([held], [lane] * lanes) if lanes > 1 else held
-                    b.assign(sums[v], value * factor + sums[v].value)
+                    self._add(sums[v], value, factor)
 
     def update(self, data: Array, rows: Sequence[Expr], weight: Array, start: Expr) -> None:
         """Add the outer product of the floats at `rows` and the vectors from `start` on."""
@@ -110,8 +125,7 @@ class Accumulators:
                 vectors[v] = b.let(b.load(weight, start + v * lanes, lanes))
             if r not in scalars:
                 scalars[r] = b.let(b.splat(b.load(data, rows[r]), lanes))
-            total = self.sums[r][v]
-            b.assign(total, scalars[r] * vectors[v] + total.value)
+            self._add(self.sums[r][v], scalars[r], vectors[v])
 
     def column(self, vector: int) -> list[Expr]:
         return [row[vector].value for row in self.sums]

@@ -18,7 +18,8 @@ class Matmul(StackFamily):
     knobs = dict(StackFamily.knobs, splits=SPLITS)
 
     def products(self, w: Workload, config: Config) -> list[Product]:
-        return [Product(config, w.shape[2], w.channels, vector_width(config["lanes"], w.channels))]
+        lanes = vector_width(config["lanes"], w.channels)
+        return [Product(config, w.shape[2], w.channels, lanes, self.dot)]
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return self.tilings(w, cpu, w.shape[2])

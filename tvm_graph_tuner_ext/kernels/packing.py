@@ -7,7 +7,7 @@ import numpy as np
 from ..core.configs import Config, Kernel
 from ..core.errors import TunerError
 from ..core.layouts import Shape
-from ..core.workloads import Workload
+from ..core.workloads import TENSORS, Workload
 from .families import family_of, joint_shape
 from .family import array_shape
 from .tensors import as_image
@@ -17,14 +17,15 @@ def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.nd
     family = family_of(workload, config)
     if weight.shape != workload.weight_shape:
         raise TunerError(f"{workload} needs a {workload.weight_shape} weight, not {weight.shape}")
-    return np.ascontiguousarray(family.pack(as_image(workload), config, weight), workload.dtypes[1])
+    packed = family.pack(as_image(workload), config, weight)
+    return np.ascontiguousarray(packed, family.weight_type(workload))
 
 
 def pack_channel(workload: Workload, config: Config, vector: np.ndarray) -> np.ndarray:
     """A "channel" argument of the epilogue. No kernel reads past the last channel."""
     if vector.size not in (1, workload.channels):
         raise TunerError(f"{workload} needs one number per output channel, not {vector.size}")
-    return np.array(np.broadcast_to(vector.reshape(-1), workload.channels), workload.dtypes[2])
+    return np.array(np.broadcast_to(vector.reshape(-1), workload.channels), "float32")
 
 
 def argument_shapes(kernel: Kernel) -> list[Shape]:
@@ -39,9 +40,10 @@ def signature(*kernels: Kernel) -> list[tuple[Shape, str]]:
         w = kernel.task.workload
         found += family_of(w, kernel.config).operands(w, kernel.config)
         planes = (as_image(w).shape[0] * w.channels,)
-        shapes = {"channel": (w.channels,), "plane": planes, "tensor": result_shape(kernel)}
-        found += [(shapes[kind], w.dtypes[2]) for kind in kernel.task.epilogue_arguments]
-    return [*found, (result_shape(*kernels), kernels[0].task.workload.dtypes[2])]
+        types = {kind: (result_shape(kernel), dtype) for kind, dtype in TENSORS.items()}
+        types |= {"channel": ((w.channels,), "float32"), "plane": (planes, "float32")}
+        found += [types[kind] for kind in kernel.task.epilogue_arguments]
+    return [*found, (result_shape(*kernels), kernels[0].task.result_type)]
 
 
 def result_shape(*kernels: Kernel) -> Shape:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..core.configs import Config, Cpu
@@ -89,7 +89,11 @@ class ProductFamily(Family):
         return None
 
     def suits(self, config: Config, cpu: Cpu) -> bool:
-        return config["pixels"] <= _most_pixels(config["vectors"], cpu)
+        return config["pixels"] <= _most_pixels(config["vectors"], self.for_tiles(cpu))
+
+    def for_tiles(self, cpu: Cpu) -> Cpu:
+        """The CPU with the registers that are left for a tile."""
+        return replace(cpu, registers=cpu.registers - self.dot.spare) if self.dot else cpu
 
 
 def _most_pixels(vectors: int, cpu: Cpu) -> int:

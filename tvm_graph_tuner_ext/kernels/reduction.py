@@ -1,4 +1,4 @@
-"""A sum, mean or maximum over neighbouring axes: the rows of each matrix of a stack."""
+"""A sum, mean, maximum or minimum over neighbouring axes: the rows of each matrix of a stack."""
 
 import operator
 from collections.abc import Sequence
@@ -27,9 +27,9 @@ class Reduction(LayoutKeeper):
         self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
     ) -> None:
         w, (data,) = kernel.task.workload, arguments
-        (batch, length, columns), largest = w.shape, w.op == "max"
+        (batch, length, columns), largest = w.shape, w.op in ("max", "min")
         lanes = vector_width(kernel.config["lanes"], length if columns == 1 else columns)
-        vectors, scale = ceil_div(columns, lanes), 1 / length if w.op == "mean" else 1.0
+        vectors, scale = ceil_div(columns, lanes), {"mean": 1 / length, "min": -1.0}.get(w.op, 1.0)
         chunks = min(kernel.config["chunks"], batch * vectors)
         with b.parallel(chunks) as (chunk,):
             first, count = share(b, batch * vectors, chunks, chunk)
@@ -39,7 +39,8 @@ class Reduction(LayoutKeeper):
                 start = b.index(matrix * (length * columns) + column)
 
                 def value_at(row: Expr) -> Expr:
-                    return b.load(data, start + row * columns, lanes)
+                    value = b.load(data, start + row * columns, lanes)
+                    return value * -1.0 if w.op == "min" else value
 
                 if columns == 1:
                     total = first_lane(b, reduced(b, length, lanes, value_at, largest), lanes)

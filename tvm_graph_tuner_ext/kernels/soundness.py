@@ -6,6 +6,7 @@ from typing import Any
 from ..core.configs import Config
 from ..core.strided import Strided, is_run
 from ..core.workloads import (
+    BYTES,
     COORDINATES,
     ON_ROWS,
     ON_STACKS,
@@ -118,6 +119,9 @@ def _operator_fault(w: Workload) -> str | None:
     elif w.op.endswith("_norm"):
         if len(w.extra) != 1:
             return f"{w.op} needs an epsilon"
+    elif w.has_zero_point:
+        if w.dtypes[0] not in BYTES:
+            return "only bytes have a zero point"
     elif w.extra and w.op not in _SIZES:
         return f"{w.op} takes no parameters"
     return None

@@ -34,7 +34,8 @@ def _proposals(
         return []
     configs = []
     for family in families:
-        if not (family.refusal(workload) or family.layout_fault(workload, in_layout, out_layout)):
+        refused = family.refusal(workload) or family.layout_fault(workload, in_layout, out_layout)
+        if family.runs_on(cpu) and not refused:
             for knobs in family.propose(as_image(workload), in_layout, out_layout, cpu):
                 pairs = ("lanes", cpu.lanes), *knobs.items()
                 config = family.for_cpu(Config(family.name, in_layout, out_layout, pairs), cpu)

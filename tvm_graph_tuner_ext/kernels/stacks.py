@@ -15,6 +15,7 @@ from ..core.strided import Steps, Strided, is_run
 from ..core.workloads import Workload
 from . import estimates
 from .builder import LINE_FLOATS, Array, Builder, Expr
+from .dots import Dot
 from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, in_neon_form
 from .gemm import Accumulators, Tiles
 from .product import VECTORS, ProductFamily, divisions, register_tiles
@@ -49,7 +50,10 @@ class Matrix:
         return _place(self.b, self.columns, column)
 
     def load(self, start: Expr, column: Expr, lanes: int) -> Expr:
-        """A vector along the row that begins at `start`."""
+        """A vector of floats along the row that begins at `start`."""
+        return self.b.to_float(self._load(start, column, lanes), lanes)
+
+    def _load(self, start: Expr, column: Expr, lanes: int) -> Expr:
         b = self.b
         if is_run(self.columns):
             return b.load(self.array, start + column, lanes)
@@ -73,12 +77,20 @@ def line_stride(size: int) -> int:
 
 @dataclass(frozen=True)
 class Product:
-    """Of a matrix with `depth` rows and `columns`. The last vector overlaps the one before."""
+    """Of a matrix with `depth` rows and `columns`. The last vector overlaps the one before.
+
+    With a `dot`, both copies are then narrowed to its units, which hold two steps of the depth.
+    """
 
     config: Config
     depth: int
     columns: int
     lanes: int  # at most `columns`
+    dot: Dot | None = None
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.depth, 2) if self.dot else self.depth
 
     @cached_property
     def vectors(self) -> int:
@@ -97,10 +109,12 @@ class Product:
         sizes = (p.size, p.full), (p.size - 1, p.count - p.full)
         each = (
             count
-            * estimates.product(tiles, size, self.depth, self.depth * size * self.lanes, by_lane)
+            * estimates.product(tiles, size, self.steps, self.steps * size * self.lanes, by_lane)
             for size, count in sizes
         )
-        return sum(each)
+        if not self.dot:
+            return sum(each)
+        return sum(each) * self.dot.cycles + 2 * (self.size + tiles.total * self.depth) / self.lanes
 
     def _column(self, b: Builder, vector: Expr) -> Expr:
         column = vector * self.lanes
@@ -128,14 +142,56 @@ class Product:
                 lines = [b.index(source.start + source.column(column + i)) for i in range(lanes)]
 
                 def square(k: Expr) -> None:
-                    loaded = [b.let(b.load(source.array, at + k, lanes)) for at in lines]
+                    loaded = [b.load(source.array, at + k, lanes) for at in lines]
+                    loaded = [b.let(b.to_float(value, lanes)) for value in loaded]
                     for i, value in enumerate(_transposed(b, loaded)):
                         b.store(packed, start + (k + i) * width + v * lanes, value, lanes)
 
                 each_vector(b, self.depth, lanes, square)
 
         self._each_panel(b, panels, write)
-        return packed
+        return self._narrow_panels(b, self.dot, packed, panels) if self.dot else packed
+
+    def _narrow_panels(
+        self, b: Builder, dot: Dot, packed: Array, panels: tuple[Expr, Expr] | None
+    ) -> Array:
+        lanes, narrow = self.lanes, b.allocate(self.vectors * self.lanes * self.steps)
+        order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+
+        def write(first: Expr, count: int) -> None:
+            source, width = b.index(first * (lanes * self.depth)), count * lanes
+            target = b.index(first * (lanes * self.steps))
+
+            def pair(k: Expr, rows: int) -> None:
+                for v in range(0, width, lanes):
+                    at = source + 2 * k * width + v
+                    halves = [b.load(packed, at + i * width, lanes) for i in range(rows)]
+                    numbers = b.shuffle([*halves, b.splat(0, lanes)][:2], order)
+                    units = dot.units(b, numbers, "float32", 2 * lanes)
+                    b.store(narrow, target + k * width + v, units, lanes)
+
+            with b.loop(self.depth // 2) as k:
+                pair(k, 2)
+            if self.depth % 2:
+                pair(self.depth // 2, 1)
+
+        self._each_panel(b, panels, write)
+        return narrow
+
+    def _narrow_rows(self, b: Builder, dot: Dot, rows: "Block", left: Array) -> Array:
+        narrow, lanes = b.allocate(rows.most * line_stride(self.steps)), self.lanes
+        lanes = vector_width(lanes, self.steps)
+        with b.loop(rows.tiles * rows.size) as i:
+            source = b.index(i * line_stride(self.depth))
+            if self.depth % 2:
+                b.store(left, source + self.depth, b.splat(0, 1))
+
+            def write(k: Expr) -> None:
+                units = dot.units(b, b.load(left, source + 2 * k, 2 * lanes), "float32", 2 * lanes)
+                b.store(narrow, i * line_stride(self.steps) + k, units, lanes)
+
+            each_vector(b, self.steps, lanes, write)
+        return narrow
 
     def multiply(
         self,
@@ -147,14 +203,15 @@ class Product:
         panels: tuple[Expr, Expr] | None = None,
     ) -> None:
         """`left` holds the block's rows, `line_stride(depth)` apart."""
-        stride, by_lane = line_stride(self.depth), in_neon_form(self.config)
-        offsets, (steps, rest) = [r * stride for r in range(rows.size)], divmod(self.depth, _UNROLL)
+        stride, by_lane = line_stride(self.steps), in_neon_form(self.config)
+        left = self._narrow_rows(b, self.dot, rows, left) if self.dot else left
+        offsets, (steps, rest) = [r * stride for r in range(rows.size)], divmod(self.steps, _UNROLL)
 
         def write(first: Expr, count: int) -> None:
-            start, width = b.index(first * (self.lanes * self.depth)), count * self.lanes
+            start, width = b.index(first * (self.lanes * self.steps)), count * self.lanes
             columns = [self._column(b, first + v) for v in range(count)]
             with b.loop(rows.tiles) as tile:
-                sums = Accumulators(b, rows.size, count, self.lanes, by_lane)
+                sums = Accumulators(b, rows.size, count, self.lanes, by_lane, self.dot)
                 origin = b.index(tile * (rows.size * stride))
 
                 def step(k: Expr, length: int) -> None:
@@ -165,7 +222,7 @@ class Product:
                     with b.loop(steps) as i:
                         step(i * _UNROLL, _UNROLL)
                 if rest:
-                    step(self.depth - rest, rest)
+                    step(self.steps - rest, rest)
                 for r, row in enumerate(sums.sums):
                     for column, total in zip(columns, row):
                         store(tile * rows.size + r, column, total.value)
@@ -226,9 +283,19 @@ class Block:
 class StackFamily(ProductFamily):
     """Threads share the matrices of the stack, and chunks of their rows."""
 
-    dtypes = (FLOAT32,)
+    dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
     knobs = dict(lanes=LANES, vectors=VECTORS, pixels=PIXELS, block=BLOCK, chunks=CHUNKS)
+
+    def __init__(self, dot: Dot | None = None) -> None:
+        if dot:
+            self.name, self.dot = f"{self.name}_{dot.name}", dot
+            self.dtypes = self.dtypes if dot.is_float else (("int16", "int16", "int32"),)
+
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        if self.dot and self.products(w, config)[0].lanes not in self.dot.widths:
+            return f"needs results of {min(self.dot.widths)} columns at least"
+        return super().config_refusal(w, config)
 
     @abstractmethod
     def products(self, w: Workload, config: Config) -> list[Product]: ...
@@ -238,7 +305,7 @@ class StackFamily(ProductFamily):
         """`arrays` hold the operands, then the result."""
 
     def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
-        return [((view.size,), "float32") for view in workload.views[:-1]]
+        return [((view.size,), workload.dtypes[0]) for view in workload.views[:-1]]
 
     def write(
         self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
@@ -247,7 +314,7 @@ class StackFamily(ProductFamily):
 
     def tilings(self, w: Workload, cpu: Cpu, row_floats: int) -> Iterator[Knobs]:
         """For blocks whose rows take `row_floats` each in the cache."""
-        for vectors, pixels in register_tiles(w, w.shape[1], cpu):
+        for vectors, pixels in register_tiles(w, w.shape[1], self.for_tiles(cpu)):
             for floats in (estimates.near_cache(cpu) // 16, estimates.near_cache(cpu) // 2):
                 block = min(max(floats // (row_floats * pixels), 2), 32)
                 for division in divisions(w, cpu, 1, ceil_div(w.shape[1], pixels)):

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
-from ..core.workloads import RESAMPLING, Workload
+from ..core.workloads import RESAMPLING, TENSORS, Workload
 from . import estimates
 from .builder import MOST_ELEMENTS, Array, Builder, Expr
 from .estimates import Work
@@ -59,6 +59,7 @@ class Map(_Stream):
 
     name = "map"
     ops = ("map",)
+    dtypes = tuple((dtype, "float32", "float32") for dtype in TENSORS.values())
 
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output

@@ -51,7 +51,7 @@ TEMPLATES = {
 
 def able_to_run(w: Workload) -> list[str]:
     """The templates for a workload on any target, the one that TVM would pick first."""
-    if not all(map(_NUMBER_TYPE.fullmatch, w.dtypes)):
+    if w.has_zero_point or not all(map(_NUMBER_TYPE.fullmatch, w.dtypes)):
         return []
     if w.op == "dense" and len(w.shape) == 2:
         return [DENSE_PACK, DENSE_NOPACK]

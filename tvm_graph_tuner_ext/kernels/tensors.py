@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ..core.configs import Config
 from ..core.layouts import PLAIN, Shape, block_of
-from ..core.workloads import MATRIX, Operand, Step, Workload
+from ..core.workloads import BYTES, MATRIX, Operand, Step, Workload
 from .builder import LINE_FLOATS, Array, Builder, Expr
 from .epilogue import apply_steps
 
@@ -72,6 +72,16 @@ class View:
     array: Array
     shape: Shape
     block: int
+    zero: Expr = None  # the integer that stands for zero, if there is one
+
+    @property
+    def dtype(self) -> str:
+        return self.array.dtype
+
+    @property
+    def line(self) -> int:
+        """The elements in a cache line."""
+        return 4 * LINE_FLOATS if self.dtype in BYTES else LINE_FLOATS
 
     @property
     def plane(self) -> int:
@@ -152,8 +162,13 @@ class Output:
         for view, first in [(self.view, self.first), *((a, 0) for a in self.arguments)]:
             if isinstance(view, View):
                 start = self.b.index(view.offset(image, channel + first) + pixel * view.block)
-                for offset in range(0, pixels * view.block, max(LINE_FLOATS, view.block)):
+                for offset in range(0, pixels * view.block, max(view.line, view.block)):
                     self.b.prefetch(view.array, start + offset)
+
+    @property
+    def line(self) -> int:
+        """The fewest elements in a cache line of a tensor that `store` touches."""
+        return min(view.line for view in (self.view, *self.arguments) if isinstance(view, View))
 
     def takes_vectors(self, lanes: int) -> bool:
         return self.view.block % lanes == 0 or self.view.block == self.view.shape[1]
@@ -169,10 +184,12 @@ class Output:
     ) -> None:
         b = self.b
         spill = b.allocate(len(values) * lanes)
+        held = "int32" if "int" in b.dtype(values[0]) else "float32"
         for i, value in enumerate(values):
-            b.store(spill, i * lanes, value, lanes)
+            b.store(spill, i * lanes, b.bits(b.cast(value, held, lanes), "float32", lanes), lanes)
         with b.loop(count) as lane, b.loop(len(values)) as i:
-            self._store(image, channel + lane, pixel + i, [b.load(spill, i * lanes + lane)], 1, 1)
+            value = b.bits(b.load(spill, i * lanes + lane), held, 1)
+            self._store(image, channel + lane, pixel + i, [value], 1, 1)
 
     def _store(
         self,
@@ -206,7 +223,7 @@ class Output:
                     return b.let(b.load(argument.array, held + i * argument.block, lanes))
                 return held
 
-            result = apply_steps(b, self.steps, value, lanes, load)
+            result = b.cast(apply_steps(b, self.steps, value, lanes, load), self.view.dtype, lanes)
             at = start + i * self.view.block
             if self.keep is not None:
                 # Or LLVM would make a masked store of this, which is slow on AMD.
@@ -221,7 +238,7 @@ def copy_floats(
     start: Expr,
     size: int,
     lanes: int,
-    source: tuple[Array, Expr] | float,
+    source: tuple[Array, Expr] | Expr,
 ) -> None:
     """Fill a run of `target` from an array and offset, or with a number."""
     if size == 0:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
-from ..core.workloads import Workload
+from ..core.workloads import BYTES, Workload
 from . import estimates
 from .builder import Array, Builder, Expr, Register
 from .estimates import Work
@@ -33,19 +33,32 @@ from .tensors import (
 
 _WIDEST_UNROLLED = 9
 _MOST_NEON_PIXELS = 16  # that leave registers for a row of weights and the inputs
+_MOST_EXACT_TAPS = 256  # products of numbers up to 255, which float32 sums with no rounding
 _LOWEST = float(np.finfo(np.float32).min)
 
 
 class Window(Family):
     name = "window"
     ops = ("conv2d", "dense", "max_pool2d", "avg_pool2d")
-    dtypes = (FLOAT32,)
+    dtypes = (
+        FLOAT32,
+        *itertools.product(BYTES, (*BYTES, "int16"), ["int32"]),
+        *((dtype, dtype, result) for dtype in BYTES for result in (dtype, "float32")),
+    )
     versions = dict(sse=5, avx2=5, avx512=5, neon=6)
     knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
     has_neon_form = True
 
     def shape_refusal(self, w: Workload) -> str | None:
-        return "takes only depthwise convs" if w.has_weight and not is_channelwise(w) else None
+        if w.has_weight and not is_channelwise(w):
+            return "takes only depthwise convs"
+        if w.dtypes[0] not in BYTES:
+            return None
+        result = "int32" if w.has_weight else w.dtypes[0] if w.op == "max_pool2d" else "float32"
+        if w.dtypes[2] != result or (w.dtypes[1] == "int16" and not w.has_zero_point):
+            return f"takes no {w.op} of {w.number_types}"
+        too_large = w.has_weight and math.prod(w.window) > _MOST_EXACT_TAPS
+        return f"sums {_MOST_EXACT_TAPS} products of bytes at most" if too_large else None
 
     def config_refusal(self, w: Workload, config: Config) -> str | None:
         same = config.in_layout == config.out_layout
@@ -59,10 +72,14 @@ class Window(Family):
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         each = (0.6 * math.prod(w.window) + 1) * (1 + 1 / min(config["pixels"], w.out_shape[3]))
-        return estimates.streaming(w, config, cpu, each, in_planes=3 * each)
+        in_planes = each * (cpu.lanes if w.dtypes[0] in BYTES else 3)
+        return estimates.streaming(w, config, cpu, each, in_planes)
 
     def suits(self, config: Config, cpu: Cpu) -> bool:
         return not has_neon(cpu) or config["pixels"] <= _MOST_NEON_PIXELS
+
+    def weight_type(self, workload: Workload) -> str:
+        return "float32"
 
     def weight_shape(self, w: Workload, config: Config) -> Shape:
         block, lanes = channel_block(config.in_layout, w.channels), channel_lanes(w, config)
@@ -77,7 +94,7 @@ class Window(Family):
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        if data.block == out.view.block == 1:
+        if data.block == out.view.block == 1 and data.dtype == "float32":
             _emit_planes(b, w, config, data, weight, out)
             return
         lanes = channel_lanes(w, config)
@@ -161,7 +178,17 @@ def _tile(
 ) -> list[Expr]:
     """The results for `size` pixels from (y, x), which meet the edges as those from `like` do."""
     (down, across), columns = w.strides, w.window[1]
-    totals = [b.register(b.splat(_identity(w), lanes)) for _ in range(size)]
+    initial, in_bytes = b.splat(_identity(w), lanes), w.dtypes[2] in BYTES
+    if in_bytes:
+        initial = b.splat(b.tir.IntImm(data.dtype, int(np.iinfo(data.dtype).min)), lanes)
+    zero = None if data.zero is None else b.let(b.splat(b.to_float(data.zero), lanes))
+    totals = [b.register(initial) for _ in range(size)]
+
+    def read(at: Expr) -> Expr:
+        value = b.load(data.array, at, lanes)
+        value = value if in_bytes else b.to_float(value, lanes)
+        return value if zero is None else value - zero
+
     first, count = inner_taps(b, w, 0, y)
 
     def place(i: Expr) -> Expr:
@@ -185,7 +212,7 @@ def _tile(
         if columns > _WIDEST_UNROLLED:
             first, count = inner_taps(b, w, 1, x)
             with b.loop(b.index(count), b.index(first)) as j:
-                value = b.load(data.array, start + j * (w.dilation[1] * data.block), lanes)
+                value = read(start + j * (w.dilation[1] * data.block))
                 _reduce(b, w, totals[0], value, factor(i * columns + j))
         else:
             factors = [factor(i * columns + j) for j in range(columns)]
@@ -194,7 +221,7 @@ def _tile(
             )
             for column, group in itertools.groupby(uses, lambda use: use[0]):
                 if 0 <= like * across - w.padding[1] + column < w.shape[3]:
-                    value = b.let(b.load(data.array, start + column * data.block, lanes))
+                    value = b.let(read(start + column * data.block))
                     for _, p, j in group:
                         _reduce(b, w, totals[p], value, factors[j])
     values = [total.value for total in totals]

@@ -6,7 +6,7 @@ from functools import cached_property
 from ..core.layouts import Shape
 from ..core.workloads import Workload
 from . import cook_toom
-from .builder import LINE_FLOATS
+from .builder import LINE_FLOATS, Builder, Expr
 from .gemm import largest_divisor
 from .product import WorkSplit
 from .tensors import ceil_div, channel_block
@@ -18,6 +18,8 @@ def unstrided_window(w: Workload) -> Shape:
 
 
 class Geometry(WorkSplit):
+    types = "float32", "float32"  # of the transformed inputs, and of their products
+
     @property
     def rows(self) -> int:
         """Each is a Winograd tile."""
@@ -79,6 +81,10 @@ class Geometry(WorkSplit):
     def stride(self, floats: int) -> int:
         """From one point to the next: an odd number of lines, to spread over the cache's sets."""
         return (ceil_div(self.capacity * floats, LINE_FLOATS) | 1) * LINE_FLOATS
+
+    def finished(self, b: Builder, value: Expr) -> Expr:
+        """A result, from what the output transform gives."""
+        return value
 
     def matrices(self, axis: int) -> cook_toom.Matrices:
         return cook_toom.matrices(self.tile[axis], self.window[axis])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..core.configs import Candidate
 from ..core.errors import TunerError
 from ..core.layouts import fits, is_layout
-from ..kernels.families import config_fault
+from ..kernels.families import config_fault, runs_on
 from ..planning.network import Network, Op
 from ..planning.problem import conversions
 from .parts import Layer
@@ -31,11 +31,18 @@ def check_alone(plan: "Plan") -> None:
     if not all(0 <= i <= count for i in ends):
         raise TunerError("the plan refers to a layer that it does not have; tune again")
     for i, layer in enumerate(plan.layers):
-        if fault := _fault(layer):
+        fault = _fault(layer)
+        if not fault and layer.kernel and not runs_on(layer.kernel.config, cpu):
+            fault = f"its CPU has no instruction for '{layer.kernel.config}'"
+        if fault:
             raise TunerError(f"{_label(i, layer)} of the plan is wrong: {fault}; tune again")
 
 
 def check_against(plan: "Plan", net: Network) -> None:
+    # LLVM aborts on an instruction that its target lacks.
+    info = plan.target_here()
+    if plan.cpu.dots and not (plan.cpu.lanes == info.lanes and {*plan.cpu.dots} <= {*info.dots}):
+        raise TunerError(f"the plan's CPU has instructions that {info} lacks; tune again")
     faults = (
         f"{_label(i, layer)} {fault}"
         for i, (op, layer) in enumerate(zip(net.ops, plan.layers))

@@ -154,7 +154,7 @@ class Plan:
         if self.drop_in:
             net = load_backend().compiler_view(mod, params, self.target_here(), self.opt_out_ops)
         else:
-            net, _ = read_network(mod, params, self.opt_out_ops)
+            net, _ = read_network(mod, params, self.opt_out_ops, self.revision)
         if self.revision != REVISION:
             migration.fit(self, net)
         elif net.graph.fingerprint() != self.fingerprint:
@@ -189,9 +189,11 @@ class Plan:
         return page_of(self, whole_page=False)
 
 
-def read_network(mod: Any, params: Params | None, opt_out_ops: Any) -> tuple[Network, list[str]]:
+def read_network(
+    mod: Any, params: Params | None, opt_out_ops: Any, revision: int = REVISION
+) -> tuple[Network, list[str]]:
     """A module as the planner sees it, and what was changed on the way."""
     backend = load_backend()
     names = backend.check_op_names(opt_out_ops)
     mod, notes = backend.prepare(mod)
-    return add_workloads(Network(simplify(backend.read(mod, params)), names)), notes
+    return add_workloads(Network(simplify(backend.read(mod, params), revision), names)), notes

@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..core.workloads import STEP_OPS, Operand, Step, Task
+from ..core.layouts import PLAIN
+from ..core.workloads import BYTES, STEP_OPS, TENSORS, Operand, Step, Task
+from ..graph.ops.quantized import AFFINE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
 from .network import Network, Op, Use
 
 _LONGEST = 24  # keeps the search for chains linear
+_KINDS = {dtype: kind for kind, dtype in TENSORS.items()}
 
 
 class Fused(NamedTuple):
@@ -80,6 +83,12 @@ def fuse(
     return fused
 
 
+def joins_in_place(net: Network, concat: Op, layout: str) -> bool:
+    """Whether the kernels before a concat may write straight into its result."""
+    in_bytes = net.graph.values[concat.node.outputs[0]].dtype in BYTES
+    return layout[:4] == PLAIN or (layout == "NHWC" and in_bytes)
+
+
 def operand_kind(net: Network, op: Op, use: Use) -> str | None:
     result = op.node.outputs[0]
     out = net.logical_shape(result) if op.written else net.graph.shape(result)
@@ -87,25 +96,32 @@ def operand_kind(net: Network, op: Op, use: Use) -> str | None:
     if value.shape is None:
         return None
     shape = use.shape or (1,) * (len(out) - len(value.shape)) + value.shape
+    whole = _KINDS.get(value.dtype) if shape == out and not use.is_view else None
     if value.dtype != "float32" or not out:
-        return None
+        return whole if out else None
     is_vector = math.prod(shape) == shape[1 if op.written else -1]
     if is_vector and not value.is_data:
         return "channel"
-    if shape == out and not use.is_view:
-        return "tensor"
+    if whole:
+        return whole
     is_planes = shape == (*out[:2], 1, 1) if op.written else is_vector and shape[-1] == out[-1]
-    return "plane" if is_planes else None
+    return "plane" if is_planes or math.prod(shape) == 1 else None
 
 
-_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "nn.gelu", "clip")
+def mapped_operand(net: Network, op: Op) -> Use | None:
+    """What a kernel that begins with the element-wise op takes as its data."""
+    whole = (use for use in op.uses if operand_kind(net, op, use) in TENSORS)
+    return next((use for use in whole if net.graph.values[use.value].is_data), None)
+
+
+_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "nn.gelu", "clip", "cast", AFFINE, QUANTIZE)
 
 
 def is_step(net: Network, i: int) -> bool:
     op = net.ops[i]
     return (
         (op.node.op in STEP_OPS or op.node.op in _SPELLED_OUT)
-        and net.graph.values[op.node.outputs[0]].dtype == "float32"
+        and (net.graph.values[op.node.outputs[0]].dtype == "float32" or op.node.op == QUANTIZE)
         and all(operand_kind(net, op, use) for use in op.uses)
     )
 
@@ -126,9 +142,9 @@ def _as_task(net: Network, members: list[int]) -> Fused:
     arguments: list[Use] = []
     operands, first, ops = host.uses, host.node.outputs[0], members[1:]
     if host.workload.op == "map":  # its own op is the first step
-        whole = (use for use in host.uses if operand_kind(net, host, use) == "tensor")
-        operands = (next(use for use in whole if net.graph.values[use.value].is_data),)
-        first, ops = operands[0].value, members
+        data = mapped_operand(net, host)
+        assert data is not None
+        operands, first, ops = (data,), data.value, members
     results = {first: Operand("step", 0)}
 
     def step(name: str, *operands: Operand | float) -> Operand:
@@ -148,6 +164,10 @@ def _as_task(net: Network, members: list[int]) -> Fused:
             result = step("maximum", args[0], 0)
         elif name == "leaky_relu":
             result = step("prelu", args[0], attrs["alpha"])
+        elif name in ("cast", QUANTIZE):
+            result = step(attrs["dtype"], *args)
+        elif name == AFFINE:
+            result = step("multiply_add", *args)
         elif name == "clip":
             low, high = (min(max(attrs[end], -3.4e38), 3.4e38) for end in ("a_min", "a_max"))
             result = step("maximum", step("minimum", args[0], high), low)

@@ -7,16 +7,19 @@ import math
 from dataclasses import replace
 
 from ..core.layouts import Shape
-from ..core.workloads import COORDINATES, REDUCTIONS, Workload
-from ..graph.ops import composites
+from ..core.workloads import BYTES, COORDINATES, REDUCTIONS, Workload
+from ..graph.ops import SHUFFLE, composites
+from ..graph.ops.quantized import INTEGER_POOL, QUANTIZE
 from ..graph.ops.reductions import reduced_axes
 from ..graph.rewrites.shapes import FEWEST_CHANNELS, WORTH_A_KERNEL
 from ..graph.roles import ELEMENTWISE, RULES
-from .fusion import chain, is_step, operand_kind
+from .fusion import chain, is_step, mapped_operand
 from .network import Network, Op
+from .workloads import workload_of
 
-# TVM calls a library for each element of these.
-_SLOW_IN_TVM = ("sigmoid", "tanh", "exp", "erf", composites.GELU)
+# TVM calls a library for each element of these, or narrows it alone.
+_SLOW_IN_TVM = ("sigmoid", "tanh", "exp", "erf", composites.GELU, QUANTIZE)
+_ON_BYTES = (INTEGER_POOL, "nn.max_pool2d", SHUFFLE)
 
 
 def add_workloads(net: Network) -> Network:
@@ -40,11 +43,16 @@ def add_workloads(net: Network) -> Network:
 
 def _workload(net: Network, op: Op) -> Workload | None:
     node, attrs, graph = op.node, op.node.attrs, net.graph
-    if not node.inputs or graph.values[node.outputs[0]].dtype != "float32":
+    if not node.inputs:
         return None
-    data, out = graph.shape(node.inputs[0]), graph.shape(node.outputs[0])
+    (data, dtype), (out, result) = map(graph.static_type, (node.inputs[0], node.outputs[0]))
     if node.op == composites.PRODUCT:
-        return Workload.of_matmul(**attrs)
+        return replace(Workload.of_matmul(**attrs), dtypes=(dtype, dtype, result))
+    if node.op in _ON_BYTES and dtype in BYTES:
+        agrees = op.uses[0].written == op.written == attrs["layout"]
+        return workload_of(graph, node, op.written, dtype) if agrees else None
+    if result != "float32":
+        return None
     if node.op == composites.ATTENTION:
         return Workload.of_attention(**attrs)
     if node.op == composites.NORM and len(data) == 2:
@@ -102,14 +110,15 @@ def _map(net: Network, i: int) -> Workload | None:
     shape = net.graph.shape(op.node.outputs[0])
     if math.prod(shape) < WORTH_A_KERNEL or (op.written and not op.rule) or not is_step(net, i):
         return None
-    whole = [use for use in op.uses if operand_kind(net, op, use) == "tensor"]
-    if not any(net.graph.values[use.value].is_data for use in whole):
+    if (data := mapped_operand(net, op)) is None:
         return None
     if op.written:
         shape = net.logical_shape(op.node.outputs[0])
     else:
         shape = math.prod(shape[:-1]), shape[-1]
-    return Workload("map", shape, shape[1]) if op.written or shape[1] >= FEWEST_CHANNELS else None
+    dtypes = net.graph.values[data.value].dtype, "float32", "float32"
+    workload = Workload("map", shape, shape[1], dtypes=dtypes)
+    return workload if op.written or shape[1] >= FEWEST_CHANNELS else None
 
 
 def _pays(net: Network, members: list[int], taken: set[int]) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 
 from ..core.layouts import blocked
-from ..core.workloads import MATRIX
+from ..core.workloads import BYTES, MATRIX
 from .network import Network, Op
 
 LayoutPair = tuple[str, str]
@@ -31,6 +31,8 @@ def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
             elif not op.workload:
                 after[use.value].add(str(use.written))
 
+    convs = [op.workload for op in net.ops if op.workload and op.workload.op == "conv2d"]
+    has_float_convs = not convs or any(w.dtypes[0] not in BYTES for w in convs)
     pairs = {}
     for i, op in enumerate(net.ops):
         if op.workload and len(op.workload.shape) < 4:
@@ -40,6 +42,9 @@ def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
             given, asked = set().union(*read), after[op.node.outputs[0]]
             ins = _natural(op.workload.shape[1], lanes, op.written)
             outs = _natural(op.workload.channels, lanes, op.written)
+            if op.workload.dtypes[0] in BYTES or not has_float_convs:
+                # A block of bytes would fill only a part of a cache line.
+                ins, outs = (["NHWC", *row[:has_float_convs]] for row in (ins, outs))
             if op.workload.has_weight:
                 row = list(itertools.product(ins + sorted(given), outs + sorted(asked)))
             else:

@@ -8,12 +8,13 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 from ..core.configs import Candidate, Cpu
-from ..core.layouts import PLAIN, physical_shape
+from ..core.layouts import physical_shape
 from ..graph.ops import CONV, DENSE
+from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE
 from ..graph.roles import ELEMENTWISE, RULES
 from ..kernels import space
 from ..kernels.estimates import FROM_CACHE, Work, untuned_product
-from .fusion import fuse
+from .fusion import fuse, joins_in_place
 from .network import Network, Op
 
 _FREE = ("reshape", "if")
@@ -28,7 +29,7 @@ _EACH = {
     **dict.fromkeys(("cumsum", "cumprod", "scatter_elements"), 4.0),
     **dict.fromkeys(("transpose", "take", "image.resize2d"), 0.6),
 }
-_PRODUCTS = (CONV, DENSE, "matmul")
+_PRODUCTS = (CONV, DENSE, INTEGER_CONV, INTEGER_DENSE, "matmul")
 
 
 def pace_of(net: Network, candidates: Mapping[int, Sequence[Candidate]], cpu: Cpu) -> float:
@@ -60,7 +61,7 @@ class Leftovers:
             return 0.0
         results = sum(map(self._size, op.node.outputs))
         read = [use.value for use in op.uses if not self._is_fused(use.value)]
-        if op.node.op == "concatenate" and (layout or "")[:4] == PLAIN:
+        if op.node.op == "concatenate" and joins_in_place(net, op, layout or ""):
             # Kernels write their parts in place.
             read = [v for v in read if v not in self._kernel_results or net.consumers[v] != [i]]
             results = sum(map(self._size, read))

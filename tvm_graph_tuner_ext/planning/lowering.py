@@ -5,18 +5,19 @@ Beside the table's ops and those that it was read with, the result holds "kernel
 (TVM's: a `kernel` attribute, and the weight not yet packed).
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..core.configs import Config, Cpu, Kernel
-from ..core.layouts import PLAIN, Shape, from_layout, physical_shape, to_layout
+from ..core.layouts import Shape, from_layout, physical_shape, to_layout
 from ..core.workloads import Task, Workload
 from ..graph.constants import Constants, Evaluator
 from ..graph.graph import Graph, Node, Type
 from ..kernels import packing, space
-from .fusion import Fused, fuse
+from .fusion import Fused, fuse, joins_in_place
 from .network import Network, Op, Use, operand_layout
 from .problem import Option, held_layout, needed_layout
 
@@ -91,6 +92,12 @@ class _Lowering:
             return self.graph.add_array(self.graph.constants[placed]().reshape(shape))
         return self.graph.add("reshape", placed, newshape=shape)[0]
 
+    def _argument(self, placed: int, shape: Shape) -> int:
+        """A single number serves for every channel."""
+        if math.prod(self.graph.shape(placed)) == 1 < math.prod(shape):
+            return self.graph.add("broadcast_to", self._reshape(placed, (1,)), shape=shape)[0]
+        return self._reshape(placed, shape)
+
     def _operand(self, op: Op, use: Use, option: Option) -> int:
         if use.shape is None or option.layout is None or option.candidate:
             return self._read(use.value, needed_layout(op, use, option))
@@ -130,6 +137,7 @@ class _Lowering:
         if workload.has_weight:
             weight = packing.pack_weight(workload, config, self.arrays[host.uses[1].value])
             args.append(self.graph.add_array(weight))
+            args += [self._read(use.value, None) for use in host.uses[2:]]  # a zero point
         readers = {use: self.net.ops[i] for i in group.members for use in self.net.ops[i].uses}
         for use, kind in zip(group.arguments, group.task.epilogue_arguments):
             if kind == "channel":
@@ -137,7 +145,7 @@ class _Lowering:
                 args.append(self.graph.add_array(packing.pack_channel(workload, config, vector)))
             else:
                 args.append(self._operand(readers[use], use, Option(option.layout)))
-        return kernel, list(map(self._reshape, args, packing.argument_shapes(kernel)))
+        return kernel, list(map(self._argument, args, packing.argument_shapes(kernel)))
 
     def _emit(self, parts: Sequence[_Pending], value: int) -> None:
         kernels, args = tuple(kernel for kernel, _ in parts), [a for _, args in parts for a in args]
@@ -148,7 +156,12 @@ class _Lowering:
     def _concat_in_place(self, i: int, op: Op) -> bool:
         """Let the kernels before a channel concat write straight into its result."""
         layout, values = self.choice[i].layout, [use.value for use in op.uses]
-        if op.node.op != "concatenate" or not layout or not self.cpu or layout[:4] != PLAIN:
+        if (
+            op.node.op != "concatenate"
+            or not layout
+            or not self.cpu
+            or not joins_in_place(self.net, op, layout)
+        ):
             return False
         if str(op.written)[op.node.attrs["axis"]] != "C" or not all(u.written for u in op.uses):
             return False
@@ -157,7 +170,7 @@ class _Lowering:
         copies = {}
         for value in (v for v in values if v not in direct):
             shape = self.net.logical_shape(value)
-            copy = Workload("copy", shape, shape[1])
+            copy = Workload("copy", shape, shape[1], dtypes=(self.graph.values[value].dtype,) * 3)
             configs = space.proposals(copy, layout, layout, self.cpu) if direct else []
             if not configs:
                 return False

@@ -1,9 +1,12 @@
 """Which nodes a kernel can run, and as what workload."""
 
+from dataclasses import replace
+
 from ..core.layouts import Shape, logical_shape
 from ..core.workloads import Workload
 from ..graph.graph import Graph, Node
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
+from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL
 
 _POOLS = {
     "nn.max_pool2d": "max_pool2d",
@@ -12,37 +15,48 @@ _POOLS = {
     "nn.global_avg_pool2d": "avg_pool2d",
     "nn.adaptive_max_pool2d": "max_pool2d",
     "nn.adaptive_avg_pool2d": "avg_pool2d",
+    INTEGER_POOL: "avg_pool2d",
 }
+_CONVS, _DENSES = (CONV, INTEGER_CONV), (DENSE, INTEGER_DENSE)
 
 
-def workload_of(graph: Graph, node: Node, layout: str | None) -> Workload | None:
-    """The workload of a node whose data is written in `layout`, if it has one."""
+def workload_of(
+    graph: Graph, node: Node, layout: str | None, dtype: str = "float32"
+) -> Workload | None:
+    """The workload of a node whose data is written in `layout`, if it has one.
+
+    An op with no weight has one only if its data is of `dtype`.
+    """
     types = [graph.values[value] for value in node.inputs + node.outputs]
     if not node.inputs or any(not t.shape or 0 in t.shape for t in types):
         return None
     data, out = graph.shape(node.inputs[0]), graph.shape(node.outputs[0])
     dtypes = (types[0].dtype, types[1].dtype, types[-1].dtype)
-    if node.op in (CONV, DENSE) and types[1].is_data:
+    zero_point = (1,) * (node.op in (INTEGER_CONV, INTEGER_DENSE))
+    if node.op in _CONVS + _DENSES and types[1].is_data:
         return None  # its weights could not be packed at compile time
-    if node.op == DENSE:
-        return Workload("dense", data, out[1], dtypes=dtypes) if len(data) == 2 else None
+    if node.op in _DENSES:
+        workload = Workload("dense", data, out[-1], dtypes=dtypes, extra=zero_point)
+        return workload if len(data) == 2 else None
     if layout is None or len(data) != 4:
         return None
     data, out, attrs = logical_shape(data, layout), logical_shape(out, layout), node.attrs
-    if node.op == CONV and attrs["kernel_layout"] == "OIHW":
+    if node.op in _CONVS and attrs["kernel_layout"] == "OIHW":
         weight = graph.shape(node.inputs[1])
         padding, groups = four_sides(attrs["padding"]), attrs["groups"]
         geometry = weight[2:], attrs["strides"], padding, attrs["dilation"]
-        workload = Workload("conv2d", data, out[1], *geometry, groups, dtypes)
+        workload = Workload("conv2d", data, out[1], *geometry, groups, dtypes, zero_point)
         return workload if workload.weight_shape == weight and min(padding) >= 0 else None
-    if dtypes[0] != "float32":
+    if dtypes[0] != dtype:
         return None
+    dtypes = dtype, dtype, dtypes[2]
     if node.op in _POOLS:
-        return _pool(node, data, out)
+        pool = _pool(node, data, out)
+        return pool and replace(pool, dtypes=dtypes)
     if node.op == "nn.lrn" and layout[attrs["axis"]] == "C" and attrs["size"] % 2:
         return Workload.of_lrn(data, *(attrs[name] for name in ("size", "bias", "alpha", "beta")))
     if node.op == SHUFFLE:
-        return Workload("channel_shuffle", data, data[1], groups=attrs["groups"])
+        return Workload("channel_shuffle", data, data[1], groups=attrs["groups"], dtypes=dtypes)
     return None
 
 

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu, Kernel
-from ..core.workloads import Task, Workload
+from ..core.workloads import TENSORS, Task, Workload
 from ..devices.device import Device
 from ..devices.jobs import Progress
 from ..devices.kernels import last_cache_bytes
@@ -33,7 +35,7 @@ _ROUNDS = 12  # times that the plan is solved again, to steer the search
 
 def _steps_of(task: Task) -> tuple[object, ...]:
     steps = sorted(step.op for step in task.epilogue)
-    return task.workload, task.epilogue_arguments.count("tensor"), *steps
+    return task.workload, sum(kind in TENSORS for kind in task.epilogue_arguments), *steps
 
 
 class Search:
@@ -47,7 +49,9 @@ class Search:
     ) -> None:
         self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
         workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
-        weight_bytes = sum(4 * math.prod(workload.weight_shape) for workload in workloads)
+        weight_bytes = sum(
+            np.dtype(w.dtypes[1]).itemsize * math.prod(w.weight_shape) for w in workloads
+        )
         # Whether the model's weights are too many to stay in the last cache between runs.
         self._cold = weight_bytes > last_cache_bytes(device.machine) / 4
         # Every timing of each config; inf for one that failed.

@@ -10,7 +10,7 @@ from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu
 from ..core.workloads import Task
 from ..kernels import space
-from ..kernels.families import rounds_more
+from ..kernels.families import rounds_more, runs_on
 from ..planning.layout_pairs import LayoutPair
 
 _OPENING = 4  # proposals timed before any other layouts are
@@ -188,7 +188,7 @@ class Study:
         return filter(self._allowed, (config for config in configs if config not in self.results))
 
     def _allowed(self, config: Config) -> bool:
-        return self.winograd or not rounds_more(config)
+        return (self.winograd or not rounds_more(config)) and runs_on(config, self.cpu)
 
     def _estimate(self, config: Config) -> float:
         return space.estimate(self.task.workload, config, self.cpu)

@@ -78,7 +78,7 @@ def _build(plan: Plan, graph: Any, path: Path) -> None:
     if plan.untuned:
         built = backend.build_untuned(module, None, info)
     else:
-        net, _ = read_network(module, None, plan.opt_out_ops)
+        net, _ = read_network(module, None, plan.opt_out_ops, plan.revision)
         built = backend.build(
             lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate), info
         )

@@ -68,7 +68,7 @@ def of_module(
         if function is None:
             return of_file(model, types, ranges, given)
     kinds = model.number_types if model else {value.dtype for value in graph.values}
-    if function is not None and any("quantize" in node.op for node in graph.nodes):
+    if any("quantize" in node.op for node in graph.nodes):
         kinds.add("quantized")
     inputs = next(iter(_choices(types, ranges, given)))
     found = Reference(inputs, given is not None, coarsest(kinds), graph.output_names, model=model)

@@ -34,6 +34,9 @@ class _Builder(Builder):
     def _prefetch(self, address: Expr, locality: int) -> Expr:
         return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1)
 
+    def _string(self, text: str) -> Expr:
+        return tvm.ir.StringImm(text)
+
 
 def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
     arrays = signature(*kernels)

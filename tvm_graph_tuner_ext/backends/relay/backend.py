@@ -10,7 +10,7 @@ from tvm.runtime import vm
 from ...core.configs import Candidate, Config, Kernel
 from ...core.files import PathLike
 from ...core.layouts import Shape, Transform, is_layout, logical_shape
-from ...core.workloads import Workload
+from ...core.workloads import BYTES, Workload
 from ...graph.graph import Graph
 from ...kernels import packing
 from ...kernels.families import refusals
@@ -134,6 +134,8 @@ def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Sh
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
     if len(workload.shape) == 3 or (workload.has_epilogue and not workload.has_weight):
         return None  # TVM has no template for it
+    if workload.dtypes[0] in BYTES and not refusals(workload):
+        return None
     if info.arch == "aarch64" and not info.native and not refusals(workload):
         return None  # nothing can be timed here, and by simulation ours are twice as fast
     config = templates.default(workload, tvm_target(info))

@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from ...core.workloads import BYTES
 from .walk import dag_of, op_name, rebuild, sealed_nodes
 
 
@@ -36,11 +37,14 @@ def _reshaped(attrs: Any, array: np.ndarray) -> np.ndarray:
     return array.reshape(shape)
 
 
-# What folding batch norms and scales, and blocking the convs, do to weights.
+# What dequantizing, folding batch norms and scales, and blocking the convs, do to weights.
 _OPS: dict[str | None, Callable[..., np.ndarray]] = {
     "add": lambda _, a, b: a + b,
+    "subtract": lambda _, a, b: a - b,
     "multiply": lambda _, a, b: a * b,
     "divide": lambda _, a, b: a / b,
+    "cast": lambda attrs, a: a.astype(str(attrs.dtype)),
+    "transpose": lambda attrs, a: a.transpose(attrs.axes and list(map(int, attrs.axes)) or None),
     "negative": lambda _, a: -a,
     "sqrt": lambda _, a: np.sqrt(a),
     "squeeze": lambda attrs, a: a.squeeze(
@@ -74,10 +78,15 @@ def _folded(function: Any) -> Any:
 
 
 def _value(node: Any) -> Any:
-    compute = _OPS.get(op_name(node))
-    if not compute or not all(
-        isinstance(x, relay.Constant) and x.data.dtype == "float32" for x in node.args
-    ):
+    compute = _OPS.get(name := op_name(node))
+    if not compute or not all(isinstance(x, relay.Constant) for x in node.args):
+        return node
+    dtypes = {x.data.dtype for x in node.args}
+    if name == "cast":  # numpy and TVM agree wherever it widens
+        is_known = dtypes <= {*BYTES} and str(node.attrs.dtype) in ("int16", "float32")
+    else:
+        is_known = dtypes == {"float32"} or (dtypes == {"int16"} and name not in ("divide", "sqrt"))
+    if not is_known:
         return node
     try:
         with np.errstate(all="ignore"):

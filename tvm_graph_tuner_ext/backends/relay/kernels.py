@@ -34,6 +34,9 @@ class _Builder(Builder):
     def _prefetch(self, address: Expr, locality: int) -> Expr:
         return tir.call_intrin("int32", "tir.prefetch", address, 0, locality, 1)
 
+    def _string(self, text: str) -> Expr:
+        return tir.StringImm(text)
+
 
 def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
     builder = _Builder(tir)

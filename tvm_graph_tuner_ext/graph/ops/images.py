@@ -32,7 +32,7 @@ def _named_layout(m: Move) -> Attrs | None:
     return {"layout": m.layout} | ({"out_layout": ""} if m.attrs.get("out_layout") else {})
 
 
-_BY_NAME = LayoutRule(_named_layout, FIRST, counts_axes=False)
+BY_NAME = LayoutRule(_named_layout, FIRST, counts_axes=False)
 
 
 def _windows(sizes: Shape, window: Shape, attrs: Attrs) -> Shape:
@@ -49,7 +49,7 @@ def _weight_sizes(types: Types, attrs: Attrs) -> Shape:
     return tuple(types[1].shape[attrs["kernel_layout"].index(axis)] for axis in "OIHW")
 
 
-def _conv_type(types: Types, attrs: Attrs) -> TensorType:
+def conv_type(types: Types, attrs: Attrs) -> TensorType:
     data, weight = logical_shape(types[0].shape, attrs["data_layout"]), _weight_sizes(types, attrs)
     if data[1] != weight[1] * attrs["groups"] or weight[0] % attrs["groups"]:
         raise ValueError(f"a weight of {weight} does not suit {data[1]} channels in those groups")
@@ -68,7 +68,7 @@ def _with_plane(types: Types, attrs: Attrs, plane: Sequence[int]) -> TensorType:
     return types[0]._replace(shape=physical_shape((*data[:2], *plane), attrs["layout"]))
 
 
-def _pool_type(types: Types, attrs: Attrs) -> TensorType:
+def pool_type(types: Types, attrs: Attrs) -> TensorType:
     plane = logical_shape(types[0].shape, attrs["layout"])[2:]
     return _with_plane(types, attrs, _windows(plane, attrs["pool_size"], attrs))
 
@@ -83,22 +83,24 @@ def _relax_lrn(c: OpCall) -> Any:
 
 
 _WINDOW = {"strides": (1, 1), "padding": (0, 0, 0, 0), "dilation": (1, 1), "out_layout": ""}
-_POOL = {"pool_size": REQUIRED, **_WINDOW, "layout": PLAIN, "ceil_mode": False}
+POOL_ATTRS = {"pool_size": REQUIRED, **_WINDOW, "layout": PLAIN, "ceil_mode": False}
+CONV_ATTRS = {
+    **_WINDOW,
+    "groups": 1,
+    "data_layout": PLAIN,
+    "kernel_layout": "OIHW",
+    "out_dtype": "",
+}
 
 OPS = [
-    OpSpec(
-        CONV,
-        _conv_type,
-        {**_WINDOW, "groups": 1, "data_layout": PLAIN, "kernel_layout": "OIHW", "out_dtype": ""},
-        relay=_relay_conv,
-    ),
-    OpSpec("nn.max_pool2d", _pool_type, _POOL, _BY_NAME),
-    OpSpec("nn.avg_pool2d", _pool_type, {**_POOL, "count_include_pad": False}, _BY_NAME),
+    OpSpec(CONV, conv_type, CONV_ATTRS, relay=_relay_conv),
+    OpSpec("nn.max_pool2d", pool_type, POOL_ATTRS, BY_NAME),
+    OpSpec("nn.avg_pool2d", pool_type, {**POOL_ATTRS, "count_include_pad": False}, BY_NAME),
     OpSpec(
         "nn.global_avg_pool2d",
         lambda types, attrs: _with_plane(types, attrs, (1, 1)),
         {"layout": PLAIN, "out_layout": ""},
-        _BY_NAME,
+        BY_NAME,
         relax=lambda c: c.ops.nn.adaptive_avg_pool2d(*c.inputs, 1, **c.attrs),
     ),
     OpSpec(
@@ -111,7 +113,7 @@ OPS = [
             "coordinate_transformation_mode": "half_pixel",  # or align_corners, or asymmetric
             "rounding_method": "floor",
         },
-        _BY_NAME,
+        BY_NAME,
     ),
     OpSpec(
         "nn.lrn",
@@ -120,6 +122,6 @@ OPS = [
         relax=_relax_lrn,
     ),
     *read_only(
-        "nn.global_max_pool2d nn.adaptive_max_pool2d nn.adaptive_avg_pool2d nn.upsampling", _BY_NAME
+        "nn.global_max_pool2d nn.adaptive_max_pool2d nn.adaptive_avg_pool2d nn.upsampling", BY_NAME
     ),
 ]

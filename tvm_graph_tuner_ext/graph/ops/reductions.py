@@ -64,7 +64,7 @@ def _scan(name: str) -> OpSpec:
     return OpSpec(name, unchanged, {"axis": 0}, relay=relay, numpy=getattr(np, name))
 
 
-def _dense_type(types: Types, attrs: Attrs) -> TensorType:
+def dense_type(types: Types, attrs: Attrs) -> TensorType:
     (data, dtype), (outputs, inputs) = types[0], types[1].shape
     if data[-1] != inputs:
         raise ValueError(f"rows of {data[-1]} cannot be multiplied by columns of {inputs}")
@@ -108,7 +108,7 @@ OPS = [
     # The weight is outputs by inputs.
     OpSpec(
         DENSE,
-        _dense_type,
+        dense_type,
         {"out_dtype": ""},
         relay=lambda c: c.ops.nn.dense(*c.inputs, c.types[1].shape[0], **c.attrs),
         relax=_relax_dense,

@@ -25,9 +25,10 @@ class _Step(NamedTuple):
     shape: Shape
 
 
-def _is_plain(r: Rewriter, node: Node) -> bool:
+def _is_plain(r: Rewriter, node: Node, dtypes: tuple[str, ...] = ("float32",) * 3) -> bool:
     values = (*node.inputs, *node.outputs)
-    return all(r.dtype(v) == "float32" and len(r.shape(v)) == 3 and all(r.shape(v)) for v in values)
+    are_stacks = all(len(r.shape(v)) == 3 and all(r.shape(v)) for v in values)
+    return are_stacks and tuple(map(r.dtype, values)) == dtypes
 
 
 def _in_place(r: Rewriter, value: int, shape: Shape, or_transposed: bool) -> tuple[int, Strided]:
@@ -108,8 +109,7 @@ def _unguarded(r: Rewriter, node: Node | None) -> int | None:
         return None
     test, zero, x = node.inputs
     source = r.producer(test)
-    load = r.graph.constants.get(r.unshaped(zero))  # an exporter may write it as [0]
-    is_zero = load and math.prod(r.shape(zero)) == 1 and not load().any()
+    is_zero = math.prod(r.shape(zero)) == 1 and r.array(zero) == 0  # or [0], as exporters write
     return x if is_zero and source and source[:2] == ("isnan", (x,)) else None
 
 
@@ -148,7 +148,7 @@ def _attention(r: Rewriter, node: Node, shares: int, v: int) -> int | None:
 
 
 def _product(r: Rewriter, node: Node, x: int, y: int) -> int | None:
-    if not _is_plain(r, node):
+    if not (_is_plain(r, node) or _is_plain(r, node, ("int16", "int16", "int32"))):
         return None
     inputs, views = zip(*(_in_place(r, value, r.shape(value), True) for value in (x, y)))
     views += (Strided.whole(math.prod(r.shape(node))),)

@@ -17,7 +17,8 @@ Table = Sequence[tuple[Call, Callable[..., int | None]]]
 
 def rewritten(graph: Graph, table: Table) -> Graph:
     """One pass over the data nodes of static shape. The first rewrite that accepts a node wins."""
-    return Rewriter(graph, table).run()
+    ops = {op for pattern, _ in table for op in pattern.ops}
+    return Rewriter(graph, table).run() if any(node.op in ops for node in graph.nodes) else graph
 
 
 class Rewriter:
@@ -87,6 +88,11 @@ class Rewriter:
 
     def dtype(self, value: int) -> str:
         return self.graph.values[value].dtype
+
+    def array(self, value: int) -> np.ndarray | None:
+        """A constant that is written in the model, perhaps in another shape."""
+        load = self.graph.constants.get(self.unshaped(value))
+        return load() if load else None
 
     def make(self, op: str, *inputs: int, **attrs: Any) -> int:
         return self._track(self.graph.add(op, *inputs, **attrs)[0])

@@ -13,6 +13,7 @@ from ...core.strided import Strided, repeats
 from ..graph import Node
 from ..ops import CONV, DENSE, OPS
 from ..ops.composites import DEPTH_TO_SPACE, GROUP_NORM, NORM
+from ..ops.quantized import INTEGER_CONV, INTEGER_DENSE
 from ..ops.spec import ELEMENTWISE
 from ..patterns import Call, constant
 from .rewriter import Rewriter, Table
@@ -23,6 +24,7 @@ WORTH_A_KERNEL = 1 << 12
 FEWEST_CHANNELS = 4  # for a kernel whose vectors run over them
 _TO_PIXELS, _TO_PLANES = (0, 2, 3, 1), (0, 3, 1, 2)
 _HOSTS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "nn.log_softmax", "take")
+_INTEGER_HOSTS = (INTEGER_CONV, INTEGER_DENSE)
 _POINTWISE = [name for name, spec in OPS.items() if spec.role is ELEMENTWISE and spec.shape]
 _LONGEST = 24
 
@@ -59,6 +61,8 @@ def _host(r: Rewriter, value: int) -> int:
     for _ in range(_LONGEST):
         if (source := r.producer(value)) is None or r.is_constant(value):
             break
+        if source.op in _INTEGER_HOSTS:
+            return r.place(value)
         if source.op in _HOSTS:
             suits = len(r.shape(value)) in (2, 4) and r.dtype(value) == "float32"
             return r.place(value) if suits else -1

@@ -109,7 +109,7 @@ def _conv_transpose(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
     x, weight = (r.reshape(v, (*r.shape(v)[:2], *(1, *r.shape(v)[2:])[-2:])) for v in (x, weight))
     block, dilation = ((1, *attrs[name])[-2:] for name in ("strides", "dilation"))
     corner = (0, attrs["padding"][0]) if line else four_sides(attrs["padding"])[:2]
-    size, before, after = (1, *shape[2:])[-2:], [], []
+    size, before, after = (1, *shape[2:])[-2:], list[int](), list[int]()
     for axis, (stride, step) in reversed(list(enumerate(zip(block, dilation)))):
         taps = r.shape(weight)[2 + axis]
         count = (taps - 1) * step // stride + 1

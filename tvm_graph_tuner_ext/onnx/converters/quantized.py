@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.workloads import BYTES
 from ..number_types import held_as, integer_range, type_name
 from ..tensors import Tensor, Unsupported, concat, where
 from . import arithmetic
@@ -23,6 +24,11 @@ def _spread(grid: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     if block_size:
         return grid.take(np.arange(x.shape[axis]) // block_size, axis)
     return grid.along(x.axis(axis), x.rank)
+
+
+def _unfolded(x: Tensor) -> Tensor:
+    """A weight stays in bytes, so that the ops that read it can be recognised as quantized."""
+    return x.draft.tensor(x.value) if x.rank > 1 and x.dtype in BYTES else x
 
 
 def _rounded(steps: Tensor, zero: Tensor | None, name: str = "") -> Tensor:
@@ -65,7 +71,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    steps = x.astype("float32")
+    steps = _unfolded(x).astype("float32")
     if zero and not (zero.array is not None and not zero.array.any()):
         steps -= _spread(zero, x, axis, block_size).astype("float32")
     y = steps * _spread(scale, x, axis, block_size)
@@ -83,8 +89,8 @@ def _quantize_dynamically(x: Tensor) -> list[Tensor]:
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
     """Any byte less any other fits in 16 bits."""
-    x = x.astype("int16")
-    if zero is None:
+    x = _unfolded(x).astype("int16")
+    if zero is None or (zero.array is not None and not zero.array.any()):
         return x
     return x - (zero if zero.rank > 1 and zero.size > 1 else _spread(zero, x, axis)).astype("int16")
 

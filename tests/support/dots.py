@@ -1,0 +1,56 @@
+"""Running dot-product instructions that this CPU lacks, as plain arithmetic on the same lanes."""
+
+from dataclasses import replace
+
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.kernels import dots
+from tvm_graph_tuner_ext.kernels.dots import widened
+from tvm_graph_tuner_ext.kernels.families import FAMILIES
+
+
+def _pairs(lanes):
+    """A bfloat16 is the high half of a float32."""
+    words, floats = f"<{lanes} x i32>", f"<{lanes} x float>"
+    lines = []
+    for half, keep in enumerate(
+        ["shl {} %{}32, splat (i32 16)", "and {} %{}32, splat (i32 -65536)"]
+    ):
+        for x in "aw":
+            lines += [f"%{x}_{half} = {keep.format(words, x)}"]
+            lines += [f"%{x}{half} = bitcast {words} %{x}_{half} to {floats}"]
+        lines += [f"%p{half} = fmul {floats} %a{half}, %w{half}"]
+    return "\n".join([*lines, f"%t = fadd {floats} %s, %p1", f"%r = fadd {floats} %t, %p0"])
+
+
+STAND_INS = {
+    "vpdpbusd": widened(4, "zext i8", "sext i8"),
+    "sdot": widened(4, "sext i8", "sext i8"),
+    "pmaddwd": widened(2, "sext i16", "sext i16"),
+    "vdpbf16ps": _pairs,
+    "bfdot": _pairs,
+}
+
+
+def _rounding(count):
+    """With no instruction for it, LLVM calls a library."""
+    words = f"<{count} x i32>"
+    return f"""
+        %b = bitcast <{count} x float> %x to {words}
+        %high = lshr {words} %b, splat (i32 16)
+        %odd = and {words} %high, splat (i32 1)
+        %half = add {words} %odd, splat (i32 32767)
+        %up = add {words} %b, %half
+        %top = lshr {words} %up, splat (i32 16)
+        %short = trunc {words} %top to <{count} x i16>
+        %h = bitcast <{count} x i16> %short to <{count} x bfloat>"""
+
+
+def stand_in(monkeypatch, lanes):
+    """The real instructions stay wherever this CPU has them for vectors of that many lanes."""
+    host = load_toolchain().target(None)
+    if not {"vdpbf16ps", "bfdot"}.intersection(host.dots):
+        monkeypatch.setattr(dots, "rounding", _rounding)
+    for family in FAMILIES.values():
+        dot = family.dot
+        if dot and not dot.anywhere and (lanes != host.lanes or dot.name not in host.dots):
+            monkeypatch.setattr(family, "dot", replace(dot, body=STAND_INS[dot.name]))

@@ -1,0 +1,143 @@
+"""Dot-product instructions: each lane adds up the products of two or four narrow numbers.
+
+Those numbers fill a *unit* of 32 bits, so a product over units has the shape of one over floats.
+The instructions are written in LLVM's own language, which both TVMs can import and inline.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .builder import Builder, Expr, vector_type
+
+# From the lanes to the lines that compute %r from the sums %s, the inputs %a and the weights %w.
+Body = Callable[[int], str]
+_LLVM_TYPES = {"uint8": "i8", "int8": "i8", "int16": "i16", "bfloat16": "bfloat"}
+
+
+@dataclass(frozen=True)
+class Dot:
+    name: str
+    data: str
+    weight: str
+    widths: tuple[int, ...]  # the lanes that it comes in
+    body: Body
+    cycles: float = 1.0  # as a multiple of a float multiply-add's
+    anywhere: bool = False  # whether every target has it
+    spare: int = 0  # registers for products that are yet to be added
+
+    @property
+    def count(self) -> int:
+        """The numbers in a unit."""
+        return 4 if self.data.endswith("int8") else 2
+
+    @property
+    def is_float(self) -> bool:
+        return self.data == "bfloat16"
+
+    @property
+    def sums(self) -> str:
+        return "float32" if self.is_float else "int32"
+
+    def add(self, b: Builder, total: Expr, inputs: Expr, weights: Expr, lanes: int) -> Expr:
+        units, sums = f"<{lanes} x i32>", f"<{lanes} x {'float' if self.is_float else 'i32'}>"
+        numbers = f"<{lanes * self.count} x {_LLVM_TYPES[self.data]}>"
+        casts = "".join(f"%{x} = bitcast {units} %{x}32 to {numbers}\n" for x in "aw")
+        text = f"({sums} %s, {units} %a32, {units} %w32) {{\n{casts}{self.body(lanes)}\n"
+        operands = (b.bits(value, "int32", lanes) for value in (inputs, weights))
+        name, result = f"{self.name}_{lanes}", vector_type(lanes, self.sums)
+        return b.call_llvm(name, sums, f"{text}ret {sums} %r\n}}", result, total, *operands)
+
+    def shift(self, dtype: str) -> int:
+        """What `units` adds to numbers of this type, so that they fit the instruction's."""
+        return {("int8", "uint8"): 128, ("uint8", "int8"): -128}.get((dtype, self.data), 0)
+
+    def units(self, b: Builder, numbers: Expr, dtype: str, count: int) -> Expr:
+        """A vector of `count` numbers as units, which have the type of floats."""
+        size = count // self.count
+        if self.is_float:
+            whole = f"<{size} x i32>" if size > 1 else "i32"
+            text = f"(<{count} x float> %x) {{\n{rounding(count)}\n"
+            text += f"%r = bitcast <{count} x bfloat> %h to {whole}\nret {whole} %r\n}}"
+            bits = b.call_llvm(f"round_{count}", whole, text, vector_type(size, "int32"), numbers)
+        elif self.count == 2:
+            bits = b.tir.Cast(vector_type(count, "int16"), numbers)
+        else:
+            bits = b.bits(numbers, "int32", size)
+            bits = bits ^ b.splat(b.integer(-0x7F7F7F80), size) if self.shift(dtype) else bits
+        return b.bits(bits, "float32", size)
+
+    def packed(self, weights: np.ndarray) -> np.ndarray:
+        """An array whose last axis has `count` numbers, as units."""
+        if self.is_float:
+            bits = weights.astype("float32").view("uint32")
+            nearest = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+            narrow = np.where(np.isnan(weights), 0x7FC0, nearest).astype("uint16", order="C")
+        else:
+            narrow = weights.astype(self.weight, order="C")
+        return narrow.view("int32")[..., 0]
+
+
+def rounding(count: int) -> str:
+    """From the floats %x to the nearest bfloat16 numbers, %h."""
+    return f"%h = fptrunc <{count} x float> %x to <{count} x bfloat>"
+
+
+def _intrinsic(name: str, sums: str, numbers: str, count: int, order: str = "wa") -> Body:
+    """ARM's take a lane of their last operand, so the inputs go there."""
+
+    def body(lanes: int) -> str:
+        total = f"<{lanes} x {sums}>"
+        factors = ", ".join(f"<{lanes * count} x {numbers}> %{x}" for x in order)
+        return f"%r = call {total} @llvm.{name.format(bits=32 * lanes)}({total} %s, {factors})"
+
+    return body
+
+
+def _pmaddwd(lanes: int) -> str:
+    total, narrow = f"<{lanes} x i32>", f"<{2 * lanes} x i16>"
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    # The empty assembly keeps LLVM from regrouping the sums, which spills them.
+    return f"""%p = call {total} @llvm.x86.{name}({narrow} %a, {narrow} %w)
+        %t = add {total} %s, %p
+        %r = call {total} asm "", "=v,0"({total} %t) nounwind memory(none)"""
+
+
+def widened(count: int, data: str, weight: str) -> Body:
+    """The same sums from plain arithmetic. `data` and `weight` are like "sext i16"."""
+
+    def body(lanes: int) -> str:
+        total, lines = f"<{lanes} x i32>", []
+        for i in range(count):
+            places = ", ".join(f"i32 {lane * count + i}" for lane in range(lanes))
+            for x, (extend, element) in zip("aw", map(str.split, (data, weight))):
+                narrow = f"<{lanes * count} x {element}>"
+                lines += [
+                    f"%{x}_{i} = shufflevector {narrow} %{x}, {narrow} poison, "
+                    f"<{lanes} x i32> <{places}>",
+                    f"%{x}{i} = {extend} <{lanes} x {element}> %{x}_{i} to {total}",
+                ]
+            before, after = f"%s{i or ''}", f"%s{i + 1}" if i + 1 < count else "%r"
+            lines += [f"%p{i} = mul {total} %a{i}, %w{i}"]
+            lines += [f"{after} = add {total} {before}, %p{i}"]
+        return "\n".join(lines)
+
+    return body
+
+
+_VPDPBUSD = _intrinsic("x86.avx512.vpdpbusd.{bits}", "i32", "i8", 4, "aw")
+_SDOT = _intrinsic("aarch64.neon.sdot.v4i32.v16i8", "i32", "i8", 4)
+_BFDOT = _intrinsic("aarch64.neon.bfdot.v4f32.v8bf16", "float", "bfloat", 2)
+_VDPBF16PS = _intrinsic("x86.avx512bf16.dpbf16ps.{bits}", "float", "bfloat", 2)
+
+# None of them saturates, which rules out x86's pmaddubsw.
+DOTS = [
+    Dot("vpdpbusd", "uint8", "int8", (4, 8, 16), _VPDPBUSD),
+    Dot("sdot", "int8", "int8", (4,), _SDOT),
+    Dot("pmaddwd", "int16", "int16", (4, 8, 16), _pmaddwd, cycles=1.25, spare=1),
+    # On AArch64 it becomes smlal.
+    Dot("int16", "int16", "int16", (4, 8, 16), widened(2, "sext i16", "sext i16"), 2.2, True),
+    Dot("vdpbf16ps", "bfloat16", "bfloat16", (4, 8, 16), _VDPBF16PS),
+    Dot("bfdot", "bfloat16", "bfloat16", (4,), _BFDOT),
+]
