@@ -18,13 +18,14 @@ import onnx
 import tvm_graph_tuner_ext as gt
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.onnx import BUILT_IN, load_model, load_onnx
+from tvm_graph_tuner_ext.verification.runtimes import onnx_runtime
 
 ROUND_SECONDS = 0.2
 PEAK_TURNS = 2_000_000
 
 
 def export(model, path):
-    """Write the model, and its inputs beside it."""
+    """Write the model, and its inputs and first output beside it."""
     from tests.support import zoo
 
     given, inputs = Path(model).with_suffix(".inputs.npz"), Path(path).with_suffix(".inputs.npz")
@@ -36,6 +37,8 @@ def export(model, path):
         shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
         np.savez(inputs, **{image.name: np.random.default_rng(0).random(shape, "float32")})
     onnx.save(proto, path)
+    _, (exact,) = onnx_runtime(proto, "", [dict(np.load(inputs))])  # with no sum saturated
+    np.save(Path(path).with_suffix(".expected.npy"), next(iter(exact.values())))
 
 
 def build(kind, model, library, *logs):
@@ -146,7 +149,8 @@ def load(name, path, inputs):
         return lambda: session.run(None, inputs), session.run(None, inputs)[0]
     if name == "openvino":
         config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-        config["INFERENCE_PRECISION_HINT"] = "f32"
+        if os.environ["BENCHMARK_PRECISION"] == "float32":  # its default is bfloat16, if it can
+            config["INFERENCE_PRECISION_HINT"] = "f32"
         request = runtime.Core().compile_model(path, "CPU", config).create_infer_request()
         output = request.infer(inputs)[0]
         return lambda: request.infer(share_outputs=True), output

@@ -30,6 +30,7 @@ import numpy as np
 
 from tvm_graph_tuner_ext import Plan
 from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.plan.parts import TOLERANCES
 
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
 OURS, PEERS = ["relay", "relax"], ["onnxruntime", "openvino"]
@@ -69,6 +70,7 @@ class Case:
         self.options, self.model, self.threads = options, Path(model).stem, threads
         self.source = os.path.abspath(model) if model.endswith(".onnx") else model
         self.memory = {}  # megabytes by runtime: what the model adds, and the whole process
+        self.errors = {}  # the largest by runtime, as a share of the output's range
         self.entrants = entrants(options)
         self.home = options.folder.resolve() / self.model
         self.folder, self.onnx = self.home / str(threads), self.home / "model.onnx"
@@ -83,6 +85,7 @@ class Case:
             "TVM_NUM_THREADS": str(self.threads),
             "OPENBLAS_NUM_THREADS": "1",
             "TOPHUB_LOCATION": "NONE",
+            "BENCHMARK_PRECISION": self.options.precision,
         }
         command = [getattr(self.options, entrant.tvm), "-m", module, *map(str, arguments)]
         return dict(args=command, cwd=entrant.tree, env={**os.environ, **settings})
@@ -122,6 +125,7 @@ class Case:
         if entrant.tree == ROOT:
             inputs = self.onnx.with_suffix(".inputs.npz")
             arguments += "--inputs", inputs, "--baseline", "onnxruntime"
+            arguments += "--precision", self.options.precision
         command, started = self.process(name, "tvm_graph_tuner_ext", *arguments), time.monotonic()
         process = subprocess.Popen(**command, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
@@ -129,6 +133,18 @@ class Case:
             sys.exit(f"tuning {self.model} failed")
         cost = {"seconds": time.monotonic() - started, "gigabytes": usage.ru_maxrss / 1e6}
         (self.folder / f"{name}.json").write_text(json.dumps(cost))
+
+    def check(self, names):
+        """The peers' errors are only recorded."""
+        expected = np.load(self.onnx.with_suffix(".expected.npy")).astype("float64")
+        for name in names:
+            difference = np.load(self.folder / f"{name}.npy") - expected
+            self.errors[name] = np.abs(difference).max() / np.abs(expected).max()
+            if name not in PEERS:
+                plan = self.folder / name / "plan.json"
+                check = Plan.load(plan).check if plan.exists() else None
+                bound = check.allowed or TOLERANCES[check.number_type] if check else 1e-3
+                assert self.errors[name] <= bound, f"{name} is off by {self.errors[name]}"
 
     def race(self):
         """Each runtime's median seconds in each round."""
@@ -141,11 +157,7 @@ class Case:
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
                 runners[name] = stack.enter_context(subprocess.Popen(**command, **pipes))
                 self.memory[name] = json.loads(runners[name].stdout.readline())
-            for name in names:
-                output, expected = (np.load(self.folder / f"{n}.npy") for n in (name, PEERS[0]))
-                np.testing.assert_allclose(
-                    output, expected, 0, 1e-3 * np.ptp(expected), err_msg=name
-                )
+            self.check(names)
             times = {name: [] for name in runners}
             for turn in range(self.options.rounds):
                 for name in list(runners)[
@@ -215,6 +227,11 @@ def report(results, ours):
         print_table(
             [f"threads: {threads}", "peer, ms", *names], [*rows, ["geometric mean", "", *means]]
         )
+    errors = [
+        [case.model, case.threads, *(f"{case.errors.get(name, math.nan):.2g}" for name in names)]
+        for case in results
+    ]
+    print_table(["largest error", "threads", *names], errors)
     rows, running = [], []
     for (case, times), name in itertools.product(results.items(), ours):
         if name in times and case.entrants[name].tree == ROOT:
@@ -267,6 +284,12 @@ def main():
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--budget", type=float, default=300)
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="with bfloat16, OpenVINO gets its default settings; use another FOLDER",
+    )
     parser.add_argument("--rounds", type=int, default=15, help="0 only tunes and builds")
     parser.add_argument(
         "--make",

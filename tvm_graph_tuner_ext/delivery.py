@@ -69,9 +69,10 @@ class Delivery:
 
         With a `peer`, ONNX Runtime on that model is timed in place of the untuned one.
         """
-        plan, expected = self.plan, seconds is not None or self.reference.model is not None
-        if self.reference.wants_untuned and expected:
-            self.reference = self.reference.or_untuned(self._untuned, self.device)
+        plan = self.plan
+        expected = bool(seconds is not None or self.reference.model or plan.rounded)
+        if expected:
+            self.find_reference()
         try:
             plan.check = self._judge(plan, self.library)
         except Mismatch as fault:
@@ -95,10 +96,15 @@ class Delivery:
             except TrialFailed as error:
                 self._remark(f"the model could not be timed ({error})")
 
+    def find_reference(self) -> None:
+        """The untuned model serves where there is no other."""
+        if self.reference.wants_untuned:
+            self.reference = self.reference.or_untuned(self._untuned, self.device)
+
     def _race_peer(self, peer: "OnnxModel", seconds: float) -> None:
         self.progress("Timing the model beside ONNX Runtime", seconds)
         inputs = self.reference.inputs
-        with self._spending("measuring"):
+        with self.spending("measuring"):
             model = peer.showing(peer.outputs, inputs).SerializeToString()
             tuned, theirs, name = models.race_onnx_runtime(
                 self.device, self.library, model, peer.folder, inputs, seconds
@@ -115,7 +121,7 @@ class Delivery:
         except TunerError as error:
             warn(f"TVM cannot build the untuned model ({error}), so it is not timed")
         self.progress("Timing the model", seconds)
-        with self._spending("measuring"):
+        with self.spending("measuring"):
             runs = models.run_models(self.device, libraries, self.reference.inputs, seconds)
         tuned, untuned = runs[0].seconds, runs[1].seconds if runs[1:] else None
         plan.timing = Timing(str(self.device.machine), untuned, tuned)
@@ -146,7 +152,7 @@ class Delivery:
             self.progress(f"Checking against {self.reference.name}", None)
             return outputs_of(library, inputs, self.device)
 
-        with self._spending("checking"):
+        with self.spending("checking"):
             return judge(plan, run, self.reference, self.device, locate=not plan.untuned)
 
     def _untuned(self) -> Path:
@@ -160,14 +166,14 @@ class Delivery:
         self.progress("Compiling the untuned model", None)
         path = self.library.with_name("untuned.so")
         try:
-            with self._spending("compiling"):
+            with self.spending("compiling"):
                 build_untuned_library(self.model, self.graph, self.plan.target_here(), path)
         except Exception as error:
             return one_line(error)
         return path
 
     @contextmanager
-    def _spending(self, activity: str) -> Iterator[None]:
+    def spending(self, activity: str) -> Iterator[None]:
         started, spent = time.monotonic(), self.plan.spent
         try:
             yield

@@ -22,12 +22,13 @@ from .devices.choice import open_device
 from .devices.device import Device
 from .devices.jobs import Progress
 from .graph.roles import OPT_OUT_OP
-from .kernels.families import in_float32, refusals
+from .kernels.families import refusals
 from .onnx import load_model, load_onnx
 from .plan.parts import Check
 from .plan.plan import Plan, read_network
 from .planning.network import Network
 from .planning.problem import LayoutProblem, Option
+from .precision import PRECISIONS, cpu_for, keep_within_tolerance
 from .search.pricing import Pricer, TransformCost, checked_cost
 from .search.refine import refine
 from .search.search import Candidates, Search
@@ -58,6 +59,8 @@ def tune(
     inputs: Mapping[str, Any] | PathLike | None = None,
     reference: Callable[[dict[str, Any]], Any] | None = None,
     baseline: str = "untuned",
+    precision: str = "float32",
+    tolerance: float | None = None,
 ) -> Plan:
     """Choose every kernel and place every layout transform of a model.
 
@@ -80,6 +83,9 @@ def tune(
         inputs: Arrays by name, or an .npz file, to check the library on. They fix dynamic shapes.
         reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
         baseline: What the library is timed beside: "untuned", or "onnxruntime", which is quicker.
+        precision: "bfloat16" lets convs, products and attention round their operands to it.
+        tolerance: The largest error allowed, as a share of an output's range. Layers go back to
+            float32 until it holds. None is the number type's: 0.05 for bfloat16.
     """
     cpu_target(target)
     budget = arguments.seconds("budget", budget)
@@ -95,6 +101,8 @@ def tune(
     beside_peer = arguments.one_of("baseline", baseline, BASELINES) == "onnxruntime"
     if beside_peer and device is not None:
         raise TunerError("ONNX Runtime cannot be timed on a board; use the baseline untuned")
+    arguments.one_of("precision", precision, PRECISIONS)
+    tolerance = None if tolerance is None else arguments.share("tolerance", tolerance)
     given = read_inputs(inputs)
     shapes = arguments.by_name("input_shapes", input_shapes, "a dict from input names to shapes")
     if shapes and not isinstance(mod, str | os.PathLike):
@@ -104,7 +112,7 @@ def tune(
         progress("Connecting to the boards", None)
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
         info = hardware.info
-        cpu = in_float32(Cpu(info.lanes, info.registers, hardware.threads, dots=info.dots))
+        cpu = Cpu(info.lanes, info.registers, hardware.threads, dots=info.dots)
         if hardware.runs_target and hardware.machine.own_cache:
             cpu = replace(cpu, cache=hardware.machine.own_cache)
         if budget and not hardware.runs_target:
@@ -113,7 +121,7 @@ def tune(
                 "device, or through --tracker"
             )
             budget = 0.0
-        builds = bool(budget or folder or reference)
+        builds = bool(budget or folder or reference or tolerance)
         if builds:
             find_compiler(info)  # fail now, not after the search
         if folder:
@@ -123,6 +131,7 @@ def tune(
         if isinstance(mod, str | os.PathLike):
             mod = _load(mod, shapes, given)
         net, notes = read_network(mod, params, opt_out_ops)
+        cpu = cpu_for(precision, cpu, net, info, notes)
         expected = None
         if builds and hardware.runs_target:  # before the search, as it may be refused
             progress("Running the reference", None)
@@ -149,13 +158,20 @@ def tune(
                 margin = max(0.04 * budget, min(0.1 * budget, 2))
                 _search(search, net, pricer, deadline - margin, deadline, progress)
                 progress("Measuring transforms", deadline - time.monotonic())
-            candidates = search.candidates()
-            solved, prices = refine(
-                LayoutProblem.of(net, candidates, cpu), pricer, deadline, solver
-            )
         except SolverError as error:
             raise _as_tuner_error(error, solver) from error
-        plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
+
+        def solve(in_bfloat16: Collection[int] | None = None) -> Plan:
+            candidates = search.candidates(in_bfloat16)
+            problem = LayoutProblem.of(net, candidates, cpu)
+            try:
+                solved, prices = refine(problem, pricer, deadline, solver)
+            except SolverError as error:
+                raise _as_tuner_error(error, solver) from error
+            plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
+            return replace(plan, tolerance=tolerance)
+
+        plan = solve()
         plan.notes = notes + _remarks(net, plan, warn_of_gaps=records is not None)
         plan.notes += _refusals(net) + _outdated(search, hardware)
         plan.notes += hardware.machine.assumptions if budget else []
@@ -171,11 +187,15 @@ def tune(
             left = budget - plan.spent["measuring"]
             seconds = min(max(0.7 * left, 0.3 * checking), 4) if budget else None
             parts = plan, (mod, params), net.graph, library, expected, hardware, progress
-            delivery.Delivery(*parts).settle(seconds, expected.model if beside_peer else None)
+            job = delivery.Delivery(*parts)
+            plan = keep_within_tolerance(job, net, solve)
+            job.settle(seconds, expected.model if beside_peer else None)
         elif builds:
             plan.check = delivery.check_left_undone(info)
         else:
             plan.check = Check(remark="no library was built")
+        if plan.rounded and not (plan.check and plan.check.reference):
+            warn("the error of the layers in bfloat16 is not measured, so nothing bounds it")
         if folder:
             delivery.publish(plan, library, search.log_entries(), folder)
     for note in plan.notes:

@@ -177,7 +177,7 @@ FINGERPRINTS = {
     (4, "mobilenet-v2"): "9e3dd43fb35be1fdf7e1b109fc71ef692eac6ea2a2a0eb8a025e42608cad7ac6",
     (4, "attention"): "cb7974dbcb932f4f5da21f4bf8348aa46b9f189ce959a566aade6a2614209361",
     (4, "lstm"): "10198df175cef49a2fd0542a2522636c9fa6f0da65b186d362558b5c277f142e",
-    (4, "qlinear_conv"): "e49c7723e5508a9fdca6edf4c1ab7dd5c908338c9d27b35073d433f850ca0074",
+    (4, "qlinear_conv"): "faf0e5d700df12ab844911b03c7761fc5dd43543c8ab899690b4f23a278110a1",
     (4, "resize_antialias"): "7f8e0375c608b94e721a9885ceca5d923757e07be625cfd2d27d35d23a433fa2",
 }
 

@@ -64,6 +64,30 @@ def test_every_layer_is_within_a_step_of_onnx_runtime(model, kinds, products, tm
     assert plan.check.error < 0.03
 
 
+def test_a_channel_shuffle_is_found_between_roundings(tmp_path):
+    n = nets.QuantizedNet((1, 16, 20, 20))
+    x = n.quantize("x")
+    x = n.quantize(n.op("Reshape", n.real(x), n.constant([1, 2, 8, 20, 20], "int64")), like=x)
+    x = n.quantize(n.op("Transpose", n.real(x), perm=[0, 2, 1, 3, 4]), like=x)
+    x = n.quantize(n.op("Reshape", n.real(x), n.constant(n.shape, "int64")), like=x)
+    model = n.model(n.real(x))
+    assert what_runs(saved(model, tmp_path)) == [
+        "map float32",
+        "channel_shuffle uint8",
+        "map uint8",
+    ]
+    assert not against_onnx_runtime(model, tmp_path)
+
+
+def test_the_bound_on_outputs_allows_for_the_reference_s_own_noise(tmp_path):
+    n = nets.QuantizedNet((64, 80))
+    difference = n.op("Sub", n.real(n.quantize("x")), "x")  # one tipped rounding turns it over
+    path = saved(n.model(n.op("Add", difference, n.constant(0.2))), tmp_path)
+    plan = gt.tune(path, budget=0, output=tmp_path / "out")
+    assert 0.1 < plan.check.allowed <= 0.5 and "the reference's own roundings" in str(plan)
+    assert gt.tune(path, budget=0, tolerance=0.01).check.allowed == 0.01
+
+
 def one_conv(weight_axis=0, zero=3.0):
     n = nets.QuantizedNet((1, 8, 24, 24))
     centred = n.op("Sub", n.op("Cast", n.quantize("x").data, to=1), n.constant(zero))

@@ -37,6 +37,8 @@ WRONG = {
         inputs=[3, "missing.npz", [1], {"image": [1.0]}, {}],
         reference=[3, "net.onnx"],
         baseline=["tvm", 3],
+        precision=["bf16", "int8", None],
+        tolerance=[0, -0.1, "0.1", math.nan, True],
     ),
     "measure_transforms": dict(
         transforms=TRANSFORMS, target=TARGETS, threads=THREADS, device=DEVICES

@@ -47,6 +47,17 @@ def tune(
     baseline: Annotated[
         str, typer.Option(help="What to time it beside: untuned, or onnxruntime, which is quicker.")
     ] = "untuned",
+    precision: Annotated[
+        str, typer.Option(help="float32, or bfloat16 wherever that is faster and within tolerance.")
+    ] = "float32",
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="The largest error allowed, as a share of an output's range. Default: by number "
+            "type, 0.001 for float32 and 0.05 for bfloat16.",
+        ),
+    ] = None,
     as_json: JsonOption = False,
     quiet: QuietOption = False,
 ) -> None:
@@ -63,6 +74,7 @@ def tune(
                 threads=threads, winograd=winograd, output=output, progress=progress, device=device
             )
             extras |= dict(input_shapes=shapes, inputs=inputs, baseline=baseline)
+            extras |= dict(precision=precision, tolerance=tolerance)
             plan = tuning.tune(
                 model, None, target, records or None, budget, transform_cost, **extras
             )

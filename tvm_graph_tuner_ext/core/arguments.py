@@ -55,6 +55,12 @@ def seconds(name: str, value: Any, *, endless: bool = False) -> float:
     return number
 
 
+def share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise wrong(name, value, "a number above 0, such as 0.01")
+    return float(value)
+
+
 def one_of(name: str, value: Any, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
         hint = suggest(value, known) if isinstance(value, str) else ""

@@ -34,8 +34,9 @@ def load(path: Path) -> Plan:
         plan = msgspec.convert(body, Plan)
         check_alone(plan)
         plan.tolerances = TOLERANCES | plan.tolerances
-        for name in (name for name, x in plan.tolerances.items() if not 0 <= x < math.inf):
-            raise ValueError(f"its tolerance for {name} is {plan.tolerances[name]}")
+        for name, bound in (*plan.tolerances.items(), ("its outputs", plan.tolerance or 0)):
+            if not 0 <= bound < math.inf:
+                raise ValueError(f"its tolerance for {name} is {bound}")
     except TunerError as error:
         raise TunerError(f"{path} is corrupt: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:

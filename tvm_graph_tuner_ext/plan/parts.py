@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..core.configs import Candidate
 from ..core.layouts import Shape, Transform
 from ..core.workloads import Workload
+from ..kernels.families import is_bfloat16
 from ..planning.network import Network
 from ..planning.problem import Option, conversions
 
@@ -39,6 +40,15 @@ class Layer:
     kernel: Candidate | None = None
     fastest: Candidate | None = None  # the kernel that would win if transforms were free
     seconds: float = 0.0  # predicted, where it runs TVM's default schedule
+
+    @property
+    def precision(self) -> str:
+        """The number type of its kernel's operands; empty if it has no kernel."""
+        if not (self.kernel and self.workload):
+            return ""
+        if is_bfloat16(self.kernel.config):
+            return "bfloat16"
+        return self.workload.dtypes[self.workload.op == "lookup"]
 
     @property
     def option(self) -> Option:
@@ -87,6 +97,7 @@ class Check:
     layers: int = 0  # quantized tensors that were checked one by one
     steps: int = 0  # the most that one of them is off by
     remark: str = ""  # why nothing was checked, or not more
+    allowed: float | None = None  # the bound on `error`, where it was not the number type's
 
 
 def layers_of(

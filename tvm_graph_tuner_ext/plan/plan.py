@@ -54,6 +54,7 @@ class Plan:
     check: Check | None = None
     tolerances: dict[str, float] = field(default_factory=TOLERANCES.copy)
     fallback: str = ""  # why the untuned model is delivered
+    tolerance: float | None = None  # the user's bound on the outputs' error, if one was given
 
     @staticmethod
     def of(
@@ -86,6 +87,12 @@ class Plan:
     def transforms(self) -> list[Transform]:
         """Every activation transform that the built module runs."""
         return [conversion.transform for conversion in self.conversions]
+
+    @property
+    def rounded(self) -> list[int]:
+        """The layers that run in bfloat16."""
+        kept = [] if self.untuned else self.layers
+        return [i for i, layer in enumerate(kept) if layer.precision == "bfloat16"]
 
     @property
     def kernel_seconds(self) -> float:

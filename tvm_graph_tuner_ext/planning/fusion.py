@@ -11,7 +11,7 @@ from ..graph.ops.quantized import AFFINE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
 from .network import Network, Op, Use
 
-_LONGEST = 24  # keeps the search for chains linear
+_LONGEST = 32  # keeps the search for chains linear
 _KINDS = {dtype: kind for kind, dtype in TENSORS.items()}
 
 

@@ -6,7 +6,7 @@ Beside the table's ops and those that it was read with, the result holds "kernel
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,6 +32,27 @@ def lower(
     return _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
 
 
+def lower_with_switches(
+    net: Network,
+    choice: Sequence[Option],
+    cpu: Cpu,
+    evaluate: Evaluator,
+    others: Mapping[int, Config],
+) -> Graph:
+    """The ops in `others` run both kernels, which have the same layouts.
+
+    A last input has a boolean for each, in order, which is true to take the chosen one's result.
+    """
+    lowering = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), True)
+    graph = lowering.graph
+    graph.origin, graph.inputs = None, graph.inputs.copy()
+    switches = graph.add_input("switches", ((len(others),), "bool"))
+    for place, (i, config) in enumerate(others.items()):
+        (switch,) = graph.add("take", switches, graph.add_array(np.array([place])))
+        lowering.others[i] = switch, config
+    return lowering.run()
+
+
 class _Lowering:
     def __init__(
         self, net: Network, choice: Sequence[Option], cpu: Cpu | None, arrays: Constants, fold: bool
@@ -40,6 +61,7 @@ class _Lowering:
         self.graph = net.graph.emptied()
         self.placed: dict[int, int] = {}  # from the network's values to this graph's
         self.pending: dict[int, _Pending] = {}
+        self.others: dict[int, tuple[int, Config]] = {}  # a switch, and the kernel for its false
 
     def run(self) -> Graph:
         net, choice = self.net, self.choice
@@ -55,13 +77,22 @@ class _Lowering:
         inside = {i for group in fused.values() for i in group.members}
         for i, op in enumerate(net.ops):
             if group := endings.get(i):
-                self.pending[op.node.outputs[0]] = self._kernel(group, configs[group.members[0]])
+                self._run_kernel(op.node.outputs[0], group, configs[group.members[0]])
             elif i in configs and i not in inside:
                 self._template(op, choice[i], configs[i])
             elif i not in inside and not self._concat_in_place(i, op):
                 self._op(op, choice[i])
         self.graph.outputs = [self._read(use.value, use.written) for use in net.outputs]
         return self.graph.pruned()
+
+    def _run_kernel(self, value: int, group: Fused, config: Config) -> None:
+        self.pending[value] = self._kernel(group, config)
+        if other := self.others.get(group.members[0]):
+            chosen = self._read(value, None)
+            self.pending[value] = self._kernel(group, other[1])
+            self.placed[value] = self.graph.add("where", other[0], chosen, self._read(value, None))[
+                0
+            ]
 
     def _held(self, value: int) -> str:
         producer = self.net.producers.get(value)

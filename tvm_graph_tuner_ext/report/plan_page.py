@@ -71,6 +71,7 @@ def _colours(plan: Plan) -> dict[str, str]:
 def _caption(layer: Layer) -> str:
     """An op in a few letters, as in "conv 3×3/2, 64"."""
     name, workload = layer.op.rpartition(".")[2].removesuffix("2d"), layer.workload
+    name = name.removeprefix("integer_")
     if workload is None:
         return name
     if workload.op == "conv2d" or workload.op.endswith("pool2d"):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ..backends.backend import Call
-from ..plan.plan import Plan
+from ..plan.plan import Layer, Plan
 
 _SOURCES = {"record": "from the log", "default": "untimed"}
 
@@ -46,12 +46,20 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     proved = f"proved ({plan.method}) among the kernels and layouts tried, at these prices"
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
     rows.append(("optimum", proved if plan.optimal else bound))
+    counts = Counter(x.precision for x in plan.layers if x.kernel and _is_product(x))
+    if counts.keys() - {"float32"} and not plan.untuned:
+        tally = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        rows.append(("precision", f"{tally}  (convs, products and attention)"))
     rows += check_rows(plan)
     if plan.spent:
         rows.append(
             ("time spent", ", ".join(f"{s:.1f} s {what}" for what, s in plan.spent.items()))
         )
     return rows
+
+
+def _is_product(layer: Layer) -> bool:
+    return bool(layer.workload and (layer.workload.has_weight or layer.workload.views))
 
 
 def default_schedules(plan: Plan) -> str:
@@ -75,6 +83,9 @@ def check_rows(plan: Plan) -> list[tuple[str, str]]:
     if check is None or check.error is None:
         return [("not checked", check.remark if check else "the plan records no check")]
     allowed = f"{check.number_type} allows {plan.tolerances.get(check.number_type, 0):g}"
+    if check.allowed is not None:
+        cause = "as asked" if plan.tolerance else "twice what the reference's own roundings do"
+        allowed = f"{check.allowed:.2g} is allowed, {cause}"
     tipped = f"; integers that tipped at near-ties: {check.tipped}" * bool(check.tipped)
     remark = f"; {check.remark}" * bool(check.remark)
     rows = [
@@ -101,16 +112,18 @@ def describe(plan: Plan) -> str:
         if kernel := layer.kernel:
             layouts = f"{kernel.config.in_layout} -> {kernel.config.out_layout}"
             row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
-            steps.append((i, (*row, str(kernel.config))))
+            steps.append((i, (*row, layer.precision, str(kernel.config))))
         elif layer.seconds:
             what = f"{layer.op} {'x'.join(map(str, layer.shape or ()))}"
             row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
-            steps.append((i, (*row, "TVM's default")))
+            steps.append((i, (*row, "", "TVM's default")))
     for c in plan.conversions:
         t, place = c.transform, min(c.readers, default=len(plan.layers)) - 0.5
         what = f"transform {'x'.join(map(str, t.shape))}"
-        steps.append((place, (what, f"{t.src} -> {t.dst}", milliseconds(c.seconds), c.source, "")))
-    header = ("step", "layouts", "time", "source", "kernel")
+        steps.append(
+            (place, (what, f"{t.src} -> {t.dst}", milliseconds(c.seconds), c.source, "", ""))
+        )
+    header = ("step", "layouts", "time", "source", "precision", "kernel")
     table = _columns([header, *(row for _, row in sorted(steps))]) if steps else []
     return "\n".join([summary(plan), "", *table]).rstrip()
 

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..devices.jobs import Progress
 from ..devices.kernels import last_cache_bytes
 from ..devices.store import KernelTiming
 from ..kernels.estimates import untuned_product
+from ..kernels.families import in_float32
 from ..planning.fusion import fuse
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
@@ -81,12 +82,17 @@ class Search:
         for task, study in studies.items():
             study.siblings = [self._results[t] for t in alike_tasks[task.workload] if t != task]
 
-    def candidates(self) -> Candidates:
-        """Each op's candidates so far. An op with none runs as TVM's own op."""
+    def candidates(self, in_bfloat16: Collection[int] | None = None) -> Candidates:
+        """Each op's candidates so far. An op with none runs as TVM's own op.
+
+        If `in_bfloat16` is given, only those ops may round their operands.
+        """
         paces = [pace for study in self.studies if (pace := study.pace())]
-        rows = (
-            (s, self._row(s, statistics.median(paces) if paces else None)) for s in self.studies
-        )
+        pace, studies = statistics.median(paces) if paces else None, self.studies
+        if in_bfloat16 is not None:
+            exact = [replace(study, cpu=in_float32(self.cpu)) for study in studies]
+            studies = exact + [replace(s, ops=[*{*s.ops} & {*in_bfloat16}]) for s in studies]
+        rows = ((study, self._row(study, pace)) for study in studies)
         return {i: row for study, row in rows if row for i in study.ops}
 
     def _row(self, study: Study, pace: float | None) -> list[Candidate]:
@@ -108,6 +114,8 @@ class Search:
         return known or self._untuned(study) or []
 
     def _untuned(self, study: Study) -> list[Candidate] | None:
+        if study.cpu != in_float32(study.cpu):
+            return None  # TVM has nothing in bfloat16
         workload = study.task.workload
         seconds = untuned_product(workload.flops, self.cpu).seconds(self.cpu.threads)
         found = load_backend().untimed_candidates(workload, self._info)

@@ -10,7 +10,7 @@ from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu
 from ..core.workloads import Task
 from ..kernels import space
-from ..kernels.families import rounds_more, runs_on
+from ..kernels.families import in_float32, rounds_more, runs_on
 from ..planning.layout_pairs import LayoutPair
 
 _OPENING = 4  # proposals timed before any other layouts are
@@ -113,7 +113,9 @@ class Study:
         templates = self._templates(focus)
         # One template early, so that even a short run leaves a log for TVM's own tools.
         first_template = [] if any(c.is_template for c in self.results) else templates[:1]
-        urgent = [*opening[:2], *first_template, *opening[2:], *self.chosen]
+        # bfloat16 may be the slower, or be taken back for its error.
+        exact = space.proposals(self.task.workload, *self.pairs[0], in_float32(self.cpu))[:1]
+        urgent = [*opening[:2], *first_template, *opening[2:], *exact, *self.chosen]
         for best in self._own(self.borrowed())[:1]:
             urgent[:0] = [best.config] * (not own or best.seconds < own[0].seconds / _DOUBT)
         if own:

@@ -53,7 +53,9 @@ def compare_layers(plan: Plan, reference: Reference, device: Device | None, ever
         apart(lambda: _build(plan, read(proto, shapes, model.folder, str(model.path)), library))
         outputs = outputs_of(library, inputs, device)
 
-    number_type = coarsest(model.number_types - {"quantized"})
+    number_type = coarsest(
+        model.number_types - {"quantized"} | {*["bfloat16"] * bool(plan.rounded)}
+    )
     counted, most = 0, 0
     for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):
         ranking = reference.rankings.get(name)

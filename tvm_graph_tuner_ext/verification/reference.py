@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # they need the onnx package
 
 UNTUNED = "the untuned build"
 _NUDGE, _STEADY = 1e-6, 1e-4
+_TIPPING = 1e-4  # moves a few values in a thousand to the next byte
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Reference:
     model: "OnnxModel | None" = None  # the file that the module equals
     runtime: "Runtime | None" = None  # what ran the model, and can show its layers
     is_random: bool = False
+    # How far a quantized model's own outputs move when a few of its roundings tip.
+    noise: float = 0.0
 
     @property
     def wants_untuned(self) -> bool:
@@ -119,6 +122,8 @@ def _run(
 
     for inputs in choices:
         nudged = _nudged(inputs) if choices[1:] and none.number_type == "float32" else []
+        if is_quantized := none.number_type == "quantized":
+            nudged = _nudged(inputs, _TIPPING)
         try:
             name, results = runtime(model.showing(wanted, inputs), model.folder, [inputs, *nudged])
         except TrialFailed as error:
@@ -129,7 +134,10 @@ def _run(
         rankings = {output: Ranking(results[0][x], axis) for output, (x, axis) in places.items()}
         found = replace(none, name=name, inputs=inputs, outputs=outputs, rankings=rankings)
         found = replace(found, names=[output for output, _ in named[0]], runtime=runtime)
-        if (drift := _drift(outputs, *moved)) <= _STEADY:
+        drift = _drift(outputs, *moved)
+        if is_quantized and drift < math.inf:
+            return replace(found, noise=drift)
+        if drift <= _STEADY:
             return found
         runs.append((drift, found))
     if not runs:
@@ -137,11 +145,11 @@ def _run(
     return min(runs, key=lambda pair: pair[0])[1]
 
 
-def _nudged(inputs: Arrays) -> list[Arrays]:
-    """The inputs with their floats moved by a few roundings, if they have any."""
+def _nudged(inputs: Arrays, share: float = _NUDGE) -> list[Arrays]:
+    """The inputs with their floats moved a little, if they have any."""
     rng = np.random.default_rng(0)
     nudged = {
-        name: np.asarray(x * rng.normal(1, _NUDGE, x.shape), x.dtype)
+        name: np.asarray(x * rng.normal(1, share, x.shape), x.dtype)
         for name, x in inputs.items()
         if x.dtype == "float32" and not is_mask(name)
     }

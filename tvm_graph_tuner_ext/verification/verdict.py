@@ -10,9 +10,11 @@ from ..devices.device import Device
 from ..devices.worker import TrialFailed
 from ..plan.parts import Check
 from ..plan.plan import Plan
-from .comparison import compare
+from .comparison import coarsest, compare
 from .inputs import Arrays
 from .reference import Reference
+
+_MOST_NOISE = 0.5  # of an output's range; beyond it a bound says nothing
 
 
 class Mismatch(TunerError):
@@ -37,31 +39,37 @@ def judge(
     except TrialFailed as error:
         raise Mismatch(f"it fails on inputs that {reference.name} takes ({error})") from error
     try:
-        check = _whole(plan, outputs, reference)
+        check = compare_outputs(plan, outputs, reference)
         return _with_layers(check, plan, reference, device)
     except Mismatch as error:
         where = _location(plan, reference, device) if locate and reference.runtime else ""
         raise Mismatch(f"against {reference.name}, {error}{where}") from None
 
 
-def _whole(plan: Plan, outputs: Sequence[np.ndarray], reference: Reference) -> Check:
+def compare_outputs(plan: Plan, outputs: Sequence[np.ndarray], reference: Reference) -> Check:
+    """Raises Mismatch."""
     if len(outputs) != len(reference.outputs):
         raise Mismatch(f"it has {len(outputs)} outputs, not {len(reference.outputs)}")
     model, error, tipped = reference.model, 0.0, 0
+    number_type = coarsest({reference.number_type, *["bfloat16"] * bool(plan.rounded)})
+    usual = plan.tolerances[number_type]
+    # Twice, since we and the reference each tip roundings of our own.
+    allowed = plan.tolerance or max(usual, min(2 * reference.noise, _MOST_NOISE))
     for i, (ours, theirs) in enumerate(zip(outputs, reference.outputs)):
         name = reference.names[i] if reference.names else str(i)
         if not reference.runtime and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
             theirs = theirs.astype(ours.dtype)  # a function may well compute in wider types
         ranking = reference.rankings.get(name)
-        found = compare(ours, theirs, plan.tolerances, reference.number_type, ranking)
+        found = compare(
+            ours, theirs, plan.tolerances | {number_type: allowed}, number_type, ranking
+        )
         if found.fault:
             node = f" of node {model.label(name)}" if model and name in model.layers else ""
             raise Mismatch(f"output {name!r}{node} {found.fault}")
         error, tipped = max(error, found.error), tipped + found.tipped
     inputs = "given" if reference.given else "made-up"
-    return Check(
-        reference.name, error, reference.number_type, inputs, tipped, remark=reference.remark
-    )
+    check = Check(reference.name, error, number_type, inputs, tipped, remark=reference.remark)
+    return replace(check, allowed=allowed) if allowed != usual else check
 
 
 def _with_layers(check: Check, plan: Plan, reference: Reference, device: Device | None) -> Check:

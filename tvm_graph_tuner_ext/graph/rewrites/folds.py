@@ -138,5 +138,6 @@ TABLE: Table = [
     (Call("add", _BIASED, constant("shift")), _shift),
     (Call("multiply", _BIASED, constant("scale")), _scale),
     (Call("multiply", _LAYER, constant("scale")), _scale),
+    (SPELLED_SHUFFLE, _shuffle),  # again, now that no rounding stands between its steps
     (Call("reshape", Call("reshape", "x")), lambda r, node, x: r.reshape(x, r.shape(node))),
 ]

@@ -26,7 +26,7 @@ _TO_PIXELS, _TO_PLANES = (0, 2, 3, 1), (0, 3, 1, 2)
 _HOSTS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "nn.log_softmax", "take")
 _INTEGER_HOSTS = (INTEGER_CONV, INTEGER_DENSE)
 _POINTWISE = [name for name, spec in OPS.items() if spec.role is ELEMENTWISE and spec.shape]
-_LONGEST = 24
+_LONGEST = 64  # a quantized layer may round three times, in eight ops each
 
 
 def _is_worth_it(r: Rewriter, node: Node) -> bool:

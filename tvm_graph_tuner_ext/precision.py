@@ -1,0 +1,127 @@
+"""bfloat16: where it may be used, and taking it back from the layers that it harms most."""
+
+import bisect
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .backends.backend import load_backend
+from .backends.toolchain import TargetInfo
+from .core.configs import Cpu
+from .core.errors import TunerError, warn
+from .core.isolation import compile_apart
+from .delivery import Delivery, build_library
+from .devices.worker import TrialFailed
+from .graph.ops.quantized import QUANTIZE
+from .kernels import space
+from .kernels.families import in_float32
+from .plan.plan import Plan
+from .planning.lowering import lower_with_switches
+from .planning.network import Network
+from .verification.apart import outputs_of
+from .verification.verdict import Mismatch, compare_outputs
+
+PRECISIONS = "float32", "bfloat16"
+
+
+def cpu_for(precision: str, cpu: Cpu, net: Network, info: TargetInfo, notes: list[str]) -> Cpu:
+    """The CPU with the instructions that kernels may use. Says why, if bfloat16's are not."""
+    if precision == "float32":
+        return in_float32(cpu)
+    if cpu == in_float32(cpu):
+        cause = f"{info} has no bfloat16 instructions"
+    elif any(op.node.op == QUANTIZE for op in net.ops):
+        cause = "a quantized model rounds only where it says so"
+    else:
+        return cpu
+    notes.append(f"{cause}, so its floats stay in float32")
+    warn(notes[-1])
+    return in_float32(cpu)
+
+
+def keep_within_tolerance(
+    job: Delivery, net: Network, solve: Callable[[Collection[int]], Plan]
+) -> Plan:
+    """Give the job a plan and a library that hold the tolerance, if bfloat16 is what breaks it.
+
+    `solve` takes the layers that may run in bfloat16.
+    """
+    fastest = job.plan
+    if not fastest.rounded:
+        return fastest
+    job.find_reference()
+    if not job.reference.name or not (fault := _fault(job)):
+        return fastest
+    try:
+        kept = _least_harmful(job, net)
+    except TunerError as error:
+        warn(f"the harm that each layer does cannot be measured ({error})")
+        kept = []
+    while True:
+        job.plan = replace(solve(kept), notes=fastest.notes, spent=fastest.spent)
+        job.progress(f"Compiling with {len(job.plan.rounded)} layers in bfloat16", None)
+        with job.spending("compiling"):
+            build_library(job.plan, net, job.plan.target_here(), job.library)
+        # Other kernels round in other ways, so what held by a little may not hold now.
+        if not kept or not _fault(job):
+            break
+        kept = kept[: len(kept) * 2 // 3]
+    back, count = len(fastest.rounded) - len(job.plan.rounded), len(fastest.rounded)
+    job.plan.notes.append(f"{back} of {count} layers went back from bfloat16 to float32: {fault}")
+    return job.plan
+
+
+def _fault(job: Delivery, outputs: Sequence[np.ndarray] = ()) -> str:
+    """Of the outputs, or else those of the job's library."""
+    try:
+        with job.spending("checking"):
+            outputs = outputs or outputs_of(job.library, job.reference.inputs, job.device)
+        compare_outputs(job.plan, outputs, job.reference)
+    except (Mismatch, TrialFailed) as error:
+        return f"with all of them, {error}"
+    return ""
+
+
+def _least_harmful(job: Delivery, net: Network) -> list[int]:
+    """As many of the plan's layers in bfloat16 as hold the tolerance, the most harmful last.
+
+    One library serves for every trial, since an input turns each layer's rounding on or off.
+    """
+    plan, backend, info, exact = job.plan, load_backend(), job.plan.target_here(), {}
+    for i in plan.rounded:
+        workload, kernel = plan.layers[i].workload, plan.layers[i].kernel
+        assert workload and kernel
+        layouts = kernel.config.in_layout, kernel.config.out_layout
+        exact[i] = space.proposals(workload, *layouts, in_float32(plan.cpu))[0]
+    library, choice = job.library.with_name("switched.so"), [x.option for x in plan.layers]
+
+    def build() -> None:
+        graph = lower_with_switches(net, choice, plan.cpu, backend.evaluate, exact)
+        backend.export(backend.build(graph, info), library, info)
+
+    def run(rounded: Collection[int]) -> list[np.ndarray]:
+        job.progress("Measuring what each layer in bfloat16 does to the outputs", None)
+        name = "+".join([*job.reference.inputs, "switches"])  # longer than any that is taken
+        inputs = job.reference.inputs | {name: np.isin(list(exact), list(rounded))}
+        with job.spending("checking"):
+            return outputs_of(library, inputs, job.device)
+
+    job.progress("Compiling the model in both precisions", None)
+    with job.spending("compiling"):
+        compile_apart(build)
+    right = run([])
+    ranked = sorted(exact, key=lambda i: _distance(run([i]), right))
+    counts = range(1, len(ranked))
+    return ranked[: bisect.bisect(counts, False, key=lambda n: bool(_fault(job, run(ranked[:n]))))]
+
+
+def _distance(outputs: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> float:
+    """By squares, which are steadier than the largest difference, and add up over layers."""
+    total = 0.0
+    for ours, theirs in zip(outputs, right):
+        finite = np.isfinite(theirs)
+        ours, theirs = (x[finite].astype("float64") for x in (ours, theirs))
+        total += np.sum((ours - theirs) ** 2) / (np.sum(theirs**2) or 1)
+    return total if math.isfinite(total) else math.inf
