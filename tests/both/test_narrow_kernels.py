@@ -21,7 +21,13 @@ from tests.both.test_kernels import (
 from tests.both.test_neon import ATTENTION, MATMUL, conv
 from tests.conftest import IR
 from tests.support.dots import stand_in
-from tests.support.kernel_assembly import arm_target
+from tests.support.kernel_assembly import (
+    arm_target,
+    assembly,
+    inner_loops,
+    multiply_adds,
+    stack_accesses,
+)
 from tests.support.kernel_reference import example, laid_out, operator
 from tests.support.kernel_runs import compile_kernel, run_alone, run_in_model
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
@@ -194,3 +200,21 @@ def test_a_target_gets_its_own_instruction(target, w, instruction):
     text = module.get_source("asm") if IR == "relay" else module.inspect_source("asm")
     assert len(re.findall(instruction, text)) >= 8
     assert "pmaddubsw" not in text and not re.search(r"(call|bl)\w*\s+(graph_tuner|__trunc)", text)
+
+
+@pytest.mark.parametrize(
+    "core, dot, w",
+    [
+        ("cortex-a72", "int16", INTEGERS),
+        ("cortex-a72", "int16", replace(INTEGERS, window=(3, 3))),
+        ("cortex-a76", "sdot", INTEGERS),
+        ("neoverse-v1", "bfdot", FLOATS),
+    ],
+    ids=str,
+)
+def test_arm_loops_are_mostly_products_and_do_not_spill(core, dot, w):
+    config = proposals(w, "NHWC", "NHWC", Cpu(4, 32, 1, dots=(dot,)))[0]
+    loops = inner_loops(assembly(Kernel(Task(w), config), core))
+    assert config.kernel.endswith(dot) and loops and not any(map(stack_accesses, loops))
+    least = 0.5 if dot == "bfdot" else 2 / 3
+    assert all(len(multiply_adds(loop)) >= least * len(loop) for loop in loops)

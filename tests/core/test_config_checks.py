@@ -141,9 +141,9 @@ def test_a_new_version_touches_one_family_on_one_instruction_set(monkeypatch):
     [
         (CONV, []),
         (LRN, []),
-        (replace(CONV, dtypes=INT8), ["direct takes float32, not uint8 x int8"]),
+        (replace(CONV, dtypes=INT8), []),
         (replace(DENSE, dtypes=("float16",) * 3), ["direct takes float32, not float16"]),
-        (replace(POOL, dtypes=("int8",) * 3), ["window takes float32, not int8"]),
+        (replace(POOL, dtypes=("int8",) * 3), ["window takes no avg_pool2d of int8"]),
         (Workload("argsort", CONV.shape, 16), ["no kernel runs argsort"]),
         (replace(CONV, groups=3), ["3 groups do not divide the channels"]),
     ],

@@ -45,7 +45,7 @@ def test_proposals_fit_the_registers_and_occupy_the_threads(cpu):
 @pytest.mark.parametrize(
     "workload, layouts",
     [
-        (replace(CONV, dtypes=("int8", "int8", "int32")), BLOCKED),
+        (replace(CONV, dtypes=("int16", "int16", "int32")), BLOCKED),
         (replace(CONV, op="softmax"), BLOCKED),
         (replace(CONV, window=(40, 40)), BLOCKED),
         (CONV, ("NCHW7c", "NCHW")),

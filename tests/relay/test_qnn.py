@@ -7,6 +7,9 @@ from tvm import relay
 import tvm_graph_tuner_ext as gt
 from tests.support import relay_graphs as graphs
 from tests.support.checks import assert_untuned_numbers, run_built, untuned_numbers
+from tests.support.records import TARGET, conv_records, conv_tasks
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 
 qnn, const = relay.qnn.op, relay.const
 
@@ -77,3 +80,29 @@ def test_plain_convs_of_any_channels_are_tuned_and_exact(dtype):
     kernels = [x.kernel.config for x in plan.layers if x.op == "nn.conv2d"]
     assert len(kernels) == 3 and not any(config.is_template for config in kernels)
     assert_untuned_numbers(plan, *model)
+
+
+def signed_and_ragged(net):
+    x = relay.var("x", shape=(1, 3, 8, 8), dtype="int8")
+    weight = const(net.rng.randint(-128, 128, (24, 3, 3, 3)).astype("int8"))
+    attrs = dict(channels=24, kernel_size=(3, 3), padding=(1, 1), out_dtype="int32")
+    return relay.nn.conv2d(x, weight, **attrs)
+
+
+def with_zero(zero):
+    return lambda net: conv(net, graphs.data(dtype="uint8"), zero, (16, 16, 3, 3))
+
+
+@pytest.mark.parametrize("model", [signed_and_ragged, with_zero(0), with_zero(3)])
+def test_records_of_what_tvm_makes_of_a_conv_are_used_and_nothing_saturates(model):
+    net = graphs.Net()
+    mod, params = net.finish(model(net))
+    log = conv_records(conv_tasks(mod, params))
+    plan = gt.tune(mod, params, TARGET, log, budget=0)
+    (kernel,) = [layer.kernel for layer in plan.layers if layer.kernel]
+    assert (kernel.source, kernel.config.kernel) == ("record", "conv2d_NCHWc_int8.x86")
+    builds = plan.build(mod, params), load_backend().build_untuned(mod, params, plan.target_here())
+    assert all("pmaddubsw" in built.lib.get_source("asm") for built in builds)
+    if load_toolchain().target(TARGET).native:
+        inputs, expected = untuned_numbers(mod, params)
+        assert all(np.array_equal(run_built(built, inputs), expected) for built in builds)

@@ -4,8 +4,29 @@ from dataclasses import replace
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.kernels import dots
-from tvm_graph_tuner_ext.kernels.dots import widened
 from tvm_graph_tuner_ext.kernels.families import FAMILIES
+
+
+def widened(count, data, weight):
+    """The same sums from plain arithmetic. `data` and `weight` are like "sext i16"."""
+
+    def body(lanes):
+        total, lines = f"<{lanes} x i32>", []
+        for i in range(count):
+            places = ", ".join(f"i32 {lane * count + i}" for lane in range(lanes))
+            for x, (extend, element) in zip("aw", map(str.split, (data, weight))):
+                narrow = f"<{lanes * count} x {element}>"
+                lines += [
+                    f"%{x}_{i} = shufflevector {narrow} %{x}, {narrow} poison, "
+                    f"<{lanes} x i32> <{places}>",
+                    f"%{x}{i} = {extend} <{lanes} x {element}> %{x}_{i} to {total}",
+                ]
+            before, after = f"%s{i or ''}", f"%s{i + 1}" if i + 1 < count else "%r"
+            lines += [f"%p{i} = mul {total} %a{i}, %w{i}"]
+            lines += [f"{after} = add {total} {before}, %p{i}"]
+        return "\n".join(lines)
+
+    return body
 
 
 def _pairs(lanes):

@@ -21,7 +21,7 @@ def assembly(kernel, core):
 
 
 def multiply_adds(loop):
-    return [line for line in loop if re.match(r"fml[as]|fn?m(add|sub)", line)]
+    return [line for line in loop if re.match(r"fml[as]|fn?m(add|sub)|smlal|sdot|bfdot", line)]
 
 
 def stack_accesses(loop):

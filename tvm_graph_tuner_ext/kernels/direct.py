@@ -19,6 +19,7 @@ from ..core.workloads import Workload
 from . import estimates
 from .builder import LINE_FLOATS, Array, Builder, Expr
 from .direct_geometry import Geometry, Span
+from .dots import Dot
 from .estimates import FROM_CACHE, Work, near_cache
 from .family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
 from .gemm import Accumulators, prefetch_share
@@ -65,7 +66,9 @@ class Direct(ProductFamily):
         if not is_channelwise(w):  # there all but one lane of a vector would multiply zeros
             yield from self.tilings(w, in_layout, cpu)
 
-    def tilings(self, w: Workload, in_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+    def tilings(
+        self, w: Workload, in_layout: str, cpu: Cpu, dot: Dot | None = None
+    ) -> Iterator[Knobs]:
         block = channel_block(in_layout, w.shape[1])
         rows, inputs = math.prod(w.out_shape[2:]), math.prod(w.shape[1:])
         pointwise = is_pointwise(w)
@@ -82,7 +85,7 @@ class Direct(ProductFamily):
         # the cache are read for each chunk: so make the chunks few, or the splits fit.
         blockings = [(2, 1), (6, 1)] + [(1, 1), (6, ceil_div(2 * weights, near))] * (weights > near)
         for (vectors, pixels), (part, splits) in itertools.product(
-            register_tiles(w, rows, cpu), blockings
+            register_tiles(w, rows, cpu, dot), blockings
         ):
             chunks = ceil_div(inputs * part // thinning, near)
             for division in divisions(w, cpu, chunks, ceil_div(rows, pixels)):

@@ -12,7 +12,7 @@ import numpy as np
 from .builder import Builder, Expr, vector_type
 
 # From the lanes to the lines that compute %r from the sums %s, the inputs %a and the weights %w.
-Body = Callable[[int], str]
+Body = Callable[..., str]
 _LLVM_TYPES = {"uint8": "i8", "int8": "i8", "int16": "i16", "bfloat16": "bfloat"}
 
 
@@ -25,7 +25,9 @@ class Dot:
     body: Body
     cycles: float = 1.0  # as a multiple of a float multiply-add's
     anywhere: bool = False  # whether every target has it
-    spare: int = 0  # registers for products that are yet to be added
+    spare: int = 0  # registers that it needs beyond those of a float tile
+    # Whether a vector of weights has every lane's first number, and then every lane's second.
+    in_halves: bool = False
 
     @property
     def count(self) -> int:
@@ -40,13 +42,16 @@ class Dot:
     def sums(self) -> str:
         return "float32" if self.is_float else "int32"
 
-    def add(self, b: Builder, total: Expr, inputs: Expr, weights: Expr, lanes: int) -> Expr:
+    def add(
+        self, b: Builder, total: Expr, inputs: Expr, weights: Expr, lanes: int, *lane: int
+    ) -> Expr:
+        """One that is `in_halves` can take its input from a `lane`."""
         units, sums = f"<{lanes} x i32>", f"<{lanes} x {'float' if self.is_float else 'i32'}>"
         numbers = f"<{lanes * self.count} x {_LLVM_TYPES[self.data]}>"
         casts = "".join(f"%{x} = bitcast {units} %{x}32 to {numbers}\n" for x in "aw")
-        text = f"({sums} %s, {units} %a32, {units} %w32) {{\n{casts}{self.body(lanes)}\n"
+        text = f"({sums} %s, {units} %a32, {units} %w32) {{\n{casts}{self.body(lanes, *lane)}\n"
         operands = (b.bits(value, "int32", lanes) for value in (inputs, weights))
-        name, result = f"{self.name}_{lanes}", vector_type(lanes, self.sums)
+        name, result = "_".join(map(str, (self.name, lanes, *lane))), vector_type(lanes, self.sums)
         return b.call_llvm(name, sums, f"{text}ret {sums} %r\n}}", result, total, *operands)
 
     def shift(self, dtype: str) -> int:
@@ -78,6 +83,13 @@ class Dot:
             narrow = weights.astype(self.weight, order="C")
         return narrow.view("int32")[..., 0]
 
+    def arranged(self, units: np.ndarray, lanes: int) -> np.ndarray:
+        """Whole vectors of weights, in the order that the instruction takes."""
+        if not self.in_halves:
+            return units
+        numbers = np.ascontiguousarray(units).view("int16").reshape(-1, lanes, 2)
+        return numbers.swapaxes(1, 2).ravel().view("int32").reshape(units.shape)
+
 
 def rounding(count: int) -> str:
     """From the floats %x to the nearest bfloat16 numbers, %h."""
@@ -95,35 +107,39 @@ def _intrinsic(name: str, sums: str, numbers: str, count: int, order: str = "wa"
     return body
 
 
+def _added(result: str, before: str, products: str, lanes: int) -> str:
+    """LLVM would regroup whole numbers' sums, which spills them. The fence costs nothing."""
+    total, floats = f"<{lanes} x i32>", f"<{lanes} x float>"
+    return f"""
+        %{result}.sum = add {total} %{before}, %{products}
+        %{result}.in = bitcast {total} %{result}.sum to {floats}
+        %{result}.out = call {floats} @llvm.arithmetic.fence.v{lanes}f32({floats} %{result}.in)
+        %{result} = bitcast {floats} %{result}.out to {total}"""
+
+
 def _pmaddwd(lanes: int) -> str:
-    total, narrow = f"<{lanes} x i32>", f"<{2 * lanes} x i16>"
+    narrow = f"<{2 * lanes} x i16>"
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-    # The empty assembly keeps LLVM from regrouping the sums, which spills them.
-    return f"""%p = call {total} @llvm.x86.{name}({narrow} %a, {narrow} %w)
-        %t = add {total} %s, %p
-        %r = call {total} asm "", "=v,0"({total} %t) nounwind memory(none)"""
+    product = f"%p = call <{lanes} x i32> @llvm.x86.{name}({narrow} %a, {narrow} %w)"
+    return product + _added("r", "s", "p", lanes)
 
 
-def widened(count: int, data: str, weight: str) -> Body:
-    """The same sums from plain arithmetic. `data` and `weight` are like "sext i16"."""
-
-    def body(lanes: int) -> str:
-        total, lines = f"<{lanes} x i32>", []
-        for i in range(count):
-            places = ", ".join(f"i32 {lane * count + i}" for lane in range(lanes))
-            for x, (extend, element) in zip("aw", map(str.split, (data, weight))):
-                narrow = f"<{lanes * count} x {element}>"
-                lines += [
-                    f"%{x}_{i} = shufflevector {narrow} %{x}, {narrow} poison, "
-                    f"<{lanes} x i32> <{places}>",
-                    f"%{x}{i} = {extend} <{lanes} x {element}> %{x}_{i} to {total}",
-                ]
-            before, after = f"%s{i or ''}", f"%s{i + 1}" if i + 1 < count else "%r"
-            lines += [f"%p{i} = mul {total} %a{i}, %w{i}"]
-            lines += [f"{after} = add {total} {before}, %p{i}"]
-        return "\n".join(lines)
-
-    return body
+def _by_halves(lanes: int, lane: int = 0) -> str:
+    """On AArch64 it becomes smlal and smlal2, by lane."""
+    total, narrow, lines = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", []
+    for half, (before, after) in enumerate([("s", "t"), ("t", "r")]):
+        for x, places in (
+            ("a", [2 * lane + half] * lanes),
+            ("w", range(half * lanes, (half + 1) * lanes)),
+        ):
+            mask = ", ".join(f"i32 {place}" for place in places)
+            lines += [
+                f"%{x}_{half} = shufflevector {narrow} %{x}, {narrow} poison, {total} <{mask}>",
+                f"%{x}{half} = sext <{lanes} x i16> %{x}_{half} to {total}",
+            ]
+        lines += [f"%p{half} = mul {total} %a{half}, %w{half}"]
+        lines += [_added(after, before, f"p{half}", lanes)]
+    return "\n".join(lines)
 
 
 _VPDPBUSD = _intrinsic("x86.avx512.vpdpbusd.{bits}", "i32", "i8", 4, "aw")
@@ -136,8 +152,8 @@ DOTS = [
     Dot("vpdpbusd", "uint8", "int8", (4, 8, 16), _VPDPBUSD),
     Dot("sdot", "int8", "int8", (4,), _SDOT),
     Dot("pmaddwd", "int16", "int16", (4, 8, 16), _pmaddwd, cycles=1.25, spare=1),
-    # On AArch64 it becomes smlal.
-    Dot("int16", "int16", "int16", (4, 8, 16), widened(2, "sext i16", "sext i16"), 2.2, True),
+    Dot("int16", "int16", "int16", (4, 8, 16), _by_halves, 2.0, anywhere=True, in_halves=True),
     Dot("vdpbf16ps", "bfloat16", "bfloat16", (4, 8, 16), _VDPBF16PS),
-    Dot("bfdot", "bfloat16", "bfloat16", (4,), _BFDOT),
+    # LLVM spreads each of its inputs over a register of its own.
+    Dot("bfdot", "bfloat16", "bfloat16", (4,), _BFDOT, spare=8),
 ]

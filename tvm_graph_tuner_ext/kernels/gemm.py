@@ -108,6 +108,9 @@ class Accumulators:
                 factor = b.let(b.load(weight, start, lanes))
                 start += lanes
                 for held, sums in zip(inputs, self.sums):
+                    if self.dot and self.dot.in_halves:  # LLVM would keep a copy of the lane
+                        b.assign(sums[v], self.dot.add(b, sums[v].value, held, factor, lanes, lane))
+                        continue
                     value = b.shuffle([held], [lane] * lanes) if lanes > 1 else held
                     self._add(sums[v], value, factor)
 

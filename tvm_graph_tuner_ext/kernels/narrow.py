@@ -46,7 +46,7 @@ class Narrow(ProductFamily):
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         if is_channelwise(w) and (self.dot.is_float or w.channels > 1):
             return
-        for knobs in _DIRECT.tilings(in_units(w, self.dot), "NHWC", self.for_tiles(cpu)):
+        for knobs in _DIRECT.tilings(in_units(w, self.dot), "NHWC", cpu, self.dot):
             yield {name: value for name, value in knobs.items() if name != "gather"}
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
@@ -79,7 +79,7 @@ class Narrow(ProductFamily):
         numbers = weight.reshape(w.channels, -1, self.dot.count, weight.shape[2]).swapaxes(2, 3)
         panels = _DIRECT.pack(g.workload, g.config, self.dot.packed(numbers))
         packed = np.zeros(self.weight_shape(w, config), "int32")
-        packed[: panels.size] = panels.ravel()
+        packed[: panels.size] = self.dot.arranged(panels, config["lanes"]).ravel()
         if not self.dot.is_float:
             packed[panels.size :][: w.channels] = weight.sum((1, 2), "int32")
         return packed

@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from ..core.configs import Config, Cpu
 from ..core.workloads import Workload
 from . import estimates
 from .builder import Builder
+from .dots import Dot
 from .estimates import imbalance
 from .family import Family, Knob, Knobs, doubling, has_neon, in_neon_form
 from .gemm import Accumulators, Tiles
@@ -89,29 +90,28 @@ class ProductFamily(Family):
         return None
 
     def suits(self, config: Config, cpu: Cpu) -> bool:
-        return config["pixels"] <= _most_pixels(config["vectors"], self.for_tiles(cpu))
-
-    def for_tiles(self, cpu: Cpu) -> Cpu:
-        """The CPU with the registers that are left for a tile."""
-        return replace(cpu, registers=cpu.registers - self.dot.spare) if self.dot else cpu
+        return config["pixels"] <= _most_pixels(config["vectors"], cpu, self.dot)
 
 
-def _most_pixels(vectors: int, cpu: Cpu) -> int:
+def _most_pixels(vectors: int, cpu: Cpu, dot: Dot | None) -> int:
     """Beside the accumulators, registers hold the tile's shorter side and one of the other.
 
     By lane they hold a vector for each pixel and a pair of weights, and LLVM needs one to spare.
     """
+    registers = cpu.registers - (dot.spare if dot else 0)
     if has_neon(cpu):
-        return min((cpu.registers - 3) // (vectors + 1), _MOST_POINTERS)
+        return min((registers - 3) // (vectors + 1), _MOST_POINTERS)
     sizes = range(1, 15)
-    return max((p for p in sizes if vectors * p + min(vectors, p) < cpu.registers), default=0)
+    return max((p for p in sizes if vectors * p + min(vectors, p) < registers), default=0)
 
 
-def register_tiles(w: Workload, rows: int, cpu: Cpu) -> list[tuple[int, int]]:
+def register_tiles(
+    w: Workload, rows: int, cpu: Cpu, dot: Dot | None = None
+) -> list[tuple[int, int]]:
     """Pairs of vectors and pixels."""
     counts = [1, 2, 3, 4] + [5] * (w.groups > 1) + [6, 8] * (rows < 3)
     counts = sorted({min(count, ceil_div(w.channels, cpu.lanes)) for count in counts})
-    return [(count, Tiles(rows, _most_pixels(count, cpu)).size) for count in counts]
+    return [(count, Tiles(rows, _most_pixels(count, cpu, dot)).size) for count in counts]
 
 
 def divisions(w: Workload, cpu: Cpu, chunks: int, most: int) -> Iterator[Knobs]:

@@ -157,6 +157,7 @@ class Product:
     ) -> Array:
         lanes, narrow = self.lanes, b.allocate(self.vectors * self.lanes * self.steps)
         order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+        order = sorted(order) if dot.in_halves else order
 
         def write(first: Expr, count: int) -> None:
             source, width = b.index(first * (lanes * self.depth)), count * lanes
@@ -314,7 +315,7 @@ class StackFamily(ProductFamily):
 
     def tilings(self, w: Workload, cpu: Cpu, row_floats: int) -> Iterator[Knobs]:
         """For blocks whose rows take `row_floats` each in the cache."""
-        for vectors, pixels in register_tiles(w, w.shape[1], self.for_tiles(cpu)):
+        for vectors, pixels in register_tiles(w, w.shape[1], cpu, self.dot):
             for floats in (estimates.near_cache(cpu) // 16, estimates.near_cache(cpu) // 2):
                 block = min(max(floats // (row_floats * pixels), 2), 32)
                 for division in divisions(w, cpu, 1, ceil_div(w.shape[1], pixels)):

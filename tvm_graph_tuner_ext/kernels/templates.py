@@ -5,12 +5,12 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.configs import Config, Cpu
-from ..core.layouts import block_of, blocked
-from ..core.workloads import MATRIX, Workload
+from ..core.layouts import PLAIN, block_of, blocked
+from ..core.workloads import BYTES, MATRIX, Workload
 
 CONV = "conv2d_NCHWc.x86"
 CONV_INT8 = "conv2d_NCHWc_int8.x86"
@@ -49,8 +49,30 @@ TEMPLATES = {
 }
 
 
+def legalised(w: Workload, kernel: str = CONV_INT8) -> Workload:
+    """What a template runs in place of the workload.
+
+    For x86's int8 one, TVM makes the data unsigned and the channels whole vectors. Where zero is
+    then another number, it pads the data first.
+    """
+    takes = w.op == "conv2d" and w.groups == 1 and w.dtypes[1:] == ("int8", "int32")
+    if kernel != CONV_INT8 or not takes or w.dtypes[0] not in BYTES:
+        return w
+    (images, inputs, height, width), (top, left, bottom, right) = w.shape, w.padding
+    if w.has_zero_point or w.dtypes[0] == "int8":
+        height, width = height + top + bottom, width + left + right
+        w = replace(w, padding=(0, 0, 0, 0))
+    shape = images, inputs + -inputs % INT8_GROUP, height, width
+    channels = w.channels + -w.channels % INT8_LANES[CONV_INT8]
+    return replace(w, shape=shape, channels=channels, dtypes=("uint8", "int8", "int32"), extra=())
+
+
 def able_to_run(w: Workload) -> list[str]:
     """The templates for a workload on any target, the one that TVM would pick first."""
+    return _as_it_is(w) + [CONV_INT8] * (legalised(w) != w)
+
+
+def _as_it_is(w: Workload) -> list[str]:
     if w.has_zero_point or not all(map(_NUMBER_TYPE.fullmatch, w.dtypes)):
         return []
     if w.op == "dense" and len(w.shape) == 2:
@@ -77,9 +99,10 @@ def fault(w: Workload, config: Config) -> str | None:
         whole = type(sizes) is tuple and all(type(size) is int for size in sizes)
         if not (whole and len(sizes) == parts and sizes[0] == -1 and min(sizes[1:]) > 0):
             return f"{name} must be -1 and then {parts - 1} positive whole number(s)"
-    if reason := (_dense_fault if w.op == "dense" else _conv_fault)(w, config.kernel, knobs):
+    check = _dense_fault if w.op == "dense" else _conv_fault
+    if reason := check(legalised(w, config.kernel), config.kernel, knobs):
         return reason
-    if (config.in_layout, config.out_layout) != (layouts := _layouts(w, knobs)):
+    if (config.in_layout, config.out_layout) != (layouts := _layouts(w, config.kernel, knobs)):
         return "with these knobs it reads {} and writes {}".format(*layouts)
     return None
 
@@ -91,10 +114,15 @@ def _other_knobs(w: Workload, kernel: str) -> dict[str, Any]:
     return {"tile_oh": 1} if w.window == (1, 1) and kernel != DEPTHWISE else {"unroll_kw": False}
 
 
-def _layouts(w: Workload, knobs: Mapping[str, Any]) -> tuple[str, str]:
+def _layouts(w: Workload, kernel: str, knobs: Mapping[str, Any]) -> tuple[str, str]:
     if w.op == "dense":
         return MATRIX, MATRIX
-    return blocked(knobs["tile_ic"][-1]), blocked(knobs["tile_oc"][-1])
+    # Channels are padded and cut in the plain layout.
+    legal, blocks = legalised(w, kernel), (knobs["tile_ic"][-1], knobs["tile_oc"][-1])
+    return (
+        blocked(blocks[0]) if legal.shape[1] == w.shape[1] else PLAIN,
+        blocked(blocks[1]) if legal.channels == w.channels else PLAIN,
+    )
 
 
 def _dense_fault(w: Workload, kernel: str, knobs: Mapping[str, Any]) -> str | None:
@@ -141,7 +169,7 @@ def config_of(workload: Workload, kernel: str, knobs: Iterable[tuple[str, Any]])
             kept[name] = convert(given.get(name, missing))
     except (KeyError, TypeError):
         return None
-    config = Config(kernel, *_layouts(workload, kept), (*kept.items(),))
+    config = Config(kernel, *_layouts(workload, kernel, kept), (*kept.items(),))
     return None if fault(workload, config) else config
 
 
@@ -149,7 +177,7 @@ def proposals(workload: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> 
     """Configs worth timing between these layouts, the most promising first."""
     # Vectors of 8 or more lanes are x86's. Whether a CPU is ARM, with its instructions, is unknown.
     lacking = {CONV_INT8_ARM} if cpu.lanes >= 8 else INT8_LANES.keys()
-    kernels = [kernel for kernel in able_to_run(workload) if kernel not in lacking]
+    kernels = [kernel for kernel in _as_it_is(workload) if kernel not in lacking]
     if not kernels:
         return []
     if workload.op == "dense":

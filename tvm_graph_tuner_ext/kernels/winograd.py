@@ -105,7 +105,7 @@ class Winograd(ProductFamily):
             tiles = ceil_div(w.out_shape[2], rows) * ceil_div(w.out_shape[3], columns)
             points = (rows + taps[0] - 1) * (columns + taps[1] - 1)
             inputs = w.shape[1] * math.prod(w.strides)
-            for vectors, pixels in register_tiles(w, tiles, self.for_tiles(cpu))[-3:]:
+            for vectors, pixels in register_tiles(w, tiles, cpu, self.dot)[-3:]:
                 width = vectors * cpu.lanes
                 fitting = max(near // (points * (inputs + width) * pixels), 1)
                 count = ceil_div(tiles, pixels)

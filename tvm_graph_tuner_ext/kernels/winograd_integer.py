@@ -97,9 +97,8 @@ class IntegerWinograd(Winograd):
     def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
         pairs = np.pad(weight, [(0, 0), (0, weight.shape[1] % 2), (0, 0), (0, 0)])
         panels = super().pack(w, config, pairs)
-        return self.dot.packed(
-            panels.reshape(*panels.shape[:3], -1, 2, panels.shape[4]).swapaxes(4, 5)
-        )
+        numbers = panels.reshape(*panels.shape[:3], -1, 2, panels.shape[4]).swapaxes(4, 5)
+        return self.dot.arranged(self.dot.packed(numbers), config["lanes"])
 
     def copier(self, b: Builder, w: Workload, g: Geometry, data: View) -> Copier:
         def copy(to: Array, places: Places, pixels: tuple[Expr, Expr]) -> None:

@@ -158,7 +158,8 @@ class _Lowering:
         assert op.workload is not None
         attrs = {"kernel": Kernel(Task(op.workload), config)}
         node = Node("template", (), op.node.outputs, attrs, name=op.node.name)
-        self._add(node, [self._operand(op, op.uses[0], option), self._read(op.uses[1].value, None)])
+        rest = (self._read(use.value, None) for use in op.uses[1:])
+        self._add(node, [self._operand(op, op.uses[0], option), *rest])
 
     def _kernel(self, group: Fused, config: Config) -> _Pending:
         host, option = self.net.ops[group.members[0]], self.choice[group.members[0]]

@@ -20,6 +20,7 @@ from ..toolchain import TargetInfo, link
 from . import kernels, passes, records, rewrite, templates
 from .context import offline, pass_context
 from .inference import typed
+from .intrinsics import may_saturate
 from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, check_operator_count, read
 from .rewrite import evaluate
@@ -117,7 +118,8 @@ def transforms_in(module: Any) -> list[Transform]:
 
 def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
     relay.backend.te_compiler.get().clear()
-    with offline(), pass_context(disabled, folds="AlterOpLayout" not in disabled):
+    exact = info.arch == "x86_64" and may_saturate(module)
+    with offline(), pass_context(disabled, "AlterOpLayout" not in disabled, exact):
         return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
 
 

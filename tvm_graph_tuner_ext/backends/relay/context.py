@@ -11,17 +11,23 @@ from tvm import autotvm
 from tvm.relay.backend import te_compiler
 
 from .folding import QuickFolding
-from .intrinsics import lowering_passes
+from .intrinsics import exact_sums, lowering_passes
 
 # Relay fetches them all again for each axis of each op that it lowers, which is slow.
 build_options = cache(te_compiler.libinfo)
 
 
-def pass_context(disabled: Sequence[str] = (), folds: bool = False) -> tvm.transform.PassContext:
-    """`folds` is for a module whose weights are not yet folded and packed."""
+def pass_context(
+    disabled: Sequence[str] = (), folds: bool = False, exact: bool = False
+) -> tvm.transform.PassContext:
+    """`folds` is for a module whose weights are not yet folded and packed.
+
+    `exact` slows TVM's int8 schedules for x86 without VNNI, so that their sums do not saturate.
+    """
     # LLVM merges common subexpressions by itself, and LLVM 22 rejects the debug information that
     # TVM's own merging leaves on vectors and floats (as in a linear resize2d).
-    config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": lowering_passes()}
+    passes = lowering_passes() + [exact_sums()] * exact
+    config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": passes}
     return tvm.transform.PassContext(
         opt_level=3,
         disabled_pass=list(disabled),

@@ -4,7 +4,7 @@ import json
 import math
 import platform
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from ...core.configs import Candidate, Config
 from ...core.errors import warn
 from ...core.files import PathLike, write_text
 from ...core.workloads import Workload
-from ...kernels.templates import config_of
+from ...kernels.templates import CONV_INT8, config_of, legalised
 from . import tasks
 from .logs import Record, Records, stream
 from .templates import templates_for
@@ -44,10 +44,24 @@ def read_candidates(
     records: Records, target: tvm.target.Target, workloads: Iterable[Workload]
 ) -> dict[Workload, list[Candidate]]:
     """The best few configs of each layout pair, fastest first, for the workloads that have any."""
-    return {
-        workload: [Candidate(e.config, e.seconds, "record") for e in entries if e.config]
-        for workload, entries in read_logged(records, target, set(workloads)).items()
-    }
+    spellings = {w: _spellings(w) for w in workloads}
+    logged = read_logged(records, target, {x for row in spellings.values() for x in row})
+    found = {}
+    for w, row in spellings.items():
+        entries = _fastest(
+            e for x in row for e in logged.get(x, ()) if x == w or e.record.task[0] == CONV_INT8
+        )
+        configs = ((e.config and _config(w, e.config.kernel, e.config.knobs), e) for e in entries)
+        if candidates := [
+            Candidate(config, e.seconds, "record") for config, e in configs if config
+        ]:
+            found[w] = candidates
+    return found
+
+
+def _spellings(w: Workload) -> list[Workload]:
+    """Those that TVM may have tuned for it. It pads first only if the zero point is not 0."""
+    return list(dict.fromkeys([w, legalised(w), legalised(replace(w, extra=()))]))
 
 
 def read_logged(

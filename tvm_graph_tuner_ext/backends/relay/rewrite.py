@@ -83,7 +83,8 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
     if node.op == "kernel":
         return [kernels.call(node.attrs["kernels"], args)]
     if node.op == "template":
-        return [_template(node.attrs["kernel"], *args)]
+        (task, config), (data, weight, *zero) = node.attrs["kernel"], args
+        return [templates.apply(task.workload, config, data, weight.data.numpy(), *zero)]
     if spec := node.emitter:
         call = spec.emit("relay", OpCall.of(tvm, relay, args, types, node.attrs))
         call = relay.Call(call.op, call.args, call.attrs, span=_span(node.name))
@@ -113,9 +114,3 @@ def _changed_attrs(attrs: Any, node: Node) -> Any:
     if isinstance(attrs, tvm.ir.DictAttrs):
         return tvm.ir.make_node("DictAttrs", **fields)
     return tvm.ir.make_node(str(attrs).partition("(")[0], **fields)  # it prints as Type(address)
-
-
-def _template(kernel: Any, data: Any, weight: Any) -> Any:
-    workload, config = kernel.task.workload, kernel.config
-    packed = templates.pack_weight(workload, config, weight.data.numpy())
-    return templates.call(workload, config, data, relay.Constant(tvm.nd.array(packed)))

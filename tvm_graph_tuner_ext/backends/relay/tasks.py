@@ -6,14 +6,14 @@ from typing import Any
 from ...core.configs import Config
 from ...core.layouts import PLAIN
 from ...core.workloads import Workload
-from ...kernels.templates import DENSE_NOPACK, DENSE_PACK, DEPTHWISE, TEMPLATES
+from ...kernels.templates import DENSE_NOPACK, DENSE_PACK, DEPTHWISE, TEMPLATES, legalised
 
 _GROUPED = ("group_conv2d_nchw.x86", "group_conv2d_nchw.arm_cpu")  # only drop-in tuners meet them
 
 
 def task_of(workload: Workload, kernel: str) -> tuple:
     """The autotvm workload under which TVM looks up `kernel` for the op as it was written."""
-    w = workload
+    w = legalised(workload, kernel)
     tensors = (("TENSOR", w.shape, w.dtypes[0]), ("TENSOR", w.weight_shape, w.dtypes[1]))
     if w.op == "dense":
         return (kernel, *tensors, None, w.dtypes[2])

@@ -20,6 +20,7 @@ from ...kernels.templates import (
     INT8_LANES,
     able_to_run,
     config_of,
+    legalised,
 )
 
 
@@ -38,7 +39,7 @@ def _suits(kernel: str, workload: Workload, target: tvm.target.Target) -> bool:
 @lru_cache(maxsize=4096)
 def default(workload: Workload, target: tvm.target.Target) -> Config | None:
     """The schedule that TVM falls back on when it has no record."""
-    kernels = templates_for(workload, target)
+    kernels = [k for k in templates_for(workload, target) if legalised(workload, k) == workload]
     if not kernels:
         return None
     w, kernel, entity = workload, kernels[0], FallbackConfigEntity()

@@ -15,7 +15,7 @@ from tvm.autotvm.task import ConfigEntity
 from tvm.topi import arm_cpu, x86
 
 from ...core.configs import Config, Kernel
-from ...core.layouts import Shape, physical_shape
+from ...core.layouts import Shape, physical_shape, to_layout
 from ...core.workloads import Task, Workload
 from ...kernels.templates import (
     CONV,
@@ -26,6 +26,8 @@ from ...kernels.templates import (
     DEPTHWISE,
     INT8_GROUP,
     INT8_LANES,
+    config_of,
+    legalised,
     proposals,
 )
 from .context import pass_context
@@ -57,6 +59,47 @@ def call(
     return relay.Call(relay.op.get(OP), [data, packed_weight], attrs)
 
 
+def apply(
+    workload: Workload, config: Config, data: relay.Expr, weight: np.ndarray, zero: Any = None
+) -> relay.Expr:
+    """`call`, with the weight packed, and with what the legalised workload needs around it."""
+    (w, config), given, wanted = _legal(workload, config), config.in_layout, config.out_layout
+    inputs, outputs, (top, left, bottom, right) = (
+        workload.shape[1],
+        workload.channels,
+        workload.padding,
+    )
+    if w != workload:
+        weight = np.pad(
+            weight, [(0, w.channels - outputs), (0, w.shape[1] - inputs), (0, 0), (0, 0)]
+        )
+    if given != config.in_layout:
+        data = relay.nn.pad(data, [(0, 0), (0, w.shape[1] - inputs), (0, 0), (0, 0)])
+        data = relay.layout_transform(data, given, config.in_layout)
+    if w.dtypes != workload.dtypes:
+        shift = relay.const(128, "int32")
+        data, zero = (
+            relay.cast(relay.cast(data, "int32") + shift, "uint8"),
+            shift if zero is None else zero + shift,
+        )
+    if zero is not None and w.padding != workload.padding:
+        widths = [(0, 0), (0, 0), (top, bottom), (left, right), (0, 0)]
+        data = relay.nn.pad(data, widths, relay.cast(relay.reshape(zero, ()), "uint8"))
+    result = call(w, config, data, relay.Constant(tvm.nd.array(pack_weight(w, config, weight))))
+    if zero is not None:
+        sums = weight.sum((1, 2, 3), "int32").reshape(1, -1, 1, 1)
+        result -= zero * relay.const(to_layout(sums, config.out_layout), "int32")
+    if wanted != config.out_layout:
+        result = relay.layout_transform(result, config.out_layout, wanted)
+        result = relay.strided_slice(result, [0], [outputs], axes=[1])
+    return result
+
+
+def _legal(workload: Workload, config: Config) -> tuple[Workload, Config]:
+    legal = legalised(workload, config.kernel)
+    return legal, config_of(legal, config.kernel, config.knobs) or config
+
+
 def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
     """Lay out a weight of `workload.weight_shape` as the template reads it."""
     split, axes = _packing(workload, config)
@@ -67,7 +110,7 @@ def compile_kernel(
     kernel: Kernel, target: tvm.target.Target
 ) -> tuple[tvm.runtime.Module, list[tuple[Shape, str]]]:
     """The bare kernel as the function "main", with its arguments' shapes and types."""
-    workload, config = kernel.task.workload, kernel.config
+    workload, config = _legal(kernel.task.workload, kernel.config)
     arguments = _arguments(workload, config)
     inputs = [te.placeholder(shape, dtype) for shape, dtype in arguments[:2]]
     with target:
