@@ -21,6 +21,7 @@ from .core.workloads import Workload
 from .devices import models
 from .devices.device import Device
 from .devices.jobs import Progress
+from .devices.objects import export_graph
 from .devices.worker import TrialFailed
 from .graph.graph import Graph
 from .plan.parts import Check, Conversion, Timing
@@ -40,8 +41,7 @@ FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there o
 
 
 def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> None:
-    backend = load_backend()
-    compile_apart(lambda: backend.export(backend.build(plan.lower(net), info), path, info))
+    compile_apart(lambda: export_graph(plan.lower(net), info, path))
 
 
 def check_left_undone(info: TargetInfo) -> Check:

@@ -13,6 +13,7 @@ from .core.configs import Cpu
 from .core.errors import TunerError, warn
 from .core.isolation import compile_apart
 from .delivery import Delivery, build_library
+from .devices.objects import export_graph
 from .devices.worker import TrialFailed
 from .graph.ops.quantized import QUANTIZE
 from .kernels import space
@@ -99,7 +100,7 @@ def _least_harmful(job: Delivery, net: Network) -> list[int]:
 
     def build() -> None:
         graph = lower_with_switches(net, choice, plan.cpu, backend.evaluate, exact)
-        backend.export(backend.build(graph, info), library, info)
+        export_graph(graph, info, library)
 
     def run(rounded: Collection[int]) -> list[np.ndarray]:
         job.progress("Measuring what each layer in bfloat16 does to the outputs", None)

@@ -13,11 +13,11 @@ from . import delivery
 from .backends.backend import Params, load_backend
 from .backends.toolchain import TargetInfo, find_compiler, load_toolchain
 from .core import arguments, publishing
-from .core.configs import Cpu
 from .core.errors import TunerError, warn
 from .core.files import PathLike
 from .core.layouts import Shape
 from .core.workloads import Workload
+from .countdown import Countdown, checking_seconds, compiling_seconds
 from .devices.choice import open_device
 from .devices.device import Device
 from .devices.jobs import Progress
@@ -77,7 +77,7 @@ def tune(
         threads: Those that the model will run on. None is TVM_NUM_THREADS, else the big cores.
         winograd: Whether Winograd convs, which round a little differently, may be chosen.
         output: A folder for model.so, plan.json, report.html and, on Relay, kernels.log.
-        progress: Called with a message and the seconds left (or None), as the work goes on.
+        progress: Called with a message and about how many seconds the job has left (or None).
         device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
         input_shapes: For an ONNX file, the shapes of its dynamic inputs, by name.
         inputs: Arrays by name, or an .npz file, to check the library on. They fix dynamic shapes.
@@ -96,6 +96,7 @@ def tune(
     if progress is None:
         progress = lambda message, _: logger.debug("%s", message)  # noqa: E731
     arguments.function("progress", progress, "a function of a message and the seconds left")
+    progress = Countdown(progress)
     if reference is not None:
         arguments.function("reference", reference, "a function from a dict of inputs to outputs")
     beside_peer = arguments.one_of("baseline", baseline, BASELINES) == "onnxruntime"
@@ -112,9 +113,6 @@ def tune(
         progress("Connecting to the boards", None)
     with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
         info = hardware.info
-        cpu = Cpu(info.lanes, info.registers, hardware.threads, dots=info.dots)
-        if hardware.runs_target and hardware.machine.own_cache:
-            cpu = replace(cpu, cache=hardware.machine.own_cache)
         if budget and not hardware.runs_target:
             warn(
                 f"this machine cannot run code for {info}, so nothing is measured; tune on the "
@@ -127,11 +125,13 @@ def tune(
         if folder:
             publishing.prepare(folder, delivery.FILES)
 
+        if budget:
+            hardware.launch()
         progress("Reading the model", None)
         if isinstance(mod, str | os.PathLike):
             mod = _load(mod, shapes, given)
         net, notes = read_network(mod, params, opt_out_ops)
-        cpu = cpu_for(precision, cpu, net, info, notes)
+        cpu = cpu_for(precision, hardware.cpu, net, info, notes)
         expected = None
         if builds and hardware.runs_target:  # before the search, as it may be refused
             progress("Running the reference", None)
@@ -150,16 +150,23 @@ def tune(
         pricer = Pricer(transform_cost, info, cpu.threads, timer, hardware.board)
         search = Search(net, logged, hardware, cpu, winograd)
         started = time.monotonic()
-        checking = _checking_seconds(budget, search, beside_peer)
+        checking = _timing_seconds(budget, search, beside_peer)
         deadline = started + budget - checking
-        try:
-            if budget:
-                # Room for the last trials to end, and for the transforms.
-                margin = max(0.04 * budget, min(0.1 * budget, 2))
+        # Room for the last trials to end, and for the transforms.
+        margin = max(0.04 * budget, min(0.1 * budget, 1.5))
+        is_repeat = bool(budget) and search.has_had(budget - checking - margin)
+        compiling = compiling_seconds(net) * builds
+        verifying = checking_seconds(net, bool(budget) and not beside_peer) * builds
+        progress.expect(0, compiling + verifying + checking)
+        if is_repeat:
+            search.take_last_timings()
+        elif budget:
+            try:
                 _search(search, net, pricer, deadline - margin, deadline, progress)
-                progress("Measuring transforms", deadline - time.monotonic())
-        except SolverError as error:
-            raise _as_tuner_error(error, solver) from error
+            except SolverError as error:
+                raise _as_tuner_error(error, solver) from error
+        if budget:
+            progress("Measuring transforms", min(deadline - time.monotonic(), margin))
 
         def solve(in_bfloat16: Collection[int] | None = None) -> Plan:
             candidates = search.candidates(in_bfloat16)
@@ -179,13 +186,19 @@ def tune(
         library = Path(scratch, "model.so")
         if builds:
             plan.spent["measuring"] = time.monotonic() - started if budget else 0.0
+            progress.expect(compiling, verifying + checking)
             progress("Compiling the tuned model", None)
             started = time.monotonic()
             delivery.build_library(plan, net, info, library)
             plan.spent["compiling"] = time.monotonic() - started
         if expected:
             left = budget - plan.spent["measuring"]
-            seconds = min(max(0.7 * left, 0.3 * checking), 4) if budget else None
+            seconds = (
+                min(max(0.95 * left, 0.3 * checking), 1 if is_repeat else max(checking, 4))
+                if budget
+                else None
+            )
+            progress.expect(verifying + (seconds or 0), 0)
             parts = plan, (mod, params), net.graph, library, expected, hardware, progress
             job = delivery.Delivery(*parts)
             plan = keep_within_tolerance(job, net, solve)
@@ -246,8 +259,8 @@ def _search(
     search.run(deadline, cutoff, choose, progress)
 
 
-def _checking_seconds(budget: float, search: Search, beside_peer: bool) -> float:
-    """The part of the budget kept for the final check."""
+def _timing_seconds(budget: float, search: Search, beside_peer: bool) -> float:
+    """The part of the budget kept for the final timing."""
     if not budget:
         return 0.0
     runs = 30 + (20 if beside_peer else 2 * load_backend().untuned_slowdown)

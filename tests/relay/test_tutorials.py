@@ -6,12 +6,12 @@ from tests.support.notebooks import shown_by
 
 
 def test_drop_in_tuners(tmp_path):
-    text = shown_by("1_drop_in_tuners", tmp_path)
+    text = shown_by("4_drop_in_tuners", tmp_path)
     assert re.search(r"stock DPTuner +(\d+→\d+ *){5}\nour DPTuner +(\d+→\d+ *){5}", text)
 
 
 def test_opt_out_operators(tmp_path):
-    text = shown_by("2_opt_out_operators", tmp_path)
+    text = shown_by("5_opt_out_operators", tmp_path)
     plain, carried = re.findall(r"stop_fusion +writes (\w+)", text)
     assert plain == "NCHW" and carried.endswith("c")
     assert "did you mean 'layout_transform'" in text and "reverse cannot carry" in text
@@ -19,5 +19,5 @@ def test_opt_out_operators(tmp_path):
 
 
 def test_passes_and_scope_rules(tmp_path):
-    text = shown_by("5_passes_and_scope_rules", tmp_path)
+    text = shown_by("6_passes_and_scope_rules", tmp_path)
     assert "'nn.batch_norm': 3" in text and "'nn.leaky_relu': 3" in text

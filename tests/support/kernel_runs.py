@@ -10,17 +10,21 @@ if IR == "relay":
     from tvm import relay
     from tvm.contrib import graph_executor
 
-    from tvm_graph_tuner_ext.backends.relay.kernels import call, compile_kernel
+    from tvm_graph_tuner_ext.backends.relay.kernels import call, compile_kernels
 
     tensor = tvm.nd.array
 else:
     from tvm import relax
 
-    from tvm_graph_tuner_ext.backends.relax.kernels import call, compile_kernel
+    from tvm_graph_tuner_ext.backends.relax.kernels import call, compile_kernels
 
     tensor = tvm.runtime.tensor
 
 HOST = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+
+
+def compile_kernel(kernel, target):
+    return compile_kernels([kernel], target)
 
 
 def run_alone(kernel, arguments):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -73,7 +74,10 @@ class Backend(Protocol):
     ) -> list[Transform]:
         """The activation transforms that `build_untuned` makes."""
 
-    def export(self, built: Any, path: PathLike, info: TargetInfo) -> None: ...
+    def export(
+        self, built: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] = ()
+    ) -> None:
+        """`objects` hold the kernels that the graph named by a `symbol`."""
 
     def load_model(
         self, path: PathLike, inputs: Mapping[str, np.ndarray]
@@ -87,13 +91,18 @@ class Backend(Protocol):
 
     # Single kernels. Only Relay has templates and records.
 
-    def compile_kernel(
+    def write_kernels(
+        self, kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path
+    ) -> None:
+        """An object file with a function of that name, which trusts its arguments."""
+
+    def compile_template(
         self, kernel: Kernel, info: TargetInfo
     ) -> tuple[Any, list[tuple[Shape, str]]]:
         """A module with the function "main", and the types of its arguments, the result last."""
 
-    def untimed_candidates(self, workload: Workload, info: TargetInfo) -> list[Candidate] | None:
-        """How TVM runs a workload that has no timing; None if our own kernels should."""
+    def untimed_candidates(self, workload: Workload, info: TargetInfo) -> list[Candidate]:
+        """The template that TVM gives a workload with no record, if it has one."""
 
     def template_proposals(
         self, workload: Workload, in_layout: str, out_layout: str, cpu: Cpu

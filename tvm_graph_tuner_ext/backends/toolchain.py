@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, cast
@@ -132,12 +132,12 @@ def compile_one(transform: Transform, info: TargetInfo) -> Any:
     return load_toolchain().compile_trials(trials, info, checks=True)
 
 
-def link(module: Any, path: PathLike, info: TargetInfo) -> None:
+def link(module: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] = ()) -> None:
     """`Toolchain.export`, which is the same under both TVMs."""
     compiler = find_compiler(info)
     try:
         with replacing(path) as scratch:
-            module.export_library(str(scratch), cc=compiler)
+            module.export_library(str(scratch), addons=list(map(str, objects)), cc=compiler)
     except (OSError, RuntimeError) as error:
         raise TunerError(f"cannot write the library {path}: {one_line(error)}") from error
 

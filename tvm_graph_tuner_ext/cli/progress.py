@@ -1,6 +1,7 @@
 """Progress on stderr: a live bar with the time left on a terminal, plain lines elsewhere."""
 
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ _LINE_SECONDS = 5
 
 @contextmanager
 def progress_display(quiet: bool = False) -> Iterator[Report]:
-    """Yield `report(message, seconds_left)`, where None is for a step of unknown length."""
+    """Yield `report(message, seconds_left)`, where None is for an unknown time."""
     if quiet:
         yield lambda message, seconds_left: None
     elif sys.stderr.isatty():
@@ -38,15 +39,11 @@ class _Lines:
 
     def __call__(self, message: str, seconds_left: float | None) -> None:
         now = time.monotonic() - self._started
-        if seconds_left is None:
-            if message == self._last:
-                return
-            self._due, line = now, message
-        elif now < self._due:
+        step = re.sub(r"[0-9.]+", "", message)
+        if step == self._last and (seconds_left is None or now < self._due):
             return
-        else:
-            self._due, line = now + _LINE_SECONDS, f"{message} ({_time_left(seconds_left)})"
-        self._last = message
+        line = message if seconds_left is None else f"{message} ({_time_left(seconds_left)})"
+        self._last, self._due = step, now + _LINE_SECONDS
         print(f"[{now:4.0f} s] {line}", file=sys.stderr, flush=True)
 
 

@@ -11,7 +11,8 @@ import signal
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import IO, NoReturn
 
 from .errors import TunerError, TunerWarning, one_line, warn
@@ -21,6 +22,21 @@ _STACK_BYTES = 512 << 20  # TVM's passes recurse once for each layer of a model
 
 def compile_apart(work: Callable[[], object]) -> None:
     """Run `work` for the files that it writes. However it fails, that is a TunerError."""
+    with compiling_apart([work]):
+        pass
+
+
+@contextmanager
+def compiling_apart(works: Iterable[Callable[[], object]]) -> Iterator[None]:
+    """`compile_apart` for each, side by side with the others and with the block."""
+    with ExitStack() as stack:
+        for work in works:
+            stack.enter_context(_forked(work))
+        yield
+
+
+@contextmanager
+def _forked(work: Callable[[], object]) -> Iterator[None]:
     with tempfile.TemporaryFile() as log, tempfile.TemporaryFile("w+") as outcome:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
@@ -28,6 +44,7 @@ def compile_apart(work: Callable[[], object]) -> None:
         if child == 0:
             _serve(work, log, outcome)
         try:
+            yield
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         except BaseException:
             os.kill(child, signal.SIGKILL)

@@ -4,19 +4,20 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property, partial
 from typing import Any
 
 from ..backends.toolchain import TargetInfo, load_toolchain
-from ..core.configs import Kernel
+from ..core.configs import Cpu, Kernel
 from ..core.errors import TunerError
 from ..core.hardware import Machine, resolve_threads, this_machine, usable_cores
 from ..core.layouts import Transform
 from ..core.samples import ScheduledTransform
+from ..core.workloads import Task
 from . import jobs
 from .jobs import BoardLost, BuildFailed, Job, Outcome, Stage
 from .kernels import kernel_job, last_cache_bytes
@@ -25,6 +26,7 @@ from .timing import describe_gpu, transform_jobs
 from .worker import TrialFailed, Worker
 
 _MOST_WORKERS = 4  # each takes some 400 MB
+_HOPELESS = 2.0  # times the best kernel; a shared host slows none by as much
 
 
 class Device(ABC):
@@ -59,6 +61,13 @@ class Device(ABC):
         return True
 
     @property
+    def cpu(self) -> Cpu:
+        """What kernels are made for."""
+        cpu = Cpu(self.info.lanes, self.info.registers, self.threads, dots=self.info.dots)
+        cache = self.machine.own_cache
+        return replace(cpu, cache=cache) if cache and self.runs_target else cpu
+
+    @property
     def width(self) -> int:
         """The jobs that it can build side by side."""
         return max(len(self._workers), 1)
@@ -66,6 +75,9 @@ class Device(ABC):
     @property
     def runs_at_once(self) -> int:
         return self.width
+
+    def launch(self) -> None:  # noqa: B027
+        """Begin to get ready for wide batches, while the caller does other work."""
 
     def start(self) -> None:  # noqa: B027
         """Get ready, so that the first job's time is its own."""
@@ -95,11 +107,21 @@ class Device(ABC):
         return failures
 
     def time_kernels(
-        self, kernels: Sequence[Kernel], cold: bool, deadline: float
+        self,
+        kernels: Sequence[Kernel],
+        cold: bool,
+        deadline: float,
+        best: Mapping[Task, float] = {},
     ) -> Iterator[KernelTiming]:
-        """Time and store each. One that was cut off at `deadline` is not blamed."""
+        """Time and store each. One that was cut off at `deadline` is not blamed.
+
+        One that is far behind the `best` seconds of its task is stopped early.
+        """
         cache = last_cache_bytes(self.machine)
-        for job, result, spent in self.run([kernel_job(k, cold, cache) for k in kernels], deadline):
+        batch = [
+            kernel_job(k, cold, cache, _HOPELESS * best.get(k.task, math.inf)) for k in kernels
+        ]
+        for job, result, spent in self.run(batch, deadline):
             error = None
             if isinstance(result, TrialFailed):
                 if result.timed_out and time.monotonic() >= deadline:
@@ -144,6 +166,10 @@ class ThisMachine(Device):
     def runs_at_once(self) -> int:
         return 1
 
+    def launch(self) -> None:
+        for worker in self._workers:
+            worker.launch()
+
     def start(self) -> None:
         require_native(self.info)
         self._workers[0].start()
@@ -163,7 +189,8 @@ class ThisMachine(Device):
             )
         )
         building = (time.monotonic() - started) / max(len(batch), 1)
-        for worker, job in shared:
+        # Each change of worker waits for the last one's threads to stop.
+        for worker, job in sorted(shared, key=lambda pair: pair[0] is not self._last):
             started = time.monotonic()
             if error := built.get(job.code):
                 result = BuildFailed(str(error), error.timed_out)

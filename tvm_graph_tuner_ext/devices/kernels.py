@@ -1,8 +1,11 @@
 """The job of timing a kernel as it runs in a model: with its epilogue, and its weights uncached."""
 
+import math
 import statistics
+import tempfile
 import time
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,9 @@ from ..backends.toolchain import load_toolchain
 from ..core.configs import Config, Kernel
 from ..core.hardware import Machine
 from ..core.workloads import Task
+from ..kernels.packing import signature
 from .jobs import Job, Site, Stage
+from .objects import link_kernel
 
 _MB = 1 << 20
 _TIMED_SECONDS, _WARM_SECONDS = 0.02, 0.008
@@ -22,11 +27,14 @@ def last_cache_bytes(machine: Machine) -> int:
     return min(machine.last_cache, 64 * _MB)
 
 
-def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int) -> Job:
-    """Gives seconds. `cold` says that a model's weights do not stay in the last cache."""
+def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int, hopeless: float = math.inf) -> Job:
+    """Gives seconds. `cold` says that a model's weights do not stay in the last cache.
+
+    A kernel whose first runs take over `hopeless` seconds is timed no further.
+    """
     written = kernel.task.to_json(), kernel.config.to_json()
     timeout = 20 + kernel.task.workload.flops / 1e8
-    run = Stage(_time_kernel, (*written, cold, cache_bytes), timeout)
+    run = Stage(_time_kernel, (*written, cold, cache_bytes, hopeless), timeout)
     return Job(kernel, run, Stage(_compile, written, timeout), kernel)
 
 
@@ -34,10 +42,17 @@ def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int) -> Job:
 
 
 @lru_cache(maxsize=128)  # finalists are timed again
-def _compiled(site: Site, kernel: Kernel) -> tuple[Any, Any, Any]:
-    module, types = load_backend().compile_kernel(kernel, site.info)
-    module = site.place(module)
-    return module, module["main"], types
+def _compiled(site: Site, kernel: Kernel) -> tuple[Any, str, Any]:
+    """The module, its function's name, and the types of its arguments."""
+    if kernel.config.is_template:
+        module, types = load_backend().compile_template(kernel, site.info)
+        module = site.place(module)
+        module["main"]  # which has LLVM generate its code now, and not in the timed stage
+        return module, "main", types
+    with tempfile.TemporaryDirectory() as folder:
+        library, name = link_kernel(kernel, site.info, Path(folder))
+        load = site.upload if site.session else load_toolchain().load_module
+        return load(library), name, signature(kernel)
 
 
 def _compile(site: Site, task: dict[str, Any], config: dict[str, Any]) -> None:
@@ -45,38 +60,53 @@ def _compile(site: Site, task: dict[str, Any], config: dict[str, Any]) -> None:
 
 
 def _time_kernel(
-    site: Site, task: dict[str, Any], config: dict[str, Any], cold: bool, cache_bytes: int
+    site: Site,
+    task: dict[str, Any],
+    config: dict[str, Any],
+    cold: bool,
+    cache_bytes: int,
+    hopeless: float,
 ) -> float:
     kernel = Kernel(Task.from_json(task), Config.from_json(config))
-    module, function, types = _compiled(site, kernel)
+    module, name, types = _compiled(site, kernel)
     arrays = [np.ones(shape, dtype) for shape, dtype in types]
     has_weight = kernel.task.workload.has_weight
     if site.session:
-        return _timed_on_board(site, module, arrays, cold and has_weight)
+        return _timed_on_board(site, module, name, arrays, cold and has_weight)
     sweep_bytes = 3 * cache_bytes // 2 if cold else 4 * _MB
-    return _timed_here(function, arrays, sweep_bytes if has_weight else 0)
+    return _timed_here(module[name], arrays, sweep_bytes if has_weight else 0, hopeless)
 
 
-def _timed_on_board(site: Site, module: Any, arrays: list[np.ndarray], cold: bool) -> float:
+def _timed_on_board(
+    site: Site, module: Any, name: str, arrays: list[np.ndarray], cold: bool
+) -> float:
     """By the board's clock. TVM's timer can flush all but the data from the caches before a run."""
     tensors = list(map(site.tensor, arrays))
-    warm = module.time_evaluator("main", site.device, 1, 3, min_repeat_ms=int(1e3 * _WARM_SECONDS))
+    warm = module.time_evaluator(name, site.device, 1, 3, min_repeat_ms=int(1e3 * _WARM_SECONDS))
     seconds = statistics.median(warm(*tensors).results)
     if not cold:
         return float(seconds)
     flush = "cache_flush_cpu_non_first_arg"
-    flushed = module.time_evaluator("main", site.device, 1, _runs(seconds), f_preproc=flush)
+    flushed = module.time_evaluator(name, site.device, 1, _runs(seconds), f_preproc=flush)
     return float(max(statistics.median(flushed(*tensors).results), seconds))
 
 
-def _timed_here(function: Any, arrays: list[np.ndarray], sweep_bytes: int) -> float:
+def _timed_here(
+    function: Any, arrays: list[np.ndarray], sweep_bytes: int, hopeless: float
+) -> float:
     """Reading `sweep_bytes` pushes copies of the weight, if there is one, out of the caches."""
     tensor = load_toolchain().tensor
     warm = [tensor(array) for array in arrays]
     function(*warm)
     # A call from Python costs about as much as a small kernel, and a model does not pay it.
     overhead = _call_overhead(len(warm))
-    runs = _runs(_time(function, warm))
+    first = _time(function, warm)
+    if (
+        first > max(hopeless, _WARM_SECONDS / 2)
+        and (first := min(first, _time(function, warm))) > hopeless
+    ):
+        return first
+    runs = _runs(first)
     if not sweep_bytes:
         _warm_up(function, warm)
         return _net([_time(function, warm) for _ in range(runs)], overhead)

@@ -90,8 +90,8 @@ def clear(match: str = "") -> None:
     paths = [p for row in _files(match).values() for p in row] if match else _timing_files()
     for path in paths:
         path.unlink(missing_ok=True)
-    if not match and kept_builds():
-        shutil.rmtree(cache_folder() / "untuned")
+    for kept in () if match else ("untuned", "objects"):
+        shutil.rmtree(cache_folder() / kept, ignore_errors=True)
 
 
 def kept_builds() -> list[Path]:

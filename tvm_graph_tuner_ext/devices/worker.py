@@ -36,6 +36,7 @@ class Worker:
     def __init__(self, threads: int, needs_tvm: bool = True) -> None:
         self.threads, self.interrupted, self._needs_tvm = threads, False, needs_tvm
         self._child: _Child | None = None
+        self._is_preparing = False
 
     def __enter__(self) -> "Worker":
         return self
@@ -47,14 +48,21 @@ class Worker:
     def running(self) -> bool:
         return self._child is not None and self._child.process.poll() is None
 
-    def start(self) -> None:
-        """Return once a child is running with TVM imported."""
+    def launch(self) -> None:
+        """Start a child, and do not wait for it."""
         if not self.running:
             self.close()
-            self._child = _Child(self.threads)
+            self._child, self._is_preparing = _Child(self.threads), self._needs_tvm
+            if self._needs_tvm:
+                self._child.send(f"{__package__}.child:prepare", (self.threads,))
+
+    def start(self) -> None:
+        """Return once a child is running with TVM imported."""
+        self.launch()
+        if self._is_preparing:
+            self._is_preparing = False
             try:
-                if self._needs_tvm:
-                    self._exchange(f"{__package__}.child:prepare", (self.threads,), _START_SECONDS)
+                self._result(_START_SECONDS)
             except TrialFailed as error:
                 self.close()
                 raise TunerError(f"cannot start a measuring process: {error}") from error
@@ -62,7 +70,9 @@ class Worker:
     def call(self, function: str, *args: Any, timeout: float | None = None) -> Any:
         """The result of "package.module:function". Starting a child is not part of `timeout`."""
         self.start()
-        return self._exchange(function, args, timeout)
+        assert self._child is not None
+        self._child.send(function, args)
+        return self._result(timeout)
 
     def interrupt(self) -> None:
         """From another thread, make the call in progress fail."""
@@ -75,11 +85,10 @@ class Worker:
         if child is not None:
             child.close()
 
-    def _exchange(self, function: str, args: tuple[Any, ...], timeout: float | None) -> Any:
+    def _result(self, timeout: float | None) -> Any:
         assert self._child is not None
-        request = json.dumps([function, args]).encode() + b"\n"
         try:
-            reply = self._child.exchange(request, timeout)
+            reply = self._child.receive(timeout)
         except BaseException:  # after Ctrl-C too, or the late reply would answer the next call
             self.close()
             raise
@@ -120,12 +129,14 @@ class _Child:
         os.close(reply_end)
         os.close(lifeline_end)
 
-    def exchange(self, request: bytes, timeout: float | None) -> dict[str, Any]:
+    def send(self, function: str, args: tuple[Any, ...]) -> None:
         assert self.process.stdin is not None
         self._log.truncate(0)
-        with suppress(BrokenPipeError):  # the read below reports the death
-            self.process.stdin.write(request)
+        with suppress(BrokenPipeError):  # `receive` reports the death
+            self.process.stdin.write(json.dumps([function, args]).encode() + b"\n")
             self.process.stdin.flush()
+
+    def receive(self, timeout: float | None) -> dict[str, Any]:
         started, reply = time.monotonic(), bytearray()
         with selectors.DefaultSelector() as selector:
             selector.register(self._replies, selectors.EVENT_READ)

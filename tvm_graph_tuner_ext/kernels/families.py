@@ -90,8 +90,11 @@ def refusals(workload: Workload) -> list[str]:
 def code_version(config: Config, info: TargetInfo) -> int:
     """The version of the config's code on a target, or 0 for a kernel that does not exist."""
     owner = FAMILIES.get(config.kernel) or templates.TEMPLATES.get(config.kernel)
-    instructions = _X86_BY_LANES[info.lanes] if info.arch == "x86_64" else "neon"
-    return owner.versions[instructions] if owner else 0
+    return owner.versions[instruction_set(info)] if owner else 0
+
+
+def instruction_set(info: TargetInfo) -> str:
+    return _X86_BY_LANES[info.lanes] if info.arch == "x86_64" else "neon"
 
 
 def rounds_more(config: Config) -> bool:

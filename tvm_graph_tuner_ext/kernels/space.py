@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -50,19 +50,22 @@ def defaults(workload: Workload, pairs: Iterable[tuple[str, str]], cpu: Cpu) -> 
 
 
 def _ranked(seconds: dict[Config, float]) -> list[Config]:
-    """By estimate, but varied near the top, where the estimate may be wrong."""
-    configs = sorted(seconds, key=seconds.__getitem__)
-    if not configs:
+    if not seconds:
         return []
-    default, limit = min(configs, key=rounds_more), _HOPELESS * seconds[configs[0]]
+    first = min(seconds, key=lambda config: (rounds_more(config), seconds[config]))
+    limit = _HOPELESS * min(seconds.values())
+    kept = (c for c in varied(seconds) if c.kernel == first.kernel or seconds[c] < limit)
+    return [first, *(config for config in kept if config != first)]
+
+
+def varied(seconds: Mapping[Config, float]) -> list[Config]:
+    """The fastest first, but varied near the top, where the prediction may be wrong."""
     ahead: Counter[Hashable] = Counter()
     scores = {}
-    for config in configs:
+    for config in sorted(seconds, key=seconds.__getitem__):
         kind = config.kernel, FAMILIES[config.kernel].variety(config)
-        if config.kernel == default.kernel or seconds[config] < limit:
-            scores[config] = seconds[config] * _REPEAT ** math.sqrt(ahead[kind])
+        scores[config] = seconds[config] * _REPEAT ** math.sqrt(ahead[kind])
         ahead[kind] += 1
-    scores[default] = 0.0
     return sorted(scores, key=scores.__getitem__)
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu, Kernel
 from ..core.workloads import TENSORS, Task, Workload
+from ..cost.ranking import Refined, Timings, shipped
 from ..devices.device import Device
 from ..devices.jobs import Progress
 from ..devices.kernels import last_cache_bytes
 from ..devices.store import KernelTiming
 from ..kernels.estimates import untuned_product
-from ..kernels.families import in_float32
+from ..kernels.families import in_float32, instruction_set, runs_on
 from ..planning.fusion import fuse
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
@@ -29,7 +30,10 @@ Choose = Callable[[Candidates], Sequence[Option]]
 
 _EXPLORING = 0.88  # of the time; the rest goes to the kernels that the plan takes
 _LAST_TIMINGS = 3
-_USUAL_TRIAL = 0.3  # seconds
+_IN_TRIALS = 0.75  # of a search's time, at least; the rest goes to solving and starting up
+_SURPLUS = 3  # times a task's share
+_USUAL_TRIAL = 0.2  # seconds
+_BATCH = 3  # kernels for each worker to compile at once, so that none waits long for another
 _MINOR = 0.004  # of the model's time; a task with less waits for its turn to be timed at all
 _ROUNDS = 12  # times that the plan is solved again, to steer the search
 
@@ -37,6 +41,16 @@ _ROUNDS = 12  # times that the plan is solved again, to steer the search
 def _steps_of(task: Task) -> tuple[object, ...]:
     steps = sorted(step.op for step in task.epilogue)
     return task.workload, sum(kind in TENSORS for kind in task.epilogue_arguments), *steps
+
+
+def _best_timings(device: Device, cpu: Cpu) -> Timings:
+    """Of our kernels in the store, oldest first."""
+    best: dict[tuple[Workload, Config, Cpu], float] = {}
+    for (task, config), _, seconds, _ in device.store.kernels:
+        if seconds < math.inf and not config.is_template and runs_on(config, cpu):
+            key = task.workload, config, cpu
+            best[key] = min(seconds, best.get(key, math.inf))
+    return best
 
 
 class Search:
@@ -69,10 +83,11 @@ class Search:
                 self._note(timing._replace(kernel=Kernel(task, config)))
         self._stored = dict(self._spent)  # by earlier runs
         studies: dict[Task, Study] = {}
+        ranking = Refined(shipped(instruction_set(device.info)), _best_timings(device, cpu))
         for i, task in tasks.items():
             if task not in studies:
                 known = self._results[task], records.get(task.workload, ())
-                studies[task] = Study(task, cpu, winograd, *known)
+                studies[task] = Study(task, cpu, winograd, *known, ranking)
             studies[task].ops.append(i)
             studies[task].pairs += [pair for pair in pairs[i] if pair not in studies[task].pairs]
         self.studies = list(studies.values())
@@ -98,10 +113,8 @@ class Search:
     def _row(self, study: Study, pace: float | None) -> list[Candidate]:
         if not self._cutoff:
             # With no measuring, nothing puts the log and the store on one scale.
-            if known := list(study.records) or study.candidates():
-                return known
-            untuned = self._untuned(study)
-            return study.defaults() if untuned is None else untuned
+            known = list(study.records) or study.candidates()
+            return known or study.defaults() or self._untuned(study)
         known = study.candidates()
         if all(candidate.config.is_template for candidate in known):
             # Ours have had no trial, so they go at the pace of those that have.
@@ -111,15 +124,13 @@ class Search:
                 if pace
                 else guesses
             )
-        return known or self._untuned(study) or []
+        return known or self._untuned(study)
 
-    def _untuned(self, study: Study) -> list[Candidate] | None:
-        if study.cpu != in_float32(study.cpu):
-            return None  # TVM has nothing in bfloat16
+    def _untuned(self, study: Study) -> list[Candidate]:
         workload = study.task.workload
         seconds = untuned_product(workload.flops, self.cpu).seconds(self.cpu.threads)
         found = load_backend().untimed_candidates(workload, self._info)
-        return found and [replace(candidate, seconds=seconds) for candidate in found]
+        return [replace(candidate, seconds=seconds) for candidate in found]
 
     def log_entries(self) -> Iterator[tuple[Workload, Config, float]]:
         """The best timing of each template config, measured here or else taken from the log."""
@@ -127,6 +138,28 @@ class Search:
         for study in self.studies:
             seconds.update({(study.task.workload, c.config): c.seconds for c in study.measured()})
         return ((*key, time) for key, time in seconds.items() if key[1].is_template)
+
+    def has_had(self, seconds: float) -> bool:
+        """Whether the stored trials are those of a whole search of that length.
+
+        One task's surplus from another model makes up for little of what the others lack.
+        """
+        if sum(self._stored.get(study.task, 0) for study in self.studies) < _IN_TRIALS * seconds:
+            return False
+        shares = {study.task: study.seconds() for study in self.studies}
+        level = _SURPLUS * seconds / sum(shares.values())
+        most = {task: max(level * share, 4 * _USUAL_TRIAL) for task, share in shares.items()}
+        return (
+            sum(min(self._stored.get(task, 0), most[task]) for task in most) >= _IN_TRIALS * seconds
+        )
+
+    def take_last_timings(self) -> None:
+        """In place of a search's last step, for kernels that an earlier one timed again."""
+        self._cutoff = time.monotonic()
+        for study in self.studies:
+            for best in study.measured()[:1]:
+                times = study.results[best.config]
+                study.fresh = [t / min(times) for t in times[1:][-_LAST_TIMINGS:]]
 
     def run(self, deadline: float, cutoff: float, choose: Choose, progress: Progress) -> None:
         """Start trials until `deadline`, and stop one that runs past `cutoff`.
@@ -222,7 +255,7 @@ class Search:
             self._measure([Kernel(study.task, config)])
             return [study]
         study.queued.append(config)
-        full = sum(len(s.queued) for s in self.studies) >= self._device.width
+        full = sum(len(s.queued) for s in self.studies) >= _BATCH * self._device.width
         return self._flush() if full else []
 
     def _flush(self) -> list[Study]:
@@ -234,7 +267,9 @@ class Search:
         return studies
 
     def _measure(self, kernels: Sequence[Kernel]) -> None:
-        for timing in self._device.time_kernels(kernels, self._cold, self._cutoff):
+        results = ((task, self._results[task].values()) for task, _ in kernels)
+        best = {task: min(map(min, times), default=math.inf) for task, times in results}
+        for timing in self._device.time_kernels(kernels, self._cold, self._cutoff, best):
             self._note(timing)
 
     def _note(self, timing: KernelTiming) -> None:

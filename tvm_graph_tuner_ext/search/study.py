@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ..backends.backend import load_backend
 from ..core.configs import Candidate, Config, Cpu
 from ..core.workloads import Task
+from ..cost.ranking import Ranking
 from ..kernels import space
 from ..kernels.families import in_float32, rounds_more, runs_on
 from ..planning.layout_pairs import LayoutPair
@@ -32,6 +33,7 @@ class Study:
     winograd: bool  # whether kernels that round more may be used
     results: dict[Config, list[float]]  # the timer's, so it grows as trials end
     records: Sequence[Candidate]  # from the user's log, fastest first
+    ranking: Ranking = field(default_factory=Ranking)
     pairs: list[LayoutPair] = field(default_factory=list)
     # The results of tasks that differ only in their epilogue.
     siblings: list[dict[Config, list[float]]] = field(default_factory=list)
@@ -84,9 +86,11 @@ class Study:
         return [replace(c, seconds=c.seconds * usual) for c in measured + logged + predicted]
 
     def defaults(self) -> list[Candidate]:
-        """Our first choice in each pair of layouts, at an estimate of its time."""
-        firsts = space.defaults(self.task.workload, self.pairs, self.cpu)
-        return [c for c in firsts if self._allowed(c.config) and c.config not in self.results]
+        """Our first choice in each pair of layouts, at its predicted time."""
+        rows = [self._unranked(pair)[:_PROPOSALS] for pair in self.pairs]
+        seconds = self._estimates(config for row in rows for config in row)
+        firsts = (min(self._untried(row), key=seconds.__getitem__, default=None) for row in rows)
+        return [Candidate(config, seconds[config], "default") for config in firsts if config]
 
     def pace(self) -> float | None:
         """How much longer than its estimate the best kernel of ours was measured to take."""
@@ -109,13 +113,13 @@ class Study:
         measured = self.measured()
         focus = _pair(self.chosen[0]) if self.chosen else self.pairs[0]
         own, turn = self._own(measured), sum(map(len, self.results.values())) + len(self.queued)
-        opening = sorted(self._proposals(self.pairs[0])[:_OPENING], key=self._estimate)
+        opening = self._proposals(self.pairs[0])[:_OPENING]
         templates = self._templates(focus)
         # One template early, so that even a short run leaves a log for TVM's own tools.
         first_template = [] if any(c.is_template for c in self.results) else templates[:1]
         # bfloat16 may be the slower, or be taken back for its error.
-        exact = space.proposals(self.task.workload, *self.pairs[0], in_float32(self.cpu))[:1]
-        urgent = [*opening[:2], *first_template, *opening[2:], *exact, *self.chosen]
+        exact = replace(self, cpu=in_float32(self.cpu))._proposals(self.pairs[0])[:1]
+        urgent = [*opening, *exact, *self.chosen, *first_template]
         for best in self._own(self.borrowed())[:1]:
             urgent[:0] = [best.config] * (not own or best.seconds < own[0].seconds / _DOUBT)
         if own:
@@ -134,7 +138,7 @@ class Study:
         best_template = next((c.seconds for c in measured if c.config.is_template), math.inf)
         worthwhile = not own or best_template < _CLOSE * own[0].seconds
         sources: list[Iterator[Config]] = [
-            self._untried(self._proposals(focus)[:_PROPOSALS]),
+            self._untried(self._proposals(focus)),
             self._finalists(measured),
             self._untried(self._moved(own[0].config, unseen) if own else ()),
             self._untried(near),
@@ -180,11 +184,15 @@ class Study:
         return [record.config for record in self.records[:2]] + proposed
 
     def _proposals(self, pair: LayoutPair) -> list[Config]:
+        return space.varied(self._estimates(self._unranked(pair)[:_PROPOSALS]))
+
+    def _unranked(self, pair: LayoutPair) -> list[Config]:
         return list(filter(self._allowed, space.proposals(self.task.workload, *pair, self.cpu)))
 
     def _moved(self, config: Config, pairs: Iterable[LayoutPair]) -> list[Config]:
         moved = (space.relayout(self.task.workload, config, *pair, self.cpu) for pair in pairs)
-        return sorted(filter(None, moved), key=self._estimate)
+        seconds = self._estimates(filter(None, moved))
+        return sorted(seconds, key=seconds.__getitem__)
 
     def _untried(self, configs: Iterable[Config]) -> Iterator[Config]:
         return filter(self._allowed, (config for config in configs if config not in self.results))
@@ -193,7 +201,11 @@ class Study:
         return (self.winograd or not rounds_more(config)) and runs_on(config, self.cpu)
 
     def _estimate(self, config: Config) -> float:
-        return space.estimate(self.task.workload, config, self.cpu)
+        return self._estimates([config])[config]
+
+    def _estimates(self, configs: Iterable[Config]) -> dict[Config, float]:
+        listed = list(configs)
+        return dict(zip(listed, self.ranking.seconds(self.task.workload, listed, self.cpu)))
 
     @staticmethod
     def _own(candidates: list[Candidate]) -> list[Candidate]:

@@ -11,6 +11,7 @@ import numpy as np
 from ..backends.backend import load_backend
 from ..backends.toolchain import find_compiler
 from ..devices.device import Device
+from ..devices.objects import export_graph
 from ..onnx.number_types import PLAIN
 from ..onnx.reader import read
 from ..plan.plan import Plan, read_network
@@ -78,13 +79,10 @@ def _build(plan: Plan, graph: Any, path: Path) -> None:
     backend, info = load_backend(), plan.target_here()
     module = backend.write(graph, info)
     if plan.untuned:
-        built = backend.build_untuned(module, None, info)
+        backend.export(backend.build_untuned(module, None, info), path, info)
     else:
         net, _ = read_network(module, None, plan.opt_out_ops, plan.revision)
-        built = backend.build(
-            lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate), info
-        )
-    backend.export(built, path, info)
+        export_graph(lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate), info, path)
 
 
 def _choice(plan: Plan, net: Network) -> Iterable[Option]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -11,15 +12,14 @@ from tvm import relax
 from ...core.configs import Candidate, Config, Cpu, Kernel
 from ...core.errors import warn
 from ...core.files import PathLike
-from ...core.layouts import Shape, Transform
+from ...core.layouts import Transform
 from ...core.workloads import Workload
 from ...graph.graph import Graph
-from ...kernels import packing
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, link
-from . import kernels
 from .branches import lift_branches
+from .kernels import compile_kernels
 from .modules import bind, entry_name, without
 from .ops import check_op_names
 from .read import read
@@ -80,12 +80,12 @@ def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> 
     return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
 
 
-def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
-    return kernels.compile_kernel(kernel, tvm_target(info)), packing.signature(kernel)
+def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
+    compile_kernels(kernels, tvm_target(info), symbol).write_to_file(str(path))
 
 
-def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
-    return None
+def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:
+    return []
 
 
 def template_proposals(

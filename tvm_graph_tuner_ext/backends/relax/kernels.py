@@ -6,6 +6,7 @@ from typing import Any
 
 import tvm
 from tvm import relax, s_tir, tirx
+from tvm.tirx.build import tir_to_runtime
 
 from ...core.configs import Kernel
 from ...kernels import families
@@ -52,20 +53,36 @@ def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
     return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
 
 
-def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:
-    """A module whose "main" takes the kernel's arguments, then its output."""
-    function = _function([kernel]).with_attr("global_symbol", "main")
-    return tirx.build(tvm.IRModule({"main": function}), target)
+def compile_kernels(
+    kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
+) -> tvm.runtime.Module:
+    """A module whose function takes the kernels' arguments, then their output, unchecked."""
+    function, target, passes = _function(kernels), target.with_host(target), tirx.transform
+    function = function.with_body(function.body.block.body).with_attr("global_symbol", symbol)
+    # The code is low-level already, so it skips nearly all of the lowering.
+    steps = [passes.BindTarget(target), passes.StmtSimplify(), passes.MakePackedAPI()]
+    steps += [passes.LowerTVMBuiltin(), passes.LowerIntrin()]
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        module = tvm.transform.Sequential(steps)(tvm.IRModule({symbol: function}))
+        return tir_to_runtime(module, {}, target)
 
 
 def call(
-    builder: relax.BlockBuilder, kernels: Sequence[Kernel], args: Sequence[relax.Expr]
+    builder: relax.BlockBuilder,
+    kernels: Sequence[Kernel],
+    args: Sequence[relax.Expr],
+    symbol: str = "",
 ) -> relax.Var:
-    """Run the kernels, with their results side by side along the channels."""
+    """Run the kernels, with their results side by side along the channels.
+
+    With a `symbol` their code is left out, and must be linked in.
+    """
     args = [builder.normalize(arg) for arg in args]
     check_arguments(kernels, [tuple(map(int, arg.ty.shape)) for arg in args])
+    result = relax.TensorType(*signature(*kernels)[-1])
+    if symbol:
+        return builder.emit(relax.call_dps_packed(symbol, args, result))
     function = builder.add_func(
         _function(kernels), f"graph_tuner_{families.function_name(kernels)}"
     )
-    result = relax.TensorType(*signature(*kernels)[-1])
     return builder.emit(relax.call_tir(function, args, result))

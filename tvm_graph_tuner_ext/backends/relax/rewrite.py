@@ -197,7 +197,9 @@ class _Writer:
             operands = shaped(origin.operands, list(map(self._named, leaves(origin.operands))))
             node = replace(node, origin=origin._replace(operands=operands))
         if node.op == "kernel":
-            return [kernels.call(builder, node.attrs["kernels"], args)]
+            return [
+                kernels.call(builder, node.attrs["kernels"], args, node.attrs.get("symbol", ""))
+            ]
         if node.op == "layout_transform":
             return [self._transform(node, args[0])]
         if origin and origin.variables is not None:

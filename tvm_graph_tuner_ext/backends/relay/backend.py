@@ -1,6 +1,7 @@
 """The `Backend` of TVM 0.19."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -10,17 +11,16 @@ from tvm.runtime import vm
 from ...core.configs import Candidate, Config, Kernel
 from ...core.files import PathLike
 from ...core.layouts import Shape, Transform, is_layout, logical_shape
-from ...core.workloads import BYTES, Workload
+from ...core.workloads import Workload
 from ...graph.graph import Graph
-from ...kernels import packing
-from ...kernels.families import refusals
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, link
-from . import kernels, passes, records, rewrite, templates
+from . import passes, records, rewrite, templates
 from .context import offline, pass_context
 from .inference import typed
 from .intrinsics import may_saturate
+from .kernels import compile_kernels
 from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, check_operator_count, read
 from .rewrite import evaluate
@@ -123,23 +123,19 @@ def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str])
         return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
 
 
-def export(built: Any, path: PathLike, info: TargetInfo) -> None:
-    link(built.mod if isinstance(built, vm.Executable) else built, path, info)
+def export(built: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] = ()) -> None:
+    link(built.mod if isinstance(built, vm.Executable) else built, path, info, objects)
 
 
-def compile_kernel(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
-    if kernel.config.is_template:
-        return templates.compile_kernel(kernel, tvm_target(info))
-    return kernels.compile_kernel(kernel, tvm_target(info)), packing.signature(kernel)
+def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
+    compile_kernels(kernels, tvm_target(info), symbol).save(str(path))
 
 
-def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate] | None:
-    if len(workload.shape) == 3 or (workload.has_epilogue and not workload.has_weight):
-        return None  # TVM has no template for it
-    if workload.dtypes[0] in BYTES and not refusals(workload):
-        return None
-    if info.arch == "aarch64" and not info.native and not refusals(workload):
-        return None  # nothing can be timed here, and by simulation ours are twice as fast
+def compile_template(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
+    return templates.compile_kernel(kernel, tvm_target(info))
+
+
+def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:
     config = templates.default(workload, tvm_target(info))
     return [Candidate(config, 0.0, "default")] if config else []
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import tvm
@@ -45,23 +45,29 @@ def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
     return builder.finish()
 
 
-def compile_kernel(kernel: Kernel, target: tvm.target.Target) -> tvm.runtime.Module:
-    """A module whose "main" takes the kernel's arguments, then its output."""
-    buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(kernel))]
-    function = tir.PrimFunc(buffers, _body([kernel], buffers))
-    function = function.with_attr({"global_symbol": "main", "tir.noalias": True})
+def compile_kernels(
+    kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
+) -> tvm.runtime.Module:
+    """A module whose function takes the kernels' arguments, then their output, unchecked."""
+    buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(*kernels))]
+    function = tir.PrimFunc(buffers, _body(kernels, buffers))
+    function = function.with_attr({"global_symbol": symbol, "tir.noalias": True})
     # The code is low-level already, so it skips nearly all of the lowering.
-    module = tir.transform.Simplify()(tvm.IRModule({"main": function}))
+    module = tir.transform.Simplify()(tvm.IRModule({symbol: function}))
     target = tvm.target.Target(target, target.host or target)
-    return tvm.get_global_func("driver.tir_to_runtime")({target: module}, target.host)
+    with tvm.transform.PassContext(config={"tir.disable_assert": True}):
+        return tvm.get_global_func("driver.tir_to_runtime")({target: module}, target.host)
 
 
-def call(kernels: Sequence[Kernel], args: Sequence[relay.Expr]) -> relay.Expr:
-    """Run the kernels, with their results side by side along the channels."""
+def call(kernels: Sequence[Kernel], args: Sequence[relay.Expr], symbol: str = "") -> relay.Expr:
+    """Run the kernels, with their results side by side along the channels.
+
+    With a `symbol` their code is left out, and must be linked in.
+    """
     for task, config in kernels:
         families.family_of(task.workload, config)
     text = json.dumps([[task.to_json(), config.to_json()] for task, config in kernels])
-    attrs = tvm.ir.make_node("DictAttrs", kernels=text)
+    attrs = tvm.ir.make_node("DictAttrs", kernels=text, symbol=symbol)
     return relay.Call(_operator(families.function_name(kernels)), [relay.Tuple(list(args))], attrs)
 
 
@@ -83,17 +89,30 @@ def _operator(kind: str) -> tvm.ir.Op:
 
 
 def _result_type(types: Sequence[relay.Type], attrs: tvm.ir.DictAttrs) -> relay.Type:
-    return relay.TensorType(*signature(*kernels_of(attrs))[-1])
+    return _type_of(str(attrs["kernels"]))
+
+
+@lru_cache(maxsize=4096)  # types are inferred again after every pass
+def _type_of(text: str) -> relay.Type:
+    return relay.TensorType(*signature(*kernels_of({"kernels": text}))[-1])
 
 
 def _compute(attrs: Any, inputs: Sequence[te.Tensor], out_type: relay.Type) -> list[te.Tensor]:
     kernels = kernels_of(attrs)
     check_arguments(kernels, [tuple(map(int, tensor.shape)) for tensor in inputs])
     *arguments, (shape, dtype) = signature(*kernels)
+
+    def body(ins: Sequence[tir.Buffer], outs: Sequence[tir.Buffer]) -> Any:
+        if symbol := str(attrs["symbol"]):
+            return tir.call_cpacked(
+                symbol, *ins, *outs, tir.reinterpret("handle", tir.const(0, "uint64"))
+            )
+        return _body(kernels, [*ins, *outs])
+
     result = te.extern(
         [shape],
         list(inputs),
-        lambda ins, outs: _body(kernels, [*ins, *outs]),
+        body,
         dtype=dtype,
         in_buffers=[tir.decl_buffer(t.shape, kind) for t, (_, kind) in zip(inputs, arguments)],
         out_buffers=[tir.decl_buffer(shape, dtype)],

@@ -81,7 +81,7 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
         true, false = (pack(shaped(tree, args[start:])) for start in (1, 1 + count))
         return unpack(relay.If(args[0], true, false), tree)
     if node.op == "kernel":
-        return [kernels.call(node.attrs["kernels"], args)]
+        return [kernels.call(node.attrs["kernels"], args, node.attrs.get("symbol", ""))]
     if node.op == "template":
         (task, config), (data, weight, *zero) = node.attrs["kernel"], args
         return [templates.apply(task.workload, config, data, weight.data.numpy(), *zero)]

@@ -1,10 +1,23 @@
+import re
 import shutil
 
 from tests.support.notebooks import shown_by
 
 
-def test_profile_a_device(tmp_path):
-    shown = shown_by("3_profile_a_device", tmp_path)
+def test_transformer(tmp_path):
+    text = shown_by("1_transformer", tmp_path)
+    assert "against ONNX Runtime" in text and "'y': (1, 128, 256)" in text and "input_ids" in text
+    assert "attention 4x128x64" in (tmp_path / "out/transformer/tuned/report.html").read_text()
+
+
+def test_quantized_model(tmp_path):
+    assert re.search(
+        r"\d quantized layers: each within [01] step", shown_by("2_quantized_model", tmp_path)
+    )
+
+
+def test_tune_for_a_board(tmp_path):
+    shown = shown_by("3_tune_for_a_board", tmp_path)
     assert "measured on" in shown and "checked against  ONNX Runtime" in shown
     assert {path.parent.name for path in tmp_path.rglob("report.html")} == {
         "local",

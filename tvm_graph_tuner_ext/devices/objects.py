@@ -1,0 +1,99 @@
+"""Our kernels as object files. Each is compiled once: for its trial, or else when first linked."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from .. import kernels as generators
+from ..backends.backend import load_backend
+from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain
+from ..core.configs import Kernel
+from ..core.errors import TunerError
+from ..core.files import replacing
+from ..core.hardware import usable_cores
+from ..core.isolation import compiling_apart
+from ..graph.graph import Graph
+from ..kernels.families import code_version, function_name
+from .store import cache_folder
+
+_KEPT = 5000  # of some 20 KB each
+_MOST_COMPILERS = 8
+
+
+def kept_objects() -> list[Path]:
+    return list(cache_folder().glob("objects/[!.]*.o"))
+
+
+@cache
+def _source_digest() -> str:
+    """A family's version may stand through a change that leaves its speed alone."""
+    sources = sorted(Path(*generators.__path__).glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+
+
+def symbol_of(kernels: Sequence[Kernel], info: TargetInfo) -> str:
+    rows = [(t.to_json(), c.to_json(), code_version(c, info)) for t, c in kernels]
+    text = json.dumps([rows, info.text, load_toolchain().version, _source_digest()])
+    return f"graph_tuner_{function_name(kernels)}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+
+
+def _fetch(symbol: str, folder: Path) -> bool:
+    """Copy a kept object to the folder, if there is one."""
+    kept = cache_folder() / "objects" / f"{symbol}.o"
+    try:
+        shutil.copyfile(kept, folder / kept.name)
+    except OSError:
+        return False
+    with suppress(OSError):
+        kept.touch()
+    return True
+
+
+def _compile(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, folder: Path) -> None:
+    load_backend().write_kernels(kernels, symbol, info, path := folder / f"{symbol}.o")
+    with suppress(OSError), replacing(cache_folder() / "objects" / path.name) as scratch:
+        shutil.copyfile(path, scratch)
+
+
+def link_kernel(kernel: Kernel, info: TargetInfo, folder: Path) -> tuple[Path, str]:
+    """A library in the folder, and the name of its one function."""
+    symbol = symbol_of([kernel], info)
+    if not _fetch(symbol, folder):
+        _compile([kernel], symbol, info, folder)
+    library, libraries = folder / f"{symbol}.so", ["-nostdlib", "-lm", "-lgcc"]  # C++'s are slow
+    command = [find_compiler(info), "-shared", f"{symbol}.o", "-o", library.name, *libraries]
+    if (done := subprocess.run(command, cwd=folder, capture_output=True, text=True)).returncode:
+        raise TunerError(f"cannot link a kernel: {done.stderr.strip()}")
+    return library, symbol
+
+
+def export_graph(graph: Graph, info: TargetInfo, path: Path) -> None:
+    """Write the library of a lowered graph. Other processes compile the kernels that it lacks."""
+    backend, wanted, nodes = load_backend(), {}, list(graph.nodes)
+    for i, node in enumerate(nodes):
+        if node.op == "kernel":
+            wanted[symbol := symbol_of(node.attrs["kernels"], info)] = node.attrs["kernels"]
+            nodes[i] = replace(node, attrs=node.attrs | {"symbol": symbol})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        missing = [symbol for symbol in wanted if not _fetch(symbol, folder)]
+
+        def compile_some(symbols: Sequence[str]) -> None:
+            for symbol in symbols:
+                _compile(wanted[symbol], symbol, info, folder)
+
+        count = min(usable_cores(), _MOST_COMPILERS, len(missing))
+        with compiling_apart(partial(compile_some, missing[i::count]) for i in range(count)):
+            built = backend.build(replace(graph, nodes=nodes), info)
+        backend.export(built, path, info, [folder / f"{symbol}.o" for symbol in wanted])
+    with suppress(OSError):
+        for old in sorted(kept_objects(), key=os.path.getmtime)[:-_KEPT]:
+            old.unlink()
