@@ -27,6 +27,12 @@ def private_store(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def templates_only(monkeypatch):
+    """Untimed convs get TVM's templates, whose blocked layouts make every transform show."""
+    monkeypatch.setattr("tvm_graph_tuner_ext.search.study.Study.defaults", lambda study: [])
+
+
+@pytest.fixture
 def run(monkeypatch, capsys):
     """The command in this process: its exit status or message, and what it printed."""
     from tvm_graph_tuner_ext import cli

@@ -3,9 +3,10 @@
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from .backends.toolchain import TargetInfo
 from .core import publishing
 from .core.configs import Config
 from .core.errors import TunerError, one_line, warn
-from .core.isolation import compile_apart
+from .core.isolation import compiling_apart
 from .core.workloads import Workload
 from .devices import models
 from .devices.device import Device
@@ -41,7 +42,8 @@ FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there o
 
 
 def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> None:
-    compile_apart(lambda: export_graph(plan.lower(net), info, path))
+    with compiling_apart([lambda: export_graph(plan.lower(net), info, path)]), suppress(Exception):
+        import_module(f"{__package__}.report.plots")  # it takes a second, and we wait anyway
 
 
 def check_left_undone(info: TargetInfo) -> Check:

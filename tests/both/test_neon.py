@@ -20,7 +20,6 @@ from tests.support.kernel_assembly import (
     stack_accesses,
 )
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.strided import Strided
 from tvm_graph_tuner_ext.core.workloads import MATRIX, Task, Workload
@@ -102,9 +101,9 @@ def assert_right_under_qemu(plan, folder):
 
 @qemu.needs_qemu
 def test_a_whole_model_is_right_under_qemu(tmp_path, monkeypatch):
-    if load_toolchain().target(arm_target(A76)).native:  # where Relay defaults to TVM's kernels
-        monkeypatch.setattr(load_backend(), "untimed_candidates", lambda *_: None)
-    plan = gt.tune(str(RELEASE / "cnn.onnx"), target=arm_target(A76), budget=0, threads=2)
+    plan = gt.tune(
+        str(RELEASE / "cnn.onnx"), target=arm_target(A76), budget=0, threads=2, winograd=False
+    )
     convs = [x for x in plan.layers if x.kernel and x.kernel.config.kernel == "direct"]
     layer = [x for x in convs if x.workload.window == (3, 3)][-1]
     layouts = layer.kernel.config.in_layout, layer.kernel.config.out_layout

@@ -15,6 +15,19 @@ from tests.support.kernel_assembly import arm_target
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.targets import TargetInfo
+from tvm_graph_tuner_ext.cost.ranking import Ranking
+from tvm_graph_tuner_ext.kernels import space
+from tvm_graph_tuner_ext.kernels.families import is_bfloat16
+
+
+@pytest.fixture(autouse=True)
+def bfloat16_is_the_faster(monkeypatch):
+    """On whichever CPU the test runs."""
+
+    def seconds(_, workload, configs, cpu):
+        return [space.estimate(workload, c, cpu) / (10 if is_bfloat16(c) else 1) for c in configs]
+
+    monkeypatch.setattr(Ranking, "seconds", seconds)
 
 
 @pytest.fixture

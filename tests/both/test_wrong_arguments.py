@@ -133,6 +133,7 @@ def test_the_error_names_the_argument(name, model):
 
 
 @pytest.mark.skipif(IR != "relay", reason="our kernels, the default on Relax, need no transform")
+@pytest.mark.usefixtures("templates_only")
 def test_an_infeasible_problem_is_a_tuner_error(model):
     with pytest.raises(gt.TunerError, match="infeasible.*transform_cost") as caught:
         gt.tune(*model, budget=0, transform_cost=lambda transform: math.inf)

@@ -189,9 +189,9 @@ def test_without_a_terminal_progress_is_a_few_plain_lines(capsys):
             ("Read", None),
             ("Read", None),
             ("[b]1", 61),
-            ("2", 60),
-            ("End", None),
+            ("[b]2", 60),
+            ("End", 59),
         ]:
             report(message, left)
     lines = [line.partition("] ")[2] for line in capsys.readouterr().err.splitlines()]
-    assert lines == ["Read", "[b]1 (1:01 left)", "End"]
+    assert lines == ["Read", "[b]1 (1:01 left)", "End (0:59 left)"]

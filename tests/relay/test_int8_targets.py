@@ -42,9 +42,9 @@ def test_it_builds_for_vnni_and_is_right_here(name):
     assert_untuned_numbers(gt.tune(*model, budget=0), *model)
 
 
+@pytest.mark.usefixtures("templates_only")
 def test_code_that_llvm_rejects_is_an_error_and_no_abort(monkeypatch, tmp_path):
     monkeypatch.setattr(context, "lowering_passes", list)
-    monkeypatch.setattr(load_backend(), "refusals", lambda _: ["so that TVM's conv runs"])
     model = graphs.int8()
     with pytest.raises(gt.TunerError, match="cannot compile.*died"):
         gt.tune(*model, VNNI, budget=0, output=tmp_path)

@@ -60,6 +60,7 @@ def test_the_pass_alone_leaves_transposes_at_the_ends():
 
 
 @pytest.mark.parametrize("style", ["transposed", "native"])
+@pytest.mark.usefixtures("templates_only")
 def test_nhwc_networks_tune_like_their_twin(style):
     mod, params = written_as(style, blocks=1)
     plan, twin = tuned(mod, params), tuned(*written_as("nchw", blocks=1))
@@ -102,6 +103,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("kind", CALLS)
+@pytest.mark.usefixtures("templates_only")
 def test_a_layout_carries_across_a_call(kind):
     net = Net()
     x = net.block(data(), 16, 16, k=1)
@@ -117,6 +119,7 @@ def test_a_layout_carries_across_a_call(kind):
 
 
 @pytest.mark.parametrize("role, transforms", [("flexible", 0), ("fixed", 2)])
+@pytest.mark.usefixtures("templates_only")
 def test_a_composite_has_its_declared_role(role, transforms, monkeypatch):
     monkeypatch.setitem(passes._RULES, "swish", Rule("swish", [2], role=role))
     net = Net()

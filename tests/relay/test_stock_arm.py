@@ -73,6 +73,7 @@ def test_an_int8_log_builds_as_priced(target, instruction, tmp_path):
     assert instruction in build_as_priced(tuner, model, target, tmp_path).lib.get_source("asm")
 
 
+@pytest.mark.usefixtures("templates_only")
 def test_tune_takes_int8_records():
     model = int8_chain(64, 16)
     plan = gt.tune(*model, DOT, records=records_of(model[0], DOT), budget=0)

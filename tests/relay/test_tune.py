@@ -51,6 +51,7 @@ def test_cost_of_one_conv_by_hand():
     assert plan.optimal and len(plan.transforms) == 2
 
 
+@pytest.mark.usefixtures("templates_only")
 def test_a_fan_out_pays_for_one_copy():
     net, x = Net(), data()
     mod, params = net.finish(relay.Tuple([net.conv(x, 16, c) for c in (8, 16, 24, 32)]))
@@ -126,7 +127,11 @@ def test_a_workload_with_no_record_is_named():
     records = conv_records([t for t in conv_tasks(mod, params) if t.args[1][1][0] != 24])
     with pytest.warns(gt.TunerWarning, match="no record for conv2d 1x32x8x8 -> 24"):
         plan = tune(mod, params, records=records)
-    assert Counter(x.kernel.source for x in plan.layers if x.kernel) == {"record": 3, "default": 1}
+    convs = [x.kernel for x in plan.layers if x.op == "nn.conv2d"]
+    assert Counter((k.source, k.config.is_template) for k in convs) == {
+        ("record", True): 3,
+        ("default", False): 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -143,6 +148,7 @@ def test_a_workload_with_no_record_is_named():
         ({"mod": relay.Function([x := relay.var("x", shape=(relay.Any(), 3))], x)}, "axis 0"),
     ],
 )
+@pytest.mark.usefixtures("templates_only")
 def test_bad_arguments(options, message):
     mod, params = graphs.single()
     with pytest.raises(ValueError, match=message):
@@ -190,6 +196,7 @@ def cube():
     return op, *net.finish(net.conv(relay.Call(op, [net.conv(data(), 16, 16)]), 16, 16))
 
 
+@pytest.mark.usefixtures("templates_only")
 def test_a_listed_op_carries_its_layout_and_an_unlisted_one_does_not(cube):
     op, mod, params = cube
     assert len(untimed(mod, params).transforms) == 4
@@ -198,6 +205,7 @@ def test_a_listed_op_carries_its_layout_and_an_unlisted_one_does_not(cube):
     assert_untuned_numbers(plan, mod, params)
 
 
+@pytest.mark.usefixtures("templates_only")
 def test_a_registered_role_carries_the_layout_too(cube):
     op, mod, params = cube
     gt.register_role(op.name, "elementwise")

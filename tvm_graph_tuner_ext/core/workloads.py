@@ -213,7 +213,7 @@ class Workload:
         if self.op in RESAMPLING:
             text += f"x{self.out_shape[2]}x{self.out_shape[3]}"
         text += f" g{self.groups}" if self.groups > 1 else ""
-        return text + (f" {self.dtypes[0]}" if self.dtypes[0] in BYTES else "")
+        return text + "".join(f" {dtype}" for dtype in self.dtypes[:1] if dtype in BYTES)
 
 
 def number_types(dtypes: tuple[str, ...]) -> str:

@@ -1,11 +1,12 @@
 """Our kernels as object files. Each is compiled once: for its trial, or else when first linked."""
 
+import gzip
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -24,12 +25,12 @@ from ..graph.graph import Graph
 from ..kernels.families import code_version, function_name
 from .store import cache_folder
 
-_KEPT = 5000  # of some 20 KB each
+_KEPT = 5000  # of a few KB each
 _MOST_COMPILERS = 8
 
 
 def kept_objects() -> list[Path]:
-    return list(cache_folder().glob("objects/[!.]*.o"))
+    return list(cache_folder().glob("objects/[!.]*.o.gz"))
 
 
 @cache
@@ -46,21 +47,22 @@ def symbol_of(kernels: Sequence[Kernel], info: TargetInfo) -> str:
 
 
 def _fetch(symbol: str, folder: Path) -> bool:
-    """Copy a kept object to the folder, if there is one."""
-    kept = cache_folder() / "objects" / f"{symbol}.o"
+    """Copy a kept object to the folder, if there is one and it is whole."""
+    kept = cache_folder() / "objects" / f"{symbol}.o.gz"
     try:
-        shutil.copyfile(kept, folder / kept.name)
-    except OSError:
+        code = gzip.decompress(kept.read_bytes())  # which tests its checksum
+    except (OSError, EOFError, zlib.error):
         return False
+    (folder / kept.stem).write_bytes(code)
     with suppress(OSError):
         kept.touch()
-    return True
+    return bool(code)
 
 
 def _compile(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, folder: Path) -> None:
     load_backend().write_kernels(kernels, symbol, info, path := folder / f"{symbol}.o")
-    with suppress(OSError), replacing(cache_folder() / "objects" / path.name) as scratch:
-        shutil.copyfile(path, scratch)
+    with suppress(OSError), replacing(cache_folder() / "objects" / f"{path.name}.gz") as scratch:
+        scratch.write_bytes(gzip.compress(path.read_bytes(), 1))
 
 
 def link_kernel(kernel: Kernel, info: TargetInfo, folder: Path) -> tuple[Path, str]:

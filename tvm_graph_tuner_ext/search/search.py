@@ -147,7 +147,10 @@ class Search:
         if sum(self._stored.get(study.task, 0) for study in self.studies) < _IN_TRIALS * seconds:
             return False
         shares = {study.task: study.seconds() for study in self.studies}
-        level = _SURPLUS * seconds / sum(shares.values())
+        total = sum(shares.values())
+        if any(not s.results and shares[s.task] > 5 * _MINOR * total for s in self.studies):
+            return False
+        level = _SURPLUS * seconds / total
         most = {task: max(level * share, 4 * _USUAL_TRIAL) for task, share in shares.items()}
         return (
             sum(min(self._stored.get(task, 0), most[task]) for task in most) >= _IN_TRIALS * seconds

@@ -87,7 +87,9 @@ class Study:
 
     def defaults(self) -> list[Candidate]:
         """Our first choice in each pair of layouts, at its predicted time."""
+        failed = {config.kernel for config, times in self.results.items() if math.inf in times}
         rows = [self._unranked(pair)[:_PROPOSALS] for pair in self.pairs]
+        rows = [[config for config in row if config.kernel not in failed] or row for row in rows]
         seconds = self._estimates(config for row in rows for config in row)
         firsts = (min(self._untried(row), key=seconds.__getitem__, default=None) for row in rows)
         return [Candidate(config, seconds[config], "default") for config in firsts if config]

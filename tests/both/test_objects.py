@@ -1,0 +1,61 @@
+"""Each kernel is compiled once, and its object file kept."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import tvm_graph_tuner_ext as gt
+from tests.both.test_neon import conv
+from tests.support import onnx_nets
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
+from tvm_graph_tuner_ext.core.workloads import Task
+from tvm_graph_tuner_ext.devices import kernels, objects
+from tvm_graph_tuner_ext.devices.jobs import Site
+from tvm_graph_tuner_ext.devices.store import cache_folder
+from tvm_graph_tuner_ext.kernels.space import proposals
+
+
+def build(folder, seed=0):
+    file = onnx_nets.conv_net(folder / "net.onnx", (16,) * 5, seed=seed)
+    return gt.tune(file, budget=0, output=folder / "out", threads=1)
+
+
+def test_like_layers_share_an_object_and_new_weights_compile_nothing(tmp_path, monkeypatch):
+    distinct = {(x.workload, x.kernel.config) for x in build(tmp_path).layers if x.kernel}
+    assert len(objects.kept_objects()) == len(distinct) < 5
+    monkeypatch.setattr(load_backend(), "write_kernels", lambda *_: 1 / 0)
+    assert build(tmp_path, seed=1).check.error < 1e-4
+    shutil.rmtree(cache_folder() / "objects")
+    with pytest.raises(gt.TunerError, match="cannot compile.*division by zero"):
+        build(tmp_path)
+
+
+def test_a_damaged_object_is_compiled_again(tmp_path):
+    build(tmp_path)
+    first, second, *_ = objects.kept_objects()
+    first.write_bytes(first.read_bytes()[:-100])
+    second.write_bytes(second.read_bytes()[:-8] + bytes(8))
+    plan = build(tmp_path)
+    assert not plan.untuned and plan.check.error < 1e-4
+
+
+def test_only_the_newest_are_kept_and_none_need_be(tmp_path, monkeypatch):
+    monkeypatch.setattr(objects, "_KEPT", 1)
+    build(tmp_path)
+    assert len(objects.kept_objects()) == 1
+    shutil.rmtree(cache_folder() / "objects")
+    (cache_folder() / "objects").write_text("in the way")
+    assert build(tmp_path).check.error < 1e-4
+
+
+@pytest.mark.parametrize("hopeless, fewest, most", [(0.005, 2, 2), (np.inf, 4, 99)])
+def test_a_hopeless_trial_stops_early(hopeless, fewest, most, monkeypatch):
+    info, w, runs = load_toolchain().target(), conv(8, 4, 8), []
+    kernel = Kernel(Task(w), proposals(w, "NHWC", "NHWC", Cpu(info.lanes, info.registers, 1))[0])
+    monkeypatch.setattr(kernels, "_call_overhead", lambda count: 0.0)
+    monkeypatch.setattr(kernels, "_time", lambda *_: runs.append(1) or 0.01)
+    stage = kernels.kernel_job(kernel, False, 1 << 20, hopeless).run
+    assert stage.function(Site(info), *stage.arguments) == 0.01 and fewest <= len(runs) <= most
