@@ -41,6 +41,16 @@ def export(model, path):
     np.save(Path(path).with_suffix(".expected.npy"), next(iter(exact.values())))
 
 
+def retrain(path, other):
+    """The same model with other weights."""
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1:
+            weight = onnx.numpy_helper.to_array(tensor) * np.float32(0.99)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weight, tensor.name))
+    onnx.save(model, other)
+
+
 def build(kind, model, library, *logs):
     import tvm
     from tvm import autotvm, relay
@@ -188,4 +198,6 @@ def serve(name, path, model, output_file):
 
 
 if __name__ == "__main__":
-    {"export": export, "build": build, "serve": serve}[sys.argv[1]](*sys.argv[2:])
+    {"export": export, "retrain": retrain, "build": build, "serve": serve}[sys.argv[1]](
+        *sys.argv[2:]
+    )

@@ -46,6 +46,7 @@ class Entrant(NamedTuple):
     tree: Path = ROOT
     store: str = ""  # a folder in the model's
     starts_from: str | None = None  # another entrant's store
+    budget: float | None = None  # unless it is the only one
 
 
 def entrants(options):
@@ -58,6 +59,10 @@ def entrants(options):
         if options.from_its_store:
             name = f"{tvm}-from-{options.against.name}"
             found[name] = Entrant(tvm, ROOT, name, starts_from=other)
+        elif options.budget[1:]:
+            names = [f"{tvm}, {budget:g} s" for budget in options.budget]
+            for name, before, budget in zip(names, [None, *names], options.budget):
+                found[name] = Entrant(tvm, ROOT, name, before, budget)
         else:
             found[tvm] = Entrant(tvm)
     return found
@@ -121,7 +126,17 @@ class Case:
         if entrant.starts_from:
             theirs, ours = self.home / entrant.starts_from, self.home / entrant.store
             shutil.copytree(theirs, ours, dirs_exist_ok=True)
-        arguments = "tune", self.onnx, "-o", self.folder / name, "--budget", self.options.budget
+        cost = self.tuning_cost(name, self.onnx, self.folder / name)
+        if self.options.again:
+            retrained = self.home / "retrained.onnx"
+            subprocess.run(**self.helper("relay", "retrain", self.onnx, retrained), check=True)
+            cost["again"] = self.tuning_cost(name, retrained, self.folder / "again")["seconds"]
+        (self.folder / f"{name}.json").write_text(json.dumps(cost))
+
+    def tuning_cost(self, name, model, output):
+        entrant = self.entrants[name]
+        budget = self.options.budget[0] if entrant.budget is None else entrant.budget
+        arguments = "tune", model, "-o", output, "--budget", budget
         if entrant.tree == ROOT:
             inputs = self.onnx.with_suffix(".inputs.npz")
             arguments += "--inputs", inputs, "--baseline", "onnxruntime"
@@ -131,8 +146,7 @@ class Case:
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"tuning {self.model} failed")
-        cost = {"seconds": time.monotonic() - started, "gigabytes": usage.ru_maxrss / 1e6}
-        (self.folder / f"{name}.json").write_text(json.dumps(cost))
+        return {"seconds": time.monotonic() - started, "gigabytes": usage.ru_maxrss / 1e6}
 
     def check(self, names):
         """The peers' errors are only recorded."""
@@ -239,7 +253,8 @@ def report(results, ours):
             cost = json.loads((case.folder / f"{name}.json").read_text())
             figures = (
                 f"{plan.spent['measuring']:.0f}",
-                f"{cost['seconds']:.0f}",
+                f"{cost['seconds']:.0f}"
+                + (f", then {cost['again']:.0f}" if "again" in cost else ""),
                 f"{cost['gigabytes']:.1f}",
             )
             seconds = statistics.median(times[name])
@@ -283,7 +298,10 @@ def main():
     parser.add_argument("--relax", type=program, help="Python of the Relax environment")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--budget", type=float, default=300)
+    parser.add_argument(
+        "--budget", nargs="+", type=float, default=[60], help="each goes on from the one before"
+    )
+    parser.add_argument("--again", action="store_true", help="time a repeat with other weights")
     parser.add_argument(
         "--precision",
         choices=["float32", "bfloat16"],
@@ -304,6 +322,8 @@ def main():
     options = parser.parse_args()
     if options.from_its_store and not options.against:
         parser.error("--from-its-store needs --against")
+    if options.against and options.budget[1:]:
+        parser.error("--against takes one budget")
     if options.make is None:
         baselines = [] if options.against else ["untuned", "kernel-only"]
         options.make = ["relay", *baselines] + ["relax"] * bool(options.relax)

@@ -150,14 +150,14 @@ def tune(
         pricer = Pricer(transform_cost, info, cpu.threads, timer, hardware.board)
         search = Search(net, logged, hardware, cpu, winograd)
         started = time.monotonic()
-        checking = _timing_seconds(budget, search, beside_peer)
-        deadline = started + budget - checking
+        timing = _timing_seconds(budget, search, beside_peer)
+        deadline = started + budget - timing
         # Room for the last trials to end, and for the transforms.
         margin = max(0.04 * budget, min(0.1 * budget, 1.5))
-        is_repeat = bool(budget) and search.has_had(budget - checking - margin)
+        is_repeat = bool(budget) and search.has_had(budget - timing - margin)
         compiling = compiling_seconds(net) * builds
         verifying = checking_seconds(net, bool(budget) and not beside_peer) * builds
-        progress.expect(0, compiling + verifying + checking)
+        progress.expect(0, compiling + verifying + timing)
         if is_repeat:
             search.take_last_timings()
         elif budget:
@@ -186,7 +186,7 @@ def tune(
         library = Path(scratch, "model.so")
         if builds:
             plan.spent["measuring"] = time.monotonic() - started if budget else 0.0
-            progress.expect(compiling, verifying + checking)
+            progress.expect(compiling, verifying + timing)
             progress("Compiling the tuned model", None)
             started = time.monotonic()
             delivery.build_library(plan, net, info, library)
@@ -194,7 +194,7 @@ def tune(
         if expected:
             left = budget - plan.spent["measuring"]
             seconds = (
-                min(max(0.95 * left, 0.3 * checking), 1 if is_repeat else max(checking, 4))
+                min(max(0.95 * left, 0.3 * timing), 1 if is_repeat else max(timing, 4))
                 if budget
                 else None
             )

@@ -32,7 +32,7 @@ def on_a_cpu_that_likes_direct_convs(count):
 def test_the_shipped_ranking_still_fits_its_features_and_estimates():
     """If this fails, learn it again with benchmarks.ranking, and raise its VERSION."""
     seconds = ranking.shipped("avx2").seconds(CONV, configs_of(CONV)[:3], CPU)
-    assert [1e3 * s for s in seconds] == pytest.approx([2.3552, 0.6699, 0.6713], rel=1e-3)
+    assert [1e3 * s for s in seconds] == pytest.approx([2.3647, 0.6623, 0.6526], rel=1e-3)
     assert favourite(ranking.shipped("avx2")).kernel == "winograd"
 
 

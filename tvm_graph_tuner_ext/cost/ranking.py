@@ -22,8 +22,9 @@ Timings = Mapping[tuple[Workload, Config, Cpu], float]
 _KINDS = "direct", "winograd", "window", "wide", "matmul", "attention"
 _KNOBS = "vectors", "pixels", "unroll", "chunks", "splits", "gather", "rows", "columns", "group"
 _FEWEST, _MOST = 200, 3000  # of a user's own timings, to learn from
-_GROWTH = dict(objective="reg:pseudohubererror", huber_slope=0.1, max_depth=6, eta=0.08)
-_GROWTH |= dict(subsample=0.8, colsample_bytree=0.7, min_child_weight=3, max_delta_step=0.5)
+# A timing on a shared host can be far off, so errors are not squared.
+_GROWTH = dict(objective="reg:absoluteerror", max_depth=6, eta=0.08)
+_GROWTH |= dict(subsample=0.8, colsample_bytree=0.7, min_child_weight=3)
 
 
 def _features(workload: Workload, config: Config, cpu: Cpu) -> list[float]:

@@ -63,6 +63,7 @@ class Search:
         winograd: bool = True,
     ) -> None:
         self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
+        self._last_trial = _USUAL_TRIAL  # seconds for each kernel of the latest batch
         workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
         weight_bytes = sum(
             np.dtype(w.dtypes[1]).itemsize * math.prod(w.weight_shape) for w in workloads
@@ -226,7 +227,7 @@ class Search:
             total = sum(shares.values())
             progress(f"Searching kernels, {total * 1e3:.2f} ms so far", min(left, deadline - now))
             if config := study.next_trial():
-                timed = self._submit(study, config)
+                timed = self._submit(study, config, deadline)
             elif not (timed := self._flush() if study.queued else []):
                 open_.remove(study)
             shares.update({study.task: study.seconds() for study in timed})
@@ -249,22 +250,28 @@ class Search:
     def _run_each(self, trials: Sequence[tuple[Study, Config | None]], deadline: float) -> None:
         for study, config in sorted(trials, key=lambda trial: -trial[0].seconds()):
             if config and time.monotonic() < deadline:
-                self._submit(study, config)
+                self._submit(study, config, deadline)
         self._flush()
 
-    def _submit(self, study: Study, config: Config) -> list[Study]:
+    def _submit(self, study: Study, config: Config, deadline: float) -> list[Study]:
         """Time a config now, or with the next batch if it needs compiling. Gives what was timed."""
         if config in study.results:
             self._measure([Kernel(study.task, config)])
             return [study]
         study.queued.append(config)
-        full = sum(len(s.queued) for s in self.studies) >= _BATCH * self._device.width
-        return self._flush() if full else []
+        count, width = sum(len(s.queued) for s in self.studies), self._device.width
+        is_late = time.monotonic() + count * self._last_trial >= deadline
+        return self._flush() if count >= (width if is_late else _BATCH * width) else []
 
     def _flush(self) -> list[Study]:
         studies = [study for study in self.studies if study.queued]
         if studies:
-            self._measure([Kernel(s.task, c) for s in studies for c in s.queued])
+            started, kernels = (
+                time.monotonic(),
+                [Kernel(s.task, c) for s in studies for c in s.queued],
+            )
+            self._measure(kernels)
+            self._last_trial = (time.monotonic() - started) / len(kernels)
         for study in studies:
             study.queued.clear()
         return studies
