@@ -9,7 +9,7 @@ from tests.support import onnx_nets, qemu
 from tests.support import quantized_nets as nets
 from tests.support.checks import kernels_built, run_built
 from tests.support.kernel_assembly import arm_target
-from tests.support.onnx_checks import against_onnx_runtime
+from tests.support.onnx_checks import against_onnx_runtime, faults
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.graph.rewrites import simplify
 from tvm_graph_tuner_ext.onnx import read_graph
@@ -86,6 +86,45 @@ def test_the_bound_on_outputs_allows_for_the_reference_s_own_noise(tmp_path):
     plan = gt.tune(path, budget=0, output=tmp_path / "out")
     assert 0.1 < plan.check.allowed <= 0.5 and "the reference's own roundings" in str(plan)
     assert gt.tune(path, budget=0, tolerance=0.01).check.allowed == 0.01
+
+
+def with_a_constant_part(n):
+    token = n.op("Unsqueeze", n.real(n.weight((1, 80))), n.constant([0], "int64"))
+    return n.op(
+        "Concat",
+        token,
+        n.op("Reshape", n.real(n.quantize("x")), n.constant([1, -1, 80], "int64")),
+        axis=1,
+    )
+
+
+def with_a_huge_mask(n):
+    mask = n.op("Cast", n.op("Cast", n.op("Greater", "x", n.constant(-1)), to=6), to=1)
+    hidden = n.op("Mul", n.op("Sub", n.constant(1), mask), n.constant(-1e9))
+    return n.op("Add", n.real(n.quantize("x")), hidden)
+
+
+def with_ties(n):
+    halves = nets.Grid("", n.constant(0.125), n.constant(100, "uint8"))
+    return n.real(n.quantize("x", like=halves))
+
+
+@pytest.mark.parametrize("model", [with_a_constant_part, with_a_huge_mask, with_ties])
+def test_what_lies_between_two_roundings_keeps_its_value(model, tmp_path):
+    n = nets.QuantizedNet((64, 80))
+    y = n.quantize(model(n), like=nets.Grid("", n.constant(0.25), n.constant(127, "uint8")))
+    model, inputs = (
+        n.model(n.real(y)),
+        {"x": np.random.default_rng(0).normal(size=n.shape).astype("float32")},
+    )
+    _, (expected,) = onnx_runtime(model, "", [inputs])  # optimised, it would drop a rounding
+    assert not faults(model, inputs, expected, tmp_path)
+
+
+def test_a_plane_too_large_to_sum_as_bytes_is_averaged_as_floats(tmp_path):
+    n = nets.QuantizedNet((1, 2, 512, 512))
+    model = n.model(n.op("GlobalAveragePool", n.real(n.quantize("x"))))
+    assert "avg_pool2d float32" in what_runs(saved(model, tmp_path))
 
 
 def one_conv(weight_axis=0, zero=3.0):

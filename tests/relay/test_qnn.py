@@ -67,6 +67,15 @@ def test_qnn_ops_are_tuned_and_within_a_step(model, step):
     assert np.abs(output * 1.0 - expected).max() <= step and (output == expected).mean() > 0.85
 
 
+def test_ties_go_as_in_tvm():
+    x, fine, coarse = graphs.data(dtype="int8"), grid(1, 0), grid(2, 1)
+    ties = [qnn.requantize(x, *fine, *coarse, rounding=way) for way in ("UPWARD", "TONEAREST")]
+    ties += [qnn.add(x, x, *fine, *coarse, *coarse)]
+    ties += [qnn.concatenate([x, x], *zip(fine, coarse), *coarse, axis=1)]
+    model = graphs.Net().finish(relay.Tuple(ties))
+    assert_untuned_numbers(gt.tune(*model, budget=0), *model)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_plain_convs_of_any_channels_are_tuned_and_exact(dtype):
     net, x = graphs.Net(), relay.var("x", shape=(1, 3, 14, 14), dtype=dtype)

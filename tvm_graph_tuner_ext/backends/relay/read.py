@@ -311,6 +311,9 @@ class Reader:
             op = "round_even"
         elif op == "reshape" and origin.result[0] is not None:
             attrs["newshape"] = origin.result[0]
+        elif op == "qnn.requantize":  # a build writes its defaults into the caller's module
+            attrs["rounding"] = attrs["rounding"].replace("None", "UPWARD")
+            del attrs["compute_dtype"]
         elif op == "nn.pad":
             attrs["pad_value"] = fill = self.graph.number(origin.operands[1])
             if fill is not None and ("float" in origin.result[1] or abs(fill) < 2**53):

@@ -24,6 +24,7 @@ _FORMS = {
     "float32": [*(Call("multiply", form, "scale") for form in _CENTRED), *_CENTRED],
 }
 _MOST_PRODUCTS = (1 << 31) // 255**2  # that always sum in 32 bits
+_MOST_BYTES = (1 << 24) // 255  # that float32 sums exactly
 
 
 class Dequantized(NamedTuple):
@@ -62,7 +63,7 @@ def dequantized(r: Rewriter, value: int) -> Dequantized | None:
         x = Dequantized(**found, moves=moves)
         is_whole = r.dtype(x.data) in BYTES and r.shape(x.data) == r.shape(source)
         if is_whole and (x.zero is None or _holds_bytes(r, x.zero, r.dtype(x.data))):
-            return x._replace(zero=None) if _everywhere(r, x.zero) == 0 else x
+            return x._replace(zero=None) if everywhere(r, x.zero) == 0 else x
     return None
 
 
@@ -79,15 +80,15 @@ def _holds_bytes(r: Rewriter, zero: int, dtype: str) -> bool:
     return array is not None and np.array_equal(array, np.rint(array).clip(ends.min, ends.max))
 
 
-def _everywhere(r: Rewriter, zero: int | None) -> float | None:
+def everywhere(r: Rewriter, zero: int | None) -> float | None:
     """A zero point that is the same for all channels, and written in the model."""
     array = np.zeros(1) if zero is None else r.array(_uncast(r, zero))
     return None if array is None or array.min() != array.max() else float(array.min())
 
 
 def same_grid(r: Rewriter, x: Dequantized, scale: int, zero: int | None) -> bool:
-    scales = [_everywhere(r, value) for value in (x.scale, scale) if value is not None]
-    zeros = [_everywhere(r, value) for value in (x.zero, zero)]
+    scales = [everywhere(r, value) for value in (x.scale, scale) if value is not None]
+    zeros = [everywhere(r, value) for value in (x.zero, zero)]
     return all(len(p) == 2 and p[0] == p[1] and p[0] is not None for p in (scales, zeros))
 
 
@@ -95,7 +96,7 @@ def _weight(r: Rewriter, w: Dequantized) -> int:
     """With no zero point, in the narrowest type. Only int8 has instructions for four at once."""
     if w.zero is None:
         return w.moved(r, w.data)
-    fits = (r.dtype(w.data), _everywhere(r, w.zero)) == ("uint8", 128)
+    fits = (r.dtype(w.data), everywhere(r, w.zero)) == ("uint8", 128)
     return w.moved(r, r.make("cast", w.centred(r), dtype="int8") if fits else w.centred(r))
 
 
@@ -164,6 +165,8 @@ def _average(r: Rewriter, node: Node, x: int) -> int | None:
     if attrs["layout"] not in (PLAIN, "NHWC") or (counts_padding and data.zero is not None):
         return None
     plane = tuple(r.shape(x)[attrs["layout"].index(axis)] for axis in "HW")
+    if math.prod(attrs.get("pool_size", plane)) > _MOST_BYTES:
+        return None
     y = r.make(
         INTEGER_POOL, data.moved(r, data.data), name=node.name, **{"pool_size": plane} | attrs
     )

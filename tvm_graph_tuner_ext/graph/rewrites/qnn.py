@@ -37,6 +37,10 @@ def _rounded(r: Rewriter, y: int, scale: int, zero: int, dtype: str, axis: int =
     return r.make("cast", r.make("clip", y, **ends), dtype=dtype)
 
 
+def _nudged(r: Rewriter, y: int, scale: int) -> int:
+    return r.make("add", y, r.make("multiply", r.reshape(scale, ()), r.scalar(_UPWARD, scale)))
+
+
 def _takes_bytes(r: Rewriter, node: Node) -> bool:
     are_bytes = all(r.dtype(x) in BYTES for x in node.inputs[:2])
     return are_bytes and r.dtype(node.outputs[0]) == "int32"
@@ -75,8 +79,9 @@ def _requantize(r: Rewriter, node: Node, dtype: str = "") -> int | None:
     (x, scale, zero, new_scale, new_zero), dtype = node.inputs, dtype or node.attrs["out_dtype"]
     if dtype not in BYTES or r.dtype(x) not in (*BYTES, "int32"):
         return None
-    nudge = r.make("multiply", r.reshape(new_scale, ()), r.scalar(_UPWARD, new_scale))
-    y = r.make("add", _real(r, x, scale, zero, node.attrs["axis"]), nudge)
+    if node.attrs["rounding"] == "TONEAREST":
+        return None
+    y = _nudged(r, _real(r, x, scale, zero, node.attrs["axis"]), new_scale)
     return _rounded(r, y, new_scale, new_zero, dtype)
 
 
@@ -108,7 +113,7 @@ def _binary(r: Rewriter, node: Node) -> int | None:
         return None
     a = _real(r, a, grids[0], grids[1], node.attrs["lhs_axis"])
     b = _real(r, b, grids[2], grids[3], node.attrs["rhs_axis"])
-    return _rounded(r, r.make(_BINARY[node.op], a, b), scale, zero, dtype)
+    return _rounded(r, _nudged(r, r.make(_BINARY[node.op], a, b), scale), scale, zero, dtype)
 
 
 def _concatenate(r: Rewriter, node: Node) -> int | None:
@@ -116,7 +121,8 @@ def _concatenate(r: Rewriter, node: Node) -> int | None:
     count, dtype = len(inputs) // 3, r.dtype(node.outputs[0])
     if dtype not in BYTES:
         return None
-    parts = (_real(r, *inputs[i::count]) for i in range(count))
+    parts = [_real(r, *inputs[i::count]) for i in range(count)]
+    parts = [x if s == scale else _nudged(r, x, scale) for x, s in zip(parts, inputs[count:])]
     return _rounded(r, r.make("concatenate", *parts, **node.attrs), scale, zero, dtype)
 
 

@@ -2,7 +2,6 @@
 for each of them, and ops that only pick or move values run on the bytes."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,33 +12,58 @@ from ..ops import SHUFFLE
 from ..ops.quantized import AFFINE, INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL, QUANTIZE
 from ..ops.spec import ELEMENTWISE
 from ..patterns import Call, constant
-from .integer_layers import dequantized, same_grid
+from .integer_layers import dequantized, everywhere, same_grid
 from .rewriter import Rewriter, Table
 
 _KEEP_VALUES = ("reshape", "transpose", "strided_slice", "concatenate", "nn.max_pool2d", SHUFFLE)
 _DEEPEST = 8  # keeps rewriting linear
+# Multiplied out, a difference of bytes is off by this many roundings of 255: under 0.02 of a step.
+_MOST_GAIN = 1 << 10
+
+
+class _Term(NamedTuple):
+    tensor: int
+    factor: int
+    # What an exact difference, such as a byte less its zero point, has been multiplied by since.
+    gain: float = 0.0
 
 
 class _Sum(NamedTuple):
     """Tensors times constant factors, plus a constant."""
 
-    terms: tuple[tuple[int, int], ...]
+    terms: tuple[_Term, ...]
     shift: int
 
-    def scaled(self, by: Callable[[int], int]) -> "_Sum":
-        return _Sum(tuple((x, by(factor)) for x, factor in self.terms), by(self.shift))
+    def in_a_sum(self, r: Rewriter) -> "_Sum":
+        """A sum of tensors that are not yet scaled may be exact."""
+        terms = (t._replace(gain=1.0) if r.number(t.factor) == 1 else t for t in self.terms)
+        return self._replace(terms=tuple(terms))
+
+    def scaled(self, r: Rewriter, op: str, by: int) -> "_Sum":
+        """Multiplied or divided by a constant."""
+        size = math.inf
+        if any(term.gain for term in self.terms) and (array := r.array(by)) is not None:
+            size = float(abs(array).max()) if op == "multiply" else 1 / (abs(array).min() or 1e-30)
+        terms = (_Term(x, r.make(op, f, by), gain and gain * size) for x, f, gain in self.terms)
+        return _Sum(tuple(terms), r.make(op, self.shift, by))
 
 
 def _number(r: Rewriter, number: float) -> int:
     return r.graph.add_array(np.array(number, "float32"))
 
 
+def _alone(r: Rewriter, tensor: int) -> _Sum:
+    return _Sum((_Term(tensor, _number(r, 1)),), _number(r, 0))
+
+
 def _as_sum(r: Rewriter, value: int, depth: int = _DEEPEST) -> _Sum:
+    if r.is_constant(value):
+        return _Sum((), value)
     found = _opened(r, value, depth - 1) if depth else None
     # What others read as well is computed anyway, and only bytes are cheaper to read than it is.
-    if found and (r.is_private(value) or all(r.dtype(x) in BYTES for x, _ in found.terms)):
+    if found and (r.is_private(value) or all(r.dtype(t.tensor) in BYTES for t in found.terms)):
         return found
-    return _Sum(((value, _number(r, 1)),), _number(r, 0))
+    return _alone(r, value)
 
 
 def _opened(r: Rewriter, value: int, depth: int) -> _Sum | None:
@@ -48,23 +72,22 @@ def _opened(r: Rewriter, value: int, depth: int) -> _Sum | None:
     op, operands = source.op, source.operands
     data = [x for x in operands if not r.is_constant(x)]
     if op == "cast" and r.dtype(data[0]) in (*BYTES, "int32"):
-        return _Sum(((data[0], _number(r, 1)),), _number(r, 0))
+        return _alone(r, data[0])
     if op == "reshape":
-        inner = _as_sum(r, data[0], depth)
-        if any(r.shape(x) for x in (inner.shift, *(factor for _, factor in inner.terms))):
+        terms, shift = _as_sum(r, data[0], depth)
+        if any(r.shape(x) for x in (shift, *(term.factor for term in terms))):
             return None
-        return inner._replace(
-            terms=tuple((r.reshape(x, r.shape(value)), f) for x, f in inner.terms)
+        return _Sum(
+            tuple(t._replace(tensor=r.reshape(t.tensor, r.shape(value))) for t in terms), shift
         )
     if any(r.shape(x) != r.shape(value) for x in data):
         return None
     if op in ("add", "subtract"):
-        a, b = (_as_sum(r, x, depth) if x in data else _Sum((), x) for x in operands)
-        b = b if op == "add" else b.scaled(lambda x: r.make("negative", x))
+        a, b = (_as_sum(r, x, depth).in_a_sum(r) for x in operands)
+        b = b if op == "add" else b.scaled(r, "multiply", _number(r, -1))
         return _Sum(a.terms + b.terms, r.make("add", a.shift, b.shift))
     if len(data) == 1 and (op == "multiply" or (op == "divide" and data[0] == operands[0])):
-        other = operands[1 - operands.index(data[0])]
-        return _as_sum(r, data[0], depth).scaled(lambda x: r.make(op, x, other))
+        return _as_sum(r, data[0], depth).scaled(r, op, operands[1 - operands.index(data[0])])
     return None
 
 
@@ -94,13 +117,20 @@ def _requantized(
         known = [part for part in parts if part is not None]
         if node.spec and len(known) == len(parts):
             return r.make(node.op, *known, name=node.name, **node.attrs)
-    terms, result = _as_sum(r, value).scaled(lambda x: r.make("divide", x, scale))
-    if not any(_is_from_integers(r, x) for x, _ in terms):
+    terms, result = _as_sum(r, value).scaled(r, "divide", scale)
+    if terms and not any(_is_from_integers(r, term.tensor) for term in terms):
         return None
-    result = result if zero is None else r.make("add", result, zero)
+    if not all(term.gain <= _MOST_GAIN for term in terms):
+        return None
+    # Added before the rounding, an odd zero point would turn every tie. Only the usual ones count
+    # as even, so that a model that is quantized again keeps its graph.
+    is_even = everywhere(r, zero) in (0, 128, -128)
+    result = r.make("add", result, zero) if zero is not None and is_even else result
     # The latest comes first, so that all this runs in its kernel.
-    for term, factor in sorted(terms, key=lambda term: -r.place(r.unshaped(term[0]))):
+    for term, factor, _ in sorted(terms, key=lambda term: -r.place(r.unshaped(term.tensor))):
         result = r.make(AFFINE, term, factor, result)
+    if zero is not None and not is_even:
+        result = r.make("add", r.make("round_even", result), zero)
     return r.make(QUANTIZE, result, dtype=dtype)
 
 
