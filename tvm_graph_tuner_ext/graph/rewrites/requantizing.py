@@ -122,9 +122,9 @@ def _requantized(
         return None
     if not all(term.gain <= _MOST_GAIN for term in terms):
         return None
-    # Added before the rounding, an odd zero point would turn every tie. Only the usual ones count
+    # Added before the rounding, an odd zero point would turn every tie. Only a ReLU's counts
     # as even, so that a model that is quantized again keeps its graph.
-    is_even = everywhere(r, zero) in (0, 128, -128)
+    is_even = everywhere(r, zero) == np.iinfo(dtype).min
     result = r.make("add", result, zero) if zero is not None and is_even else result
     # The latest comes first, so that all this runs in its kernel.
     for term, factor, _ in sorted(terms, key=lambda term: -r.place(r.unshaped(term.tensor))):
