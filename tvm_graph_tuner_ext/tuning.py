@@ -45,7 +45,7 @@ def tune(
     params: Params | None = None,
     target: Any = None,
     records: Any = None,
-    budget: float = 300,
+    budget: float = 60,
     transform_cost: TransformCost = None,
     solver: str = "auto",
     opt_out_ops: Collection[Any] = OPT_OUT_OP,

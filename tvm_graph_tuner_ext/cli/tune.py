@@ -20,7 +20,7 @@ def tune(
     ],
     budget: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time for measuring; 0 measures nothing.")
-    ] = 300,
+    ] = 60,
     records: Annotated[
         list[Path] | None, typer.Option(metavar="LOG", help="An autotvm log; may be repeated.")
     ] = None,
