@@ -13,8 +13,10 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.workloads import Task
 from tvm_graph_tuner_ext.devices import kernels, objects
+from tvm_graph_tuner_ext.devices.device import ThisMachine
 from tvm_graph_tuner_ext.devices.jobs import Site
 from tvm_graph_tuner_ext.devices.store import cache_folder
+from tvm_graph_tuner_ext.devices.worker import Worker
 from tvm_graph_tuner_ext.kernels.space import proposals
 
 
@@ -59,3 +61,11 @@ def test_a_hopeless_trial_stops_early(hopeless, fewest, most, monkeypatch):
     monkeypatch.setattr(kernels, "_time", lambda *_: runs.append(1) or 0.01)
     stage = kernels.kernel_job(kernel, False, 1 << 20, hopeless).run
     assert stage.function(Site(info), *stage.arguments) == 0.01 and fewest <= len(runs) <= most
+
+
+def test_no_worker_is_started_once_the_time_is_up(monkeypatch):
+    monkeypatch.setattr(Worker, "launch", lambda _: pytest.fail("a worker was started"))
+    with ThisMachine(load_toolchain().target(), 1) as device:
+        configs = proposals(w := conv(8, 4, 8), "NHWC", "NHWC", device.cpu)
+        batch = [Kernel(Task(w), config) for config in configs]
+        assert batch and not list(device.time_kernels(batch, False, deadline=0))

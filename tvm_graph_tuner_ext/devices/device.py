@@ -223,6 +223,8 @@ def call_stage(
     """The stage's result, or else its TrialFailed. No `target` means the worker's board."""
     if target:
         require_native(target)
+    if time.monotonic() >= deadline:  # or each job of a batch would start a worker, and kill it
+        return TrialFailed("the time is up", timed_out=True)
     worker.start()
     name = f"{stage.function.__module__}:{stage.function.__name__}"
     request = name, target and astuple(target), *stage.arguments

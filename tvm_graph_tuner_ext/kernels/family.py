@@ -66,8 +66,7 @@ class Family(ABC):
     # which voids those stored timings.
     versions: Mapping[str, int]
     knobs: Mapping[str, Knob]  # "lanes" among them
-    # Whether its results are less exact than plain sums. Then it must win by measurement, and
-    # the user can turn it off.
+    # Whether its results are less exact than plain sums. Then the user can turn it off.
     rounds_more = False
     has_neon_form = False  # whether `emit` heeds `in_neon_form`
     dot: Dot | None = None  # the instruction that it multiplies with, unless that is float32's
