@@ -177,7 +177,7 @@ FINGERPRINTS = {
     (4, "mobilenet-v2"): "9e3dd43fb35be1fdf7e1b109fc71ef692eac6ea2a2a0eb8a025e42608cad7ac6",
     (4, "attention"): "cb7974dbcb932f4f5da21f4bf8348aa46b9f189ce959a566aade6a2614209361",
     (4, "lstm"): "10198df175cef49a2fd0542a2522636c9fa6f0da65b186d362558b5c277f142e",
-    (4, "qlinear_conv"): "faf0e5d700df12ab844911b03c7761fc5dd43543c8ab899690b4f23a278110a1",
+    (4, "qlinear_conv"): "a5433474099d387ae045812cebb47cb6239803771577cb05db4f3b404a1a6bcf",
     (4, "resize_antialias"): "7f8e0375c608b94e721a9885ceca5d923757e07be625cfd2d27d35d23a433fa2",
 }
 

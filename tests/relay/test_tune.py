@@ -58,6 +58,7 @@ def test_a_fan_out_pays_for_one_copy():
     assert [t.src for t in untimed(mod, params).transforms].count("NCHW") == 1
 
 
+@pytest.mark.usefixtures("templates_only")
 def test_a_transform_goes_after_the_pool():
     net = Net()
     mod, params = net.finish(relay.nn.max_pool2d(net.block(data(), 16, 16), (4, 4), (4, 4)))
