@@ -170,7 +170,9 @@ class Case:
                 command = self.helper(name, "serve", name, path, self.onnx, self.folder / name)
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
                 runners[name] = stack.enter_context(subprocess.Popen(**command, **pipes))
-                self.memory[name] = json.loads(runners[name].stdout.readline())
+                greeting = runners[name].stdout.readline()
+                if command["cwd"] == ROOT:  # another checkout may only say that it is ready
+                    self.memory[name] = json.loads(greeting)
             self.check(names)
             times = {name: [] for name in runners}
             for turn in range(self.options.rounds):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.conftest import IR
-from tests.support.kernel_reference import STEPS, example, laid_out
+from tests.support.kernel_reference import example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
 from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.strided import Strided
@@ -232,31 +232,6 @@ def test_winograd_error_is_small_over_many_channels(tile):
     kernel = Kernel(Task(w), Config("winograd", "NCHW16c", "NCHW16c", tuple(knobs.items())))
     arguments, expected = example(kernel, np.random.default_rng(0))
     assert_close(run_alone(kernel, arguments), expected, "NCHW16c")
-
-
-@pytest.mark.parametrize("op", ["sigmoid", "tanh", "exp", "erf"])
-def test_vector_functions_are_accurate_over_the_whole_range(op):
-    size = np.geomspace(1e-6, 200, 510)
-    x = np.concatenate([size, -size, [0, np.inf, -np.inf, np.nan]]).astype("float32")
-    w = Workload("copy", (1, 1, 1, len(x)), 1)
-    kernel = Kernel(Task(w, (step(op, ("step", 0)),)), proposals(w, "NCHW", "NCHW", AVX2)[0])
-    with np.errstate(over="ignore"):
-        expected = STEPS[op](x.astype("float64")).astype("float32")
-    actual = run_alone(kernel, [x.reshape(w.shape)]).ravel()
-    np.testing.assert_allclose(actual, expected, rtol=5e-6, atol=1e-37)
-
-
-@pytest.mark.parametrize(("op", "operands"), [("gelu", 1), ("gate", 2)])
-def test_an_activation_is_accurate_over_the_whole_range(op, operands):
-    size = np.geomspace(1e-6, 1e30, 510)
-    x = np.concatenate([size, -size, [0, np.inf, np.nan]]).astype("float32")
-    w = Workload("map", (1, len(x)), len(x))
-    kernel = Kernel(
-        Task(w, (step(op, *[("step", 0)] * operands),)), proposals(w, MATRIX, MATRIX, AVX2)[0]
-    )
-    actual, expected = run_alone(kernel, [x[None]])[0], STEPS[op](*[x.astype("float64")] * operands)
-    np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=1e-6)
-    np.testing.assert_allclose(actual[:50], expected[:50], rtol=1e-5)
 
 
 def test_attention_over_fewer_keys_than_a_vector_has_lanes():

@@ -106,6 +106,7 @@ COMPOSITES = [
         (special.softmax(SCORES, 2) @ Y[0]).ravel(),
     ),
 ]
+COMPOSITES += [(composites.CHOICE, [X, Y, -X, Y], dict(test="less"), np.where(X < Y, -X, Y))]
 BYTES, SIGNED = (X * 280).astype("uint8"), (WEIGHT * 50).clip(-128, 127).astype("int8")
 ZERO = np.array([200], "int32")
 COMPOSITES += [

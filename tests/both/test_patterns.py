@@ -79,6 +79,16 @@ FORMS = {
         ["dense add gelu add"],
     ),
     "silu": (f"{DENSE}  s = Sigmoid(h)  y = Mul(h, s)", ["dense add gate"]),
+    "elu": (f"{DENSE}  y = Elu(h)", ["dense add exp subtract multiply if_less"]),
+    "snake": (
+        "a = Mul(image, {16,1,1})  s = Sin(a)  p = Pow(s, 2.0)  y = Add(image, p)",
+        ["map multiply sin multiply add"],
+    ),
+    "a floor under a logarithm": (
+        "t = GreaterOrEqual(x, 0.1)  l = Log(x)  p = Pow(k, 5.0)  y = Where(t, l, p)",
+        ["map log", "map power if_less_equal"],
+    ),
+    "mean over axes that are not neighbours": ("y = ReduceMean(image, <0,2>)", ["mean", "mean"]),
     "layer norm": ("y = LayerNormalization(x, {64}, {64})", ["layer_norm multiply add"]),
     "spelled layer norm": (
         f"""{CENTRED}  p = Pow(c, 2.0)  s = ReduceMean(p, <-1>)  e = Add(s, 0.00001)  r = Sqrt(e)

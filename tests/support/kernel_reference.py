@@ -8,6 +8,7 @@ from tvm_graph_tuner_ext.core.workloads import BYTES, MATRIX, TENSORS
 from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
 
+_ANGLES = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 STEPS = {
     "add": np.add,
     "subtract": np.subtract,
@@ -17,8 +18,12 @@ STEPS = {
     "minimum": np.minimum,
     "prelu": lambda x, slope: np.where(x > 0, x, x * slope),
     "sigmoid": special.expit,
-    "tanh": np.tanh,
-    "exp": np.exp,
+    **{name: getattr(np, name) for name in ("exp", "log", "power", "floor", "ceil")},
+    **{name: getattr(np, name) for name in _ANGLES},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _ANGLES},
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "if_less": lambda x, y, yes, no: np.where(x < y, yes, no),
+    "if_less_equal": lambda x, y, yes, no: np.where(x <= y, yes, no),
     "erf": special.erf,
     "gate": lambda x, by: x * special.expit(by),
     "gelu": lambda x: x * special.ndtr(x),

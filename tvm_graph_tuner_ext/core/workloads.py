@@ -244,13 +244,21 @@ class Step(NamedTuple):
     operands: tuple[Operand, ...]
 
 
+# What TVM leaves to the C library, one element at a time.
+LIBRARY_OPS = ("exp", "sigmoid", "erf", "log", "power") + tuple(
+    f"{inverse}{name}{hyperbolic}"
+    for name in ("sin", "cos", "tan")
+    for inverse in ("", "a")
+    for hyperbolic in ("", "h")
+)
 # prelu(x, slope) is x where x > 0, else x * slope. gate(x, y) is x * sigmoid(y), as in SiLU.
+# if_less(x, y, yes, no) is yes where x < y, else no.
 # Steps compute in float32. Those named after a byte type round to its nearest value, and the last
 # step's name gives the result's type.
 STEP_OPS = frozenset(
     ["add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "gate"]
-    + ["sigmoid", "tanh", "exp", "erf", "gelu", "sqrt", "abs", "negative"]
-    + ["multiply_add", "round_even", "float32", *BYTES]
+    + [*LIBRARY_OPS, "gelu", "sqrt", "rsqrt", "abs", "negative", "if_less", "if_less_equal"]
+    + ["multiply_add", "floor", "ceil", "round_even", "float32", *BYTES]
 )
 
 

@@ -10,7 +10,7 @@ from ..core.workloads import Workload
 from .builder import Array, Builder, Expr
 from .estimates import Work
 from .family import Knobs
-from .runs import LOWEST, exponentials, first_lane, reduced
+from .runs import LOWEST, exponentials, reduced
 from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
 from .tensors import vector_width
 
@@ -65,7 +65,7 @@ class Attention(StackFamily):
                     with b.loop(block.size, tile * block.size) as i:
                         starts = [(operand, operand.row(block.row(i))) for operand in operands]
                         top = _largest(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
-                        b.store(factors, i, first_lane(b, top, keys.lanes))
+                        b.store(factors, i, b.first_lane(top, keys.lanes))
                     with b.loop(block.size, tile * block.size) as i:
                         start, top = b.index(i * stride), b.splat(b.load(factors, i), keys.lanes)
 
@@ -74,7 +74,7 @@ class Attention(StackFamily):
 
                         row = scores, start
                         total = exponentials(b, w.keys, keys.lanes, score, b.let(top), row)
-                        b.store(factors, i, b.splat(1, 1) / first_lane(b, total, keys.lanes))
+                        b.store(factors, i, b.splat(1, 1) / b.first_lane(total, keys.lanes))
                 values.multiply(b, block, scores, packed_values, store_result)
 
             each_block(b, w, config, chunk, write)

@@ -250,6 +250,16 @@ class Builder(ABC):
         """The given lanes of the vectors laid end to end."""
         return self.tir.Shuffle(list(vectors), [self.integer(lane) for lane in lanes])
 
+    def across(self, vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """All the lanes combined, in every lane."""
+        for bit in range(lanes.bit_length() - 1):
+            other = self.shuffle([vector], [lane ^ (1 << bit) for lane in range(lanes)])
+            vector = self.let(combine(vector, self.let(other)))
+        return vector
+
+    def first_lane(self, vector: Expr, lanes: int) -> Expr:
+        return self.shuffle([vector], [0]) if lanes > 1 else vector
+
     def widen(self, value: Expr, size: int, lanes: int) -> Expr:
         """`size` floats, repeated. TVM mixes up registers that hold vectors of different widths."""
         if size == 1:

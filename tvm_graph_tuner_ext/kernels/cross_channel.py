@@ -8,6 +8,7 @@ from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
 from .family import FLOAT32, LayoutKeeper
+from .functions import power
 from .tensors import (
     Output,
     View,
@@ -124,7 +125,7 @@ def _normalise(b: Builder, w: Workload, value: Expr, squares: Expr, lanes: int) 
         return value / b.tir.sqrt(base * b.tir.sqrt(base))
     if beta == 0.5:
         return value / b.tir.sqrt(base)
-    return value / (base if beta == 1 else b.tir.power(base, b.splat(beta, lanes)))
+    return value / (base if beta == 1 else power(b, lanes, base, b.splat(beta, lanes)))
 
 
 def _emit_planes(b: Builder, w: Workload, config: Config, data: View, out: Output) -> None:

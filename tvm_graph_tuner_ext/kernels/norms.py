@@ -8,7 +8,7 @@ from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
 from .family import LANES, LayoutKeeper
-from .runs import Loader, each_vector, exponentials, first_lane, folded, reduced
+from .runs import Loader, each_vector, exponentials, folded, reduced
 from .tensors import Output, View, share, vector_width
 
 _CYCLES = {"layer_norm": 3.5, "rms_norm": 2.5, "softmax": 9.0, "log_softmax": 9.0}  # for a vector
@@ -61,7 +61,7 @@ class Rows(LayoutKeeper):
                         array, start, mean = powers, 0, b.splat(0, lanes)
                         factor = b.let(b.splat(1, lanes) / total)
                     else:
-                        factor = b.let(b.splat(b.tir.log(first_lane(b, total, lanes)), lanes))
+                        factor = b.let(b.splat(b.tir.log(b.first_lane(total, lanes)), lanes))
                 else:
                     if w.op == "layer_norm":
                         mean = b.let(reduced(b, size, lanes, value_at) * (1 / size))

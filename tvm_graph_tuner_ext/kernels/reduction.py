@@ -8,7 +8,7 @@ from ..core.workloads import REDUCTIONS, Workload
 from .builder import Array, Builder, Expr
 from .estimates import FROM_CACHE, Work
 from .family import LayoutKeeper
-from .runs import LOWEST, first_lane, folded, reduced
+from .runs import LOWEST, folded, reduced
 from .tensors import ceil_div, share, vector_width
 
 
@@ -43,7 +43,7 @@ class Reduction(LayoutKeeper):
                     return value * -1.0 if w.op == "min" else value
 
                 if columns == 1:
-                    total = first_lane(b, reduced(b, length, lanes, value_at, largest), lanes)
+                    total = b.first_lane(reduced(b, length, lanes, value_at, largest), lanes)
                     b.store(out, matrix, total * scale)
                 else:
                     zero = b.splat(LOWEST if largest else 0, lanes)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from .builder import Array, Builder, Expr
-from .epilogue import exp_of_negative
+from .functions import exp_of_negative
 
 LOWEST = -3.4028234663852886e38
 Loader = Callable[[Expr], Expr]  # from an offset in the run to the vector there
@@ -57,14 +57,7 @@ def reduced(
     if last is not None:
         new = [lane if lane >= lanes - size % lanes else lanes for lane in range(lanes)]
         total = b.let(combine(total, b.shuffle([kept(size - lanes, last), start], new)))
-    for bit in range(lanes.bit_length() - 1):
-        other = b.shuffle([total], [lane ^ (1 << bit) for lane in range(lanes)])
-        total = b.let(combine(total, b.let(other)))
-    return total
-
-
-def first_lane(b: Builder, vector: Expr, lanes: int) -> Expr:
-    return b.shuffle([vector], [0]) if lanes > 1 else vector
+    return b.across(total, lanes, combine)
 
 
 def exponentials(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..core.layouts import PLAIN
 from ..core.workloads import BYTES, STEP_OPS, TENSORS, Operand, Step, Task
+from ..graph.ops.composites import CHOICE
 from ..graph.ops.quantized import AFFINE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
 from .network import Network, Op, Use
@@ -114,7 +115,7 @@ def mapped_operand(net: Network, op: Op) -> Use | None:
     return next((use for use in whole if net.graph.values[use.value].is_data), None)
 
 
-_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "nn.gelu", "clip", "cast", AFFINE, QUANTIZE)
+_SPELLED_OUT = ("nn.relu", "nn.leaky_relu", "nn.gelu", "clip", "cast", AFFINE, QUANTIZE, CHOICE)
 
 
 def is_step(net: Network, i: int) -> bool:
@@ -168,6 +169,8 @@ def _as_task(net: Network, members: list[int]) -> Fused:
             result = step(attrs["dtype"], *args)
         elif name == AFFINE:
             result = step("multiply_add", *args)
+        elif name == CHOICE:
+            result = step(f"if_{attrs['test']}", *args)
         elif name == "clip":
             low, high = (min(max(attrs[end], -3.4e38), 3.4e38) for end in ("a_min", "a_max"))
             result = step("maximum", step("minimum", args[0], high), low)

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from ..core.layouts import Shape
-from ..core.workloads import BYTES, COORDINATES, REDUCTIONS, Workload
+from ..core.workloads import BYTES, COORDINATES, LIBRARY_OPS, REDUCTIONS, Workload
 from ..graph.ops import SHUFFLE, composites
 from ..graph.ops.quantized import INTEGER_POOL, QUANTIZE
 from ..graph.ops.reductions import reduced_axes
@@ -18,7 +18,7 @@ from .network import Network, Op
 from .workloads import workload_of
 
 # TVM calls a library for each element of these, or narrows it alone.
-_SLOW_IN_TVM = ("sigmoid", "tanh", "exp", "erf", composites.GELU, QUANTIZE)
+_SLOW_IN_TVM = (*LIBRARY_OPS, composites.GELU, QUANTIZE)
 _ON_BYTES = (INTEGER_POOL, "nn.max_pool2d", SHUFFLE)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ..core.configs import Candidate, Cpu
 from ..core.layouts import physical_shape
+from ..core.workloads import LIBRARY_OPS
 from ..graph.ops import CONV, DENSE
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE
 from ..graph.roles import ELEMENTWISE, RULES
@@ -21,10 +22,9 @@ _FREE = ("reshape", "if")
 # TVM makes one loop of these and the ops that they read.
 _MOVES = ("transpose", "strided_slice", "split", "broadcast_to", "nn.pad", "take")
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod")
-_CALLS = "exp log sigmoid tanh erf power sin cos tan nn.gelu nn.softmax nn.log_softmax"
 # Cycles for an element, whatever the vectors' width.
 _EACH = {
-    **dict.fromkeys(_CALLS.split(), 16.0),
+    **dict.fromkeys((*LIBRARY_OPS, "nn.gelu", "nn.softmax", "nn.log_softmax"), 16.0),
     **dict.fromkeys(("argsort", "sort", "topk"), 100.0),
     **dict.fromkeys(("cumsum", "cumprod", "scatter_elements"), 4.0),
     **dict.fromkeys(("transpose", "take", "image.resize2d"), 0.6),

@@ -11,6 +11,7 @@ from .spec import ELEMENTWISE, REQUIRED, Attrs, TensorType, unchanged
 from .spelled import Term, spelled
 
 GELU = "nn.gelu"
+CHOICE = "graph_tuner.choice"
 NORM = "graph_tuner.norm"
 GROUP_NORM = "graph_tuner.group_norm"
 DEPTH_TO_SPACE = "graph_tuner.depth_to_space"
@@ -27,6 +28,14 @@ def _gelu_of_array(x: np.ndarray) -> np.ndarray:
     from scipy.special import ndtr
 
     return x * ndtr(x)
+
+
+def _choice_type(types: Sequence[TensorType], attrs: Attrs) -> TensorType:
+    return TensorType(np.broadcast_shapes(*(type_.shape for type_ in types)), types[-1].dtype)
+
+
+def _choice(x: Term, y: Term, yes: Term, no: Term, test: str) -> Term:
+    return x.apply(test, y).apply("where", yes, no)
 
 
 def _norm(x: Term, epsilon: float, centred: bool) -> Term:
@@ -98,6 +107,8 @@ _STACKS = {"sizes": REQUIRED, "views": REQUIRED}
 
 OPS = [
     spelled(GELU, unchanged, {}, _gelu, relax=None, role=ELEMENTWISE, numpy=_gelu_of_array),
+    # A `where` with its test, "less" or "less_equal", so that no booleans lie between them.
+    spelled(CHOICE, _choice_type, {"test": REQUIRED}, _choice, role=ELEMENTWISE),
     # Over the last axis, with no scale or shift. An RMS norm is not centred.
     spelled(NORM, unchanged, {"epsilon": REQUIRED, "centred": True}, _norm),
     spelled(

@@ -9,7 +9,7 @@ from .rewriter import rewritten
 
 # Goes up whenever the same model may come to another graph, here or in a reader. A plan of
 # another revision is then matched by its workloads, and not by its fingerprint.
-REVISION = 4
+REVISION = 5
 # Plans from before this one have float32 kernels for a quantized model, and keep them.
 _FIRST_QUANTIZED = 4
 
@@ -21,6 +21,7 @@ _TABLES = [
     integer_layers.MATMULS,
     products.PRODUCTS,
     products.RESULTS,
+    idioms.CHOICES,
     folds.EXPANSIONS,
     integer_layers.TABLE,
     shapes.TABLE,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ..graph import Node
-from ..ops.composites import GELU, GROUP_NORM, NORM
+from ..ops.composites import CHOICE, GELU, GROUP_NORM, NORM
 from ..patterns import Call, Leaf, Pattern, number
 from .rewriter import Rewriter, Table
 
@@ -50,6 +50,13 @@ def _power(r: Rewriter, node: Node, x: int, exponent: float) -> int | None:
         return None
     square = r.make("multiply", x, x)
     return square if exponent == 2 else r.make("multiply", square, x)
+
+
+def _choice(r: Rewriter, node: Node, x: int, y: int, yes: int, no: int, test: Node) -> int | None:
+    if any(r.dtype(v) != "float32" for v in (x, y, yes, no)) or r.is_constant(test.outputs[0]):
+        return None
+    sides = (x, y) if test.op.startswith("less") else (y, x)
+    return r.make(CHOICE, *sides, yes, no, name=node.name, test=test.op.replace("greater", "less"))
 
 
 def _axes(r: Rewriter, reduction: Node) -> tuple[int, ...] | None:
@@ -169,3 +176,6 @@ TABLE: Table = [
     (Call("nn.layer_norm nn.rms_norm"), _whole_norm),
     (Call("nn.group_norm nn.instance_norm"), _channel_norm),
 ]
+# These wait until an attention has taken its masks.
+_TEST = Call("less less_equal greater greater_equal", "x", "y", name="test", private=True)
+CHOICES: Table = [(Call("where", _TEST, "yes", "no"), _choice)]

@@ -5,15 +5,18 @@ between channels and tokens becomes one between NCHW and NHWC, which is the solv
 """
 
 import math
+from itertools import groupby
 
 import numpy as np
 
 from ...core.layouts import Shape
 from ...core.strided import Strided, repeats
+from ...core.workloads import REDUCTIONS
 from ..graph import Node
 from ..ops import CONV, DENSE, OPS
 from ..ops.composites import DEPTH_TO_SPACE, GROUP_NORM, NORM
 from ..ops.quantized import INTEGER_CONV, INTEGER_DENSE
+from ..ops.reductions import reduced_axes
 from ..ops.spec import ELEMENTWISE
 from ..patterns import Call, constant
 from .rewriter import Rewriter, Table
@@ -54,6 +57,20 @@ def _lookup_of_rows(r: Rewriter, node: Node, table: int, indices: int) -> int | 
         return None
     flat = r.reshape(indices, (math.prod(r.shape(indices)),))
     return r.reshape(r.make("take", table, flat, name=node.name, **node.attrs), r.shape(node))
+
+
+def _in_runs(r: Rewriter, node: Node, x: int) -> int | None:
+    """A reduction over axes that are not neighbours, as one for each run of them that are."""
+    shape = r.shape(x)
+    if not node.spec or r.dtype(x) != "float32" or math.prod(shape) < WORTH_A_KERNEL:
+        return None
+    axes = reduced_axes(len(shape), node.attrs["axis"], node.attrs["exclude"])
+    runs = [tuple(a for _, a in run) for _, run in groupby(enumerate(axes), lambda p: p[1] - p[0])]
+    if len(runs) < 2:
+        return None
+    for run in reversed(runs):
+        x = r.make(node.op, x, name=node.name, axis=run, keepdims=True)
+    return r.reshape(x, r.shape(node))
 
 
 def _host(r: Rewriter, value: int) -> int:
@@ -233,6 +250,7 @@ def _cropped(r: Rewriter, node: Node, x: int) -> int | None:
 TABLE: Table = [
     (Call("nn.softmax nn.log_softmax", "x"), _softmax_of_rows),
     (Call("take", constant("table"), "indices"), _lookup_of_rows),
+    (Call(" ".join(REDUCTIONS), "x"), _in_runs),
     (Call(" ".join(_POINTWISE)), _pointwise),
     (Call("transpose", "x"), _to_tokens),
     (Call("reshape", Call("transpose", "x", name="swap")), _from_tokens),
