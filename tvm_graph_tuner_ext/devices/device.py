@@ -1,6 +1,7 @@
 """The hardware that measures. `Device` says what any can do, and `ThisMachine` is the usual one."""
 
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -179,16 +180,9 @@ class ThisMachine(Device):
             worker.close()
 
     def run(self, batch: Sequence[Job], deadline: float = math.inf) -> Iterator[Outcome]:
-        shared, started = self._share(batch), time.monotonic()
-        call = partial(call_stage, target=self.info, deadline=deadline)
-        builds = {job.code: (worker, job.build) for worker, job in shared if job.build}
-        built = dict(
-            side_by_side(
-                (worker, code, partial(call, worker, stage))
-                for code, (worker, stage) in builds.items()
-            )
-        )
-        building = (time.monotonic() - started) / max(len(batch), 1)
+        started, call = time.monotonic(), partial(call_stage, target=self.info, deadline=deadline)
+        built = self._build({job.code: job.build for job in batch if job.build}, call)
+        shared, building = self._share(batch), (time.monotonic() - started) / max(len(batch), 1)
         # Each change of worker waits for the last one's threads to stop.
         for worker, job in sorted(shared, key=lambda pair: pair[0] is not self._last):
             started = time.monotonic()
@@ -200,6 +194,25 @@ class ThisMachine(Device):
                 if isinstance(result, TrialFailed) and self.info.kind == "cuda":
                     worker.close()  # after a kernel's fault, every CUDA call of its process fails
             yield Outcome(job, result, building + time.monotonic() - started)
+
+    def _build(
+        self, stages: Mapping[Hashable, Stage], call: Callable[[Worker, Stage], Any]
+    ) -> dict[Hashable, TrialFailed]:
+        """Gives the failures. Builds differ in length, so new code goes to the first free worker."""
+        lock = threading.Lock()
+
+        def claim(worker: Worker, code: Hashable) -> Any:
+            with lock:
+                home = self._homes.setdefault(code, worker)
+            return call(worker, stages[code]) if home is worker else None
+
+        takers = self._workers[: len(stages)]
+        calls = [
+            (worker, code, partial(claim, worker, code))
+            for code in stages
+            for worker in ([self._homes[code]] if code in self._homes else takers)
+        ]
+        return {code: error for code, error in side_by_side(calls) if error}
 
     def _hand_over(self, worker: Worker) -> None:
         last, self._last = self._last, worker

@@ -17,6 +17,7 @@ from ..backends.toolchain import load_toolchain
 from ..graph.graph import Type
 from .device import Device
 from .jobs import Job, Site, Stage, settle
+from .objects import plain_name
 from .onnx_runtime import open_session
 from .worker import TrialFailed, Worker
 
@@ -81,7 +82,8 @@ def _prepared(
 
 def profile_ops(device: Device, library: Path, types: Mapping[str, Type], runs: int) -> list[Call]:
     """Each kernel that an exported model runs on this machine, in order, with its median time."""
-    return [Call(*row) for row in _result(device, _profile, str(library), types, runs)]
+    rows = _result(device, _profile, str(library), types, runs)
+    return [Call(plain_name(name), *rest) for name, *rest in rows]
 
 
 def _result(device: Device, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 import zlib
@@ -44,6 +45,11 @@ def symbol_of(kernels: Sequence[Kernel], info: TargetInfo) -> str:
     rows = [(t.to_json(), c.to_json(), code_version(c, info)) for t, c in kernels]
     text = json.dumps([rows, info.text, load_toolchain().version, _source_digest()])
     return f"graph_tuner_{function_name(kernels)}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+
+
+def plain_name(function: str) -> str:
+    """A kernel's kind, without the rest of its symbol."""
+    return re.sub(r"^graph_tuner_|_[0-9a-f]{20}$", "", function)
 
 
 def _fetch(symbol: str, folder: Path) -> bool:

@@ -31,6 +31,7 @@ class Array(NamedTuple):
 class Register(NamedTuple):
     buffer: Any
     value: Expr
+    recast: str  # the type that the buffer holds, if that is not the value's
 
 
 def vector_type(lanes: int, element: str = "float32") -> str:
@@ -42,6 +43,7 @@ class Builder(ABC):
         self.tir = tir
         self.neon = False  # whether the kernel being written is in its form for AArch64
         self._zero = self.integer(0)
+        self._origin: Any = [self._zero]  # a register's index
         self._imports: dict[str, str] = {}
         # An entry of a block is a statement, or a function that wraps the rest of the block.
         self._blocks: list[list[tuple[bool, Any]]] = [[]]
@@ -53,14 +55,15 @@ class Builder(ABC):
     def _bind(self, variable: Expr, value: Expr, body: Stmt) -> Stmt: ...
 
     @abstractmethod
-    def _allocate(self, buffer: Any, body: Stmt) -> Stmt: ...
+    def _single(self, dtype: str) -> tuple[Any, Callable[[Stmt], Stmt]]:
+        """A new buffer of one element, and what allocates it around a body."""
 
     @abstractmethod
     def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
         """Give a buffer `size` elements, whatever its shape says."""
 
     @abstractmethod
-    def _prefetch(self, address: Expr, locality: int) -> Expr: ...
+    def _prefetch(self, address: Expr, *hints: Expr) -> Expr: ...
 
     @abstractmethod
     def _string(self, text: str) -> Expr: ...
@@ -190,21 +193,19 @@ class Builder(ABC):
         return self.register(value).value
 
     def register(self, initial: Expr) -> Register:
-        element, _, lanes = self.dtype(initial).partition("x")
+        element, _, lanes = (dtype := self.dtype(initial)).partition("x")
         # TVM mixes up registers that have different lanes, so 16-bit numbers are held in pairs.
-        held = f"int32x{int(lanes) // 2}" if element == "int16" else self.dtype(initial)
-        buffer = self.tir.decl_buffer((1,), held, "register", scope="global")
-        self._blocks[-1].append((True, partial(self._allocate, buffer)))
-        register = Register(
-            buffer, self._as(self.tir.BufferLoad(buffer, [self._zero]), self.dtype(initial))
-        )
+        recast = f"int32x{int(lanes) // 2}" if element == "int16" else ""
+        buffer, allocate = self._single(recast or dtype)
+        self._blocks[-1].append((True, allocate))
+        value = self.tir.BufferLoad(buffer, self._origin)
+        register = Register(buffer, self._as(value, dtype) if recast else value, recast)
         self.assign(register, initial)
         return register
 
     def assign(self, register: Register, value: Expr) -> None:
-        if self.dtype(value).startswith("int16"):
-            value = self._as(value, str(register.buffer.dtype))
-        self._emit(self.tir.BufferStore(register.buffer, value, [self._zero]))
+        value = self._as(value, register.recast) if register.recast else value
+        self._emit(self.tir.BufferStore(register.buffer, value, self._origin))
 
     def allocate(self, size: int) -> Array:
         """Scratch floats for one iteration of `parallel`, all cut from one allocation."""
@@ -225,7 +226,9 @@ class Builder(ABC):
     def prefetch(self, array: Array, index: Expr, soon: bool = True) -> None:
         """Ask for a line in the first cache, or else the second. It may lie past the array."""
         address = self.tir.address_of(self.load(array, index))
-        self._emit(self.tir.Evaluate(self._prefetch(address, 3 if soon else 2)))
+        # Given a Python number, TVM 0.19 first throws and catches an error, with a backtrace.
+        hints = map(self.integer, (0, 3 if soon else 2, 1))
+        self._emit(self.tir.Evaluate(self._prefetch(address, *hints)))
 
     def integer(self, value: Expr) -> Expr:
         return self.tir.IntImm("int32", value) if isinstance(value, int) else value

@@ -33,7 +33,7 @@ _LAST_TIMINGS = 3
 _IN_TRIALS = 0.75  # of a search's time, at least; the rest goes to solving and starting up
 _SURPLUS = 3  # times a task's share
 _USUAL_TRIAL = 0.2  # seconds
-_BATCH = 3  # kernels for each worker to compile at once, so that none waits long for another
+_BATCH = 4  # kernels for each worker to compile at once, so that none waits long for another
 _MINOR = 0.004  # of the model's time; a task with less waits for its turn to be timed at all
 _ROUNDS = 12  # times that the plan is solved again, to steer the search
 

@@ -1,7 +1,8 @@
 """Our kernels under today's TVM: as modules of their own, and as calls in Relax."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tvm
@@ -23,8 +24,9 @@ class _Builder(Builder):
     def _bind(self, variable: Expr, value: Expr, body: Stmt) -> Stmt:
         return tirx.stmt_seq(tirx.Bind(variable, value), body)
 
-    def _allocate(self, buffer: Any, body: Stmt) -> Stmt:
-        return tirx.stmt_seq(tirx.AllocBuffer(buffer), body)
+    def _single(self, dtype: str) -> tuple[Any, Callable[[Stmt], Stmt]]:
+        buffer = tirx.decl_buffer((1,), dtype, "register", scope="global")
+        return buffer, partial(tirx.stmt_seq, tirx.AllocBuffer(buffer))
 
     def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
         # Used through a view, or TVM would shrink it to the accesses that it can follow.
@@ -32,8 +34,8 @@ class _Builder(Builder):
         view = tirx.DeclBuffer(buffer, data=tirx.buffer_data(memory))
         return tirx.stmt_seq(tirx.AllocBuffer(memory), view, body)
 
-    def _prefetch(self, address: Expr, locality: int) -> Expr:
-        return tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, locality, 1)
+    def _prefetch(self, address: Expr, *hints: Expr) -> Expr:
+        return tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hints)
 
     def _string(self, text: str) -> Expr:
         return tvm.ir.StringImm(text)

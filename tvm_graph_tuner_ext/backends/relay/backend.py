@@ -69,10 +69,7 @@ def build(graph: Graph, info: TargetInfo) -> Any:
     convs = (node for node in graph.nodes if node.op in ("nn.conv2d", "qnn.conv2d"))
     has_int8 = any("int8" in graph.values[node.inputs[0]].dtype for node in convs)
     disabled = [name for name in _DISABLED if not (has_int8 and name == "AlterOpLayout")]
-    needs_vm = rewrite.source_of(graph).needs_vm
-    # Checks of arguments are most of the code that is left, and the graph executor makes its own.
-    checks = needs_vm or not any("symbol" in node.attrs for node in graph.nodes)
-    return _compile(write(graph, info), needs_vm, info, disabled, checks)
+    return _compile(write(graph, info), rewrite.source_of(graph).needs_vm, info, disabled)
 
 
 def bind(module: Any, params: Params | None) -> Any:
@@ -119,12 +116,10 @@ def transforms_in(module: Any) -> list[Transform]:
     return found
 
 
-def _compile(
-    module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str], checks: bool = True
-) -> Any:
+def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
     relay.backend.te_compiler.get().clear()
     exact = info.arch == "x86_64" and may_saturate(module)
-    with offline(), pass_context(disabled, "AlterOpLayout" not in disabled, exact, checks):
+    with offline(), pass_context(disabled, "AlterOpLayout" not in disabled, exact):
         return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
 
 

@@ -18,7 +18,7 @@ build_options = cache(te_compiler.libinfo)
 
 
 def pass_context(
-    disabled: Sequence[str] = (), folds: bool = False, exact: bool = False, checks: bool = True
+    disabled: Sequence[str] = (), folds: bool = False, exact: bool = False
 ) -> tvm.transform.PassContext:
     """`folds` is for a module whose weights are not yet folded and packed.
 
@@ -28,7 +28,6 @@ def pass_context(
     # TVM's own merging leaves on vectors and floats (as in a linear resize2d).
     passes = lowering_passes() + [exact_sums()] * exact
     config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": passes}
-    config["tir.disable_assert"] = not checks
     return tvm.transform.PassContext(
         opt_level=3,
         disabled_pass=list(disabled),

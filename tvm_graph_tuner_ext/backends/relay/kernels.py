@@ -1,8 +1,8 @@
 """Our kernels under TVM 0.19: as modules of their own, and as Relay operators."""
 
 import json
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import tvm
@@ -18,28 +18,45 @@ from .operators import declare
 OP_PREFIX = "graph_tuner.kernel."
 
 
+# Each call into TVM 0.19 takes some 10 us and a kernel has hundreds of registers, so what they
+# share is converted once.
+_ONE, _NONE, _NO_NOTES = map(tvm.runtime.convert, ([tir.const(1)], [], {}))
+_ALWAYS = tir.const(1, "bool")
+
+
+@cache
+def _pointer_to(dtype: str) -> tvm.ir.Type:
+    return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
+
+
 class _Builder(Builder):
+    def __init__(self) -> None:
+        super().__init__(tir)
+        self._origin = tvm.runtime.convert(self._origin)
+
     def dtype(self, value: Expr) -> str:
         return value.dtype
 
     def _bind(self, variable: Expr, value: Expr, body: Stmt) -> Stmt:
         return tir.LetStmt(variable, value, body)
 
-    def _allocate(self, buffer: Any, body: Stmt) -> Stmt:
-        return self._reserve(buffer, buffer.shape[0], body)
+    def _single(self, dtype: str) -> tuple[Any, Callable[[Stmt], Stmt]]:
+        data = tir.Var("register", _pointer_to(dtype))
+        buffer = tir.decl_buffer(_ONE, dtype, "register", data, _NONE, axis_separators=_NONE)
+        return buffer, partial(tir.Allocate, data, dtype, _ONE, _ALWAYS, annotations=_NO_NOTES)
 
     def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
-        return tir.Allocate(buffer.data, buffer.dtype, [size], tir.const(1, "bool"), body)
+        return tir.Allocate(buffer.data, buffer.dtype, [size], _ALWAYS, body)
 
-    def _prefetch(self, address: Expr, locality: int) -> Expr:
-        return tir.call_intrin("int32", "tir.prefetch", address, 0, locality, 1)
+    def _prefetch(self, address: Expr, *hints: Expr) -> Expr:
+        return tir.call_intrin("int32", "tir.prefetch", address, *hints)
 
     def _string(self, text: str) -> Expr:
         return tir.StringImm(text)
 
 
 def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
-    builder = _Builder(tir)
+    builder = _Builder()
     *arguments, out = (Array(buffer.get_flattened_buffer()) for buffer in buffers)
     families.emit(builder, kernels, arguments, out)
     return builder.finish()
@@ -59,16 +76,21 @@ def compile_kernels(
         return tvm.get_global_func("driver.tir_to_runtime")({target: module}, target.host)
 
 
-def call(kernels: Sequence[Kernel], args: Sequence[relay.Expr], symbol: str = "") -> relay.Expr:
-    """Run the kernels, with their results side by side along the channels.
-
-    With a `symbol` their code is left out, and must be linked in.
-    """
+def call(kernels: Sequence[Kernel], args: Sequence[relay.Expr]) -> relay.Expr:
+    """Run the kernels, with their results side by side along the channels."""
     for task, config in kernels:
         families.family_of(task.workload, config)
     text = json.dumps([[task.to_json(), config.to_json()] for task, config in kernels])
-    attrs = tvm.ir.make_node("DictAttrs", kernels=text, symbol=symbol)
+    attrs = tvm.ir.make_node("DictAttrs", kernels=text)
     return relay.Call(_operator(families.function_name(kernels)), [relay.Tuple(list(args))], attrs)
+
+
+def declaration(kernels: Sequence[Kernel]) -> relay.Function:
+    """For `compile_kernels`' function, which is linked in. Relay checks calls and compiles none."""
+    *arguments, result = signature(*kernels)
+    variables = [relay.var("argument", relay.TensorType(*argument)) for argument in arguments]
+    function = relay.Function(variables, relay.zeros(*result), relay.TensorType(*result))
+    return function.with_attr("Extern", 1)
 
 
 def kernels_of(attrs: tvm.ir.DictAttrs) -> list[Kernel]:
@@ -101,18 +123,10 @@ def _compute(attrs: Any, inputs: Sequence[te.Tensor], out_type: relay.Type) -> l
     kernels = kernels_of(attrs)
     check_arguments(kernels, [tuple(map(int, tensor.shape)) for tensor in inputs])
     *arguments, (shape, dtype) = signature(*kernels)
-
-    def body(ins: Sequence[tir.Buffer], outs: Sequence[tir.Buffer]) -> Any:
-        if symbol := str(attrs["symbol"]):
-            return tir.call_cpacked(
-                symbol, *ins, *outs, tir.reinterpret("handle", tir.const(0, "uint64"))
-            )
-        return _body(kernels, [*ins, *outs])
-
     result = te.extern(
         [shape],
         list(inputs),
-        body,
+        lambda ins, outs: _body(kernels, [*ins, *outs]),
         dtype=dtype,
         in_buffers=[tir.decl_buffer(t.shape, kind) for t, (_, kind) in zip(inputs, arguments)],
         out_buffers=[tir.decl_buffer(shape, dtype)],

@@ -45,15 +45,23 @@ def write(graph: Graph) -> Any:
             )
         return exprs[value]
 
+    linked = {
+        n.attrs["symbol"]: n.attrs["kernels"]
+        for n in graph.nodes
+        if n.op == "kernel" and "symbol" in n.attrs
+    }
+    names = {symbol: relay.GlobalVar(symbol) for symbol in linked}
     for node in graph.nodes:
         args, types = list(map(expr_of, node.inputs)), [graph.values[v] for v in node.inputs]
-        exprs.update(zip(node.outputs, _emit(node, args, types)))
+        name = names.get(node.attrs.get("symbol"))
+        exprs.update(zip(node.outputs, [name(*args)] if name else _emit(node, args, types)))
     body = pack(shaped(source.result, [expr_of(value) for value in graph.outputs]))
     old = source.module
     main = relay.Function([var for var, _ in source.variables], body, attrs=old["main"].attrs)
     if graph.output_names:
         main = main.with_attr(OUTPUT_NAMES, json.dumps(graph.output_names))
     others = {name: f for name, f in old.functions.items() if name.name_hint != "main"}
+    others |= {names[symbol]: kernels.declaration(linked[symbol]) for symbol in linked}
     # A new name for main, since type inference writes the new signature into it.
     module = tvm.IRModule({**others, relay.GlobalVar("main"): main}, old.type_definitions)
     return relay.transform.InferType()(relay.transform.RemoveUnusedFunctions()(module))
@@ -81,7 +89,7 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
         true, false = (pack(shaped(tree, args[start:])) for start in (1, 1 + count))
         return unpack(relay.If(args[0], true, false), tree)
     if node.op == "kernel":
-        return [kernels.call(node.attrs["kernels"], args, node.attrs.get("symbol", ""))]
+        return [kernels.call(node.attrs["kernels"], args)]
     if node.op == "template":
         (task, config), (data, weight, *zero) = node.attrs["kernel"], args
         return [templates.apply(task.workload, config, data, weight.data.numpy(), *zero)]

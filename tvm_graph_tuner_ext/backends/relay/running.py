@@ -69,7 +69,7 @@ def _outputs(executor: GraphModule) -> list[np.ndarray]:
 def _calls(report: Any) -> list[Call]:
     calls = []
     for row in json.loads(report.json())["calls"]:
-        name = re.sub(r"^(tvmgen_default|vm_mod)_fused_(graph_tuner_)?", "", row["Name"]["string"])
+        name = re.sub(r"^(tvmgen_default|vm_mod)_fused_", "", row["Name"]["string"])
         if not name.startswith("VM::"):
             shapes = re.findall(r"\[[0-9, ]*\]", row["Argument Shapes"]["string"])
             seconds = row["Duration (us)"]["microseconds"] * 1e-6
