@@ -176,14 +176,11 @@ class Case:
             self.check(names)
             times = {name: [] for name in runners}
             for turn in range(self.options.rounds):
-                for name in list(runners)[
-                    :: -1 if turn % 2 else 1
-                ]:  # so that none always follows another
+                # Every other round goes backwards, so that none always follows another.
+                for name in reversed(runners) if turn % 2 else runners:
                     runners[name].stdin.write("\n")
                     times[name].append(float(runners[name].stdout.readline()))
-                    time.sleep(
-                        0.05 if self.threads == 1 else 0.25
-                    )  # until its threads stop spinning
+                    time.sleep(0.05 if self.threads == 1 else 0.25)  # until no thread spins
         (self.folder / "times.json").write_text(json.dumps(times))
         return times
 
@@ -219,10 +216,6 @@ def report_against(results, other_tree):
         rows.append(["geometric mean", *[""] * 4, f"{statistics.geometric_mean(medians):.3f}"])
     sides = "this tree, ms", f"{other_tree.name}, ms"
     print_table(["model", "threads", "TVM", *sides, "ratio (quartiles)"], rows)
-
-
-def is_product(layer):
-    return layer.workload.has_weight or layer.workload.views
 
 
 def report(results, ours):
@@ -264,7 +257,7 @@ def report(results, ours):
             accuracy = (f"{plan.cost / s:.2f}" for s in (final, seconds))
             share = f"{plan.default_seconds / plan.cost:.1%}"
             rows.append([case.model, case.threads, name, *figures, *accuracy, share])
-            flops = sum(x.workload.flops for x in plan.layers if x.workload and is_product(x))
+            flops = sum(x.workload.flops for x in plan.layers if x.is_product)
             spun = case.threads * np.load(case.folder / f"{PEAK}.npy")
             peak = spun / statistics.median(times[PEAK])
             speed = f"{flops / seconds / 1e9:.0f}", f"{peak / 1e9:.0f}"

@@ -4,7 +4,8 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -161,20 +162,16 @@ def tune(
         if is_repeat:
             search.take_last_timings()
         elif budget:
-            try:
+            with _solving(solver):
                 _search(search, net, pricer, deadline - margin, deadline, progress)
-            except SolverError as error:
-                raise _as_tuner_error(error, solver) from error
         if budget:
             progress("Measuring transforms", min(deadline - time.monotonic(), margin))
 
         def solve(in_bfloat16: Collection[int] | None = None) -> Plan:
             candidates = search.candidates(in_bfloat16)
             problem = LayoutProblem.of(net, candidates, cpu)
-            try:
+            with _solving(solver):
                 solved, prices = refine(problem, pricer, deadline, solver)
-            except SolverError as error:
-                raise _as_tuner_error(error, solver) from error
             plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
             return replace(plan, tolerance=tolerance)
 
@@ -239,13 +236,18 @@ class InfeasiblePlan(TunerError, Infeasible):
     """Every plan needs a transform that is forbidden."""
 
 
-def _as_tuner_error(error: SolverError, solver: str) -> TunerError:
-    if isinstance(error, Infeasible):
-        return InfeasiblePlan(
+@contextmanager
+def _solving(solver: str) -> Iterator[None]:
+    try:
+        yield
+    except Infeasible as error:
+        raise InfeasiblePlan(
             "the problem is infeasible: every plan needs a transform that transform_cost prices "
             "at inf; allow more of them"
-        )
-    return TunerError(f'solver {solver!r} cannot plan this model ({error}); use "auto"')
+        ) from error
+    except SolverError as error:
+        cause = f"solver {solver!r} cannot plan this model ({error})"
+        raise TunerError(f'{cause}; use "auto"') from error
 
 
 def _search(

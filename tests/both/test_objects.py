@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 import tvm_graph_tuner_ext as gt
 from tests.both.test_neon import conv
@@ -33,6 +34,21 @@ def test_like_layers_share_an_object_and_new_weights_compile_nothing(tmp_path, m
     shutil.rmtree(cache_folder() / "objects")
     with pytest.raises(gt.TunerError, match="cannot compile.*division by zero"):
         build(tmp_path)
+
+
+@pytest.mark.parametrize(("batch", "width", "called"), [(1, 32, 2), (2, 32, 0), (1, 16, 0)])
+def test_a_concat_calls_its_parts_where_each_is_one_stretch(batch, width, called, tmp_path):
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(size=(n, 8, 3, 3)).astype("float32") for n in (16, width)]
+    nodes = [helper.make_node("Conv", ["image", w], [f"c{w}"], pads=[1] * 4) for w in "ab"]
+    nodes.append(helper.make_node("Concat", ["ca", "cb"], ["both"], axis=1))
+    nodes.append(helper.make_node("GlobalMaxPool", ["both"], ["top"]))
+    arrays = map(numpy_helper.from_array, weights, "ab")
+    file = onnx_nets.save(tmp_path / "net.onnx", nodes, arrays, batch)
+    plan = gt.tune(file, budget=0, output=tmp_path / "out", threads=1)
+    assert not plan.untuned and plan.check.error < 1e-4
+    kinds = [objects.plain_name(path.name.split(".")[0]) for path in objects.kept_objects()]
+    assert (kinds.count("concat"), kinds.count("conv2d")) == (1, called)
 
 
 def test_a_damaged_object_is_compiled_again(tmp_path):

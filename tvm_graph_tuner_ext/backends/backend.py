@@ -92,9 +92,17 @@ class Backend(Protocol):
     # Single kernels. Only Relay has templates and records.
 
     def write_kernels(
-        self, kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path
+        self,
+        kernels: Sequence[Kernel],
+        symbol: str,
+        info: TargetInfo,
+        path: Path,
+        parts: Sequence[str],
     ) -> None:
-        """An object file with a function of that name, which trusts its arguments."""
+        """An object file with a function of that name, which trusts its arguments.
+
+        With `parts` it only calls those, one for each kernel.
+        """
 
     def compile_template(
         self, kernel: Kernel, info: TargetInfo

@@ -198,7 +198,7 @@ class ThisMachine(Device):
     def _build(
         self, stages: Mapping[Hashable, Stage], call: Callable[[Worker, Stage], Any]
     ) -> dict[Hashable, TrialFailed]:
-        """Gives the failures. Builds differ in length, so new code goes to the first free worker."""
+        """Gives the failures. Builds differ in length, so the first free worker takes the next."""
         lock = threading.Lock()
 
         def claim(worker: Worker, code: Hashable) -> Any:

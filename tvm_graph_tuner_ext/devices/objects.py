@@ -23,7 +23,7 @@ from ..core.files import replacing
 from ..core.hardware import usable_cores
 from ..core.isolation import compiling_apart
 from ..graph.graph import Graph
-from ..kernels.families import code_version, function_name
+from ..kernels.families import are_stretches, code_version, function_name
 from .store import cache_folder
 
 _KEPT = 5000  # of a few KB each
@@ -37,7 +37,8 @@ def kept_objects() -> list[Path]:
 @cache
 def _source_digest() -> str:
     """A family's version may stand through a change that leaves its speed alone."""
-    sources = sorted(Path(*generators.__path__).glob("*.py"))
+    folder = Path(*generators.__path__)
+    sources = sorted([*folder.glob("*.py"), *folder.parent.glob("backends/*/kernels.py")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
@@ -45,6 +46,13 @@ def symbol_of(kernels: Sequence[Kernel], info: TargetInfo) -> str:
     rows = [(t.to_json(), c.to_json(), code_version(c, info)) for t, c in kernels]
     text = json.dumps([rows, info.text, load_toolchain().version, _source_digest()])
     return f"graph_tuner_{function_name(kernels)}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+
+
+def _parts(kernels: Sequence[Kernel], info: TargetInfo) -> list[str]:
+    """The symbols that a concat calls, where its parts need no code of their own for it."""
+    symbols = [symbol_of([kernel], info) for kernel in kernels] if are_stretches(kernels) else []
+    # TVM 0.27 declares a function anew for each call, and LLVM then renames the second.
+    return symbols if len(set(symbols)) == len(symbols) else []
 
 
 def plain_name(function: str) -> str:
@@ -66,7 +74,8 @@ def _fetch(symbol: str, folder: Path) -> bool:
 
 
 def _compile(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, folder: Path) -> None:
-    load_backend().write_kernels(kernels, symbol, info, path := folder / f"{symbol}.o")
+    path = folder / f"{symbol}.o"
+    load_backend().write_kernels(kernels, symbol, info, path, _parts(kernels, info))
     with suppress(OSError), replacing(cache_folder() / "objects" / f"{path.name}.gz") as scratch:
         scratch.write_bytes(gzip.compress(path.read_bytes(), 1))
 
@@ -88,7 +97,9 @@ def export_graph(graph: Graph, info: TargetInfo, path: Path) -> None:
     backend, wanted, nodes = load_backend(), {}, list(graph.nodes)
     for i, node in enumerate(nodes):
         if node.op == "kernel":
-            wanted[symbol := symbol_of(node.attrs["kernels"], info)] = node.attrs["kernels"]
+            kernels = node.attrs["kernels"]
+            wanted[symbol := symbol_of(kernels, info)] = kernels
+            wanted.update((part, [k]) for part, k in zip(_parts(kernels, info), kernels))
             nodes[i] = replace(node, attrs=node.attrs | {"symbol": symbol})
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

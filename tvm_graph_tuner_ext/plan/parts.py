@@ -42,6 +42,11 @@ class Layer:
     seconds: float = 0.0  # predicted, where it runs TVM's default schedule
 
     @property
+    def is_product(self) -> bool:
+        """Whether it is a conv, a product of matrices or an attention that a kernel can run."""
+        return bool(self.workload and (self.workload.has_weight or self.workload.views))
+
+    @property
     def precision(self) -> str:
         """The number type of its kernel's operands; empty if it has no kernel."""
         if not (self.kernel and self.workload):

@@ -44,12 +44,7 @@ def lower_with_switches(
     A last input has a boolean for each, in order, which is true to take the chosen one's result.
     """
     lowering = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), True)
-    graph = lowering.graph
-    graph.origin, graph.inputs = None, graph.inputs.copy()
-    switches = graph.add_input("switches", ((len(others),), "bool"))
-    for place, (i, config) in enumerate(others.items()):
-        (switch,) = graph.add("take", switches, graph.add_array(np.array([place])))
-        lowering.others[i] = switch, config
+    lowering.add_switches(others)
     return lowering.run()
 
 
@@ -62,6 +57,14 @@ class _Lowering:
         self.placed: dict[int, int] = {}  # from the network's values to this graph's
         self.pending: dict[int, _Pending] = {}
         self.others: dict[int, tuple[int, Config]] = {}  # a switch, and the kernel for its false
+
+    def add_switches(self, others: Mapping[int, Config]) -> None:
+        graph = self.graph
+        graph.origin, graph.inputs = None, graph.inputs.copy()
+        switches = graph.add_input("switches", ((len(others),), "bool"))
+        for place, (i, config) in enumerate(others.items()):
+            (switch,) = graph.add("take", switches, graph.add_array(np.array([place])))
+            self.others[i] = switch, config
 
     def run(self) -> Graph:
         net, choice = self.net, self.choice
@@ -90,9 +93,8 @@ class _Lowering:
         if other := self.others.get(group.members[0]):
             chosen = self._read(value, None)
             self.pending[value] = self._kernel(group, other[1])
-            self.placed[value] = self.graph.add("where", other[0], chosen, self._read(value, None))[
-                0
-            ]
+            fallback = self._read(value, None)
+            (self.placed[value],) = self.graph.add("where", other[0], chosen, fallback)
 
     def _held(self, value: int) -> str:
         producer = self.net.producers.get(value)

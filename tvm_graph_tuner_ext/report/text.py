@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ..backends.backend import Call
-from ..plan.plan import Layer, Plan
+from ..plan.plan import Plan
 
 _SOURCES = {"record": "from the log", "default": "untimed"}
 
@@ -46,7 +46,7 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     proved = f"proved ({plan.method}) among the kernels and layouts tried, at these prices"
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
     rows.append(("optimum", proved if plan.optimal else bound))
-    counts = Counter(x.precision for x in plan.layers if x.kernel and _is_product(x))
+    counts = Counter(x.precision for x in plan.layers if x.kernel and x.is_product)
     if counts.keys() - {"float32"} and not plan.untuned:
         tally = ", ".join(f"{count} {name}" for name, count in counts.most_common())
         rows.append(("precision", f"{tally}  (convs, products and attention)"))
@@ -56,10 +56,6 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
             ("time spent", ", ".join(f"{s:.1f} s {what}" for what, s in plan.spent.items()))
         )
     return rows
-
-
-def _is_product(layer: Layer) -> bool:
-    return bool(layer.workload and (layer.workload.has_weight or layer.workload.views))
 
 
 def default_schedules(plan: Plan) -> str:

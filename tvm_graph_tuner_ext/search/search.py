@@ -63,6 +63,7 @@ class Search:
         winograd: bool = True,
     ) -> None:
         self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
+        self._measures = False  # whether this run does, or repeats one that did
         self._last_trial = _USUAL_TRIAL  # seconds for each kernel of the latest batch
         workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
         weight_bytes = sum(
@@ -112,7 +113,7 @@ class Search:
         return {i: row for study, row in rows if row for i in study.ops}
 
     def _row(self, study: Study, pace: float | None) -> list[Candidate]:
-        if not self._cutoff:
+        if not self._measures:
             # With no measuring, nothing puts the log and the store on one scale.
             known = list(study.records) or study.candidates()
             return known or study.defaults() or self._untuned(study)
@@ -159,7 +160,7 @@ class Search:
 
     def take_last_timings(self) -> None:
         """In place of a search's last step, for kernels that an earlier one timed again."""
-        self._cutoff = time.monotonic()
+        self._measures = True
         for study in self.studies:
             for best in study.measured()[:1]:
                 times = study.results[best.config]
@@ -170,7 +171,7 @@ class Search:
 
         Stored trials count as time already spent, so a run that was cut off resumes.
         """
-        self._cutoff, allowed = cutoff, deadline - time.monotonic()
+        self._measures, self._cutoff, allowed = True, cutoff, deadline - time.monotonic()
         try:
             progress("Timing kernels", allowed)
             self._steer(choose)

@@ -80,8 +80,10 @@ def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> 
     return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
 
 
-def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
-    compile_kernels(kernels, tvm_target(info), symbol).write_to_file(str(path))
+def write_kernels(
+    kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path, parts: Sequence[str]
+) -> None:
+    compile_kernels(kernels, tvm_target(info), symbol, parts).write_to_file(str(path))
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:

@@ -40,15 +40,18 @@ class _Builder(Builder):
     def _string(self, text: str) -> Expr:
         return tvm.ir.StringImm(text)
 
+    def _call(self, symbol: str, tensors: Sequence[Expr]) -> Expr:
+        return tirx.call_cpacked(f"__tvm_ffi_{symbol}", *tensors)  # its name to the linker
 
-def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
+
+def _function(kernels: Sequence[Kernel], parts: Sequence[str] = ()) -> tirx.PrimFunc:
     arrays = signature(*kernels)
     buffers = [tirx.decl_buffer(*array, f"arg{i}") for i, array in enumerate(arrays)]
     flat = [tirx.decl_buffer((math.prod(shape),), dtype) for shape, dtype in arrays]
     views = [tirx.DeclBuffer(v, data=tirx.buffer_data(whole)) for v, whole in zip(flat, buffers)]
     *arguments, out = map(Array, flat)
     builder = _Builder(tirx)
-    families.emit(builder, kernels, arguments, out)
+    families.emit(builder, kernels, arguments, out, parts)
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE, "s_tir": True}
     # Relax's analyses expect a root block.
     root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*views, builder.finish()))
@@ -56,10 +59,13 @@ def _function(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
 
 
 def compile_kernels(
-    kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
+    kernels: Sequence[Kernel],
+    target: tvm.target.Target,
+    symbol: str = "main",
+    parts: Sequence[str] = (),
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
-    function, target, passes = _function(kernels), target.with_host(target), tirx.transform
+    function, target, passes = _function(kernels, parts), target.with_host(target), tirx.transform
     function = function.with_body(function.body.block.body).with_attr("global_symbol", symbol)
     # The code is low-level already, so it skips nearly all of the lowering.
     steps = [passes.BindTarget(target), passes.StmtSimplify(), passes.MakePackedAPI()]

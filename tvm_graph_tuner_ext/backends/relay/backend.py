@@ -127,8 +127,10 @@ def export(built: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path]
     link(built.mod if isinstance(built, vm.Executable) else built, path, info, objects)
 
 
-def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
-    compile_kernels(kernels, tvm_target(info), symbol).save(str(path))
+def write_kernels(
+    kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path, parts: Sequence[str]
+) -> None:
+    compile_kernels(kernels, tvm_target(info), symbol, parts).save(str(path))
 
 
 def compile_template(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:

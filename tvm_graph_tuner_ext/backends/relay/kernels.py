@@ -54,20 +54,29 @@ class _Builder(Builder):
     def _string(self, text: str) -> Expr:
         return tir.StringImm(text)
 
+    def _call(self, symbol: str, tensors: Sequence[Expr]) -> Expr:
+        no_context = tir.reinterpret("handle", tir.const(0, "uint64"))
+        return tir.call_cpacked(symbol, *tensors, no_context)
 
-def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
+
+def _body(
+    kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer], parts: Sequence[str] = ()
+) -> tir.Stmt:
     builder = _Builder()
     *arguments, out = (Array(buffer.get_flattened_buffer()) for buffer in buffers)
-    families.emit(builder, kernels, arguments, out)
+    families.emit(builder, kernels, arguments, out, parts)
     return builder.finish()
 
 
 def compile_kernels(
-    kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
+    kernels: Sequence[Kernel],
+    target: tvm.target.Target,
+    symbol: str = "main",
+    parts: Sequence[str] = (),
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
     buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(*kernels))]
-    function = tir.PrimFunc(buffers, _body(kernels, buffers))
+    function = tir.PrimFunc(buffers, _body(kernels, buffers, parts))
     function = function.with_attr({"global_symbol": symbol, "tir.noalias": True})
     # The code is low-level already, so it skips nearly all of the lowering.
     module = tir.transform.Simplify()(tvm.IRModule({symbol: function}))
