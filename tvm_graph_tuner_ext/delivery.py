@@ -187,11 +187,13 @@ def publish(
     plan: Plan, library: Path, log: Iterable[tuple[Workload, Config, float]] | Path, folder: Path
 ) -> None:
     """`log` is the entries of kernels.log, or an earlier one to keep."""
+    info = plan.target_here()
+    plan.instructions = info.arch, *info.flags.split()
     with publishing.publishing(folder, FILES) as stage:
         shutil.move(library, stage / "model.so")
         plan.save(stage / "plan.json")
         if not isinstance(log, Path):
-            load_backend().write_records(stage / "kernels.log", log, plan.target_here())
+            load_backend().write_records(stage / "kernels.log", log, info)
         elif log.is_file():
             shutil.copyfile(log, stage / "kernels.log")
         leave_page(plan, stage)

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from .backends.runner import Runner, new_runner
-from .backends.toolchain import load_toolchain
+from .backends.toolchain import load_runtime
 from .core import arguments
 from .core.errors import TunerError, WrongTVM, one_line, suggest, warn
 from .core.files import PathLike
-from .core.hardware import this_machine, usable_cores
+from .core.hardware import this_machine, this_processor, usable_cores
 from .core.layouts import Shape
 from .core.publishing import locked
 from .plan.plan import Plan
@@ -154,15 +154,23 @@ def _runnable_plan(folder: Path) -> Plan:
         if not (folder / name).is_file():
             raise TunerError(f"{folder} has no {name}; give a whole folder that tune wrote")
     plan = Plan.load(folder / "plan.json")
-    info, version = plan.target_here(), load_toolchain().version
-    if plan.tvm_version not in ("", version):
+    runtime = load_runtime()
+    plan.require_ir()
+    if plan.tvm_version not in ("", runtime.version):
         raise WrongTVM(
-            f"{folder} was built by TVM {plan.tvm_version}, and this is {version}; "
+            f"{folder} was built by TVM {plan.tvm_version}, and this is {runtime.version}; "
             "install that one, or tune again here"
         )
-    if not info.native:
+    target: object
+    # Only LLVM knows what a target implies, so for a TVM without it the plan has that listed.
+    if runtime.compiles or not plan.instructions:
+        runs_here = (target := plan.target_here()).native
+    else:
+        target = " ".join(plan.instructions)
+        runs_here = {this_machine().arch, *this_processor().flags}.issuperset(plan.instructions)
+    if not runs_here:
         raise TunerError(
-            f"{folder} was built for {info}, which has instructions that this CPU "
+            f"{folder} was built for {target}, which has instructions that this CPU "
             f"({this_machine()}) lacks; tune again for this CPU"
         )
     return plan
@@ -180,7 +188,7 @@ def _is_whole(library: Path) -> bool:
 
 def _library(copy: Path, folder: Path) -> Any:
     try:
-        return load_toolchain().load_module(copy)
+        return load_runtime().load_module(str(copy))
     except Exception as error:
         raise TunerError(
             f"TVM cannot load {folder / 'model.so'} ({one_line(error)}); tune again here, "

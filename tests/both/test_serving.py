@@ -182,6 +182,33 @@ def test_a_server_needs_no_tools_keeps_the_tuned_threads_and_may_fork(mixed):
     assert not {"onnx", "onnxruntime", "xgboost", "matplotlib", "typer", *ours} & set(modules)
 
 
+ON_THE_RUNTIME = """
+import sys
+import numpy as np
+import tvm_graph_tuner_ext as gt
+
+for folder in sys.argv[1:]:
+    try:
+        model = gt.load(folder)
+        outputs = model({name: np.ones(*type_) for name, type_ in model.inputs.items()})
+        print(sum(x.sum() for x in outputs.values()))
+    except gt.TunerError as error:
+        print(error)
+print("LLVM" in (maps := open("/proc/self/maps").read()) or "libtvm_compiler" in maps)
+"""
+
+
+def test_tvms_runtime_alone_serves_and_refuses(mixed, branch, folder, tmp_path):
+    old = shutil.copytree(folder, tmp_path / "old")
+    edit_plan(old, instructions=[])
+    edit_plan(folder, instructions=[*gt.Plan.load(folder / "plan.json").instructions, "future"])
+    text = python(ON_THE_RUNTIME, mixed, branch, folder, old, TVM_USE_RUNTIME_LIB="1")
+    *sums, foreign, unlisted, has_compiler = text.splitlines()[-5:]
+    assert sums == python(ON_THE_RUNTIME, mixed, branch).splitlines()[:2]
+    assert np.isfinite(np.float64(sums)).all() and has_compiler == "False"
+    assert "instructions that this CPU" in foreign and "unset TVM_USE_RUNTIME_LIB" in unlisted
+
+
 def test_more_threads_than_cores_warns(folder):
     cpu = json.loads((folder / "plan.json").read_text())["cpu"]
     edit_plan(folder, cpu=cpu | {"threads": usable_cores() + 1})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.layouts import Shape
-from .toolchain import load_toolchain
+from .toolchain import load_runtime
 
 InputTypes = Mapping[str, tuple[Shape, np.dtype]]  # in the order of the library's arguments
 
@@ -24,7 +24,7 @@ class Runner(NamedTuple):
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
     """Raises ValueError, or an error of TVM's, if the library is no model with these inputs."""
-    serving = import_module(f"{__package__}.{load_toolchain().name}.serving")
+    serving = import_module(f"{__package__}.{load_runtime().name}.serving")
     return serving.new_runner(library, types)
 
 

@@ -5,10 +5,11 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -92,26 +93,49 @@ def installed_ir() -> Literal["relay", "relax"] | None:
     return "relay" if (Path(spec.origin).parent / "relay").is_dir() else "relax"
 
 
+class Runtime(NamedTuple):
+    """The installed TVM, as far as running a library needs it."""
+
+    name: str
+    version: str
+    compiles: bool  # whether it has LLVM
+    load_module: Callable[[str], Any]
+
+
 @cache
-def load_toolchain() -> Toolchain:
+def load_runtime() -> Runtime:
     ir = installed_ir()
     if ir is None:
         raise WrongTVM(f"TVM is not installed; {_CURE}")
     try:
-        version = importlib.import_module("tvm").__version__
+        tvm = importlib.import_module("tvm")
     except Exception as error:  # a missing shared library is an OSError or a RuntimeError
         raise WrongTVM(f"TVM does not import ({one_line(error)}); {_CURE}") from error
-    if _release(version) < _OLDEST[ir]:
-        raise WrongTVM(f"TVM {version} is not supported; in a new environment, {_CURE}")
+    if _release(tvm.__version__) < _OLDEST[ir]:
+        raise WrongTVM(f"TVM {tvm.__version__} is not supported; in a new environment, {_CURE}")
     if ir == "relax":
         _check_ffi()
-    try:
-        toolchain = cast(Toolchain, importlib.import_module(f"{__package__}.{ir}.toolchain"))
-    except ImportError as error:
-        raise WrongTVM(f"TVM {version} is not usable ({one_line(error)}); {_CURE}") from error
-    if not toolchain.code_generators():
+    with _usable(tvm.__version__):
+        return Runtime(ir, tvm.__version__, bool(code_generators_of(tvm)), tvm.runtime.load_module)
+
+
+@cache
+def load_toolchain() -> Toolchain:
+    ir, version, compiles, _ = load_runtime()
+    if not compiles:
+        if os.environ.get("TVM_USE_RUNTIME_LIB"):
+            raise WrongTVM("this needs TVM's compiler; unset TVM_USE_RUNTIME_LIB")
         raise WrongTVM(f"this TVM {version} was built without LLVM; {_CURE}")
-    return toolchain
+    with _usable(version):
+        return cast(Toolchain, importlib.import_module(f"{__package__}.{ir}.toolchain"))
+
+
+@contextmanager
+def _usable(version: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise WrongTVM(f"TVM {version} is not usable ({one_line(error)}); {_CURE}") from error
 
 
 def transform_code(toolchain: Toolchain, info: TargetInfo) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends.backend import Params, load_backend
-from ..backends.toolchain import TargetInfo, load_toolchain
+from ..backends.toolchain import TargetInfo, load_runtime, load_toolchain
 from ..core import arguments
 from ..core.configs import Candidate, Cpu
 from ..core.errors import TunerError, WrongTVM
@@ -55,6 +55,8 @@ class Plan:
     tolerances: dict[str, float] = field(default_factory=TOLERANCES.copy)
     fallback: str = ""  # why the untuned model is delivered
     tolerance: float | None = None  # the user's bound on the outputs' error, if one was given
+    # Of the library beside it: the architecture, then instruction sets as Linux lists them.
+    instructions: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -150,9 +152,12 @@ class Plan:
 
     def target_here(self) -> TargetInfo:
         """The plan's target under the installed TVM, which must have the plan's IR."""
-        if self.ir != (ir := load_toolchain().name):
-            raise WrongTVM(f"the plan is for {self.ir}, but this TVM has {ir}; tune again here")
+        self.require_ir()
         return load_toolchain().target(self.target)
+
+    def require_ir(self) -> None:
+        if self.ir != (ir := load_runtime().name):
+            raise WrongTVM(f"the plan is for {self.ir}, but this TVM has {ir}; tune again here")
 
     def _network(self, mod: Any, params: Params | None) -> Network:
         """The model as the plan sees it. A plan from another revision is first fitted to it."""

@@ -20,9 +20,9 @@ from ...graph.graph import OUTPUT_NAMES, Graph
 from ...graph.trees import leaves, shaped
 from . import modules, ops, recognise
 from .modules import type_tree
+from .serving import FIELD
 
 # In the name of a graph input that is a part of a tuple.
-FIELD = ", field "
 
 # Ops that are not described by their attributes, or that must reach the compiler.
 _SEALED = (

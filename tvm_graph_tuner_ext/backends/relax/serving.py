@@ -9,8 +9,8 @@ import tvm
 from tvm.runtime.vm import VirtualMachine
 
 from ..runner import InputTypes, Runner, view
-from .read import FIELD
 
+FIELD = ", field "  # in the name of an input that is part of a tuple
 _TENSOR, _shared = tvm.runtime.Tensor, np.from_dlpack  # with cold caches, each look-up counts
 
 
