@@ -17,6 +17,7 @@ import onnx
 
 import tvm_graph_tuner_ext as gt
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.runner import load_runtime
 from tvm_graph_tuner_ext.onnx import BUILT_IN, load_model, load_onnx
 from tvm_graph_tuner_ext.verification.runtimes import onnx_runtime
 
@@ -135,7 +136,7 @@ def imported(name):
     """The runtime's package."""
     if name == "openvino":
         sys.modules["openvino_telemetry"] = None  # it then falls back on a silent stub
-    return __import__(name if name in ("onnxruntime", "openvino") else "tvm")
+    return __import__(name) if name in ("onnxruntime", "openvino") else load_runtime()
 
 
 def load(name, path, inputs):

@@ -168,7 +168,7 @@ class Case:
             for name in names + [PEAK]:
                 path = self.onnx if name in PEERS else self.library(name)
                 command = self.helper(name, "serve", name, path, self.onnx, self.folder / name)
-                if name in self.entrants and command["cwd"] == ROOT:
+                if self.entrants.get(name, ())[:2] == ("relay", ROOT):
                     command["env"]["TVM_USE_RUNTIME_LIB"] = "1"  # as docs/serving.md advises
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
                 runners[name] = stack.enter_context(subprocess.Popen(**command, **pipes))

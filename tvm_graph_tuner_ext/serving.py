@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .backends.runner import Runner, new_runner
-from .backends.toolchain import load_runtime
+from .backends.runner import Runner, load_runtime
+from .backends.thread_pool import run_on
+from .backends.toolchain import has_compiler
 from .core import arguments
 from .core.errors import TunerError, WrongTVM, one_line, suggest, warn
 from .core.files import PathLike
@@ -31,15 +32,14 @@ class Model:
     """A tuned model, from `load`. Any number of threads may call it at once."""
 
     def __init__(self, plan: Plan, library: Any, threads: int) -> None:
-        from .backends.thread_pool import run_on  # it needs TVM
-
         self.plan, self.threads = plan, threads
         self.inputs = {name: _tensor_type(name, *type_) for name, type_ in plan.inputs.items()}
-        self._library, self._run_on, self._outputs = library, run_on, plan.outputs
+        self._library, self._outputs = library, plan.outputs
         self._idle = [self._new_runner()]
 
     def _new_runner(self) -> tuple[Runner, list[_Slot]]:
-        runner, ranges = new_runner(self._library, self.inputs), self.plan.index_ranges
+        runner = load_runtime().new_runner(self._library, self.inputs)
+        ranges = self.plan.index_ranges
         pairs = zip(self.inputs, runner.inputs)
         return runner, [
             (n, x, x.shape, x.dtype, ranges.get(n) if x.size else None) for n, x in pairs
@@ -71,7 +71,7 @@ class Model:
             self._idle.append(taken)
             raise
         try:
-            outputs = runner.outputs(self._run_on(self.threads, runner.run))
+            outputs = runner.outputs(run_on(self.threads, runner.run))
         except Exception as error:  # the runner is dropped: a VM that stopped midway is unsound
             raise TunerError(
                 f"the model failed ({one_line(error)}); check the inputs' values, and that "
@@ -154,16 +154,15 @@ def _runnable_plan(folder: Path) -> Plan:
         if not (folder / name).is_file():
             raise TunerError(f"{folder} has no {name}; give a whole folder that tune wrote")
     plan = Plan.load(folder / "plan.json")
-    runtime = load_runtime()
     plan.require_ir()
-    if plan.tvm_version not in ("", runtime.version):
+    if plan.tvm_version not in ("", version := load_runtime().version):
         raise WrongTVM(
-            f"{folder} was built by TVM {plan.tvm_version}, and this is {runtime.version}; "
+            f"{folder} was built by TVM {plan.tvm_version}, and this is {version}; "
             "install that one, or tune again here"
         )
     target: object
-    # Only LLVM knows what a target implies, so for a TVM without it the plan has that listed.
-    if runtime.compiles or not plan.instructions:
+    # Only LLVM knows what a target implies, so for a process without it the plan lists that.
+    if has_compiler() or not plan.instructions:
         runs_here = (target := plan.target_here()).native
     else:
         target = " ".join(plan.instructions)

@@ -209,6 +209,37 @@ def test_tvms_runtime_alone_serves_and_refuses(mixed, branch, folder, tmp_path):
     assert "instructions that this CPU" in foreign and "unset TVM_USE_RUNTIME_LIB" in unlisted
 
 
+LATE_IMPORT = """
+import sys
+import numpy as np
+import tvm_graph_tuner_ext as gt
+
+model = gt.load(sys.argv[1])
+arrays = {name: np.ones(*type_) for name, type_ in model.inputs.items()}
+before, is_imported = model(arrays), "tvm" in sys.modules
+gt.tune(sys.argv[1] + "/model.onnx", budget=0, output=sys.argv[2])
+for again in (model, gt.load(sys.argv[2])):
+    np.testing.assert_allclose(*(next(iter(x.values())) for x in (again(arrays), before)), 1e-4)
+print(is_imported)
+"""
+
+
+def test_relax_serves_without_importing_tvm_and_may_tune_later(mixed, tmp_path):
+    assert python(LATE_IMPORT, mixed, tmp_path).split() == [str(IR == "relay")]
+
+
+@pytest.mark.parametrize(
+    ("op", "total"),
+    [("y = NonZero(x)", 3), ("k = Constant<value_ints=[2]>() y, z = TopK(x, k)", 2)],
+)
+def test_a_fresh_process_finds_the_ops_that_are_outside_the_library(op, total, tmp_path):
+    result = "int64[1, N]" if "NonZero" in op else "float[2]"
+    text = f'<ir_version: 8, opset_import: ["" : 13]> g (float[3] x) => ({result} y) {{ {op} }}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    gt.tune(tmp_path / "model.onnx", budget=0, output=tmp_path)
+    assert float(python(ON_THE_RUNTIME, tmp_path).split()[0]) == total
+
+
 def test_more_threads_than_cores_warns(folder):
     cpu = json.loads((folder / "plan.json").read_text())["cpu"]
     edit_plan(folder, cpu=cpu | {"threads": usable_cores() + 1})

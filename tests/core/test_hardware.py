@@ -93,7 +93,7 @@ def test_an_emulator_is_not_named_after_its_host():
 def test_no_tvm_names_the_cure(monkeypatch):
     monkeypatch.setattr(toolchain, "installed_ir", lambda: None)
     with pytest.raises(WrongTVM, match=r'not installed.*pip install "\.\[relay\]"'):
-        toolchain.load_runtime.__wrapped__()
+        toolchain.import_tvm.__wrapped__()
 
 
 def test_a_crashing_ffi_is_warned_of(monkeypatch):

@@ -3,13 +3,14 @@
 import ctypes
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from ..core.layouts import Shape
-from .toolchain import load_runtime
+from .toolchain import import_tvm, required_ir
 
 InputTypes = Mapping[str, tuple[Shape, np.dtype]]  # in the order of the library's arguments
 
@@ -22,10 +23,22 @@ class Runner(NamedTuple):
     outputs: Callable[[Any], list[np.ndarray]]  # copies of them, given what `run` returned
 
 
-def new_runner(library: Any, types: InputTypes) -> Runner:
-    """Raises ValueError, or an error of TVM's, if the library is no model with these inputs."""
-    serving = import_module(f"{__package__}.{load_runtime().name}.serving")
-    return serving.new_runner(library, types)
+class Runtime(Protocol):
+    version: str  # of TVM
+
+    def load_module(self, path: str) -> Any: ...
+
+    def get_global_func(self, name: str) -> Any: ...
+
+    def new_runner(self, library: Any, types: InputTypes) -> Runner:
+        """Raises ValueError, or an error of TVM's, if the library is no model with these inputs."""
+
+
+@cache
+def load_runtime() -> Runtime:
+    if (ir := required_ir()) == "relay":
+        import_tvm()
+    return cast(Runtime, import_module(f"{__package__}.{ir}.serving"))
 
 
 def view(tensor: Any, address: int | None, shape: Shape, dtype: np.dtype) -> np.ndarray:

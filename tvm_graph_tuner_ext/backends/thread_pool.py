@@ -6,9 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import tvm
-
 from ..core.hardware import allowed_cores, cores_for
+from .runner import load_runtime
 
 T = TypeVar("T")
 
@@ -41,14 +40,14 @@ def configure(threads: int, move_caller: bool = False) -> bool:
     """Put this thread's pool on the cores for that many. Whether it then has so many threads."""
     allowed, cores = allowed_cores(), cores_for(threads)
     names = [str(core) for core in cores]
-    set_pool = tvm.get_global_func("runtime.config_threadpool")
+    set_pool = load_runtime().get_global_func("runtime.config_threadpool")
     set_pool(_SHARE_CORES, threads, (names * threads)[:threads])  # a new pool gets this size
     if threads > 1:  # told of one core, TVM runs without its pool
         # With cores to spare, pinning would crowd every caller's pool onto the first few.
         set_pool(_CORE_EACH if threads == len(cores) else _SHARE_CORES, threads, names)
     if hasattr(os, "sched_setaffinity"):  # TVM has moved the calling thread too
         os.sched_setaffinity(0, cores if move_caller else allowed)
-    _caller.threads = int(tvm.get_global_func("runtime.NumThreads")())
+    _caller.threads = int(load_runtime().get_global_func("runtime.NumThreads")())
     return _caller.threads == threads
 
 

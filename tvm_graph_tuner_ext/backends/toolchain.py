@@ -5,11 +5,11 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 
@@ -93,20 +93,15 @@ def installed_ir() -> Literal["relay", "relax"] | None:
     return "relay" if (Path(spec.origin).parent / "relay").is_dir() else "relax"
 
 
-class Runtime(NamedTuple):
-    """The installed TVM, as far as running a library needs it."""
-
-    name: str
-    version: str
-    compiles: bool  # whether it has LLVM
-    load_module: Callable[[str], Any]
+def required_ir() -> str:
+    if (ir := installed_ir()) is None:
+        raise WrongTVM(f"TVM is not installed; {_CURE}")
+    return ir
 
 
 @cache
-def load_runtime() -> Runtime:
-    ir = installed_ir()
-    if ir is None:
-        raise WrongTVM(f"TVM is not installed; {_CURE}")
+def import_tvm() -> Any:
+    ir = required_ir()
     try:
         tvm = importlib.import_module("tvm")
     except Exception as error:  # a missing shared library is an OSError or a RuntimeError
@@ -115,27 +110,27 @@ def load_runtime() -> Runtime:
         raise WrongTVM(f"TVM {tvm.__version__} is not supported; in a new environment, {_CURE}")
     if ir == "relax":
         _check_ffi()
-    with _usable(tvm.__version__):
-        return Runtime(ir, tvm.__version__, bool(code_generators_of(tvm)), tvm.runtime.load_module)
+    return tvm
+
+
+def has_compiler() -> bool:
+    """Whether TVM is imported, and has LLVM."""
+    return "tvm" in sys.modules and bool(code_generators_of(import_tvm()))
 
 
 @cache
 def load_toolchain() -> Toolchain:
-    ir, version, compiles, _ = load_runtime()
-    if not compiles:
-        if os.environ.get("TVM_USE_RUNTIME_LIB"):
-            raise WrongTVM("this needs TVM's compiler; unset TVM_USE_RUNTIME_LIB")
-        raise WrongTVM(f"this TVM {version} was built without LLVM; {_CURE}")
-    with _usable(version):
-        return cast(Toolchain, importlib.import_module(f"{__package__}.{ir}.toolchain"))
-
-
-@contextmanager
-def _usable(version: str) -> Iterator[None]:
+    version = import_tvm().__version__
     try:
-        yield
+        if has_compiler():
+            return cast(
+                Toolchain, importlib.import_module(f"{__package__}.{required_ir()}.toolchain")
+            )
     except (ImportError, AttributeError) as error:
         raise WrongTVM(f"TVM {version} is not usable ({one_line(error)}); {_CURE}") from error
+    if os.environ.get("TVM_USE_RUNTIME_LIB"):
+        raise WrongTVM("this needs TVM's compiler; unset TVM_USE_RUNTIME_LIB")
+    raise WrongTVM(f"this TVM {version} was built without LLVM; {_CURE}")
 
 
 def transform_code(toolchain: Toolchain, info: TargetInfo) -> int:

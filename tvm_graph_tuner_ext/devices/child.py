@@ -23,12 +23,11 @@ def serve(reply_pipe: int, lifeline: int) -> None:
 
 def prepare(threads: int) -> None:
     """Left alone, TVM's pool would ignore the affinity mask, and might have fewer threads."""
+    from ..backends.thread_pool import configure
     from ..backends.toolchain import installed_ir, load_toolchain
 
     if installed_ir():
         load_toolchain()
-        from ..backends.thread_pool import configure
-
         configure(threads, move_caller=True)
 
 

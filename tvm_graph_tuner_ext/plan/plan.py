@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends.backend import Params, load_backend
-from ..backends.toolchain import TargetInfo, load_runtime, load_toolchain
+from ..backends.toolchain import TargetInfo, load_toolchain, required_ir
 from ..core import arguments
 from ..core.configs import Candidate, Cpu
 from ..core.errors import TunerError, WrongTVM
@@ -156,7 +156,7 @@ class Plan:
         return load_toolchain().target(self.target)
 
     def require_ir(self) -> None:
-        if self.ir != (ir := load_runtime().name):
+        if self.ir != (ir := required_ir()):
             raise WrongTVM(f"the plan is for {self.ir}, but this TVM has {ir}; tune again here")
 
     def _network(self, mod: Any, params: Params | None) -> Network:

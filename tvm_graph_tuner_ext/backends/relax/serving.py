@@ -1,27 +1,67 @@
-"""A `Runner` of an exported model, by the VM."""
+"""A `Runner` of an exported model, by the VM.
 
+It goes through `tvm_ffi` alone, since importing `tvm` takes 150 MB that a server has no use for.
+"""
+
+import ctypes
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm.runtime.vm import VirtualMachine
+import tvm_ffi
+from tvm_ffi import get_global_func, load_module
 
 from ..runner import InputTypes, Runner, view
+from ..toolchain import import_tvm
+
+__all__ = ["get_global_func", "load_module"]
 
 FIELD = ", field "  # in the name of an input that is part of a tuple
-_TENSOR, _shared = tvm.runtime.Tensor, np.from_dlpack  # with cold caches, each look-up counts
+_TENSOR, _shared = tvm_ffi.Tensor, np.from_dlpack  # with cold caches, each look-up counts
+_CPU, _POOLED = tvm_ffi.device("cpu"), 2
+
+
+def _load_libraries() -> str:
+    """Gives TVM's version. Only a wheel's libraries lie where we can find them."""
+    if "tvm" not in sys.modules and (spec := find_spec("tvm")) and spec.origin:
+        with suppress(metadata.PackageNotFoundError, OSError):
+            folder, found = Path(spec.origin).with_name("lib"), metadata.version("apache-tvm")
+            ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+            ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))  # it has the sorts
+            return found
+    return import_tvm().__version__
+
+
+version = _load_libraries()
 
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
-    machine = VirtualMachine(library, tvm.cpu())
-    tensors = [tvm.runtime.empty(shape, str(dtype)) for shape, dtype in types.values()]
+    try:
+        machine = _machine(library)
+    except RuntimeError:
+        import_tvm()  # a few ops, such as unique, are written in its Python
+        machine = _machine(library)
+    empty = get_global_func("runtime.TVMTensorAllocWithScope")
+    tensors = [
+        empty(tvm_ffi.Shape(s), tvm_ffi.dtype(str(t)), _CPU, None) for s, t in types.values()
+    ]
     main, arguments = machine["main"], nested(zip(types, tensors))
     if (count := machine["get_function_arity"]("main")) != len(arguments):
         raise ValueError(f"it takes {count} inputs, not {len(arguments)}")
     inputs = [view(t, t.data_ptr(), *type_) for t, type_ in zip(tensors, types.values())]
     return Runner(inputs, partial(main, *arguments), arrays_of)
+
+
+def _machine(library: Any) -> Any:
+    machine = library["vm_load_executable"]()
+    machine["vm_initialization"](_CPU.dlpack_device_type(), _CPU.index, _POOLED)
+    return machine
 
 
 def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
@@ -43,10 +83,10 @@ def arrays_of(result: Any) -> list[np.ndarray]:
         try:  # the quick way knows only local memory and NumPy's types
             return [_shared(result).copy()]
         except (BufferError, RuntimeError):
-            return [result.numpy()]
+            return [import_tvm().runtime.Tensor.numpy(result)]
     if isinstance(result, int | float):
         return [np.array(result)]
-    if isinstance(result, tvm.runtime.ShapeTuple):
+    if isinstance(result, tvm_ffi.Shape):
         return [np.array(result, "int64")]
     items = result if isinstance(result, Sequence) and not isinstance(result, str) else ()
     return [array for item in items for array in arrays_of(item)]

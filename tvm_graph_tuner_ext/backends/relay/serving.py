@@ -10,6 +10,12 @@ from tvm.runtime import vm
 
 from ..runner import InputTypes, Runner, view
 
+version, load_module, get_global_func = (
+    tvm.__version__,
+    tvm.runtime.load_module,
+    tvm.get_global_func,
+)
+
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
     return (_vm_runner if is_vm(library) else _graph_runner)(library, types)
