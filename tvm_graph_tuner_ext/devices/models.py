@@ -1,11 +1,13 @@
 """The jobs of running whole models: for their outputs and times, or for each kernel's time."""
 
+import ctypes
+import os
 import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -151,7 +153,10 @@ def _race(
     """Two runtimes' threads in one process slow each other, so ONNX Runtime gets its own."""
     deadline = time.monotonic() + seconds
     ours = partial(_burst, load_backend().load_model(path, _inputs(folder, names))[0])
-    with Worker(threads, needs_tvm=False) as peer:
+    with (
+        _on_one_core() if threads == 1 else nullcontext(),
+        Worker(threads, needs_tvm=False) as peer,
+    ):
         turn = partial(peer.call, f"{__name__}:_peer_turn", folder, data, threads, *names)
         try:
             name = turn()[0]
@@ -159,6 +164,17 @@ def _race(
         except TrialFailed as error:
             return _in_turns([lambda _: ours()], deadline)[0], None, str(error)
     return tuned, theirs, name
+
+
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """With any child that starts meanwhile. On a shared host each core has its own neighbours."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {ctypes.CDLL(None).sched_getcpu()})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def _peer_turn(folder: str, data: str, threads: int, *names: str) -> tuple[str, float]:
