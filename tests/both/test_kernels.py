@@ -234,6 +234,17 @@ def test_winograd_error_is_small_over_many_channels(tile):
     assert_close(run_alone(kernel, arguments), expected, "NCHW16c")
 
 
+@pytest.mark.parametrize("way", COORDINATES)
+@pytest.mark.parametrize("op", RESAMPLING[1:])
+def test_planes_are_resized_up_and_down(op, way):
+    for size in [(23, 37), (3, 5), (7, 1)]:
+        w = Workload.of_resize(op, (2, 3, 7, 9), size, way)
+        kernel = Kernel(Task(w, RESIDUAL), proposals(w, "NCHW", "NCHW", AVX2)[0])
+        arguments, expected = example(kernel, np.random.default_rng(0))
+        assert_close(run_alone(kernel, arguments), expected, "NCHW")
+    assert_close(run_in_model([([kernel], arguments)])[0], expected, "NCHW")
+
+
 def test_attention_over_fewer_keys_than_a_vector_has_lanes():
     w = Workload.of_attention((1, 5, 8, 3, 16), (), (), False)
     w = replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))

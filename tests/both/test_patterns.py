@@ -11,6 +11,7 @@ import tvm_graph_tuner_ext as gt
 from tests.support.onnx_checks import against_onnx_runtime
 from tvm_graph_tuner_ext.graph.rewrites import simplify
 from tvm_graph_tuner_ext.onnx import read_graph
+from tvm_graph_tuner_ext.plan.plan import read_network
 from tvm_graph_tuner_ext.planning.fusion import fuse
 from tvm_graph_tuner_ext.planning.hosts import add_workloads
 from tvm_graph_tuner_ext.planning.network import Network
@@ -131,6 +132,14 @@ FORMS = {
         ["conv2d", "depth_to_space"],
     ),
     "resize": ('y = Resize<mode="linear">(image, , , <2,16,19,28>)', ["resize_linear"]),
+    "resize of a few planes": (
+        'c = Slice(image, <0>, <3>, <1>)  y = Resize<mode="linear">(c, , , <2,3,50,37>)',
+        ["strided_slice", "resize_linear"],
+    ),
+    "a recurrence": (
+        "t = Reshape(x, <4,17,64>)  y = RNN<hidden_size=32>(t, {1,32,64}, {1,32,32})",
+        ["dense", "split", "map add add tanh", *["add", "dense add tanh"] * 3, "concatenate"],
+    ),
     "squeeze and excite": (
         "p = GlobalAveragePool(image)  c = Conv(p, {16,16,1,1})  s = Sigmoid(c)  y = Mul(image, s)",
         ["avg_pool2d", "conv2d sigmoid", "map multiply"],
@@ -180,6 +189,30 @@ def test_every_form_gives_the_right_numbers(tmp_path):
     inputs = {"seen": seen, "ids": rng.integers(-50, 50, (2, 34))}
     faults = against_onnx_runtime(model_of([form for form, _ in FORMS.values()]), tmp_path, inputs)
     assert {list(FORMS)[int(name[2:])]: fault for name, fault in faults.items()} == {}
+
+
+LSTM = "t = Reshape(x, <17,4,64>)  y = LSTM<hidden_size=64>(t, {1,256,64}, {1,256,64})"
+
+
+def test_an_lstm_multiplies_its_inputs_at_once_but_for_an_older_plan(tmp_path):
+    onnx.save(model_of([LSTM]), tmp_path / "model.onnx")
+
+    def products(*revision):
+        net = Network(simplify(read_graph(tmp_path / "model.onnx"), *revision))
+        return Counter(op.workload.shape for op in net.ops if op.workload)
+
+    assert products() == {(68, 64): 1, (4, 64): 16}
+    assert products(1) == {(4, 128): 17}
+
+
+def test_a_weight_that_many_layers_share_is_in_the_library_once(tmp_path):
+    onnx.save(model_of([LSTM]), tmp_path / "model.onnx")
+    module = gt.load_model(tmp_path / "model.onnx")
+    plan = gt.tune(*module, budget=0, output=tmp_path)
+    graph = plan.lower(read_network(*module, gt.OPT_OUT_OP)[0])
+    held = {v for node in graph.nodes for v in node.inputs if v in graph.constants}
+    assert sum(np.prod(graph.shape(v)) == 256 * 64 for v in held) == 2
+    assert not plan.untuned and plan.check.error < 1e-5
 
 
 def test_every_op_has_a_price_and_the_table_names_the_dearest_default(tmp_path):

@@ -12,7 +12,7 @@ from .builder import MOST_ELEMENTS, Array, Builder, Expr
 from .estimates import Work
 from .family import LayoutKeeper
 from .runs import each_vector
-from .tensors import Output, View, share, vector_width
+from .tensors import Output, View, copy_floats, share, vector_width
 
 # From a first channel and a number of lanes to a pixel's vector.
 Pixel = Callable[[Expr, int], Expr]
@@ -115,10 +115,14 @@ class Lookup(_Stream):
 
 
 class Resample(_Stream):
-    """Resize, and the depth-to-space that ends a transposed conv. Vectors run over channels."""
+    """Resize, and the depth-to-space that ends a transposed conv. Vectors run over channels.
+
+    In NCHW a resize's run over pixels.
+    """
 
     name = "resample"
     ops = RESAMPLING
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
 
     def shape_refusal(self, w: Workload) -> str | None:
         too_long = max(*w.shape[2:], *w.out_shape[2:]) > _LONGEST_RESIZE
@@ -130,11 +134,15 @@ class Resample(_Stream):
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         each = 6.0 if w.op == "resize_linear" else 2.0
-        return estimates.streaming(w, config, cpu, each, in_planes=each * cpu.lanes)
+        # The rows that are resized one element at a time, for each that is written.
+        rows = 1 if w.op == "depth_to_space" else min(w.shape[2] / w.out_shape[2], each / 3)
+        return estimates.streaming(w, config, cpu, each, in_planes=1.5 + 2 * rows * cpu.lanes)
 
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
+        if w.op != "depth_to_space" and data.block == 1 == out.view.block:
+            return _resize_planes(b, w, config, data, out)
         width = w.shape[3]
 
         def spread(image: Expr, y: Expr) -> Callable[[Expr], Pixel]:
@@ -168,6 +176,46 @@ class Resample(_Stream):
 
         lines = dict(zip(RESAMPLING, (spread, nearest, linear)))
         _stream(b, config, out, w.out_shape[2:], lines[w.op])
+
+
+def _resize_planes(b: Builder, w: Workload, config: Config, data: View, out: Output) -> None:
+    """An input row is resized once, and kept for the output rows that lie near it."""
+    (height, width), taps = w.out_shape[2:], 2 if w.op == "resize_linear" else 1
+    lanes, chunks = vector_width(config["lanes"], width), min(config["chunks"], height)
+
+    def mixed(values: list[Expr], share_of_second: Expr, lanes: int) -> Expr:
+        return _mix(b, values, share_of_second, lanes) if values[1:] else b.let(values[0])
+
+    with b.parallel(w.shape[0], chunks) as (image, chunk):
+        *columns, shares = tables = [b.allocate(width) for _ in range(3)]
+        with b.loop(width) as x:
+            for table, value in zip(tables, _source(b, w, 3, x)):
+                b.store(table, x, b.to_float(value))
+        # Rows of one parity take turns in a slot, and `held` has the number of each slot's row.
+        slots, held = b.allocate(2 * width), b.allocate(2)
+        first, count = share(b, height, chunks, chunk)
+
+        def resized(channel: Expr, row: Expr) -> Expr:
+            slot, start = b.index(row % 2), b.index(data.offset(image, channel) + row * w.shape[3])
+            with b.when(b.tir.NE(b.load(held, slot), b.to_float(row))):
+                b.store(held, slot, b.to_float(row))
+                with b.loop(width) as x:
+                    places = (b.index(b.cast(b.load(c, x), "int32", 1)) for c in columns[:taps])
+                    values = [b.load(data.array, start + place) for place in places]
+                    b.store(slots, slot * width + x, mixed(values, b.load(shares, x), 1))
+            return b.index(slot * width)
+
+        with b.loop(w.channels) as channel:
+            copy_floats(b, held, 0, 2, 1, -1.0)
+            with b.loop(count, first) as y:
+                *rows, down = _source(b, w, 2, y)
+                starts = [resized(channel, row) for row in rows[:taps]]
+
+                def write(x: Expr) -> None:
+                    value = mixed([b.load(slots, at + x, lanes) for at in starts], down, lanes)
+                    out.store_pixels(image, channel, y * width + x, value, lanes)
+
+                each_vector(b, width, lanes, write)
 
 
 def _mix(b: Builder, pair: list[Expr], share_of_second: Expr, lanes: int) -> Expr:

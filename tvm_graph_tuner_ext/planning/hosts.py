@@ -19,6 +19,7 @@ from .workloads import workload_of
 
 # TVM calls a library for each element of these, or narrows it alone.
 _SLOW_IN_TVM = (*LIBRARY_OPS, composites.GELU, QUANTIZE)
+_WORTH_VECTORS = 256  # elements of such an op
 _ON_BYTES = (INTEGER_POOL, "nn.max_pool2d", SHUFFLE)
 
 
@@ -89,7 +90,7 @@ def _workload(net: Network, op: Op) -> Workload | None:
         repeats = all(after % before == 0 for before, after in zip(data[2:], attrs["size"]))
         if attrs["method"] == "nearest_neighbor" and floors and repeats:
             kind = "resize_nearest"
-        if kind and way in COORDINATES and data[1] % FEWEST_CHANNELS == 0:
+        if kind and way in COORDINATES:
             return Workload.of_resize(kind, data, attrs["size"], way)
     return None
 
@@ -108,7 +109,7 @@ def _map(net: Network, i: int) -> Workload | None:
     if op.workload or not net.graph.is_static(op.node) or RULES.get(op.node.op) is not ELEMENTWISE:
         return None
     shape = net.graph.shape(op.node.outputs[0])
-    if math.prod(shape) < WORTH_A_KERNEL or (op.written and not op.rule) or not is_step(net, i):
+    if math.prod(shape) < _WORTH_VECTORS or (op.written and not op.rule) or not is_step(net, i):
         return None
     if (data := mapped_operand(net, op)) is None:
         return None
@@ -127,6 +128,8 @@ def _pays(net: Network, members: list[int], taken: set[int]) -> bool:
         return True
     result = net.ops[members[-1]].node.outputs[0]
     size = math.prod(net.graph.shape(result))
+    if size < WORTH_A_KERNEL:
+        return False
     read = {use.value for i in members for use in net.ops[i].uses}
     beside = [net.producers.get(v) for v in read if math.prod(net.graph.shape(v)) == size]
     beside += net.consumers[result] if len(net.consumers[result]) == 1 else []

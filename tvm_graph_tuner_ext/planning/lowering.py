@@ -56,6 +56,7 @@ class _Lowering:
         self.graph = net.graph.emptied()
         self.placed: dict[int, int] = {}  # from the network's values to this graph's
         self.pending: dict[int, _Pending] = {}
+        self.packed: dict[tuple[int, Workload, Config], int] = {}
         self.others: dict[int, tuple[int, Config]] = {}  # a switch, and the kernel for its false
 
     def add_switches(self, others: Mapping[int, Config]) -> None:
@@ -169,8 +170,7 @@ class _Lowering:
         operands = group.operands[: 1 if workload.has_weight else None]
         args = [self._read(use.value, needed_layout(host, use, option)) for use in operands]
         if workload.has_weight:
-            weight = packing.pack_weight(workload, config, self.arrays[host.uses[1].value])
-            args.append(self.graph.add_array(weight))
+            args.append(self._packed(host.uses[1].value, workload, config))
             args += [self._read(use.value, None) for use in host.uses[2:]]  # a zero point
         readers = {use: self.net.ops[i] for i in group.members for use in self.net.ops[i].uses}
         for use, kind in zip(group.arguments, group.task.epilogue_arguments):
@@ -180,6 +180,13 @@ class _Lowering:
             else:
                 args.append(self._operand(readers[use], use, Option(option.layout)))
         return kernel, list(map(self._argument, args, packing.argument_shapes(kernel)))
+
+    def _packed(self, weight: int, workload: Workload, config: Config) -> int:
+        """Layers that share a weight, as a recurrence's steps do, share it in the library."""
+        if (key := (weight, workload, config)) not in self.packed:
+            array = packing.pack_weight(workload, config, self.arrays[weight])
+            self.packed[key] = self.graph.add_array(array)
+        return self.packed[key]
 
     def _emit(self, parts: Sequence[_Pending], value: int) -> None:
         kernels, args = tuple(kernel for kernel, _ in parts), [a for _, args in parts for a in args]

@@ -65,10 +65,9 @@ class Search:
         self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
         self._measures = False  # whether this run does, or repeats one that did
         self._last_trial = _USUAL_TRIAL  # seconds for each kernel of the latest batch
-        workloads = [op.workload for op in net.ops if op.workload and op.workload.has_weight]
-        weight_bytes = sum(
-            np.dtype(w.dtypes[1]).itemsize * math.prod(w.weight_shape) for w in workloads
-        )
+        weights = {op.uses[1].value for op in net.ops if op.workload and op.workload.has_weight}
+        types = map(net.graph.static_type, weights)
+        weight_bytes = sum(np.dtype(dtype).itemsize * math.prod(shape) for shape, dtype in types)
         # Whether the model's weights are too many to stay in the last cache between runs.
         self._cold = weight_bytes > last_cache_bytes(device.machine) / 4
         # Every timing of each config; inf for one that failed.

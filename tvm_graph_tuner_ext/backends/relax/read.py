@@ -152,7 +152,9 @@ class _Reader:
             type_ = type_tree(expr.ty)
             if type_[0] == ():
                 return self.graph.add_array(expr.value.numpy())
-            return self.graph.add_constant(type_, expr.value.numpy)
+            if expr not in self.known:
+                self.known[expr] = self.graph.add_constant(type_, expr.value.numpy)
+            return self.known[expr]
         return expr
 
     def _latest(self, leaf: Any) -> Any:

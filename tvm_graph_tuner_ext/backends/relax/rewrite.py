@@ -102,7 +102,7 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run one node on constants."""
     builder = relax.BlockBuilder()
     with builder.function("main", []):
-        result = _expression(node, list(map(modules.constant, arrays)), arrays)
+        result = _expression(node, list(map(modules.constant, arrays)), arrays, {})
         builder.emit_func_output(builder.emit(result))
     machine = relax.VirtualMachine(relax.build(builder.get(), "llvm"), tvm.cpu())
     return arrays_of(machine["main"]())
@@ -147,6 +147,7 @@ class _Writer:
         self.graph, self.builder, self.info = graph, builder, info
         self.members = _branches(graph)
         self.exprs: dict[int, Any] = {}
+        self.made: dict[Any, Any] = {}
         self.defined: set[Any] = set()  # the variables of the old function that the new one has
 
     def body(self, source: Source) -> Any:
@@ -212,7 +213,7 @@ class _Writer:
             result = builder.match_cast(*_operands(origin, args), origin.expr.ty)
         else:
             types = [self.graph.values[value] for value in node.inputs]
-            result = builder.emit(_expression(node, args, types))
+            result = builder.emit(_expression(node, args, types, self.made))
         if origin is None:
             return self._parts(result, list(node.outputs)) if node.outputs[1:] else [result]
         # The last of a node's further outputs is the token, which has no expression.
@@ -238,11 +239,11 @@ def _operands(origin: Origin, args: Sequence[Any]) -> list[Any]:
     return [joined(tree, relax.Tuple) for tree in shaped(origin.operands, filled)]
 
 
-def _expression(node: Node, args: Sequence[Any], types: Sequence[Any]) -> Any:
+def _expression(node: Node, args: Sequence[Any], types: Sequence[Any], made: dict[Any, Any]) -> Any:
     """`types` have each argument's shape and dtype."""
     if spec := node.emitter:
         attrs = {name: None if value == "" else value for name, value in node.attrs.items()}
-        return spec.emit("relax", OpCall.of(tvm, relax.op, args, types, attrs))
+        return spec.emit("relax", OpCall.of(tvm, relax.op, args, types, attrs)._replace(made=made))
     origin: Origin = node.origin
     first, *operands = _operands(origin, args)
     call = origin.expr

@@ -75,8 +75,10 @@ def _relax_dense(c: OpCall) -> Any:
     x, weight = c.inputs
     if not isinstance(weight, c.tvm.ir.GenericConst):
         return c.ops.linear(x, weight, **c.attrs)
-    columns = c.tvm.runtime.tensor(weight.value.numpy().T)  # or it is transposed in every run
-    return c.ops.matmul(x, c.tvm.relax.const(columns), **c.attrs)
+    made = {} if c.made is None else c.made
+    if weight not in made:  # or it is transposed in every run
+        made[weight] = c.tvm.relax.const(c.tvm.runtime.tensor(weight.value.numpy().T))
+    return c.ops.matmul(x, made[weight], **c.attrs)
 
 
 def _matmul_type(types: Types, attrs: Attrs) -> TensorType:

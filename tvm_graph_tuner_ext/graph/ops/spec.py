@@ -58,6 +58,7 @@ class OpCall(NamedTuple):
     inputs: Sequence[Any]
     types: Sequence[TensorType]  # of the inputs
     attrs: Attrs
+    made: dict[Any, Any] | None = None  # what the module's other nodes have made, and may share
 
     @staticmethod
     def of(tvm: Any, ops: Any, inputs: Any, tensors: Sequence[Any], attrs: Attrs) -> "OpCall":

@@ -4,18 +4,27 @@ New constants are nodes too, so no weight is touched until a module is written.
 """
 
 from ..graph import Graph
-from . import folds, idioms, integer_layers, products, qnn, requantizing, shapes, spellings
+from . import (
+    folds,
+    idioms,
+    integer_layers,
+    products,
+    qnn,
+    recurrences,
+    requantizing,
+    shapes,
+    spellings,
+)
 from .rewriter import rewritten
 
 # Goes up whenever the same model may come to another graph, here or in a reader. A plan of
 # another revision is then matched by its workloads, and not by its fingerprint.
 REVISION = 5
-# Plans from before this one have float32 kernels for a quantized model, and keep them.
-_FIRST_QUANTIZED = 4
 
 _TABLES = [
     qnn.TABLE,
     spellings.TABLE,
+    recurrences.TABLE,
     idioms.TABLE,
     products.ATTENTIONS,
     integer_layers.MATMULS,
@@ -28,13 +37,18 @@ _TABLES = [
     requantizing.TABLE,
     folds.TABLE,
 ]
-_QUANTIZED = [qnn.TABLE, integer_layers.MATMULS, integer_layers.TABLE, requantizing.TABLE]
+# These change a model's convs and dense layers, so a plan from before that revision goes without.
+_SINCE = {
+    4: [qnn.TABLE, integer_layers.MATMULS, integer_layers.TABLE, requantizing.TABLE],
+    5: [recurrences.TABLE],
+}
 
 
 def simplify(graph: Graph, revision: int = REVISION) -> Graph:
     """An equivalent graph in canonical form."""
     graph = graph.pruned()
+    later = [table for first, tables in _SINCE.items() if revision < first for table in tables]
     for table in _TABLES:
-        if revision >= _FIRST_QUANTIZED or table not in _QUANTIZED:
+        if table not in later:
             graph = rewritten(graph, table)
     return graph.in_depth_first_order()

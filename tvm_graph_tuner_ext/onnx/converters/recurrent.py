@@ -53,6 +53,8 @@ def _activations(
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    if weight.is_constant and not x.is_constant and x.size and weight.size:
+        return x.apply("nn.dense", weight)  # every step then holds the same constant
     return matmul(x, transposed(weight))
 
 
