@@ -56,6 +56,16 @@ def test_a_function_is_accurate_over_the_whole_range(op):
     np.testing.assert_allclose(*results(op, x), rtol=5e-6, atol=atol)
 
 
+def test_every_function_survives_the_passes_of_a_model_build():
+    x, calls = np.linspace(0.1, 0.9, 24, dtype="float32")[None], []
+    w, ops = Workload("map", x.shape, x.size), [op for op in LIBRARY_OPS if op != "power"]
+    for op in ops:
+        task = Task(w, (Step(op, (Operand("step", 0),)),))
+        calls.append(([Kernel(task, proposals(w, MATRIX, MATRIX, Cpu(8, 16, 1))[0])], [x]))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(run_in_model(calls), [STEPS[op](x) for op in ops], rtol=5e-6)
+
+
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_one_huge_angle_among_others_is_reduced_in_full(lanes):
     x = np.where(np.eye(16), 1e9, np.nan).ravel()

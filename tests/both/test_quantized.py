@@ -11,6 +11,7 @@ from tests.support.checks import kernels_built, run_built
 from tests.support.kernel_assembly import arm_target
 from tests.support.onnx_checks import against_onnx_runtime, faults
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.graph import rewrites
 from tvm_graph_tuner_ext.graph.rewrites import simplify
 from tvm_graph_tuner_ext.onnx import read_graph
 from tvm_graph_tuner_ext.planning.fusion import fuse
@@ -174,7 +175,7 @@ def test_a_whole_model_is_right_under_qemu(core, kernel, tmp_path, monkeypatch):
 def test_a_plan_from_before_integer_kernels_keeps_its_float_ones(tmp_path, monkeypatch):
     path = saved(nets.cnn(), tmp_path)
     with monkeypatch.context() as before:
-        before.setattr("tvm_graph_tuner_ext.graph.rewrites._FIRST_QUANTIZED", 99)
+        before.setitem(rewrites._SINCE, 99, rewrites._SINCE[4])
         plan = gt.tune(path, budget=0)
     plan.revision, plan.fingerprint, seen = 3, "", kernels_built(monkeypatch)
     plan.build(*gt.load_model(path))

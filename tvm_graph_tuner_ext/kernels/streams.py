@@ -197,8 +197,9 @@ def _resize_planes(b: Builder, w: Workload, config: Config, data: View, out: Out
 
         def resized(channel: Expr, row: Expr) -> Expr:
             slot, start = b.index(row % 2), b.index(data.offset(image, channel) + row * w.shape[3])
-            with b.when(b.tir.NE(b.load(held, slot), b.to_float(row))):
-                b.store(held, slot, b.to_float(row))
+            number = b.let(b.to_float(row))
+            with b.when(b.tir.NE(b.load(held, slot), number)):
+                b.store(held, slot, number)
                 with b.loop(width) as x:
                     places = (b.index(b.cast(b.load(c, x), "int32", 1)) for c in columns[:taps])
                     values = [b.load(data.array, start + place) for place in places]
