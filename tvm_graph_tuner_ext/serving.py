@@ -162,7 +162,7 @@ def _runnable_plan(folder: Path) -> Plan:
         )
     target: object
     # Only LLVM knows what a target implies, so for a process without it the plan lists that.
-    if has_compiler() or not plan.instructions:
+    if has_compiler() or not (plan.instructions and this_processor().flags):
         runs_here = (target := plan.target_here()).native
     else:
         target = " ".join(plan.instructions)
