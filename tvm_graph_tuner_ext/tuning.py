@@ -168,11 +168,10 @@ def tune(
             progress("Measuring transforms", min(deadline - time.monotonic(), margin))
 
         def solve(in_bfloat16: Collection[int] | None = None) -> Plan:
-            candidates = search.candidates(in_bfloat16)
-            problem = LayoutProblem.of(net, candidates, cpu)
+            problem = LayoutProblem.of(net, search.candidates(in_bfloat16), cpu)
             with _solving(solver):
                 solved, prices = refine(problem, pricer, deadline, solver)
-            plan = Plan.of(net, solved, candidates, prices, info.text, cpu)
+            plan = Plan.of(net, solved, problem.fastest, prices, info.text, cpu)
             return replace(plan, tolerance=tolerance)
 
         plan = solve()

@@ -79,7 +79,7 @@ def test_a_local_function_is_inlined_and_recursion_stays_a_call():
 
 def test_each_op_runs_in_the_innermost_branch_that_needs_it():
     def body(b, x, p, q):
-        shared = b.emit(op.square(conv(x)))
+        shared = b.emit(op.sign(conv(x)))
         inner = relax.If(q, op.nn.selu(conv(shared, 1)), shared)
         return conv(relax.If(p, inner, op.nn.softplus(x)), 2)
 
@@ -93,11 +93,11 @@ def test_each_op_runs_in_the_innermost_branch_that_needs_it():
         values = [b.value for block in sequence.blocks for b in block.bindings]
         names = {name for v in values if isinstance(v, relax.Call) for name in callees(v)}
         branch = next((value for value in values if isinstance(value, relax.If)), None)
-        return names & {"relax.square", "relax.nn.selu", "relax.nn.softplus"}, branch
+        return names & {"relax.sign", "relax.nn.selu", "relax.nn.softplus"}, branch
 
     top, outer = own_ops_and_branch(None)
     middle, inner = own_ops_and_branch(outer.true_branch)
-    assert (top, middle) == (set(), {"relax.square"})
+    assert (top, middle) == (set(), {"relax.sign"})
     assert own_ops_and_branch(inner.true_branch)[0] == {"relax.nn.selu"}
     assert own_ops_and_branch(outer.false_branch)[0] == {"relax.nn.softplus"}
     builds = plan.build(mod), load_backend().build_untuned(mod, {}, load_toolchain().target())

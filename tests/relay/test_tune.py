@@ -15,9 +15,12 @@ from tests.support.checks import assert_untuned_numbers, check_plan
 from tests.support.records import TARGET, conv_records, conv_tasks
 from tests.support.relay_built import built_transforms
 from tests.support.relay_graphs import Net, data
-from tvm_graph_tuner_ext.backends.relay.backend import transforms_in
+from tvm_graph_tuner_ext.backends.relay.backend import template_proposals, transforms_in
+from tvm_graph_tuner_ext.core.configs import Candidate, Cpu
 from tvm_graph_tuner_ext.graph import graph as graph_module
 from tvm_graph_tuner_ext.graph.roles import RULES
+from tvm_graph_tuner_ext.kernels import space
+from tvm_graph_tuner_ext.plan.plan import read_network
 from tvm_graph_tuner_ext.planning import problem
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -49,6 +52,20 @@ def test_cost_of_one_conv_by_hand():
     plan = tune(mod, params, records=records, transform_cost=price)
     assert plan.cost == pytest.approx(least)
     assert plan.optimal and len(plan.transforms) == 2
+
+
+@pytest.mark.parametrize(("activation", "wins"), [(relay.nn.relu, True), (relay.sigmoid, False)])
+def test_a_template_pays_for_the_library_calls_that_it_was_timed_without(activation, wins):
+    net = Net()
+    network, _ = read_network(*net.finish(activation(net.conv(data(), 16, 16))), ())
+    w, cpu, layouts = network.ops[0].workload, Cpu(8, 16, 1), ("NCHW8c", "NCHW8c")
+    ours = space.defaults(w, [layouts], cpu)[0]
+    bare = Candidate(template_proposals(w, *layouts, cpu)[0], ours.seconds * 0.99, "measured")
+    choice = problem.LayoutProblem.of(network, {0: [ours, bare]}, cpu)
+    assert [option.candidate for option in choice.options[0]] == [bare if wins else ours]
+    assert choice.fastest[0] == [bare if wins else ours]
+    (alone,) = problem.LayoutProblem.of(network, {0: [bare]}, cpu).options[0]
+    assert (alone.cost == bare.seconds) == wins
 
 
 @pytest.mark.usefixtures("templates_only")

@@ -39,7 +39,7 @@ class Layer:
     workload: Workload | None = None
     kernel: Candidate | None = None
     fastest: Candidate | None = None  # the kernel that would win if transforms were free
-    seconds: float = 0.0  # predicted, where it runs TVM's default schedule
+    seconds: float = 0.0  # predicted, of TVM's default schedule for it or its template's epilogue
 
     @property
     def is_product(self) -> bool:

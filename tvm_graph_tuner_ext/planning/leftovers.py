@@ -50,7 +50,8 @@ class Leftovers:
 
     def __init__(self, net: Network, hosts: Collection[int], cpu: Cpu, pace: float = 1.0) -> None:
         self._net, self._cpu, self._pace = net, cpu, pace
-        groups = fuse(net, list(hosts)).values()
+        self._groups = fuse(net, list(hosts))
+        groups = self._groups.values()
         self._inside = {i for group in groups for i in group.members[1:]}
         self._kernel_results = {net.ops[group.members[-1]].node.outputs[0] for group in groups}
 
@@ -71,6 +72,13 @@ class Leftovers:
         work = Work(max(moved, self._cycles(op, layout, results)), self._cpu.threads)
         seconds = work.seconds(self._cpu.threads) - Work(0, 1).seconds(1) * (not stored)
         return self._pace * max(seconds, 0.0)
+
+    def after_template(self, host: int) -> float:
+        """Of the library calls in an epilogue. Our kernels are timed with them, TVM's bare."""
+        nodes = (self._net.ops[i].node for i in self._groups[host].members[1:])
+        cycles = sum(_EACH.get(node.op, 0.0) * self._size(node.outputs[0]) for node in nodes)
+        threads = self._cpu.threads
+        return self._pace * (Work(cycles, threads).seconds(threads) - Work(0, 1).seconds(1))
 
     def _cycles(self, op: Op, layout: str | None, results: int) -> float:
         net, name, value = self._net, op.node.op, op.node.outputs[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,11 @@ class Option(NamedTuple):
 
     layout: str | None = None  # of its results
     candidate: Candidate | None = None
-    seconds: float = 0.0  # of TVM's default schedule, where there is no candidate
+    seconds: float = 0.0  # of TVM's default schedule: for the op, or for a template's epilogue
+
+    @property
+    def cost(self) -> float:
+        return self.seconds + (self.candidate.seconds if self.candidate else 0.0)
 
 
 class Solved(NamedTuple):
@@ -66,22 +70,27 @@ def conversions(net: Network, choice: Sequence[Option]) -> dict[tuple[int, Trans
 
 
 def default_options(
-    net: Network, candidates: Mapping[int, Sequence[Candidate]]
+    net: Network,
+    candidates: Mapping[int, Sequence[Candidate]],
+    after_template: Callable[[int], float] = lambda i: 0.0,
 ) -> list[list[Option]]:
     """Each op's fastest candidate per pair of layouts, or each layout in use that suits it."""
     layouts = set(net.layouts.values())
     options: list[list[Option]] = []
     for i, op in enumerate(net.ops):
-        best: dict[tuple[str, str], Candidate] = {}
-        for candidate in sorted(candidates.get(i, ()), key=lambda c: c.seconds):
-            best.setdefault((candidate.config.in_layout, candidate.config.out_layout), candidate)
+        best: dict[tuple[str, str], Option] = {}
+        given = candidates.get(i, ())
+        extra = after_template(i) if given else 0.0
+        priced = ((c.config, Option(None, c, extra * c.config.is_template)) for c in given)
+        for config, option in sorted(priced, key=lambda pair: pair[1].cost):
+            best.setdefault((config.in_layout, config.out_layout), option)
         if len(best) > MAX_CANDIDATES:
             raise TunerError(
                 f"{op.workload} has candidates for {len(best):,} pairs of layouts, and the limit "
                 f"is {MAX_CANDIDATES:,}; keep fewer block sizes in the log"
             )
         placed = op.written if (MATRIX, MATRIX) not in best else None
-        options.append([Option(placed and pair[1], c) for pair, c in best.items()])
+        options.append([o._replace(layout=placed and pair[1]) for pair, o in best.items()])
         layouts.update(layout for pair in best if placed for layout in pair)
     for op, row in zip(net.ops, options):
         # A pool with kernels keeps to them. For any other op, TVM's serves in further layouts.
@@ -139,9 +148,12 @@ class LayoutProblem:
         With a `cpu` the ops that have no kernel are priced too.
         """
         hosts = [i for i, row in candidates.items() if row]
-        options = default_options(net, candidates)
-        if cpu:
-            price = Leftovers(net, hosts, cpu, pace_of(net, candidates, cpu)).seconds
+        if not cpu:
+            options = default_options(net, candidates)
+        else:
+            leftovers = Leftovers(net, hosts, cpu, pace_of(net, candidates, cpu))
+            options = default_options(net, candidates, leftovers.after_template)
+            price = leftovers.seconds
             options = [
                 [
                     o if o.candidate else o._replace(seconds=price(i, o.layout or op.written))
@@ -150,6 +162,12 @@ class LayoutProblem:
                 for i, (op, row) in enumerate(zip(net.ops, options))
             ]
         return LayoutProblem(net, options, fusion_ties(net, hosts))
+
+    @property
+    def fastest(self) -> dict[int, list[Candidate]]:
+        """Each op's kernel that would win if transforms were free."""
+        rows = (sorted(row, key=lambda option: option.cost) for row in self.options)
+        return {i: [o.candidate for o in row if o.candidate][:1] for i, row in enumerate(rows)}
 
     @property
     def transforms(self) -> list[Transform]:
@@ -168,9 +186,7 @@ class LayoutProblem:
         problem = Problem()
         for op, row in zip(self.net.ops, self.options):
             own = prices[op.transform] if op.transform else 0.0
-            problem.add_variable(
-                [o.candidate.seconds if o.candidate else own + o.seconds for o in row]
-            )
+            problem.add_variable([own + option.cost for option in row])
         for i, parents in self.ties.items():
             layouts = np.array([str(option.layout) for option in self.options[i]])
             kept = np.arange(len(layouts)) * len(parents) // len(layouts)

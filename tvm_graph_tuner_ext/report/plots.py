@@ -37,10 +37,10 @@ def layer_times(steps: Sequence[Step]) -> str:
     bars = defaultdict(list)
     for x, step in enumerate(steps):
         parts = [("transform", c.source, c.seconds) for c in step.conversions]
+        if step.default_seconds:
+            parts.insert(0, ("TVM's default", "predicted", step.default_seconds))
         if step.kernel:
-            parts.insert(0, ("kernel", step.kernel.source, step.own_seconds))
-        elif step.own_seconds:
-            parts.insert(0, ("TVM's default", "predicted", step.own_seconds))
+            parts.insert(0, ("kernel", step.kernel.source, step.kernel.seconds))
         top = 0.0
         for kind, source, seconds in parts:
             bars[kind, source].append((x, seconds * 1e3, top))

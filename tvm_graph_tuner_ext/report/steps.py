@@ -17,14 +17,13 @@ class Step(NamedTuple):
     conversions: list[Conversion]
 
     @property
-    def own_seconds(self) -> float:
-        """Of its kernel, or of TVM's default schedules."""
-        by_default = sum(layer.seconds for layer in self.box.layers)
-        return by_default + (self.kernel.seconds if self.kernel else 0)
+    def default_seconds(self) -> float:
+        return sum(layer.seconds for layer in self.box.layers)
 
     @property
     def seconds(self) -> float:
-        return self.own_seconds + sum(conversion.seconds for conversion in self.conversions)
+        own = self.default_seconds + (self.kernel.seconds if self.kernel else 0)
+        return own + sum(conversion.seconds for conversion in self.conversions)
 
 
 def steps_of(boxes: list[Box]) -> list[Step]:

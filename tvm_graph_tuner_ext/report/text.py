@@ -109,8 +109,8 @@ def describe(plan: Plan) -> str:
             layouts = f"{kernel.config.in_layout} -> {kernel.config.out_layout}"
             row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
             steps.append((i, (*row, layer.precision, str(kernel.config))))
-        elif layer.seconds:
-            what = f"{layer.op} {'x'.join(map(str, layer.shape or ()))}"
+        if layer.seconds:
+            what = f"{'after ' * bool(kernel)}{layer.op} {'x'.join(map(str, layer.shape or ()))}"
             row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
             steps.append((i, (*row, "", "TVM's default")))
     for c in plan.conversions:
