@@ -80,7 +80,7 @@ def default_options(
     for i, op in enumerate(net.ops):
         best: dict[tuple[str, str], Option] = {}
         given = candidates.get(i, ())
-        extra = after_template(i) if given else 0.0
+        extra = after_template(i) if any(c.config.is_template for c in given) else 0.0
         priced = ((c.config, Option(None, c, extra * c.config.is_template)) for c in given)
         for config, option in sorted(priced, key=lambda pair: pair[1].cost):
             best.setdefault((config.in_layout, config.out_layout), option)

@@ -22,8 +22,6 @@ from . import modules, ops, recognise
 from .modules import type_tree
 from .serving import FIELD
 
-# In the name of a graph input that is a part of a tuple.
-
 # Ops that are not described by their attributes, or that must reach the compiler.
 _SEALED = (
     "call_",

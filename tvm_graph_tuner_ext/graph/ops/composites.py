@@ -7,6 +7,7 @@ import numpy as np
 
 from ...core.layouts import PLAIN, Shape
 from ...core.strided import Strided
+from .elementwise import broadcast_type
 from .spec import ELEMENTWISE, REQUIRED, Attrs, TensorType, unchanged
 from .spelled import Term, spelled
 
@@ -28,10 +29,6 @@ def _gelu_of_array(x: np.ndarray) -> np.ndarray:
     from scipy.special import ndtr
 
     return x * ndtr(x)
-
-
-def _choice_type(types: Sequence[TensorType], attrs: Attrs) -> TensorType:
-    return TensorType(np.broadcast_shapes(*(type_.shape for type_ in types)), types[-1].dtype)
 
 
 def _choice(x: Term, y: Term, yes: Term, no: Term, test: str) -> Term:
@@ -108,7 +105,7 @@ _STACKS = {"sizes": REQUIRED, "views": REQUIRED}
 OPS = [
     spelled(GELU, unchanged, {}, _gelu, relax=None, role=ELEMENTWISE, numpy=_gelu_of_array),
     # A `where` with its test, "less" or "less_equal", so that no booleans lie between them.
-    spelled(CHOICE, _choice_type, {"test": REQUIRED}, _choice, role=ELEMENTWISE),
+    spelled(CHOICE, broadcast_type, {"test": REQUIRED}, _choice, role=ELEMENTWISE),
     # Over the last axis, with no scale or shift. An RMS norm is not centred.
     spelled(NORM, unchanged, {"epsilon": REQUIRED, "centred": True}, _norm),
     spelled(

@@ -1,6 +1,7 @@
 """Ops that work on each element alone, with numpy's broadcasting."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,13 @@ from .spec import (
 RELAY_ROUND_EVEN = "graph_tuner.round_even"
 
 
-def _op(name: str, numpy: Callable[..., Any], dtype: str = "", **rest: Any) -> OpSpec:
-    def shape(types: Sequence[TensorType], attrs: Attrs) -> TensorType:
-        sizes = np.broadcast_shapes(*(type_.shape for type_ in types))
-        return TensorType(sizes, attrs.get("dtype") or dtype or types[-1].dtype)
+def broadcast_type(types: Sequence[TensorType], attrs: Attrs, dtype: str = "") -> TensorType:
+    sizes = np.broadcast_shapes(*(type_.shape for type_ in types))
+    return TensorType(sizes, attrs.get("dtype") or dtype or types[-1].dtype)
 
-    return OpSpec(name, shape, role=ELEMENTWISE, numpy=numpy, **rest)
+
+def _op(name: str, numpy: Callable[..., Any], dtype: str = "", **rest: Any) -> OpSpec:
+    return OpSpec(name, partial(broadcast_type, dtype=dtype), role=ELEMENTWISE, numpy=numpy, **rest)
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
