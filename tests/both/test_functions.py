@@ -9,6 +9,7 @@ from tests.support.kernel_reference import STEPS
 from tests.support.kernel_runs import run_alone, run_in_model
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.workloads import (
+    FLOAT64_FUNCTIONS,
     LIBRARY_OPS,
     MATRIX,
     STEP_OPS,
@@ -98,3 +99,28 @@ def test_an_activation_is_accurate_over_the_whole_range(op, operands):
     actual, expected = results(op, *[np.r_[size, -size, 0, np.inf, np.nan]] * operands)
     np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=1e-6)
     np.testing.assert_allclose(actual[:50], expected[:50], rtol=1e-5)
+
+
+def in_float64(op, x, lanes=8):
+    w = Workload.of_lines(op, (1, 1, len(x)), "float64")
+    return Kernel(Task(w), proposals(w, MATRIX, MATRIX, Cpu(lanes, 16, 2))[0]), [x[None, None]]
+
+
+@pytest.mark.parametrize("op", FLOAT64_FUNCTIONS)
+def test_a_function_is_accurate_over_all_of_float64(op):
+    near_one, wide = np.geomspace(1e-16, 1, 200), np.geomspace(5e-324, 1.7e308, 3000)
+    sizes = np.r_[SIZES, wide, np.linspace(0, 760, 3000), np.linspace(0, 7, 3000)]
+    sizes = np.r_[sizes, np.linspace(1e5, 2e6, 500), 1 + near_one, 1 - near_one]
+    x = np.r_[sizes, -sizes]
+    with np.errstate(all="ignore"):
+        expected = STEPS[op](x)
+    kernel, arguments = in_float64(op, x)
+    np.testing.assert_allclose(run_alone(kernel, arguments), expected, rtol=2e-15, atol=1e-307)
+
+
+def test_every_function_of_float64_survives_the_passes_of_a_model_build():
+    x = np.linspace(0.1, 0.9, 23)
+    pairs = (in_float64(op, x, lanes=4) for op in FLOAT64_FUNCTIONS)
+    with np.errstate(invalid="ignore"):
+        expected = [STEPS[op](x) for op in FLOAT64_FUNCTIONS]
+    np.testing.assert_allclose(run_in_model([([k], args) for k, args in pairs]), expected, 2e-15)

@@ -245,6 +245,16 @@ def test_planes_are_resized_up_and_down(op, way):
     assert_close(run_in_model([([kernel], arguments)])[0], expected, "NCHW")
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("epilogue", [RESIDUAL, GATED])
+def test_a_map_of_rows_shorter_than_a_vector(channels, epilogue):
+    for shape, layout in ((45, channels), MATRIX), ((2, channels, 3, 7), "NHWC"):
+        w = Workload("map", shape, channels)
+        kernel = Kernel(Task(w, epilogue), proposals(w, layout, layout, AVX2)[0])
+        arguments, expected = example(kernel, np.random.default_rng(0))
+        assert_close(run_in_model([([kernel], arguments)])[0], expected, layout)
+
+
 def test_attention_over_fewer_keys_than_a_vector_has_lanes():
     w = Workload.of_attention((1, 5, 8, 3, 16), (), (), False)
     w = replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))

@@ -71,3 +71,65 @@ def test_they_have_kernels_and_give_the_same_numbers():
     plan = gt.tune(module, budget=0)
     assert Counter(layer.workload.op for layer in plan.layers if layer.kernel) == expected
     assert_untuned_numbers(plan, module, {})
+
+
+LINES = {"x": (4, 50, 30), "updates": (7, 30)}
+PLACES = np.array([[3, 0, 3, 1, 2, 3, 0], [49, 0, 49, 7, 7, 8, 1]])
+
+
+def along_lines(op, x):
+    """What both TVMs spell alike."""
+    return [
+        op.topk(x, 3, 1, "values"),
+        op.topk(x, 2, 0, "indices", dtype="int64"),
+        op.sort(x, 1),
+        op.argsort(x),
+        op.argmax(x, 1),
+        op.argmin(x),
+        op.cumsum(x),
+        op.cumsum(x, 1, "float64", True),
+        op.cumprod(x, -1, exclusive=True),
+        op.prod(x, [0, 1], keepdims=True),
+    ]
+
+
+def lines_in_relay():
+    from tvm import relay
+
+    x, updates = inputs = [relay.var(name, shape=shape) for name, shape in LINES.items()]
+    results = [
+        *along_lines(relay, x),
+        *relay.topk(x, 5, is_ascend=True),
+        relay.scatter_nd(x, relay.const(PLACES, "int64"), updates, "add"),
+        relay.variance(x, 1, unbiased=True),
+        relay.sin(relay.cast(x, "float16")),
+    ]
+    return tvm.IRModule.from_expr(relay.Function(inputs, relay.Tuple(results))), dict(mean=2)
+
+
+def lines_in_relax():
+    from tvm import relax
+
+    inputs = [relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in LINES.items()]
+    (x, updates), op, builder = inputs, relax.op, relax.BlockBuilder()
+    with builder.function("main", inputs):
+        both = builder.emit(op.topk(x, 5, largest=False))
+        results = [
+            *along_lines(op, x),
+            both[0],
+            both[1],
+            op.scatter_nd(x, relax.const(PLACES.T, "int64"), updates, "add"),
+            op.sin(op.astype(x, "float16")),
+        ]
+        builder.emit_func_output(relax.Tuple(results))
+    return builder.get(), {}
+
+
+def test_sorts_scans_and_scatters_have_kernels_and_give_the_same_numbers():
+    module, more = lines_in_relay() if IR == "relay" else lines_in_relax()
+    plan = gt.tune(module, budget=0)
+    expected = dict(top=7, cumsum=2, cumprod=1, prod=1, scatter=1, map=1, **more)
+    assert Counter(layer.workload.op for layer in plan.layers if layer.kernel) == expected
+    inputs = {name: RNG.normal(size=shape).astype("float32") for name, shape in LINES.items()}
+    inputs["x"] = inputs["x"].round(1)  # so that there are ties
+    assert_untuned_numbers(plan, module, {}, inputs)

@@ -107,6 +107,16 @@ COMPOSITES = [
     ),
 ]
 COMPOSITES += [(composites.CHOICE, [X, Y, -X, Y], dict(test="less"), np.where(X < Y, -X, Y))]
+ROW_PLACES = np.array([[[2], [0], [2]]])
+COMPOSITES += [
+    (composites.TOP, [X[0]], dict(count=2, largest=True), np.argsort(-X[0], 1)[:, :2]),
+    (
+        composites.SCATTER,
+        [X[0, :1], ROW_PLACES, Y[0, :1, :3]],
+        {},
+        np.stack([Y[0, 0, 1], X[0, 0, 1], Y[0, 0, 2], X[0, 0, 3]])[None],
+    ),
+]
 BYTES, SIGNED = (X * 280).astype("uint8"), (WEIGHT * 50).clip(-128, 127).astype("int8")
 ZERO = np.array([200], "int32")
 COMPOSITES += [

@@ -144,6 +144,54 @@ FORMS = {
         "p = GlobalAveragePool(image)  c = Conv(p, {16,16,1,1})  s = Sigmoid(c)  y = Mul(image, s)",
         ["avg_pool2d", "conv2d sigmoid", "map multiply"],
     ),
+    "a running sum": ("y = CumSum(x, <1>)", ["cumsum"]),
+    "a running sum from the end": ("y = CumSum<reverse=1>(x, <-1>)", ["take", "cumsum", "take"]),
+    "a product": ("y = ReduceProd(qkv, <1>)", ["prod"]),
+    "the places of the top few": ("t, y = TopK<axis=1>(x, <3>)", ["top"]),
+    "the values of a whole sort": (
+        "y, i = TopK<largest=0>(x, <64>)",
+        ["top", "take", "multiply", "add", "take"],
+    ),
+    "a scatter of rows": (
+        """t = Reshape(x, <68,64>)  u = Reshape(k, <68,64>)  i = Reshape(ids, <68,1>)
+        y = ScatterND<reduction="add">(t, i, u)""",
+        ["take", "multiply", "add", "broadcast_to", "strided_slice", "scatter of rows"],
+    ),
+    "a scatter by expanded indices": (
+        """t = Reshape(x, <68,64>)  u = Reshape(k, <68,64>)  r = Reshape(ids, <68,1>)
+        i = Expand(r, <68,64>)  y = ScatterElements<reduction="max">(t, i, u)""",
+        ["broadcast_to", "take", "strided_slice", "scatter of rows"],
+    ),
+    "an assignment to a slice": (
+        "u = Slice(k, <0>, <1>, <0>)  i = Reshape(<-1>, <1,1>)  y = ScatterND(x, i, u)",
+        ["strided_slice", "scatter of rows"],
+    ),
+    "a scatter of elements": (
+        """t = Reshape(x, <2,-1>)  u = Cast<to=1>(ids)
+        y = ScatterElements<axis=1, reduction="add">(t, ids, u)""",
+        ["take", "cast", "scatter"],
+    ),
+    "tokens mixed": (
+        "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, {34,34})  y = Transpose<perm=[0,2,1]>(m)",
+        ["transpose", "dense", "transpose"],
+    ),
+    "keys that are tiled for several heads": (
+        f"""{HEADS} a = Slice(K, <0>, <1>, <1>)  b = Tile(a, <1,4,1,1>)
+        c = Transpose<perm=[0,1,3,2]>(b)  s = MatMul(Q, c)  p = Softmax(s)  {MERGED}""",
+        ["attention"],
+    ),
+    "functions of two columns": (
+        "t = Reshape(x, <-1,2>)  e = Exp(t)  y = Mul(e, {2})",
+        ["map exp multiply"],
+    ),
+    "a function of float64 after a conv": (
+        "c = Conv(image, {3,16,1,1})  d = Cast<to=11>(c)  y = Tanh(d)",
+        ["conv2d", "cast", "tanh in float64"],
+    ),
+    "softmax in float64": (
+        "d = Cast<to=11>(x)  y = Softmax(d)",
+        ["cast", "max in float64", "subtract", "exp in float64", "sum in float64", "divide"],
+    ),
     "embeddings": ("g = Gather({50,64}, ids)  y = Add(g, {64})", ["lookup add"]),
 }
 
@@ -179,7 +227,9 @@ def test_a_form_is_recognised(name, tmp_path):
     inside = {i for group in groups for i in group.members}
     runs = [op.node.op for i, op in enumerate(net.ops) if i not in inside]
     for w, steps in ((group.task.workload, group.task.epilogue) for group in groups):
-        runs.append(" ".join([w.op, *w.score_steps, *(step.op for step in steps)]))
+        words = [w.op, *w.score_steps, *(step.op for step in steps)]
+        words += ["of rows"] * (w.op == "scatter" and w.scatters_rows)
+        runs.append(" ".join(words + ["in float64"] * (w.dtypes[0] == "float64")))
     assert Counter(op for op in runs if op != "reshape") == Counter(expected)
 
 
@@ -216,12 +266,13 @@ def test_a_weight_that_many_layers_share_is_in_the_library_once(tmp_path):
 
 
 def test_every_op_has_a_price_and_the_table_names_the_dearest_default(tmp_path):
-    form = f"{DENSE}  s = CumSum(h, <1>)  r = ReduceProd(s, <1>)  y = Add(s, r)"
+    form = f"""{DENSE}  s = Pad(h, <0,9,0,0,9,0>)  r = Slice(k, <3>, <34>, <1>)
+        y = Concat<axis=1>(s, r)"""
     onnx.save(model_of([form]), tmp_path / "model.onnx")
     plan = gt.tune(tmp_path / "model.onnx", budget=0)
     priced = {layer.op for layer in plan.layers if layer.seconds}
-    assert priced == {"cumsum", "prod", "add"}
+    assert priced == {"nn.pad", "strided_slice", "concatenate"}
     parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
     assert plan.cost == pytest.approx(parts)
-    assert "the largest is cumsum 2x34x64" in str(plan)
+    assert "the largest is concatenate 2x83x64" in str(plan)
     assert "in TVM's default schedules" in plan._repr_html_()

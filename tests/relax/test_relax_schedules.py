@@ -24,7 +24,7 @@ OPS = {
     "split": op.split(ROWS, 2, 1),
     "take": op.take(ROWS, op.astype(op.abs(GAMMA) * relax.const(60.0), "int64"), 1),
     "resize": op.image.resize2d(IMAGE, (48, 64)),
-    "pad": op.nn.pad(IMAGE, (0, 0, 0, 0, 1, 1, 2, 2), "reflect"),
+    "pad": op.nn.pad(IMAGE, (0, 0, 0, 0, 1, 1, 16, 16), "reflect"),
     "row_sum": op.sum(ROWS, 2),
     "column_max": op.max(ROWS, 1),
     "argmax": op.argmax(ROWS, 2),
@@ -78,6 +78,22 @@ def test_awkward_sizes_and_ops_that_cannot_be_scheduled():
     results = [op.sum(x), op.variance(x, 2), op.nn.softmax(x, 0), op.cumsum(x, 2), op.sort(x)]
     mod = module_of(relax.Tuple([*results, op.nn.rms_norm(x, var("w", (53,))), op.sum(x, 1)]))
     assert_same_numbers(mod, DefaultSchedules()(mod))
+
+
+@pytest.mark.parametrize(
+    "expr, parts",
+    [
+        (op.concat([ROWS, op.strided_slice(ROWS, [2], [0], [7]), op.exp(ROWS)], 2), [96, 7, 96]),
+        (op.nn.pad(ROWS, (0, 0, 1, 1, 3, 5)), [3, 96, 5]),
+    ],
+)
+def test_a_row_whose_parts_end_inside_vectors_is_a_plain_loop_for_each(expr, parts):
+    scheduled, loops = DefaultSchedules()(mod := module_of(expr)), []
+    (function,) = (f for f in scheduled.functions.values() if isinstance(f, tirx.PrimFunc))
+    tvm_ffi.structural_walk(function.body, (tirx.For, loops.append))
+    assert [x.extent.value for x in loops if x.kind == tirx.ForKind.SERIAL][-3:] == parts
+    assert any(x.kind == tirx.ForKind.PARALLEL for x in loops)
+    assert_same_numbers(mod, scheduled)
 
 
 def test_a_chain_of_elementwise_ops_is_one_loop():

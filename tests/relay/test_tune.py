@@ -54,8 +54,14 @@ def test_cost_of_one_conv_by_hand():
     assert plan.optimal and len(plan.transforms) == 2
 
 
-@pytest.mark.parametrize(("activation", "wins"), [(relay.nn.relu, True), (relay.sigmoid, False)])
-def test_a_template_pays_for_the_library_calls_that_it_was_timed_without(activation, wins):
+def to_bytes(x):
+    return relay.qnn.quantize(x, relay.const(0.1), relay.const(3))
+
+
+@pytest.mark.parametrize(
+    ("activation", "wins"), [(relay.nn.relu, True), (relay.sigmoid, False), (to_bytes, False)]
+)
+def test_a_template_pays_for_the_slow_ops_that_it_was_timed_without(activation, wins):
     net = Net()
     network, _ = read_network(*net.finish(activation(net.conv(data(), 16, 16))), ())
     w, cpu, layouts = network.ops[0].workload, Cpu(8, 16, 1), ("NCHW8c", "NCHW8c")

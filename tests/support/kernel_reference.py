@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from tvm_graph_tuner_ext.core.layouts import to_layout
-from tvm_graph_tuner_ext.core.workloads import BYTES, MATRIX, TENSORS
+from tvm_graph_tuner_ext.core.workloads import BYTES, MATRIX, REDUCTIONS, TENSORS
 from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
 
@@ -81,7 +81,7 @@ def operator(w, data, weight):
         return data.reshape(len(data), w.groups, -1, *w.shape[2:]).swapaxes(1, 2).reshape(w.shape)
     if w.op.endswith("softmax"):
         return getattr(special, w.op)(data, 1)
-    if w.op in ("sum", "mean", "max", "min"):
+    if w.op in REDUCTIONS:
         return getattr(data, w.op)(1).ravel()
     if w.op.endswith("_norm"):
         rows = data.reshape(len(data) * w.groups, -1)

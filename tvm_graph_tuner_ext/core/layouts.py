@@ -7,7 +7,7 @@ channels that is kept innermost, as in "NCHW8c". "NCHW1c" has a fifth axis, so i
 import math
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -59,6 +59,12 @@ def logical_shape(shape: Shape, layout: str) -> Shape:
     size = dict(zip(layout[:4], shape))
     size["C"] *= shape[4] if block_of(layout) else 1
     return tuple(size[axis] for axis in PLAIN)
+
+
+def as_stack(shape: Shape, axes: Sequence[int]) -> Shape:
+    """The sizes before some neighbouring axes, of those, and after them."""
+    first, last = axes[0] % len(shape), axes[-1] % len(shape) + 1
+    return tuple(map(math.prod, (shape[:first], shape[first:last], shape[last:])))
 
 
 def to_layout(array: np.ndarray, layout: str) -> np.ndarray:

@@ -16,7 +16,12 @@ RESAMPLING = ("depth_to_space", "resize_nearest", "resize_linear")
 # A `shape` is N, C, H and W, but for these: rows and columns, or stacks. "map" has either.
 ON_ROWS = ("dense", "layer_norm", "rms_norm", "softmax", "log_softmax", "lookup", "map")
 ON_STACKS = ("matmul", "attention")
-REDUCTIONS = ("sum", "mean", "max", "min")  # over the rows of each matrix of a stack
+# These see a tensor as a stack too, and work down each column of each matrix: a line.
+REDUCTIONS = ("sum", "mean", "max", "min", "prod")
+SCANS = ("cumsum", "cumprod")
+ON_LINES = (*REDUCTIONS, *SCANS, "top", "scatter")
+NUMBERS = ("float32", "float64", "int32", "int64")  # what lines may hold
+SCATTERS = ("update", "add", "mul", "min", "max")  # how an update meets what is there
 COORDINATES = ("asymmetric", "half_pixel", "align_corners")  # how a resize maps its pixels
 # What an attention does to its scores with an operand. "fill" replaces them, but where it is inf.
 SCORE_STEPS = ("add", "multiply", "fill")
@@ -103,6 +108,51 @@ class Workload:
             "attention", sizes[:3], sizes[4], extra=extra, views=views, score_steps=steps
         )
 
+    @staticmethod
+    def of_lines(op: str, stack: Shape, dtype: str) -> "Workload":
+        """A reduction or a scan. A function of each element has one row."""
+        return Workload(op, stack, stack[2], dtypes=(dtype,) * 3)
+
+    @staticmethod
+    def of_top(stack: Shape, dtype: str, count: int, largest: bool, index_type: str) -> "Workload":
+        """The places of each line's first `count` in sorted order."""
+        types = dtype, dtype, index_type
+        return Workload("top", stack, stack[2], dtypes=types, extra=(count, int(largest)))
+
+    @staticmethod
+    def of_scatter(stack: Shape, dtype: str, indices: Shape, way: str) -> "Workload":
+        """`indices` is the shape of theirs. With one column, each places a whole row."""
+        extra = indices[1], SCATTERS.index(way), int(indices[2] < stack[2])
+        return Workload("scatter", stack, stack[2], dtypes=(dtype, "int64", dtype), extra=extra)
+
+    @staticmethod
+    def of_transpose(shape: Shape, order: Shape, dtype: str) -> "Workload":
+        size, types = math.prod(shape), (dtype,) * 3
+        return Workload("transpose", (1, 1, size), size, dtypes=types, extra=(*shape, *order))
+
+    @property
+    def count(self) -> int:
+        """The rows that a "top" gives, or that a scatter's updates have."""
+        return int(self.extra[0])
+
+    @property
+    def largest_first(self) -> bool:
+        return bool(self.extra[1])
+
+    @property
+    def scatter_way(self) -> str:
+        return SCATTERS[int(self.extra[1])]
+
+    @property
+    def scatters_rows(self) -> bool:
+        return bool(self.extra[2])
+
+    @property
+    def permutation(self) -> tuple[Shape, Shape]:
+        """A transpose's input shape, and the order of its axes in the result."""
+        numbers, rank = tuple(map(int, self.extra)), len(self.extra) // 2
+        return numbers[:rank], numbers[rank:]
+
     @property
     def epsilon(self) -> float:
         return self.extra[0]
@@ -176,8 +226,9 @@ class Workload:
     def out_shape(self) -> Shape:
         if self.op in ON_STACKS:  # flat, as its view gives the order
             return (math.prod(self.shape[:2]) * self.channels,)
-        if self.op in REDUCTIONS:
-            return (self.shape[0] * self.channels,)
+        if len(self.shape) == 3:
+            rows = 1 if self.op in REDUCTIONS else self.count if self.op == "top" else self.shape[1]
+            return (self.shape[0] * rows * self.channels,)
         if self.op in RESAMPLING:
             return (self.shape[0], self.channels, *map(int, self.extra[:2]))
         sizes = []
@@ -208,12 +259,18 @@ class Workload:
         text = f"{self.op} {'x'.join(map(str, self.shape))} -> {self.channels}"
         if self.op == "conv2d" or self.op.endswith("pool2d"):
             text += f" k{self.window[0]}x{self.window[1]} s{self.strides[0]}"
+        if self.op == "transpose":
+            shape, order = self.permutation
+            text = f"transpose {'x'.join(map(str, shape))} by {order}"
+        if self.op in ("top", "scatter"):
+            text += f" for {self.count} rows"
         if self.op == "attention":
             text += f" over {self.keys} keys"
         if self.op in RESAMPLING:
             text += f"x{self.out_shape[2]}x{self.out_shape[3]}"
         text += f" g{self.groups}" if self.groups > 1 else ""
-        return text + "".join(f" {dtype}" for dtype in self.dtypes[:1] if dtype in BYTES)
+        marked = (*BYTES, *NUMBERS[1:]) if len(self.shape) == 3 else BYTES
+        return text + "".join(f" {dtype}" for dtype in self.dtypes[:1] if dtype in marked)
 
 
 def number_types(dtypes: tuple[str, ...]) -> str:
@@ -251,6 +308,8 @@ LIBRARY_OPS = ("exp", "sigmoid", "erf", "log", "power") + tuple(
     for inverse in ("", "a")
     for hyperbolic in ("", "h")
 )
+# Those of one operand have a kernel in float64 too. A power there must be rounded only once.
+FLOAT64_FUNCTIONS = tuple(op for op in LIBRARY_OPS if op != "power")
 # prelu(x, slope) is x where x > 0, else x * slope. gate(x, y) is x * sigmoid(y), as in SiLU.
 # if_less(x, y, yes, no) is yes where x < y, else no.
 # Steps compute in float32. Those named after a byte type round to its nearest value, and the last

@@ -15,6 +15,7 @@ from ..backends.toolchain import load_toolchain
 from ..core.configs import Config, Kernel
 from ..core.hardware import Machine
 from ..core.workloads import Task
+from ..kernels.families import FAMILIES
 from ..kernels.packing import signature
 from .jobs import Job, Site, Stage
 from .objects import link_kernel
@@ -70,6 +71,10 @@ def _time_kernel(
     kernel = Kernel(Task.from_json(task), Config.from_json(config))
     module, name, types = _compiled(site, kernel)
     arrays = [np.ones(shape, dtype) for shape, dtype in types]
+    family = FAMILIES.get(kernel.config.kernel)
+    usual = family.usual_operands(kernel.task.workload, np.random.default_rng(0)) if family else {}
+    for place, values in usual.items():
+        arrays[place].flat[:] = values
     has_weight = kernel.task.workload.has_weight
     if site.session:
         return _timed_on_board(site, module, name, arrays, cold and has_weight)

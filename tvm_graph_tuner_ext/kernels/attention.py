@@ -10,7 +10,7 @@ from ..core.workloads import Workload
 from .builder import Array, Builder, Expr
 from .estimates import Work
 from .family import Knobs
-from .runs import LOWEST, exponentials, reduced
+from .runs import LOWEST, exponentials, largest, reduced
 from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
 from .tensors import vector_width
 
@@ -99,4 +99,4 @@ def _largest(
                 value = value + other if step == "add" else b.let(value * other)
         return value
 
-    return reduced(b, w.keys, lanes, masked, largest=True, keep=row if operands else None)
+    return reduced(b, w.keys, lanes, masked, largest(b, lanes), keep=row if operands else None)

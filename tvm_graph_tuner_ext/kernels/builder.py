@@ -259,9 +259,33 @@ class Builder(ABC):
             value = self.tir.FloatImm("float32", float(value))
         return value if lanes == 1 else self.tir.Broadcast(value, lanes)
 
+    def number(self, value: float, element: str, lanes: int) -> Expr:
+        """A Python number as any number type, in every lane."""
+        if "int" in element:
+            return self.splat(self.tir.IntImm(element, int(value)), lanes)
+        return self.splat(self.tir.FloatImm(element, float(value)), lanes)
+
     def shuffle(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
         """The given lanes of the vectors laid end to end."""
         return self.tir.Shuffle(list(vectors), [self.integer(lane) for lane in lanes])
+
+    def transposed(self, vectors: Sequence[Expr]) -> Sequence[Expr]:
+        """A square, by swapping its corner blocks at each size."""
+        lanes = len(vectors)
+        for half in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            low = [i if not i & half else lanes + i - half for i in range(lanes)]
+            high = [i + half for i in low]
+            pairs = [(vectors[i & ~half], vectors[i | half]) for i in range(lanes)]
+            vectors = [
+                self.let(self.shuffle(pair, high if i & half else low))
+                for i, pair in enumerate(pairs)
+            ]
+        return vectors
+
+    def gathered(self, array: Array, indices: Sequence[Expr]) -> Expr:
+        """A vector of elements that lie apart."""
+        elements = [self.load(array, index) for index in indices]
+        return self.shuffle(elements, range(len(elements))) if elements[1:] else elements[0]
 
     def across(self, vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """All the lanes combined, in every lane."""

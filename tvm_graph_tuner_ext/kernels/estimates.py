@@ -88,3 +88,8 @@ def streaming(w: Workload, config: Config, cpu: Cpu, each: float, in_planes: flo
         lanes, storing = channel_lanes(w, config), stores(w, config)
     moved = FROM_CACHE * (math.prod(w.shape) + outputs)
     return Work(overlapped(each * outputs / lanes, moved) + storing, cpu.threads)
+
+
+def words(w: Workload) -> int:
+    """How many floats' room an element of its data takes."""
+    return 2 if w.dtypes[0].endswith("64") else 1

@@ -119,6 +119,10 @@ class Family(ABC):
             found += [(self.weight_shape(as_image(workload), config), self.weight_type(workload))]
         return found + [((1,), "int32")] * workload.has_zero_point
 
+    def usual_operands(self, workload: Workload, rng: np.random.Generator) -> dict[int, np.ndarray]:
+        """By their places, those to be timed on where their values change the time."""
+        return {}
+
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
@@ -202,6 +206,23 @@ class LayoutKeeper(Family):
 
     def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
         return [{"chunks": cpu.threads} if "chunks" in self.knobs else {}]
+
+
+class BareFamily(LayoutKeeper):
+    """It has no layouts and no epilogue, so it writes on bare arrays."""
+
+    @abstractmethod
+    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+        """`arrays` hold the operands, then the result."""
+
+    def write(
+        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
+    ) -> None:
+        self.compute(b, kernel.task.workload, kernel.config, [*arguments, out])
+
+
+def of_one_type(dtypes: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+    return tuple((dtype,) * 3 for dtype in dtypes)
 
 
 def array_shape(shape: Shape, layout: str) -> Shape:

@@ -8,7 +8,7 @@ from . import estimates
 from .builder import Array, Builder, Expr
 from .estimates import Work
 from .family import LANES, LayoutKeeper
-from .runs import Loader, each_vector, exponentials, folded, reduced
+from .runs import Loader, each_vector, exponentials, folded, largest, reduced
 from .tensors import Output, View, share, vector_width
 
 _CYCLES = {"layer_norm": 3.5, "rms_norm": 2.5, "softmax": 9.0, "log_softmax": 9.0}  # for a vector
@@ -55,7 +55,8 @@ class Rows(LayoutKeeper):
 
                 mean = b.splat(0, lanes)
                 if w.op.endswith("softmax"):
-                    mean, powers = reduced(b, size, lanes, value_at, True), b.allocate(size)
+                    mean = reduced(b, size, lanes, value_at, largest(b, lanes))
+                    powers = b.allocate(size)
                     total = exponentials(b, size, lanes, value_at, mean, (powers, 0))
                     if w.op == "softmax":
                         array, start, mean = powers, 0, b.splat(0, lanes)

@@ -1,36 +1,40 @@
-"""A sum, mean, maximum or minimum over neighbouring axes: the rows of each matrix of a stack."""
+"""A sum, mean, product, maximum or minimum over neighbouring axes: down each line of a stack."""
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
-from ..core.configs import Config, Cpu, Kernel
-from ..core.workloads import REDUCTIONS, Workload
+import numpy as np
+
+from ..core.configs import Config, Cpu
+from ..core.workloads import NUMBERS, REDUCTIONS, Workload
 from .builder import Array, Builder, Expr
-from .estimates import FROM_CACHE, Work
-from .family import LayoutKeeper
-from .runs import LOWEST, folded, reduced
+from .estimates import FROM_CACHE, Work, words
+from .family import BareFamily, of_one_type
+from .runs import Fold, folded, reduced
 from .tensors import ceil_div, share, vector_width
 
 
-class Reduction(LayoutKeeper):
+class Reduction(BareFamily):
     name = "reduction"
     ops = REDUCTIONS
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    dtypes = of_one_type(NUMBERS)
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        return "takes no mean of integers" if w.op == "mean" and "int" in w.dtypes[0] else None
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         batch, length, columns = w.shape
         lanes = vector_width(cpu.lanes, length if columns == 1 else columns)
         cycles = batch * columns * (length * max(FROM_CACHE, 1 / lanes) + 20 / lanes)
-        return Work(cycles, min(config["chunks"], batch * columns))
+        return Work(cycles * words(w), min(config["chunks"], batch * columns))
 
-    def write(
-        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
-    ) -> None:
-        w, (data,) = kernel.task.workload, arguments
-        (batch, length, columns), largest = w.shape, w.op in ("max", "min")
-        lanes = vector_width(kernel.config["lanes"], length if columns == 1 else columns)
-        vectors, scale = ceil_div(columns, lanes), {"mean": 1 / length, "min": -1.0}.get(w.op, 1.0)
-        chunks = min(kernel.config["chunks"], batch * vectors)
+    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+        (data, out), (batch, length, columns) = arrays, w.shape
+        lanes = vector_width(config["lanes"], length if columns == 1 else columns)
+        vectors, (combine, first_total) = ceil_div(columns, lanes), _fold(b, w, lanes)
+        chunks = min(config["chunks"], batch * vectors)
         with b.parallel(chunks) as (chunk,):
             first, count = share(b, batch * vectors, chunks, chunk)
             with b.loop(count, first) as item:
@@ -39,13 +43,22 @@ class Reduction(LayoutKeeper):
                 start = b.index(matrix * (length * columns) + column)
 
                 def value_at(row: Expr) -> Expr:
-                    value = b.load(data, start + row * columns, lanes)
-                    return value * -1.0 if w.op == "min" else value
+                    return b.load(data, start + row * columns, lanes)
 
                 if columns == 1:
-                    total = b.first_lane(reduced(b, length, lanes, value_at, largest), lanes)
-                    b.store(out, matrix, total * scale)
+                    total = reduced(b, length, lanes, value_at, (combine, first_total))
+                    total, width = b.first_lane(total, lanes), 1
                 else:
-                    zero = b.splat(LOWEST if largest else 0, lanes)
-                    total = folded(b, length, value_at, zero, b.max if largest else operator.add)
-                    b.store(out, matrix * columns + column, total * scale, lanes)
+                    total, width = folded(b, length, value_at, first_total, combine), lanes
+                if w.op == "mean":
+                    total = total / b.number(length, data.dtype, width)
+                b.store(out, matrix * columns + column, total, width)
+
+
+def _fold(b: Builder, w: Workload, lanes: int) -> Fold:
+    """An extreme starts from the last finite number, as TVM's does."""
+    dtype = w.dtypes[0]
+    ends: Any = np.iinfo(dtype) if "int" in dtype else np.finfo(dtype)
+    folds = {"prod": (operator.mul, 1), "max": (b.max, ends.min), "min": (b.min, ends.max)}
+    combine, start = folds.get(w.op, (operator.add, 0))
+    return combine, b.number(start, dtype, lanes)

@@ -9,6 +9,11 @@ from .functions import exp_of_negative
 
 LOWEST = -3.4028234663852886e38
 Loader = Callable[[Expr], Expr]  # from an offset in the run to the vector there
+Fold = tuple[Callable[[Expr, Expr], Expr], Expr]  # what joins two vectors, and the first one
+
+
+def largest(b: Builder, lanes: int) -> Fold:
+    return b.max, b.splat(LOWEST, lanes)
 
 
 def folded(
@@ -35,13 +40,12 @@ def reduced(
     size: int,
     lanes: int,
     value_at: Loader,
-    largest: bool = False,
+    fold: Fold | None = None,
     keep: tuple[Array, Expr] | None = None,
     ways: int = 4,
 ) -> Expr:
-    """The sum or the largest of a run, in every lane. The run is also written to `keep`."""
-    combine = b.max if largest else operator.add
-    start = b.splat(LOWEST if largest else 0, lanes)
+    """The sum of a run, or another `fold`, in every lane. The run is also written to `keep`."""
+    combine, start = fold or (operator.add, b.splat(0, lanes))
 
     def kept(offset: Expr, value: Expr) -> Expr:
         if keep:

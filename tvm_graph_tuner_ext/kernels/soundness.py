@@ -8,10 +8,12 @@ from ..core.strided import Strided, is_run
 from ..core.workloads import (
     BYTES,
     COORDINATES,
+    FLOAT64_FUNCTIONS,
+    ON_LINES,
     ON_ROWS,
     ON_STACKS,
-    REDUCTIONS,
     RESAMPLING,
+    SCATTERS,
     SCORE_STEPS,
     Workload,
 )
@@ -19,11 +21,15 @@ from ..core.workloads import (
 _LIMIT = 1 << 31  # of any index
 _LONGEST_NAME = 64
 _LONGEST_LRN = 1 << 12  # its window is unrolled
+_MOST_AXES = 32
+_IN_STACKS = (*ON_STACKS, *ON_LINES, *FLOAT64_FUNCTIONS, "transpose")
 _NO_WINDOW = ((1, 1), (1, 1), (0, 0, 0, 0), (1, 1))
 # How many whole numbers an operator's parameters are, and how many of the first are sizes.
 _SIZES = {
     "attention": (2, 1),
     "lookup": (1, 1),
+    "top": (2, 1),
+    "scatter": (3, 1),
     "depth_to_space": (4, 2),
     "resize_nearest": (3, 2),
     "resize_linear": (3, 2),
@@ -34,7 +40,7 @@ def workload_fault(w: Workload) -> str | None:
     """Why a workload describes no operator, if it does not."""
     if not _names((w.op,), 1) or not _names(w.dtypes, 3):
         return "a workload names its operator and three number types"
-    rank = 3 if w.op in ON_STACKS + REDUCTIONS else 2 if w.op in ON_ROWS else 4
+    rank = 3 if w.op in _IN_STACKS else 2 if w.op in ON_ROWS else 4
     if w.op == "map" and _whole(w.shape, 4, 1):
         rank = 4
     sizes = {
@@ -101,10 +107,16 @@ def _operator_fault(w: Workload) -> str | None:
         within = all(start + size <= inputs * block for start, size, inputs, block in ends)
         if not within or w.channels * math.prod(w.window) != w.shape[1]:
             return "depth_to_space cannot make more than its input holds"
-    elif not w.has_weight and not w.views and w.channels != w.shape[2 if w.op in REDUCTIONS else 1]:
+    elif not w.has_weight and not w.views and w.channels != w.shape[2 if w.op in _IN_STACKS else 1]:
         return f"{w.op} cannot change the number of channels"
     elif w.op in RESAMPLING and w.extra[2] >= len(COORDINATES):
         return "a resize has no such coordinates"
+    elif w.op == "top" and w.count > w.shape[1]:
+        return "top cannot give more than a line holds"
+    elif w.op == "scatter" and w.extra[1] >= len(SCATTERS):
+        return "a scatter has no such way to update"
+    elif w.op == "scatter" and w.shape[0] * w.count * w.channels >= _LIMIT:
+        return "a tensor is too large"
     if w.op.endswith("pool2d"):
         spans = [(size - 1) * step + 1 for size, step in zip(w.window, w.dilation)]
         if any(pad >= span for pad, span in zip(w.padding, spans * 2)):
@@ -119,6 +131,11 @@ def _operator_fault(w: Workload) -> str | None:
     elif w.op.endswith("_norm"):
         if len(w.extra) != 1:
             return f"{w.op} needs an epsilon"
+    elif w.op == "transpose":
+        shape, order = w.permutation
+        permutes = sorted(order) == list(range(len(shape))) and len(shape) <= _MOST_AXES
+        if not (permutes and min(shape, default=0) > 0 and math.prod(shape) == math.prod(w.shape)):
+            return "a transpose needs a shape of its size, and an order of those axes"
     elif w.has_zero_point:
         if w.dtypes[0] not in BYTES:
             return "only bytes have a zero point"

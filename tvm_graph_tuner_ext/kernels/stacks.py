@@ -49,6 +49,17 @@ class Matrix:
     def column(self, column: Expr) -> Expr:
         return _place(self.b, self.columns, column)
 
+    @property
+    def is_turned(self) -> bool:
+        """Whether neighbours in memory lie down a column."""
+        return is_run(self.rows) and not is_run(self.columns)
+
+    def square(self, columns: Sequence[Expr], row: Expr) -> Sequence[Expr]:
+        """Of a turned matrix: vectors along as many rows as there are starts of `columns`."""
+        b, lanes = self.b, len(columns)
+        loaded = (b.load(self.array, start + row, lanes) for start in columns)
+        return b.transposed([b.let(b.to_float(value, lanes)) for value in loaded])
+
     def load(self, start: Expr, column: Expr, lanes: int) -> Expr:
         """A vector of floats along the row that begins at `start`."""
         return self.b.to_float(self._load(start, column, lanes), lanes)
@@ -59,8 +70,7 @@ class Matrix:
             return b.load(self.array, start + column, lanes)
         if not any(stride for _, stride in self.columns):
             return b.splat(b.load(self.array, start), lanes)
-        floats = [b.load(self.array, start + self.column(column + i)) for i in range(lanes)]
-        return b.shuffle(floats, range(lanes)) if lanes > 1 else floats[0]
+        return b.gathered(self.array, [start + self.column(column + i) for i in range(lanes)])
 
 
 def _place(b: Builder, steps: Steps, index: Expr) -> Expr:
@@ -125,7 +135,7 @@ class Product:
     def pack(self, b: Builder, source: Matrix, panels: tuple[Expr, Expr] | None = None) -> Array:
         """All the panels, or the given run of them, each in its own place."""
         packed, lanes = b.allocate(self.size), self.lanes
-        turns = not is_run(source.columns) and is_run(source.rows) and self.depth >= lanes > 1
+        turns = source.is_turned and self.depth >= lanes > 1
 
         def write(first: Expr, count: int) -> None:
             start, width = b.index(first * (lanes * self.depth)), count * lanes
@@ -142,9 +152,7 @@ class Product:
                 lines = [b.index(source.start + source.column(column + i)) for i in range(lanes)]
 
                 def square(k: Expr) -> None:
-                    loaded = [b.load(source.array, at + k, lanes) for at in lines]
-                    loaded = [b.let(b.to_float(value, lanes)) for value in loaded]
-                    for i, value in enumerate(_transposed(b, loaded)):
+                    for i, value in enumerate(source.square(lines, k)):
                         b.store(packed, start + (k + i) * width + v * lanes, value, lanes)
 
                 each_vector(b, self.depth, lanes, square)
@@ -238,19 +246,6 @@ class Product:
             self.panels.visit(b, panel, write)
 
 
-def _transposed(b: Builder, vectors: Sequence[Expr]) -> Sequence[Expr]:
-    """A square, by swapping its corner blocks at each size."""
-    lanes = len(vectors)
-    for half in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        low = [i if not i & half else lanes + i - half for i in range(lanes)]
-        high = [i + half for i in low]
-        vectors = [
-            b.let(b.shuffle([vectors[i & ~half], vectors[i | half]], high if i & half else low))
-            for i in range(lanes)
-        ]
-    return vectors
-
-
 @dataclass(frozen=True)
 class Block:
     """Some register tiles of `size` rows. Past the matrix's end, rows repeat its last."""
@@ -268,16 +263,28 @@ class Block:
 
     def gather(self, source: Matrix, depth: int, lanes: int, scale: Expr = None) -> Array:
         b, lanes, stride = self.b, vector_width(lanes, depth), line_stride(depth)
-        rows = b.allocate(self.most * stride)
-        with b.loop(self.tiles * self.size) as i:
+        turns = source.is_turned and self.total >= lanes > 1
+        margin = lanes * turns  # a square may reach past either end of the block
+        memory = b.allocate((self.most + 2 * margin) * stride)
+        rows, count = memory._replace(start=memory.start + margin * stride), self.tiles * self.size
+
+        def store(i: Expr, k: Expr, value: Expr) -> None:
+            value = value if scale is None else value * b.splat(scale, lanes)
+            b.store(rows, i * stride + k, value, lanes)
+
+        def squares(k: Expr) -> None:
+            lines = [b.index(source.start + source.column(k + j)) for j in range(lanes)]
+            with b.loop(b.div(done + (lanes - 1), lanes)) as square:
+                first = b.index(b.min(self.first + square * lanes, self.total - lanes))
+                for j, value in enumerate(source.square(lines, first)):
+                    store(b.index(first - self.first + j), k, value)
+
+        done = b.index(b.min(count, self.total - self.first)) if turns else 0
+        if turns:
+            each_vector(b, depth, lanes, squares)
+        with b.loop(count - done, done) as i:
             start = source.row(self.row(i))
-
-            def write(k: Expr) -> None:
-                value = source.load(start, k, lanes)
-                value = value if scale is None else value * b.splat(scale, lanes)
-                b.store(rows, i * stride + k, value, lanes)
-
-            each_vector(b, depth, lanes, write)
+            each_vector(b, depth, lanes, lambda k: store(i, k, source.load(start, k, lanes)))
         return rows
 
 
@@ -285,7 +292,7 @@ class StackFamily(ProductFamily):
     """Threads share the matrices of the stack, and chunks of their rows."""
 
     dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
     knobs = dict(lanes=LANES, vectors=VECTORS, pixels=PIXELS, block=BLOCK, chunks=CHUNKS)
 
     def __init__(self, dot: Dot | None = None) -> None:

@@ -6,16 +6,18 @@ from fractions import Fraction
 
 from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
-from ..core.workloads import RESAMPLING, TENSORS, Workload
+from ..core.workloads import MATRIX, RESAMPLING, TENSORS, Operand, Workload
 from . import estimates
 from .builder import MOST_ELEMENTS, Array, Builder, Expr
+from .epilogue import apply_steps
 from .estimates import Work
 from .family import LayoutKeeper
 from .runs import each_vector
-from .tensors import Output, View, copy_floats, share, vector_width
+from .tensors import Output, Planes, View, ceil_div, copy_floats, share, vector_width
 
 # From a first channel and a number of lanes to a pixel's vector.
 Pixel = Callable[[Expr, int], Expr]
+_FEW_CHANNELS = 4  # fewer fill no vector
 _LONGEST_RESIZE = 1 << 14  # so that its coordinates have 32 bits
 
 
@@ -60,10 +62,18 @@ class Map(_Stream):
     name = "map"
     ops = ("map",)
     dtypes = tuple((dtype, "float32", "float32") for dtype in TENSORS.values())
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        if w.channels < _FEW_CHANNELS and config.in_layout in ("NHWC", MATRIX):
+            w = Workload("map", (1, size := math.prod(w.shape), 1, 1), size)
+        return super().work(w, config, cpu)
 
     def emit(
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
+        if data.block == w.channels == out.view.shape[1] < _FEW_CHANNELS:
+            return _map_short_rows(b, w, config, data, out)
         if data.block == 1 == out.view.block and data.plane > 1:  # vectors run over pixels
             lanes = vector_width(config["lanes"], data.plane)
             with b.parallel(w.shape[0], w.channels) as (image, channel):
@@ -79,6 +89,33 @@ class Map(_Stream):
             return lambda _: _pixel(b, data, image, pixel)
 
         _stream(b, config, out, (math.prod(w.shape[2:]), 1), line)
+
+
+def _map_short_rows(b: Builder, w: Workload, config: Config, data: View, out: Output) -> None:
+    """A vector runs on over several pixels, and as many pixels as it has lanes fill whole ones."""
+    pixels, channels = math.prod(w.shape[2:]), w.channels
+    lanes = vector_width(config["lanes"], pixels)
+    groups = ceil_div(pixels, lanes)
+    chunks = min(config["chunks"], groups)
+    with b.parallel(w.shape[0], chunks) as (image, chunk):
+        first, count = share(b, groups, chunks, chunk)
+        with b.loop(count, first) as group:
+            start = b.index((image * pixels + b.min(group * lanes, pixels - lanes)) * channels)
+            for offset in range(0, channels * lanes, lanes):
+
+                def load(operand: Operand, offset: int = offset) -> Expr:
+                    argument = out.arguments[int(operand.value)]
+                    if isinstance(argument, View):
+                        return b.let(b.load(argument.array, start + offset, lanes))
+                    array, at = argument, 0
+                    if isinstance(array, Planes):
+                        array, at = array.array, image * channels
+                    places = [at + (offset + lane) % channels for lane in range(lanes)]
+                    return b.let(b.gathered(array, places))
+
+                value = b.let(b.load(data.array, start + offset, lanes))
+                value = b.cast(apply_steps(b, out.steps, value, lanes, load), out.view.dtype, lanes)
+                b.store(out.view.array, start + offset, value, lanes)
 
 
 def _pixel(b: Builder, data: View, image: Expr, pixel: Expr, first: Expr = 0) -> Pixel:

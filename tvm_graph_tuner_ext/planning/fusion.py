@@ -45,6 +45,8 @@ def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: Tr
 
 def _is_pointwise(net: Network, op: Op, host: Op) -> bool:
     result, first = op.node.outputs[0], host.node.outputs[0]
+    if op.workload and not op.workload.has_epilogue:
+        return False  # a function of float64, which has a kernel of its own
     if host.written:
         # A plane with too few axes has no layout, so the op cannot follow the kernel's.
         if any(u.is_view and u.shape and math.prod(u.shape) > max(u.shape) for u in op.uses):

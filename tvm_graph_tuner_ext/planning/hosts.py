@@ -6,12 +6,23 @@ The drop-in tuners and the passes plan without them.
 import math
 from dataclasses import replace
 
-from ..core.layouts import Shape
-from ..core.workloads import BYTES, COORDINATES, LIBRARY_OPS, REDUCTIONS, Workload
+from ..core.layouts import Shape, as_stack
+from ..core.strided import Strided
+from ..core.workloads import (
+    BYTES,
+    COORDINATES,
+    FLOAT64_FUNCTIONS,
+    LIBRARY_OPS,
+    NUMBERS,
+    REDUCTIONS,
+    SCANS,
+    Workload,
+)
+from ..graph.graph import Node
 from ..graph.ops import SHUFFLE, composites
 from ..graph.ops.quantized import INTEGER_POOL, QUANTIZE
 from ..graph.ops.reductions import reduced_axes
-from ..graph.rewrites.shapes import FEWEST_CHANNELS, WORTH_A_KERNEL
+from ..graph.rewrites.shapes import WORTH_A_KERNEL
 from ..graph.roles import ELEMENTWISE, RULES
 from .fusion import chain, is_step, mapped_operand
 from .network import Network, Op
@@ -52,6 +63,8 @@ def _workload(net: Network, op: Op) -> Workload | None:
     if node.op in _ON_BYTES and dtype in BYTES:
         agrees = op.uses[0].written == op.written == attrs["layout"]
         return workload_of(graph, node, op.written, dtype) if agrees else None
+    if workload := _without_layout(net, node):
+        return workload
     if result != "float32":
         return None
     if node.op == composites.ATTENTION:
@@ -66,8 +79,6 @@ def _workload(net: Network, op: Op) -> Workload | None:
     )
     if node.op.endswith("softmax") and is_large and len(data) == 2 and attrs["axis"] in (1, -1):
         return Workload(node.op.removeprefix("nn."), data, data[1])
-    if node.op in REDUCTIONS and math.prod(data) >= WORTH_A_KERNEL:
-        return _reduction(node.op, data, reduced_axes(len(data), attrs["axis"], attrs["exclude"]))
     if node.op == "take" and is_large and len(data) == len(out) == 2:
         _, index_type, is_data = graph.values[node.inputs[1]]
         if (
@@ -95,12 +106,41 @@ def _workload(net: Network, op: Op) -> Workload | None:
     return None
 
 
-def _reduction(op: str, shape: Shape, axes: Shape) -> Workload | None:
-    if not axes or axes != tuple(range(axes[0], axes[-1] + 1)):
+def _without_layout(net: Network, node: Node) -> Workload | None:
+    """For the ops whose kernels take several number types, and see any tensor as a stack."""
+    (shape, dtype), attrs = net.graph.static_type(node.inputs[0]), node.attrs
+    size = math.prod(shape)
+    if node.op == composites.TOP:
+        return Workload.of_top(shape, dtype, attrs["count"], attrs["largest"], attrs["dtype"])
+    if node.op == composites.SCATTER:
+        return Workload.of_scatter(shape, dtype, net.graph.shape(node.inputs[1]), attrs["way"])
+    if node.op in FLOAT64_FUNCTIONS and dtype == "float64" and size >= _WORTH_VECTORS:
+        return Workload.of_lines(node.op, (1, 1, size), dtype)
+    if size < WORTH_A_KERNEL:
         return None
-    parts = shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]
-    stack = tuple(map(math.prod, parts))
-    return Workload(op, stack, stack[2])
+    if node.op == "transpose" and dtype in NUMBERS + BYTES:
+        order = tuple(axis % len(shape) for axis in attrs["axes"] or reversed(range(len(shape))))
+        view = Strided.whole(size).transposed(shape, order)
+        # Where rows stay whole TVM moves them in vectors, and fuses that with the ops around it.
+        return (
+            Workload.of_transpose(shape, order, dtype) if view and view.steps[-1][1] > 1 else None
+        )
+    if dtype not in NUMBERS or ("int" in dtype and node.op in REDUCTIONS and _fuses(net, node)):
+        return None
+    axes: Shape = ()
+    if node.op in REDUCTIONS and not (node.op == "mean" and "int" in dtype):
+        axes = reduced_axes(len(shape), attrs["axis"], attrs["exclude"])
+    elif node.op in SCANS:
+        axes = (attrs["axis"],)
+    are_neighbours = bool(axes) and axes[-1] - axes[0] + 1 == len(axes)
+    return Workload.of_lines(node.op, as_stack(shape, axes), dtype) if are_neighbours else None
+
+
+def _fuses(net: Network, reduction: Node) -> bool:
+    """Whether TVM would never store its operand. LLVM puts a reduction of integers in vectors."""
+    source = net.producers.get(reduction.inputs[0])
+    is_pointwise = source is not None and RULES.get(net.ops[source].node.op) is ELEMENTWISE
+    return is_pointwise and len(net.consumers[reduction.inputs[0]]) == 1
 
 
 def _map(net: Network, i: int) -> Workload | None:
@@ -118,8 +158,7 @@ def _map(net: Network, i: int) -> Workload | None:
     else:
         shape = math.prod(shape[:-1]), shape[-1]
     dtypes = net.graph.values[data.value].dtype, "float32", "float32"
-    workload = Workload("map", shape, shape[1], dtypes=dtypes)
-    return workload if op.written or shape[1] >= FEWEST_CHANNELS else None
+    return Workload("map", shape, shape[1], dtypes=dtypes)
 
 
 def _pays(net: Network, members: list[int], taken: set[int]) -> bool:

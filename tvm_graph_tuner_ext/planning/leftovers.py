@@ -9,9 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ..core.configs import Candidate, Cpu
 from ..core.layouts import physical_shape
-from ..core.workloads import LIBRARY_OPS
+from ..core.workloads import LIBRARY_OPS, REDUCTIONS
 from ..graph.ops import CONV, DENSE
-from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE
+from ..graph.ops.composites import SCATTER, TOP
+from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
 from ..kernels import space
 from ..kernels.estimates import FROM_CACHE, Work, untuned_product
@@ -21,13 +22,13 @@ from .network import Network, Op
 _FREE = ("reshape", "if")
 # TVM makes one loop of these and the ops that they read.
 _MOVES = ("transpose", "strided_slice", "split", "broadcast_to", "nn.pad", "take")
-_REDUCTIONS = ("sum", "mean", "max", "min", "prod")
 # Cycles for an element, whatever the vectors' width.
 _EACH = {
     **dict.fromkeys((*LIBRARY_OPS, "nn.gelu", "nn.softmax", "nn.log_softmax"), 16.0),
-    **dict.fromkeys(("argsort", "sort", "topk"), 100.0),
-    **dict.fromkeys(("cumsum", "cumprod", "scatter_elements"), 4.0),
+    **dict.fromkeys(("argsort", "sort", "topk", TOP), 100.0),
+    **dict.fromkeys(("cumsum", "cumprod", "scatter_elements", SCATTER), 4.0),
     **dict.fromkeys(("transpose", "take", "image.resize2d"), 0.6),
+    QUANTIZE: 1.7,
 }
 _PRODUCTS = (CONV, DENSE, INTEGER_CONV, INTEGER_DENSE, "matmul")
 
@@ -74,7 +75,7 @@ class Leftovers:
         return self._pace * max(seconds, 0.0)
 
     def after_template(self, host: int) -> float:
-        """Of the library calls in an epilogue. Our kernels are timed with them, TVM's bare."""
+        """Of the slow ops in an epilogue. Our kernels are timed with them, TVM's bare."""
         nodes = (self._net.ops[i].node for i in self._groups[host].members[1:])
         cycles = sum(_EACH.get(node.op, 0.0) * self._size(node.outputs[0]) for node in nodes)
         threads = self._cpu.threads
@@ -91,8 +92,10 @@ class Leftovers:
             depth = weight[-2] if name == "matmul" and weight[1:] else math.prod(weight[1:])
             return untuned_product(2 * results * depth, self._cpu).cycles
         steps = results * math.prod(op.node.attrs.get("pool_size", ()))
-        if name in _REDUCTIONS or "global" in name:
+        if name in REDUCTIONS or "global" in name:
             steps = 2 * self._size(op.node.inputs[0])
+        elif name in (TOP, "topk"):  # TVM sorts whole lines
+            steps = self._size(op.node.inputs[0])
         return steps * (_EACH.get(name, 0.0) + 1 / lanes)
 
     def _size(self, value: int) -> int:
@@ -110,7 +113,7 @@ class Leftovers:
         ):
             return False
         first, second = (net.ops[i].node.op for i in ends)
-        return _is_light(first) and (_is_light(second) or second in _REDUCTIONS)
+        return _is_light(first) and (_is_light(second) or second in REDUCTIONS)
 
 
 def _is_light(op: str) -> bool:

@@ -4,6 +4,7 @@ Element-wise stages are inlined. Each stage that is left runs its outer loops on
 its last axis in vectors; a reduction keeps a tile of results while it runs.
 """
 
+import itertools
 import math
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _SERIAL_STEPS = 1 << 13  # fewer are done before other threads would wake
 _UNKNOWN_EXTENT = 1 << 13  # what a symbolic extent is taken to be
 _TASKS = 64  # outer loops are fused until they give as many
 _ROWS = 4  # of a reduction's tile
+_SHORTEST_PART = 8  # on average, of a loop that is worth cutting up
 _LARGEST_COPY = 64  # nodes of an expression that inlining may repeat
 _SCALAR_ONLY = {"tirx.sinh", "tirx.cosh"}  # TVM cannot lower them on vectors
 
@@ -177,6 +179,19 @@ def _combines_stored_truths(sch: Any, block: Any) -> bool:
     )
 
 
+def _cuts(stage: Any, loop: _Loop) -> list[int]:
+    """Where along a loop a concat or a padding turns to another source."""
+    places = set()
+    for node in _nodes(stage.body):
+        for kind, shift in (tirx.LT, 0), (tirx.GE, 0), (tirx.LE, 1), (tirx.GT, 1):
+            if isinstance(node, kind):
+                for index, bound, past in (node.a, node.b, shift), (node.b, node.a, 1 - shift):
+                    if index.same_as(loop.index) and isinstance(bound, tirx.IntImm):
+                        places.add(bound.value + past)
+    inside = sorted(place for place in places if 0 < place < (loop.extent or 0))
+    return inside if len(inside) * _SHORTEST_PART <= (loop.extent or 0) else []
+
+
 def _tile(sch: Any, block: Any, lanes: int) -> None:
     spatial, reduced = _loops(sch, block)
     if not spatial:
@@ -194,16 +209,24 @@ def _tile(sch: Any, block: Any, lanes: int) -> None:
     called = {getattr(call.op, "name", "") for call in _nodes(sch.get(block).body, tvm.ir.Call)}
     is_scalar = called & _SCALAR_ONLY or _combines_stored_truths(sch, block)
     width = 1 if is_scalar else _divisor(spatial[-1].extent, 2 * lanes, lanes)
+    cuts = [] if reduced or is_scalar else _cuts(sch.get(block), spatial[-1])
+    if width < lanes or any(cut % width for cut in cuts):
+        width = 1 if cuts else width
+    else:
+        cuts = []
     rows = _divisor(spatial[-2].extent, _ROWS) if reduced and spatial[1:] else 1
     vector = take(-1, width) if width > 1 else None
     unrolled = take(-2, rows) if rows > 1 else None
     if reduced:
         sch.reorder(*(handle for handle, _ in outer), *(loop.handle for loop in reduced), *inner)
-    if _steps(spatial + reduced) >= _SERIAL_STEPS:
+    last = outer.pop()[0] if cuts else None
+    if outer and _steps(spatial + reduced) >= _SERIAL_STEPS:
         count = 1
         while count < len(outer) and math.prod(extent for _, extent in outer[:count]) < _TASKS:
             count += 1
         sch.parallel(sch.fuse(*(handle for handle, _ in outer[:count])))
+    if cuts:  # each part is then a plain loop, which LLVM puts in vectors
+        sch.loop_partition(last, [*(b - a for a, b in itertools.pairwise([0, *cuts])), None])
     if unrolled is not None:
         sch.unroll(unrolled)
     if vector is not None:

@@ -18,6 +18,8 @@ GROUP_NORM = "graph_tuner.group_norm"
 DEPTH_TO_SPACE = "graph_tuner.depth_to_space"
 PRODUCT = "graph_tuner.product"
 ATTENTION = "graph_tuner.attention"
+TOP = "graph_tuner.top"
+SCATTER = "graph_tuner.scatter"
 
 
 def _gelu(x: Term) -> Term:
@@ -100,6 +102,21 @@ def _attention(
     return shares.apply("matmul", v).into(views[-1])
 
 
+def _top_type(types: Sequence[TensorType], attrs: Attrs) -> TensorType:
+    batch, _, columns = types[0].shape
+    return TensorType((batch, attrs["count"], columns), attrs["dtype"])
+
+
+def _top(x: Term, count: int, largest: bool, dtype: str) -> Term:
+    places = x.apply("argsort", axis=1, is_ascend=not largest, dtype=dtype)
+    return places.apply("strided_slice", begin=(0,), end=(count,), strides=(1,), axes=(1,))
+
+
+def _scatter(x: Term, indices: Term, updates: Term, way: str) -> Term:
+    places = indices.apply("broadcast_to", shape=updates.type.shape)
+    return x.apply("scatter_elements", places, updates, axis=1, reduction=way)
+
+
 _STACKS = {"sizes": REQUIRED, "views": REQUIRED}
 
 OPS = [
@@ -121,6 +138,8 @@ OPS = [
         {"block": REQUIRED, "corner": (0, 0), "size": REQUIRED, "layout": PLAIN},
         _depth_to_space,
     ),
+    spelled(TOP, _top_type, {"count": REQUIRED, "largest": False, "dtype": "int64"}, _top),
+    spelled(SCATTER, unchanged, {"way": "update"}, _scatter),
     spelled(PRODUCT, _flat_result, _STACKS, _product),
     # Its inputs are queries, keys, values, a scale, and an operand for each step.
     spelled(ATTENTION, _flat_result, {**_STACKS, "steps": (), "zeros_for_nan": False}, _attention),

@@ -8,6 +8,8 @@ from . import (
     folds,
     idioms,
     integer_layers,
+    lines,
+    number_types,
     products,
     qnn,
     recurrences,
@@ -19,7 +21,7 @@ from .rewriter import rewritten
 
 # Goes up whenever the same model may come to another graph, here or in a reader. A plan of
 # another revision is then matched by its workloads, and not by its fingerprint.
-REVISION = 5
+REVISION = 6
 
 _TABLES = [
     qnn.TABLE,
@@ -33,7 +35,9 @@ _TABLES = [
     idioms.CHOICES,
     folds.EXPANSIONS,
     integer_layers.TABLE,
+    number_types.TABLE,
     shapes.TABLE,
+    lines.TABLE,
     requantizing.TABLE,
     folds.TABLE,
 ]

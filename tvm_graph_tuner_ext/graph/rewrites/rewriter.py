@@ -11,8 +11,8 @@ from ..graph import Graph, Node
 from ..patterns import Call, Producer, matches
 
 # A rewrite takes the Rewriter, the node and, by name, what the pattern found. It gives the
-# value that replaces the node's first result, or None to decline.
-Table = Sequence[tuple[Call, Callable[..., int | None]]]
+# value that replaces the node's first result, a list for all of them, or None to decline.
+Table = Sequence[tuple[Call, Callable[..., int | list[int] | None]]]
 
 
 def rewritten(graph: Graph, table: Table) -> Graph:
@@ -28,6 +28,7 @@ class Rewriter:
         self.graph, self._source, self._uses = source.emptied(), source, source.use_counts()
         self._producers: dict[int, Node] = {}
         self._places: dict[int, int] = {}
+        self.memo: dict[Any, Any] = {}  # for a rewrite whose nodes share some work
         self._rows = defaultdict(list)
         for pattern, rewrite in table:
             for op in pattern.ops:
@@ -38,26 +39,25 @@ class Rewriter:
         for node in self._source.nodes:
             if not renamed.keys().isdisjoint(node.inputs):
                 node = replace(node, inputs=tuple(renamed.get(v, v) for v in node.inputs))
-            first = node.outputs[0]
             if self.graph.is_static(node):
                 self._note(node)
-            value = self._replacement(node) if node.op in self._rows else None
-            if value is None:
+            values = self._replacements(node) if node.op in self._rows else []
+            if not values:
                 self.graph.nodes.append(node)
-            else:
-                renamed[first] = value
-                self._uses[value] += self._uses[first] - (value in node.inputs)
+            for old, value in zip(node.outputs, values):
+                renamed[old] = value
+                self._uses[value] += self._uses[old] - (value in node.inputs)
         self.graph.outputs = [renamed.get(value, value) for value in self._source.outputs]
         return self.graph.pruned()
 
-    def _replacement(self, node: Node) -> int | None:
-        if not self.graph.is_data(node) or any(self._uses[value] for value in node.outputs[1:]):
-            return None
-        for pattern, rewrite in self._rows[node.op]:
+    def _replacements(self, node: Node) -> list[int]:
+        for pattern, rewrite in self._rows[node.op] if self.graph.is_data(node) else ():
             for found in matches(pattern, node.outputs[0], self, {}):
-                if (value := rewrite(self, node, **found)) is not None:
-                    return value
-        return None
+                if (given := rewrite(self, node, **found)) is not None:
+                    values = given if isinstance(given, list) else [given]
+                    needs_more = any(self._uses[value] for value in node.outputs[len(values) :])
+                    return [] if needs_more else values
+        return []
 
     # What patterns ask.
 
@@ -119,6 +119,9 @@ class Rewriter:
             if self.shape(known) == tuple(shape):
                 return known
         return self.make("reshape", self.unshaped(value), newshape=tuple(shape))
+
+    def cast(self, value: int, dtype: str) -> int:
+        return value if self.dtype(value) == dtype else self.make("cast", value, dtype=dtype)
 
     def unshaped(self, value: int) -> int:
         """What the value was before any reshapes."""

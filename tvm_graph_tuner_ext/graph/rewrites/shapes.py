@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core.layouts import Shape
 from ...core.strided import Strided, repeats
-from ...core.workloads import REDUCTIONS
+from ...core.workloads import NUMBERS, REDUCTIONS
 from ..graph import Node
 from ..ops import CONV, DENSE, OPS
 from ..ops.composites import DEPTH_TO_SPACE, GROUP_NORM, NORM
@@ -24,7 +24,7 @@ from .views import views_of
 
 # With fewer elements an op takes microseconds however it runs, and TVM may fuse it.
 WORTH_A_KERNEL = 1 << 12
-FEWEST_CHANNELS = 4  # for a kernel whose vectors run over them
+_FEWEST_CHANNELS = 4  # for a kernel whose vectors run over them
 _TO_PIXELS, _TO_PLANES = (0, 2, 3, 1), (0, 3, 1, 2)
 _HOSTS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "nn.log_softmax", "take")
 _INTEGER_HOSTS = (INTEGER_CONV, INTEGER_DENSE)
@@ -62,11 +62,11 @@ def _lookup_of_rows(r: Rewriter, node: Node, table: int, indices: int) -> int | 
 def _in_runs(r: Rewriter, node: Node, x: int) -> int | None:
     """A reduction over axes that are not neighbours, as one for each run of them that are."""
     shape = r.shape(x)
-    if not node.spec or r.dtype(x) != "float32" or math.prod(shape) < WORTH_A_KERNEL:
+    if not node.spec or r.dtype(x) not in NUMBERS or math.prod(shape) < WORTH_A_KERNEL:
         return None
     axes = reduced_axes(len(shape), node.attrs["axis"], node.attrs["exclude"])
     runs = [tuple(a for _, a in run) for _, run in groupby(enumerate(axes), lambda p: p[1] - p[0])]
-    if len(runs) < 2:
+    if len(runs) < 2 or (node.op == "mean" and "int" in r.dtype(x)):
         return None
     for run in reversed(runs):
         x = r.make(node.op, x, name=node.name, axis=run, keepdims=True)
@@ -205,7 +205,7 @@ def _by_phase(r: Rewriter, value: int, phases: int) -> int | None:
 
 def _depth_to_space(r: Rewriter, node: Node) -> int | None:
     shape = r.shape(node)
-    if len(shape) not in (3, 4) or shape[1] % FEWEST_CHANNELS or not _is_worth_it(r, node):
+    if len(shape) not in (3, 4) or shape[1] % _FEWEST_CHANNELS or not _is_worth_it(r, node):
         return None
     size = (1, *shape[2:])[-2:]
     for image, view in views_of(r, node.outputs[0]):

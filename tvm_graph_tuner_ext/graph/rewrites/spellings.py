@@ -156,6 +156,17 @@ def _attention(r: Rewriter, node: Node) -> int | None:
     return r.make("transpose", y, axes=(0, 2, 1, 3))
 
 
+def _variance(r: Rewriter, node: Node, x: int, mean: int) -> int | None:
+    """Relay's, which is given the mean."""
+    attrs = {name: node.attrs[name] for name in ("axis", "keepdims", "exclude")}
+    count = math.prod(r.shape(x)) // max(math.prod(r.shape(node)), 1)
+    if r.dtype(x) != "float32" or count < 2:
+        return None
+    centred = r.make("subtract", x, mean)
+    y = r.make("mean", r.make("multiply", centred, centred), name=node.name, **attrs)
+    return r.make("multiply", y, r.scalar(count / (count - 1), y)) if node.attrs["unbiased"] else y
+
+
 _SQUARES = Call("reshape", Call("multiply", "x", "x"))
 _MEAN_SQUARE = Call("reshape", Call("nn.avg_pool3d", _SQUARES, name="pool"), name="mean")
 _LRN_BASE = Call("add", Call("multiply", _MEAN_SQUARE, number("alpha")), number("bias"))
@@ -170,6 +181,7 @@ TABLE: Table = [
     (Call("nn.adaptive_avg_pool2d", "x"), _global_pool),
     (Call("sum mean max min", Call("stack", name="stack")), _stacked),
     (Call("divide", "x", Call("power", _LRN_BASE, number("beta"))), _lrn),
+    (Call("variance", "x", "mean"), _variance),
     # In steps that a kernel's epilogue has.
     (Call("square", "x"), lambda r, node, x: r.make("multiply", x, x)),
     (Call("nn.silu", "x"), lambda r, node, x: r.make("multiply", x, r.make("sigmoid", x))),

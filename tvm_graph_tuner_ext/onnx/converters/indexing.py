@@ -60,32 +60,50 @@ def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     return x.resized(0, end, -1).take(rows + firsts, 0)
 
 
-def scatter(x: Tensor, offsets: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    """`offsets` lie within the flattened `x`, and later updates prevail."""
+def _scatter_along(x: Tensor, places: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    """`places` lie within the axis and broadcast to the updates. Later updates prevail."""
     ways = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
     way = choose("reduction", reduction, ways)
-    if offsets.size != updates.size:
-        raise ValueError(f"it has {updates.size} updates for {offsets.size} places")
     if not updates.size:
         return x
     working = "int32" if x.dtype == "bool" else x.dtype
-    data, updates = (y.reshape(-1).astype(working) for y in (x, updates))
-    result = data.apply("scatter_elements", offsets.reshape(-1), updates, reduction=way)
-    return result.astype(x.dtype).reshape(*x.shape)
+    inputs = places.broadcast_to(updates.shape), updates.astype(working)
+    result = x.astype(working).apply("scatter_elements", *inputs, axis=axis, reduction=way)
+    return result.astype(x.dtype)
+
+
+def scatter(
+    x: Tensor, offsets: Tensor, updates: Tensor, reduction: str = "none", length: int = 1
+) -> Tensor:
+    """`offsets` count rows of `length` elements, and lie within `x`."""
+    if offsets.size * length != updates.size:
+        raise ValueError(f"it has {updates.size} updates for {offsets.size * length} places")
+    if not updates.size:
+        return x
+    rows, new = (y.reshape(-1, length) for y in (x, updates))
+    return _scatter_along(rows, offsets.reshape(-1, 1), new, 0, reduction).reshape(*x.shape)
+
+
+def _spans(x: Tensor, updates: Tensor, axis: int) -> bool:
+    """Whether the updates are as large as `x` in all the other axes."""
+    own, new = ((*y.shape[:axis], *y.shape[axis + 1 :]) for y in (x, updates))
+    return x.rank == updates.rank and own == new
 
 
 @converts("Scatter ScatterElements")
 def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none"
 ) -> Tensor:
+    if _spans(x, updates, axis := x.axis(axis)) and indices.shape == updates.shape:
+        return _scatter_along(x, _wrapped(indices, x.shape[axis]), updates, axis, reduction)
     return scatter(x, _element_offsets(x, indices, axis), updates, reduction)
 
 
 @converts("ScatterND")
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     depth = indices.shape[-1]
-    rows, length = _row_numbers(x.shape[:depth], indices), math.prod(x.shape[depth:])
-    return scatter(x, rows.reshape(-1, 1) * length + np.arange(length), updates, reduction)
+    rows = _row_numbers(x.shape[:depth], indices)
+    return scatter(x, rows, updates, reduction, math.prod(x.shape[depth:]))
 
 
 @converts("TensorScatter")
@@ -93,10 +111,11 @@ def _update_cache(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
 ) -> Tensor:
     choose("mode", mode, dict.fromkeys(("linear", "circular")))  # the same for valid starts
-    axis, positions = cache.axis(axis), np.indices(update.shape)
+    if not _spans(cache, update, axis := cache.axis(axis)):
+        raise ValueError(f"an update of shape {update.shape} does not suit {cache.shape}")
     first = cache.draft.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
-    places = (first + positions[axis]) % cache.shape[axis]
-    return scatter(cache, _element_offsets(cache, places, axis), update)
+    places = (first + np.indices(update.shape, sparse=True)[axis]) % cache.shape[axis]
+    return _scatter_along(cache, places, update, axis, "none")
 
 
 @converts("OneHot")

@@ -115,7 +115,9 @@ def _slice(
 @converts("Tile")
 def _tile(x: Tensor, repeats: Tensor) -> Tensor:
     for axis, (size, count) in enumerate(zip(x.shape, integers(repeats), strict=True)):
-        x = x if count == 1 else x.take(np.arange(size * count) % max(size, 1), axis)
+        if count != 1:
+            x = x.resized(axis, axis, 1).broadcast_to((*x.shape[:axis], count, *x.shape[axis:]))
+            x = x.resized(axis, axis + 2, count * size)
     return x
 
 

@@ -1,0 +1,128 @@
+"""Scans, sorts, scatters, reductions and transposes against numpy, in every number type."""
+
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.kernel_runs import run_alone, run_in_model
+from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
+from tvm_graph_tuner_ext.core.workloads import (
+    BYTES,
+    MATRIX,
+    NUMBERS,
+    SCANS,
+    SCATTERS,
+    Task,
+    Workload,
+)
+from tvm_graph_tuner_ext.kernels.families import config_fault
+from tvm_graph_tuner_ext.kernels.space import proposals
+
+SEEDS = int(os.environ.get("KERNEL_SEEDS", 6))
+UPDATES = dict(add=np.add, mul=np.multiply, min=np.minimum, max=np.maximum)
+
+
+def numbers(rng, shape, dtype):
+    values = rng.integers(-3, 4, shape) if "int" in dtype else rng.uniform(-1.4, 1.4, shape)
+    return values.astype(dtype)
+
+
+def scan(pick, rng, stack, dtype):
+    op, x = pick(SCANS), numbers(rng, stack, dtype)
+    return Workload.of_lines(op, stack, dtype), [x], getattr(np, op)(x, 1, dtype)
+
+
+def reduction(pick, rng, stack, dtype):
+    """Of powers of two, whose results are the same in any order."""
+    op = pick(["sum", "max", "min", "prod", *["mean"] * ("float" in dtype and stack[1] == 16)])
+    x = rng.choice([-1, 1, 2], stack, p=[0.49, 0.49, 0.02]).astype(dtype)
+    return Workload.of_lines(op, stack, dtype), [x], getattr(x, op)(1).astype(dtype)
+
+
+def top(pick, rng, stack, dtype):
+    """With ties, the ends of the range, and zeros of both signs."""
+    ends = np.iinfo(dtype) if "int" in dtype else np.finfo(dtype)
+    rare = [ends.min, ends.max, *[np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0] * ("float" in dtype)]
+    usual = (numbers(rng, stack, "float32") * pick([2, 1000])).astype(dtype)
+    is_rare = rng.random(stack) < pick([0.001, 0.1, 0.95])
+    x = np.where(is_rare, rng.choice(np.array(rare, dtype), stack), usual)
+    count, largest = min(pick([1, 2, 5, 40, 1000]), stack[1]), pick([False, True])
+    ranks = np.unique(x, return_inverse=True)[1].reshape(stack)
+    order = np.argsort(-ranks if largest else ranks, 1, kind="stable")
+    w = Workload.of_top(stack, dtype, count, largest, pick(["int32", "int64"]))
+    return w, [x], order[:, :count].astype(w.dtypes[2])
+
+
+def scatter(pick, rng, stack, dtype):
+    """Indices repeat, count from the end, and lie outside."""
+    (batch, length, columns), count, way = stack, pick([1, 6, 50]), pick(SCATTERS)
+    indices = rng.integers(-length - 2, length + 2, (batch, count, pick([1, columns])))
+    indices[rng.random(indices.shape) < 0.1] += pick([-1, 1]) << 32
+    x, updates = numbers(rng, stack, dtype), numbers(rng, (batch, count, columns), dtype)
+    result, combine = x.copy(), UPDATES.get(way, lambda old, new: new)
+    with np.errstate(over="ignore"):
+        for (i, j, k), row in np.ndenumerate(np.broadcast_to(indices, updates.shape)):
+            if -length <= row < length:
+                result[i, row, k] = combine(result[i, row, k], updates[i, j, k])
+    return Workload.of_scatter(stack, dtype, indices.shape, way), [x, indices, updates], result
+
+
+def transpose(pick, rng, stack, dtype):
+    shape = tuple(pick([1, 2, 3, 5, 8, 9, 16]) for _ in range(pick([2, 3, 4, 5])))
+    order, dtype = tuple(rng.permutation(len(shape)).tolist()), pick([dtype, dtype, *BYTES])
+    x = rng.integers(0, 100, shape).astype(dtype)
+    return Workload.of_transpose(shape, order, dtype), [x.reshape(1, 1, -1)], x.transpose(order)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("kind", [scan, reduction, top, scatter, transpose])
+def test_a_random_kernel_gives_exactly_what_numpy_does(kind, seed):
+    pick, rng = random.Random(f"{kind.__name__} {seed}").choice, np.random.default_rng(seed)
+    stack = pick([1, 3, 19]), pick([1, 7, 16, 301]), pick([1, 1, 1, 3, 8, 141])
+    w, arguments, expected = kind(pick, rng, stack, NUMBERS[max(seed % 5 - 1, 0)])
+    cpu = Cpu(pick([4, 8, 16]), 16, pick([1, 2, 5]))
+    assert (configs := proposals(w, MATRIX, MATRIX, cpu))
+    for kernel in (Kernel(Task(w), config) for config in configs):
+        for actual in run_alone(kernel, arguments), *run_in_model([([kernel], arguments)]):
+            np.testing.assert_array_equal(actual, expected.ravel(), str(kernel), strict=True)
+
+
+@pytest.mark.parametrize("count", [1, 50, 5000])
+@pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
+def test_a_long_line_is_sorted_in_either_way_of_reading_it(order, count):
+    x = np.arange(9 * 5003, dtype="float32").reshape(9, -1, 1) // 3
+    x = {"rising": x, "falling": -x, "shuffled": np.random.default_rng(0).permuted(x, axis=1)}[
+        order
+    ]
+    w = Workload.of_top(x.shape, "float32", count, True, "int64")
+    configs = proposals(w, MATRIX, MATRIX, Cpu(8, 16, 2))
+    assert {config["along"] for config in configs} == {0, 1}
+    for config in configs:
+        expected = np.argsort(-x, 1, kind="stable")[:, :count].ravel()
+        np.testing.assert_array_equal(run_alone(Kernel(Task(w), config), [x]), expected)
+
+
+TOP = Workload.of_top((2, 9, 1), "float32", 3, True, "int64")
+SCATTER = Workload.of_scatter((2, 9, 4), "float32", (2, 3, 1), "add")
+TRANSPOSE = Workload.of_transpose((4, 6), (1, 0), "float32")
+
+
+@pytest.mark.parametrize(
+    "w, extra, fault",
+    [
+        (TOP, (10, 1), "more than a line holds"),
+        (TOP, (0, 1), "whole numbers"),
+        (SCATTER, (3, 5, 1), "no such way"),
+        (SCATTER, (1 << 30, 0, 1), "too large"),
+        (TRANSPOSE, (4, 7, 1, 0), "a shape of its size"),
+        (TRANSPOSE, (-4, -6, 1, 0), "a shape of its size"),
+        (TRANSPOSE, (4, 6, 1, 1), "an order of those axes"),
+        (TRANSPOSE, (), "a shape of its size"),
+    ],
+)
+def test_an_edited_workload_that_would_leave_its_tensors_is_refused(w, extra, fault):
+    config = proposals(w, MATRIX, MATRIX, Cpu(8, 16, 1))[0]
+    assert fault in config_fault(replace(w, extra=extra), config)
