@@ -64,6 +64,7 @@ OPS = {
     "patches unfolded": ("float[96,32,2,32,2] x", "y = Transpose<perm=[2,4,1,3,0]>(x)"),
     "slice of odd length": (X, "y = Slice(x, <1>, <1020>, <1>)"),
     "concat of rows": (f"{X}, float[256,7] u", "y = Concat<axis=1>(x, u)"),
+    "concat of 50": ("float[8,256] x", f"y = Concat<axis=1>({', '.join(['x'] * 50)})"),
     "zero padding": (X, "y = Pad(x, <1,3,1,4>)"),
     "reflected padding": (IMAGE, 'y = Pad<mode="reflect">(x, <0,0,3,3,0,0,3,3>)'),
     "tile": ("float[256,64] x", "y = Tile(x, <2,8>)"),

@@ -255,6 +255,17 @@ def test_a_map_of_rows_shorter_than_a_vector(channels, epilogue):
         assert_close(run_in_model([([kernel], arguments)])[0], expected, layout)
 
 
+@pytest.mark.parametrize(
+    "rows, first", [(1, "direct_streaming"), (2, "direct_streaming"), (3, "direct")]
+)
+def test_a_row_or_two_stream_their_weights(rows, first):
+    w = Workload("dense", (rows, 100), 75)
+    kernel = Kernel(Task(w, RESIDUAL), proposals(w, MATRIX, MATRIX, AVX2)[0])
+    assert kernel.config.kernel == first
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_alone(kernel, arguments), expected, MATRIX)
+
+
 def test_attention_over_fewer_keys_than_a_vector_has_lanes():
     w = Workload.of_attention((1, 5, 8, 3, 16), (), (), False)
     w = replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))

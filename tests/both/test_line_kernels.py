@@ -1,4 +1,4 @@
-"""Scans, sorts, scatters, reductions and transposes against numpy, in every number type."""
+"""Scans, sorts, scatters, reductions and copies against numpy, in every number type."""
 
 import os
 import random
@@ -77,8 +77,14 @@ def transpose(pick, rng, stack, dtype):
     return Workload.of_transpose(shape, order, dtype), [x.reshape(1, 1, -1)], x.transpose(order)
 
 
+def join(pick, rng, stack, dtype):
+    widths, dtype = tuple(pick([1, 5, 16, 41]) for _ in range(6)), pick([dtype, dtype, *BYTES])
+    parts = [rng.integers(0, 100, (stack[0], width)).astype(dtype) for width in widths]
+    return Workload.of_join(stack[0], widths, dtype), parts, np.hstack(parts)
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("kind", [scan, reduction, top, scatter, transpose])
+@pytest.mark.parametrize("kind", [scan, reduction, top, scatter, transpose, join])
 def test_a_random_kernel_gives_exactly_what_numpy_does(kind, seed):
     pick, rng = random.Random(f"{kind.__name__} {seed}").choice, np.random.default_rng(seed)
     stack = pick([1, 3, 19]), pick([1, 7, 16, 301]), pick([1, 1, 1, 3, 8, 141])
@@ -120,6 +126,7 @@ TRANSPOSE = Workload.of_transpose((4, 6), (1, 0), "float32")
         (TRANSPOSE, (4, 7, 1, 0), "a shape of its size"),
         (TRANSPOSE, (-4, -6, 1, 0), "a shape of its size"),
         (TRANSPOSE, (4, 6, 1, 1), "an order of those axes"),
+        (Workload.of_join(2, (3, 4), "float32"), (9, -2), "must fill its rows"),
         (TRANSPOSE, (), "a shape of its size"),
     ],
 )

@@ -171,6 +171,17 @@ FORMS = {
         y = ScatterElements<axis=1, reduction="add">(t, ids, u)""",
         ["take", "cast", "scatter"],
     ),
+    "a concat of many": ("y = Concat<axis=2>(x, k, x, qkv, {2,34,3})", ["join"]),
+    "a concat of many images": ("y = Concat<axis=2>(image, image, image, image, image)", ["join"]),
+    "a tree of functions": (
+        """a = Sigmoid(x)  b = Mul(a, k)  c = Sigmoid(v)  d = Tanh(k)  e = Mul(c, d)
+        y = Add(b, e)""",
+        ["map sigmoid multiply sigmoid tanh multiply add"],
+    ),
+    "a power for each row": (
+        "a = Abs(x)  e = Slice(k, <0>, <1>, <2>)  s = Abs(e)  y = Pow(a, s)",
+        ["strided_slice", "abs", "broadcast_to", "map abs power"],
+    ),
     "tokens mixed": (
         "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, {34,34})  y = Transpose<perm=[0,2,1]>(m)",
         ["transpose", "dense", "transpose"],

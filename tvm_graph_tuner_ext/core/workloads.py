@@ -130,6 +130,16 @@ class Workload:
         size, types = math.prod(shape), (dtype,) * 3
         return Workload("transpose", (1, 1, size), size, dtypes=types, extra=(*shape, *order))
 
+    @staticmethod
+    def of_join(rows: int, widths: Shape, dtype: str) -> "Workload":
+        """Matrices side by side."""
+        total, types = sum(widths), (dtype,) * 3
+        return Workload("join", (1, rows, total), total, dtypes=types, extra=widths)
+
+    @property
+    def widths(self) -> Shape:
+        return tuple(map(int, self.extra))
+
     @property
     def count(self) -> int:
         """The rows that a "top" gives, or that a scatter's updates have."""

@@ -37,6 +37,7 @@ from .tensors import (
 )
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
+_FEW_ROWS = 2
 _MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
 _INPUT_AHEAD = 32  # channels
 _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
@@ -56,6 +57,7 @@ class Direct(ProductFamily):
         splits=SPLITS,
         gather=Knob(1, least=0),
     )
+    prefetches = True  # the next panel of weights
 
     def config_refusal(self, w: Workload, config: Config) -> str | None:
         if config["gather"] and not (is_pointwise(w) or _is_line(w)):
@@ -161,7 +163,25 @@ class Direct(ProductFamily):
             elif any(w.padding):
                 data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
             source, item = Source(reader, data, origin), (image, split, first_tile, tiles)
-            multiply_chunk(b, g, source, weight, out, item, lambda _, n: g.accumulators(b, n))
+            multiply_chunk(
+                b, g, source, weight, out, item, lambda _, n: g.accumulators(b, n), self.prefetches
+            )
+
+
+class Streaming(Direct):
+    """For a row or two, which use each weight as it comes. Prefetches would only add loads."""
+
+    name = "direct_streaming"
+    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    prefetches = False
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        few = math.prod(w.out_shape[2:]) <= _FEW_ROWS and math.prod(w.weight_shape) > _FEW_WEIGHTS
+        return None if few else f"takes {_FEW_ROWS} pixels at most, and many weights"
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        cycles, items = super().work(w, config, cpu)
+        return Work(0.8 * cycles, items)
 
 
 class Source(NamedTuple):
@@ -180,6 +200,7 @@ def multiply_chunk(
     out: Output,
     item: tuple[Expr, ...],
     new_sums: Callable[[Span, int], Accumulators],
+    prefetches: bool = True,
 ) -> None:
     """`item` is the image, the split, the chunk's first tile and its number of tiles."""
     (image, split, first_tile, tiles), lanes = item, g.config["lanes"]
@@ -197,7 +218,7 @@ def multiply_chunk(
                     out.prefetch(image, span.channel + offset, pixel, size)
             rows = _input_offsets(b, *source, pixel, size)
             sums = new_sums(span, size)
-            _multiply(b, g, sums, source.data, rows, weight, (panel, span, tile), once)
+            _multiply(b, g, sums, source.data, rows, weight, (panel, span, tile), once, prefetches)
             for v in range(g.config["vectors"]):
                 to = out
                 if g.per_group and v == 0:
@@ -307,6 +328,7 @@ def _multiply(
     weight: Array,
     place: tuple[Expr, Span, Expr],
     once: Expr,
+    prefetches: bool,
 ) -> None:
     """One tile's sums. Each tile of a chunk fetches a share of the next panel."""
     w, unroll, (origin, rows), (panel, span, tile) = g.workload, g.unroll, offsets, place
@@ -326,7 +348,7 @@ def _multiply(
     with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
         count = b.index((step * height + y) * width + x)
-        if g.panels * runs * run > _FEW_WEIGHTS:
+        if prefetches and g.panels * runs * run > _FEW_WEIGHTS:
             prefetch_share(b, weight, following, count, fetch)
         base = b.index(start + count * run)
         if w.window == (1, 1) and w.groups == 1:

@@ -16,6 +16,7 @@ from . import (
     cross_channel,
     direct,
     doubles,
+    join,
     matmul,
     narrow,
     norms,
@@ -43,6 +44,7 @@ FAMILIES: dict[str, Family] = {
     family.name: family
     for family in [
         direct.Direct(),
+        direct.Streaming(),
         winograd.Winograd(),
         window.Window(),
         wide_window.WideWindow(),
@@ -56,6 +58,7 @@ FAMILIES: dict[str, Family] = {
         top.Top(),
         scatter.Scatter(),
         transpose.Transpose(),
+        join.Join(),
         doubles.Doubles(),
         streams.Map(),
         streams.Lookup(),

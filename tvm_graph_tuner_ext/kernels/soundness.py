@@ -22,7 +22,7 @@ _LIMIT = 1 << 31  # of any index
 _LONGEST_NAME = 64
 _LONGEST_LRN = 1 << 12  # its window is unrolled
 _MOST_AXES = 32
-_IN_STACKS = (*ON_STACKS, *ON_LINES, *FLOAT64_FUNCTIONS, "transpose")
+_IN_STACKS = (*ON_STACKS, *ON_LINES, *FLOAT64_FUNCTIONS, "transpose", "join")
 _NO_WINDOW = ((1, 1), (1, 1), (0, 0, 0, 0), (1, 1))
 # How many whole numbers an operator's parameters are, and how many of the first are sizes.
 _SIZES = {
@@ -136,6 +136,9 @@ def _operator_fault(w: Workload) -> str | None:
         permutes = sorted(order) == list(range(len(shape))) and len(shape) <= _MOST_AXES
         if not (permutes and min(shape, default=0) > 0 and math.prod(shape) == math.prod(w.shape)):
             return "a transpose needs a shape of its size, and an order of those axes"
+    elif w.op == "join":
+        if w.shape[0] != 1 or min(w.widths, default=0) < 1 or sum(w.widths) != w.channels:
+            return "a join's parts must fill its rows"
     elif w.has_zero_point:
         if w.dtypes[0] not in BYTES:
             return "only bytes have a zero point"

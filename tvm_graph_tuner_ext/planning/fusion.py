@@ -37,10 +37,34 @@ def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: Tr
         i = heapq.heappop(waiting)
         if i == len(net.ops) or not _is_pointwise(net, net.ops[i], net.ops[host]) or not accepts(i):
             break
+        if workload.op == "map" and not net.ops[host].written:
+            members += _branches(net, i, members, accepts, _LONGEST - len(members)) or []
         members.append(i)
         if not waiting:
             complete = len(members)
     return members[:complete]
+
+
+def _branches(
+    net: Network, i: int, members: list[int], accepts: Callable[[int], bool], room: int
+) -> list[int] | None:
+    """The element-wise ops that compute operands for op `i` alone, in order.
+
+    None if they follow another kernel, which runs them as well.
+    """
+    found: list[int] = []
+    for value in dict.fromkeys(use.value for use in net.ops[i].uses):
+        source = net.producers.get(value)
+        if source is None or source in members or net.consumers[value] != [i]:
+            continue
+        op, left = net.ops[source], room - len(found) - 1
+        if op.workload and op.workload.has_epilogue:
+            return None
+        if left > 0 and _is_pointwise(net, op, net.ops[members[0]]) and accepts(source):
+            if (earlier := _branches(net, source, members, accepts, left)) is None:
+                return None
+            found += [*earlier, source]
+    return found
 
 
 def _is_pointwise(net: Network, op: Op, host: Op) -> bool:

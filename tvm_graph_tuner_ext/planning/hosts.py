@@ -31,6 +31,7 @@ from .workloads import workload_of
 # TVM calls a library for each element of these, or narrows it alone.
 _SLOW_IN_TVM = (*LIBRARY_OPS, composites.GELU, QUANTIZE)
 _WORTH_VECTORS = 256  # elements of such an op
+_MANY_PARTS = 5  # a concat of fewer is worth fusing with the ops around it
 _ON_BYTES = (INTEGER_POOL, "nn.max_pool2d", SHUFFLE)
 
 
@@ -63,7 +64,7 @@ def _workload(net: Network, op: Op) -> Workload | None:
     if node.op in _ON_BYTES and dtype in BYTES:
         agrees = op.uses[0].written == op.written == attrs["layout"]
         return workload_of(graph, node, op.written, dtype) if agrees else None
-    if workload := _without_layout(net, node):
+    if workload := _join(net, op) or _without_layout(net, node):
         return workload
     if result != "float32":
         return None
@@ -104,6 +105,18 @@ def _workload(net: Network, op: Op) -> Workload | None:
         if kind and way in COORDINATES:
             return Workload.of_resize(kind, data, attrs["size"], way)
     return None
+
+
+def _join(net: Network, op: Op) -> Workload | None:
+    """A concat of channels is left to the kernels before it, which write their parts in place."""
+    node, (shape, dtype) = op.node, net.graph.static_type(op.node.outputs[0])
+    if node.op != "concatenate" or len(node.inputs) < _MANY_PARTS or dtype not in NUMBERS + BYTES:
+        return None
+    axis, sizes = node.attrs["axis"], [math.prod(net.graph.shape(v)) for v in node.inputs]
+    if 0 in sizes or sum(sizes) < WORTH_A_KERNEL or (op.rule and str(op.written)[axis] == "C"):
+        return None
+    rows = as_stack(shape, [axis])[0]
+    return Workload.of_join(rows, tuple(size // rows for size in sizes), dtype)
 
 
 def _without_layout(net: Network, node: Node) -> Workload | None:

@@ -208,12 +208,8 @@ def _tile(sch: Any, block: Any, lanes: int) -> None:
 
     called = {getattr(call.op, "name", "") for call in _nodes(sch.get(block).body, tvm.ir.Call)}
     is_scalar = called & _SCALAR_ONLY or _combines_stored_truths(sch, block)
-    width = 1 if is_scalar else _divisor(spatial[-1].extent, 2 * lanes, lanes)
-    cuts = [] if reduced or is_scalar else _cuts(sch.get(block), spatial[-1])
-    if width < lanes or any(cut % width for cut in cuts):
-        width = 1 if cuts else width
-    else:
-        cuts = []
+    cuts = [] if reduced else _cuts(sch.get(block), spatial[-1])
+    width = 1 if is_scalar or cuts else _divisor(spatial[-1].extent, 2 * lanes, lanes)
     rows = _divisor(spatial[-2].extent, _ROWS) if reduced and spatial[1:] else 1
     vector = take(-1, width) if width > 1 else None
     unrolled = take(-2, rows) if rows > 1 else None

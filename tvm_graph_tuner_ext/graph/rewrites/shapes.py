@@ -73,6 +73,16 @@ def _in_runs(r: Rewriter, node: Node, x: int) -> int | None:
     return r.reshape(x, r.shape(node))
 
 
+def _spread_power(r: Rewriter, node: Node, x: int, y: int) -> int | None:
+    """A kernel takes only some broadcasts, and a copy costs far less than the library's power."""
+    sizes = (1, math.prod(shape := r.shape(node)))
+    partial = [v for v in (x, y) if math.prod(r.shape(v)) not in sizes and not r.is_constant(v)]
+    if not partial or not _is_worth_it(r, node):
+        return None
+    whole = (r.make("broadcast_to", v, shape=shape) if v in partial else v for v in (x, y))
+    return r.make("power", *whole, name=node.name)
+
+
 def _host(r: Rewriter, value: int) -> int:
     """The place of the kernel into which the value's op would fuse, or -1."""
     for _ in range(_LONGEST):
@@ -251,6 +261,7 @@ TABLE: Table = [
     (Call("nn.softmax nn.log_softmax", "x"), _softmax_of_rows),
     (Call("take", constant("table"), "indices"), _lookup_of_rows),
     (Call(" ".join(REDUCTIONS), "x"), _in_runs),
+    (Call("power", "x", "y"), _spread_power),
     (Call(" ".join(_POINTWISE)), _pointwise),
     (Call("transpose", "x"), _to_tokens),
     (Call("reshape", Call("transpose", "x", name="swap")), _from_tokens),
