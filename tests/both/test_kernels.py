@@ -266,6 +266,16 @@ def test_a_row_or_two_stream_their_weights(rows, first):
     assert_close(run_alone(kernel, arguments), expected, MATRIX)
 
 
+@pytest.mark.parametrize("columns", [1, 3, 5, 40])
+def test_a_transposed_left_operand_is_turned_whatever_the_width_of_the_product(columns):
+    w = Workload.of_matmul((2, 45, 21, columns), ())
+    left, *others = (Strided.whole(math.prod(shape)) for shape in w.stacks)
+    w = replace(w, views=(left.transposed((2, 21, 45), (0, 2, 1)), *others))
+    kernel = Kernel(Task(w), proposals(w, MATRIX, MATRIX, AVX2)[0])
+    arguments, expected = example(kernel, np.random.default_rng(0))
+    assert_close(run_in_model([([kernel], arguments)])[0], expected, MATRIX)
+
+
 def test_attention_over_fewer_keys_than_a_vector_has_lanes():
     w = Workload.of_attention((1, 5, 8, 3, 16), (), (), False)
     w = replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))

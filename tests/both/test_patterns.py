@@ -87,7 +87,7 @@ FORMS = {
     ),
     "a floor under a logarithm": (
         "t = GreaterOrEqual(x, 0.1)  l = Log(x)  p = Pow(k, 5.0)  y = Where(t, l, p)",
-        ["map log", "map power if_less_equal"],
+        ["map log power if_less_equal"],
     ),
     "mean over axes that are not neighbours": ("y = ReduceMean(image, <0,2>)", ["mean", "mean"]),
     "layer norm": ("y = LayerNormalization(x, {64}, {64})", ["layer_norm multiply add"]),
@@ -176,7 +176,7 @@ FORMS = {
     "a tree of functions": (
         """a = Sigmoid(x)  b = Mul(a, k)  c = Sigmoid(v)  d = Tanh(k)  e = Mul(c, d)
         y = Add(b, e)""",
-        ["map sigmoid multiply sigmoid tanh multiply add"],
+        ["map gate sigmoid tanh multiply add"],
     ),
     "a power for each row": (
         "a = Abs(x)  e = Slice(k, <0>, <1>, <2>)  s = Abs(e)  y = Pow(a, s)",

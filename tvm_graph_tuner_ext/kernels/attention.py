@@ -58,7 +58,7 @@ class Attention(StackFamily):
                     b.store(out.array, out.row(block.row(i)) + column, value, values.lanes)
 
                 factor = b.let(b.load(scale.array, scale.start))
-                queries = block.gather(q, keys.depth, config["lanes"], factor)
+                queries = block.gather(q, keys, factor)
                 keys.multiply(b, block, queries, packed_keys, store_score)
                 with b.loop(block.tiles) as tile:
                     # Apart, so that the CPU works on one row while it waits for another.

@@ -47,7 +47,7 @@ class Matmul(StackFamily):
                 def store(i: Expr, column: Expr, value: Expr) -> None:
                     b.store(out.array, out.row(block.row(i)) + column, value, product.lanes)
 
-                rows = block.gather(left, product.depth, config["lanes"])
+                rows = block.gather(left, product)
                 product.multiply(b, block, rows, packed, store, panels)
 
             each_block(b, w, config, chunk, write)

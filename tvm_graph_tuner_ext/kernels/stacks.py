@@ -261,30 +261,33 @@ class Block:
         row = self.first + i
         return self.b.min(row, self.total - 1) if self.total % self.size else row
 
-    def gather(self, source: Matrix, depth: int, lanes: int, scale: Expr = None) -> Array:
-        b, lanes, stride = self.b, vector_width(lanes, depth), line_stride(depth)
-        turns = source.is_turned and self.total >= lanes > 1
-        margin = lanes * turns  # a square may reach past either end of the block
+    def gather(self, source: Matrix, product: Product, scale: Expr = None) -> Array:
+        """The block's rows, as the product's left operand."""
+        b, depth, stride = self.b, product.depth, line_stride(product.depth)
+        lanes = vector_width(product.config["lanes"], depth)
+        side = product.lanes if product.lanes > 1 else lanes  # as wide as the kernel's registers
+        turns = source.is_turned and min(self.total, depth) >= side > 1
+        margin = side * turns  # a square may reach past either end of the block
         memory = b.allocate((self.most + 2 * margin) * stride)
         rows, count = memory._replace(start=memory.start + margin * stride), self.tiles * self.size
 
-        def store(i: Expr, k: Expr, value: Expr) -> None:
+        def store(i: Expr, k: Expr, value: Expr, lanes: int) -> None:
             value = value if scale is None else value * b.splat(scale, lanes)
             b.store(rows, i * stride + k, value, lanes)
 
         def squares(k: Expr) -> None:
-            lines = [b.index(source.start + source.column(k + j)) for j in range(lanes)]
-            with b.loop(b.div(done + (lanes - 1), lanes)) as square:
-                first = b.index(b.min(self.first + square * lanes, self.total - lanes))
+            lines = [b.index(source.start + source.column(k + j)) for j in range(side)]
+            with b.loop(b.div(done + (side - 1), side)) as square:
+                first = b.index(b.min(self.first + square * side, self.total - side))
                 for j, value in enumerate(source.square(lines, first)):
-                    store(b.index(first - self.first + j), k, value)
+                    store(b.index(first - self.first + j), k, value, side)
 
         done = b.index(b.min(count, self.total - self.first)) if turns else 0
         if turns:
-            each_vector(b, depth, lanes, squares)
+            each_vector(b, depth, side, squares)
         with b.loop(count - done, done) as i:
             start = source.row(self.row(i))
-            each_vector(b, depth, lanes, lambda k: store(i, k, source.load(start, k, lanes)))
+            each_vector(b, depth, lanes, lambda k: store(i, k, source.load(start, k, lanes), lanes))
         return rows
 
 
