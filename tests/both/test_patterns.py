@@ -182,6 +182,7 @@ FORMS = {
         "a = Abs(x)  e = Slice(k, <0>, <1>, <2>)  s = Abs(e)  y = Pow(a, s)",
         ["strided_slice", "abs", "broadcast_to", "map abs power"],
     ),
+    "a tiled mask": ("y = Tile(seen, <2,1,34,4>)", ["broadcast_to"]),
     "tokens mixed": (
         "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, {34,34})  y = Transpose<perm=[0,2,1]>(m)",
         ["transpose", "dense", "transpose"],

@@ -80,6 +80,12 @@ def test_awkward_sizes_and_ops_that_cannot_be_scheduled():
     assert_same_numbers(mod, DefaultSchedules()(mod))
 
 
+def test_a_reduction_after_a_single_number_and_a_copy_of_stored_booleans():
+    masks = op.broadcast_to(op.reshape(op.less(ROWS, GAMMA), (4, 1, 64, 96)), (4, 2, 64, 96))
+    mod = module_of(relax.Tuple([op.std(ROWS), masks]))
+    assert_same_numbers(mod, DefaultSchedules()(mod))
+
+
 @pytest.mark.parametrize(
     "expr, parts",
     [

@@ -83,6 +83,9 @@ def schedule(function: Any, info: TargetInfo) -> Any:
             if _is_worth_inlining(sch, block):
                 sch.compute_inline(block)
     for block in sch.get_child_blocks(root):
+        if not sch.get_loops(block):  # rfactor fails beside a stage that has no loop
+            sch.add_unit_loop(block)
+    for block in sch.get_child_blocks(root):
         with suppress(s_tir.ScheduleError):
             _split_rows(sch, block, info.lanes)
     for block in sch.get_child_blocks(root):
@@ -169,13 +172,18 @@ def _split_rows(sch: Any, block: Any, lanes: int) -> None:
         sch.rfactor(sch.split(reduced[-1].handle, [None, width])[1], factor_axis=-1)
 
 
-def _combines_stored_truths(sch: Any, block: Any) -> bool:
-    """TVM loads a vector of a kernel's own booleans as bytes, and LLVM joins none with a test."""
+def _needs_stored_truths(sch: Any, block: Any) -> bool:
+    """TVM loads a vector of a kernel's own booleans as bytes, which it then cannot store as
+    booleans, and LLVM joins none with a test."""
     stored = (write.source for other in sch.get_producers(block) for write in sch.get(other).writes)
-    return any(buffer.dtype == "bool" for buffer in stored) and any(
-        isinstance(node, tirx.And | tirx.Or)
-        or getattr(getattr(node, "op", None), "name", "").endswith("bitwise_xor")
-        for node in _nodes(sch.get(block).body)
+    stage = sch.get(block)
+    return any(buffer.dtype == "bool" for buffer in stored) and (
+        any(write.source.dtype == "bool" for write in stage.writes)
+        or any(
+            isinstance(node, tirx.And | tirx.Or)
+            or getattr(getattr(node, "op", None), "name", "").endswith("bitwise_xor")
+            for node in _nodes(stage.body)
+        )
     )
 
 
@@ -207,7 +215,7 @@ def _tile(sch: Any, block: Any, lanes: int) -> None:
         return taken
 
     called = {getattr(call.op, "name", "") for call in _nodes(sch.get(block).body, tvm.ir.Call)}
-    is_scalar = called & _SCALAR_ONLY or _combines_stored_truths(sch, block)
+    is_scalar = called & _SCALAR_ONLY or _needs_stored_truths(sch, block)
     cuts = [] if reduced else _cuts(sch.get(block), spatial[-1])
     width = 1 if is_scalar or cuts else _divisor(spatial[-1].extent, 2 * lanes, lanes)
     rows = _divisor(spatial[-2].extent, _ROWS) if reduced and spatial[1:] else 1

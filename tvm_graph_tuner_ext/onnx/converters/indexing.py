@@ -108,7 +108,12 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "n
 
 @converts("TensorScatter")
 def _update_cache(
-    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
 ) -> Tensor:
     choose("mode", mode, dict.fromkeys(("linear", "circular")))  # the same for valid starts
     if not _spans(cache, update, axis := cache.axis(axis)):

@@ -114,11 +114,10 @@ def _slice(
 
 @converts("Tile")
 def _tile(x: Tensor, repeats: Tensor) -> Tensor:
-    for axis, (size, count) in enumerate(zip(x.shape, integers(repeats), strict=True)):
-        if count != 1:
-            x = x.resized(axis, axis, 1).broadcast_to((*x.shape[:axis], count, *x.shape[axis:]))
-            x = x.resized(axis, axis + 2, count * size)
-    return x
+    pairs = list(zip(integers(repeats), x.shape, strict=True))
+    own = [n for count, size in pairs for n in (1, size)[count == 1 :]]
+    copies = [n for count, size in pairs for n in (count, size)[count == 1 :]]
+    return x.reshape(*own).broadcast_to(copies).reshape(*map(math.prod, pairs))
 
 
 @converts("Pad")
