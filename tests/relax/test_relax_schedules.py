@@ -24,7 +24,7 @@ OPS = {
     "split": op.split(ROWS, 2, 1),
     "take": op.take(ROWS, op.astype(op.abs(GAMMA) * relax.const(60.0), "int64"), 1),
     "resize": op.image.resize2d(IMAGE, (48, 64)),
-    "pad": op.nn.pad(IMAGE, (0, 0, 0, 0, 1, 1, 16, 16), "reflect"),
+    "pad": op.nn.pad(IMAGE, (0, 0, 0, 0, 2, 2, 0, 0), "reflect"),
     "row_sum": op.sum(ROWS, 2),
     "column_max": op.max(ROWS, 1),
     "argmax": op.argmax(ROWS, 2),
