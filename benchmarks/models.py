@@ -190,9 +190,14 @@ class Case:
 
 
 def ratios(times):
-    """Each runtime's time in each round, over the faster peer's."""
-    peer = min(PEERS, key=lambda name: statistics.median(times[name]))
-    return {name: np.divide(row, times[peer]) for name, row in times.items()}
+    """Each runtime's time over a peer's in the same round, for the peer that gives the worse.
+
+    On a drifting machine, the peer with the lower median time need not be that one.
+    """
+    return {
+        name: max((np.divide(row, times[peer]) for peer in PEERS), key=np.median)
+        for name, row in times.items()
+    }
 
 
 def print_table(header, rows):

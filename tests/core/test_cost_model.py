@@ -254,6 +254,10 @@ def test_a_few_measurements_scale_calls_and_bytes_apart(model):
 
 # Microseconds for T and for a transpose. They change only with a new fit or new features.
 PINNED = {
+    "skylake-relax-1": [80.087, 3.4993],
+    "skylake-relax-2": [23.004, 2.9384],
+    "skylake-relay-1": [228.46, 10.364],
+    "skylake-relay-2": [153.31, 8.9799],
     "zen3-relax-1": [25.107, 0.98446],
     "zen3-relax-2": [14.498, 0.98756],
     "zen3-relay-1": [95.19, 4.2813],
