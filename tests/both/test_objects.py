@@ -13,7 +13,7 @@ from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.workloads import Task
-from tvm_graph_tuner_ext.devices import kernels, objects
+from tvm_graph_tuner_ext.devices import kept, kernels, objects
 from tvm_graph_tuner_ext.devices.device import ThisMachine
 from tvm_graph_tuner_ext.devices.jobs import Site
 from tvm_graph_tuner_ext.devices.store import cache_folder
@@ -28,7 +28,7 @@ def build(folder, seed=0):
 
 def test_like_layers_share_an_object_and_new_weights_compile_nothing(tmp_path, monkeypatch):
     distinct = {(x.workload, x.kernel.config) for x in build(tmp_path).layers if x.kernel}
-    assert len(objects.kept_objects()) == len(distinct) < 5
+    assert len(kept.kept_files("objects")) == len(distinct) < 5
     monkeypatch.setattr(load_backend(), "write_kernels", lambda *_: 1 / 0)
     assert build(tmp_path, seed=1).check.error < 1e-4
     shutil.rmtree(cache_folder() / "objects")
@@ -47,23 +47,36 @@ def test_a_concat_calls_its_parts_where_each_is_one_stretch(batch, width, called
     file = onnx_nets.save(tmp_path / "net.onnx", nodes, arrays, batch)
     plan = gt.tune(file, budget=0, output=tmp_path / "out", threads=1)
     assert not plan.untuned and plan.check.error < 1e-4
-    kinds = [objects.plain_name(path.name.split(".")[0]) for path in objects.kept_objects()]
+    kinds = [objects.plain_name(path.name.split(".")[0]) for path in kept.kept_files("objects")]
     assert (kinds.count("concat"), kinds.count("conv2d")) == (1, called)
 
 
 def test_a_damaged_object_is_compiled_again(tmp_path):
     build(tmp_path)
-    first, second, *_ = objects.kept_objects()
+    first, second, *_ = kept.kept_files("objects")
     first.write_bytes(first.read_bytes()[:-100])
     second.write_bytes(second.read_bytes()[:-8] + bytes(8))
     plan = build(tmp_path)
     assert not plan.untuned and plan.check.error < 1e-4
 
 
+@pytest.mark.parametrize("source", ["core/strided.py", "kernels/gemm.py", "backends/toolchain.py"])
+def test_a_change_to_the_source_renames_every_object(source, tmp_path, monkeypatch):
+    info, w = load_toolchain().target(), conv(8, 4, 8)
+    kernel = Kernel(Task(w), proposals(w, "NHWC", "NHWC", Cpu(8, 16, 1))[0])
+    before = objects.symbol_of([kernel], info)
+    package = shutil.copytree(kept._PACKAGE, tmp_path / "package")
+    monkeypatch.setattr(kept, "_PACKAGE", package)
+    monkeypatch.setattr(kept, "source_digest", kept.source_digest.__wrapped__)
+    assert objects.symbol_of([kernel], info) == before
+    (package / source).write_text("changed")
+    assert objects.symbol_of([kernel], info) != before
+
+
 def test_only_the_newest_are_kept_and_none_need_be(tmp_path, monkeypatch):
     monkeypatch.setattr(objects, "_KEPT", 1)
     build(tmp_path)
-    assert len(objects.kept_objects()) == 1
+    assert len(kept.kept_files("objects")) == 1
     shutil.rmtree(cache_folder() / "objects")
     (cache_folder() / "objects").write_text("in the way")
     assert build(tmp_path).check.error < 1e-4

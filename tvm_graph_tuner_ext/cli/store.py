@@ -22,9 +22,10 @@ def _default(context: typer.Context) -> None:
 @store.command()
 def show(match: MatchOption = "") -> None:
     """Count the timings for each CPU, target, thread count and TVM."""
-    from ..devices import store_admin
+    from ..devices import kept, store_admin
 
-    held, builds = store_admin.contents(match), store_admin.kept_builds()
+    held = store_admin.contents(match)
+    builds = kept.kept_files("untuned")
     print(f"{store_admin.cache_folder()} holds{'' if held else ' no timings'}")
     for key, lines in held.items():
         print(_row(key, lines))

@@ -1,50 +1,32 @@
 """Our kernels as object files. Each is compiled once: for its trial, or else when first linked."""
 
-import gzip
 import hashlib
 import json
-import os
 import re
 import subprocess
 import tempfile
-import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
-from .. import kernels as generators
 from ..backends.backend import load_backend
 from ..backends.toolchain import TargetInfo, find_compiler, load_toolchain
 from ..core.configs import Kernel
 from ..core.errors import TunerError
-from ..core.files import replacing
 from ..core.hardware import usable_cores
 from ..core.isolation import compiling_apart
 from ..graph.graph import Graph
-from ..kernels.families import are_stretches, code_version, function_name
-from .store import cache_folder
+from ..kernels.families import are_stretches, function_name
+from . import kept
 
 _KEPT = 5000  # of a few KB each
 _MOST_COMPILERS = 8
 
 
-def kept_objects() -> list[Path]:
-    return list(cache_folder().glob("objects/[!.]*.o.gz"))
-
-
-@cache
-def _source_digest() -> str:
-    """A family's version may stand through a change that leaves its speed alone."""
-    folder = Path(*generators.__path__)
-    sources = sorted([*folder.glob("*.py"), *folder.parent.glob("backends/*/kernels.py")])
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-
-
 def symbol_of(kernels: Sequence[Kernel], info: TargetInfo) -> str:
-    rows = [(t.to_json(), c.to_json(), code_version(c, info)) for t, c in kernels]
-    text = json.dumps([rows, info.text, load_toolchain().version, _source_digest()])
+    rows = [(t.to_json(), c.to_json()) for t, c in kernels]
+    text = json.dumps([rows, info.text, load_toolchain().version, kept.source_digest()])
     return f"graph_tuner_{function_name(kernels)}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
 
 
@@ -61,23 +43,13 @@ def plain_name(function: str) -> str:
 
 
 def _fetch(symbol: str, folder: Path) -> bool:
-    """Copy a kept object to the folder, if there is one and it is whole."""
-    kept = cache_folder() / "objects" / f"{symbol}.o.gz"
-    try:
-        code = gzip.decompress(kept.read_bytes())  # which tests its checksum
-    except (OSError, EOFError, zlib.error):
-        return False
-    (folder / kept.stem).write_bytes(code)
-    with suppress(OSError):
-        kept.touch()
-    return bool(code)
+    return kept.fetch("objects", f"{symbol}.o", folder / f"{symbol}.o")
 
 
 def _compile(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, folder: Path) -> None:
     path = folder / f"{symbol}.o"
     load_backend().write_kernels(kernels, symbol, info, path, _parts(kernels, info))
-    with suppress(OSError), replacing(cache_folder() / "objects" / f"{path.name}.gz") as scratch:
-        scratch.write_bytes(gzip.compress(path.read_bytes(), 1))
+    kept.keep("objects", path.name, path)
 
 
 def link_kernel(kernel: Kernel, info: TargetInfo, folder: Path) -> tuple[Path, str]:
@@ -113,6 +85,4 @@ def export_graph(graph: Graph, info: TargetInfo, path: Path) -> None:
         with compiling_apart(partial(compile_some, missing[i::count]) for i in range(count)):
             built = backend.build(replace(graph, nodes=nodes), info)
         backend.export(built, path, info, [folder / f"{symbol}.o" for symbol in wanted])
-    with suppress(OSError):
-        for old in sorted(kept_objects(), key=os.path.getmtime)[:-_KEPT]:
-            old.unlink()
+    kept.prune("objects", _KEPT)

@@ -94,10 +94,6 @@ def clear(match: str = "") -> None:
         shutil.rmtree(cache_folder() / kept, ignore_errors=True)
 
 
-def kept_builds() -> list[Path]:
-    return list(cache_folder().glob("untuned/*.so"))
-
-
 def _timing_files() -> list[Path]:
     kinds = "timings", "kernels", "transforms"
     return [path for kind in kinds for path in cache_folder().glob(f"{kind}-{16 * '?'}.jsonl")]

@@ -1,10 +1,8 @@
 """The untuned build of a model: the reference of last resort, and what is delivered instead."""
 
 import hashlib
-import shutil
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +10,8 @@ import numpy as np
 
 from ..backends.backend import Params, load_backend
 from ..backends.toolchain import TargetInfo, load_toolchain
-from ..core.files import replacing
 from ..core.isolation import compile_apart
-from ..devices.store import cache_folder
+from ..devices import kept
 from ..graph.graph import Graph
 from ..plan.plan import Plan
 from .reference import Reference
@@ -42,27 +39,21 @@ def with_last_resort(
 def build_untuned_library(
     model: tuple[Any, Params | None], graph: Graph, info: TargetInfo, path: Path
 ) -> None:
-    digest = _digest(graph, info)
-    kept = cache_folder() / "untuned" / f"{digest}.so"
-    with suppress(OSError):
-        shutil.copyfile(kept, path)
+    name = f"{_digest(graph, info)}.so"
+    if kept.fetch("untuned", name, path):
         return
-    started, backend = time.monotonic(), load_backend()
+    started = time.monotonic()
+    backend = load_backend()
     compile_apart(lambda: backend.export(backend.build_untuned(*model, info), path, info))
     if time.monotonic() - started > _WORTH_KEEPING and all(n.op != "opaque" for n in graph.nodes):
-        with suppress(OSError):
-            with replacing(kept) as scratch:
-                shutil.copyfile(path, scratch)
-            builds = sorted(kept.parent.glob("[!.]*.so"), key=lambda p: p.stat().st_mtime)
-            for old in builds[:-_KEPT]:
-                old.unlink()
+        kept.keep("untuned", name, path)
+        kept.prune("untuned", _KEPT)
 
 
 def _digest(graph: Graph, info: TargetInfo) -> str:
     nodes = [(node.op, node.inputs, node.attrs) for node in graph.nodes]
-    text = repr(
-        (load_toolchain().version, info.text, graph.inputs, graph.values, nodes, graph.outputs)
-    )
+    compiler = kept.source_digest(), load_toolchain().version, info.text
+    text = repr((compiler, graph.inputs, graph.values, nodes, graph.outputs))
     digest = hashlib.sha256(text.encode())
     for load in graph.constants.values():
         digest.update(np.ascontiguousarray(load()).tobytes())

@@ -44,7 +44,7 @@ class _Builder(Builder):
         return tirx.call_cpacked(f"__tvm_ffi_{symbol}", *tensors)  # its name to the linker
 
 
-def _function(kernels: Sequence[Kernel], parts: Sequence[str] = ()) -> tirx.PrimFunc:
+def prim_func(kernels: Sequence[Kernel], parts: Sequence[str] = ()) -> tirx.PrimFunc:
     arrays = signature(*kernels)
     buffers = [tirx.decl_buffer(*array, f"arg{i}") for i, array in enumerate(arrays)]
     flat = [tirx.decl_buffer((math.prod(shape),), dtype) for shape, dtype in arrays]
@@ -65,7 +65,7 @@ def compile_kernels(
     parts: Sequence[str] = (),
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
-    function, target, passes = _function(kernels, parts), target.with_host(target), tirx.transform
+    function, target, passes = prim_func(kernels, parts), target.with_host(target), tirx.transform
     function = function.with_body(function.body.block.body).with_attr("global_symbol", symbol)
     # The code is low-level already, so it skips nearly all of the lowering.
     steps = [passes.BindTarget(target), passes.StmtSimplify(), passes.MakePackedAPI()]
@@ -91,6 +91,6 @@ def call(
     if symbol:
         return builder.emit(relax.call_dps_packed(symbol, args, result))
     function = builder.add_func(
-        _function(kernels), f"graph_tuner_{families.function_name(kernels)}"
+        prim_func(kernels), f"graph_tuner_{families.function_name(kernels)}"
     )
     return builder.emit(relax.call_tir(function, args, result))

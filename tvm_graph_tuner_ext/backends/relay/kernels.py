@@ -68,6 +68,11 @@ def _body(
     return builder.finish()
 
 
+def prim_func(kernels: Sequence[Kernel], parts: Sequence[str] = ()) -> tir.PrimFunc:
+    buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(*kernels))]
+    return tir.PrimFunc(buffers, _body(kernels, buffers, parts))
+
+
 def compile_kernels(
     kernels: Sequence[Kernel],
     target: tvm.target.Target,
@@ -75,9 +80,7 @@ def compile_kernels(
     parts: Sequence[str] = (),
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
-    buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(*kernels))]
-    function = tir.PrimFunc(buffers, _body(kernels, buffers, parts))
-    function = function.with_attr({"global_symbol": symbol, "tir.noalias": True})
+    function = prim_func(kernels, parts).with_attr({"global_symbol": symbol, "tir.noalias": True})
     # The code is low-level already, so it skips nearly all of the lowering.
     module = tir.transform.Simplify()(tvm.IRModule({symbol: function}))
     target = tvm.target.Target(target, target.host or target)

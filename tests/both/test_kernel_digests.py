@@ -1,0 +1,29 @@
+"""A kernel family's code changes only together with its version."""
+
+import pytest
+
+from tests.conftest import IR
+from tests.support.kernel_digests import PAIRS, SAMPLES, digest_of, read
+from tvm_graph_tuner_ext.kernels import epilogue
+from tvm_graph_tuner_ext.kernels.families import FAMILIES
+
+PINNED = read()
+CURE = "raise its version, and run `python -m tests.support.kernel_digests` under each TVM"
+
+
+@pytest.mark.parametrize(("name", "instructions"), PAIRS)
+def test_the_code_is_that_of_its_version(name, instructions):
+    entry = PINNED[f"{name} {instructions}"]
+    assert entry["knobs"], "none of the samples suits it"
+    assert entry["version"] == FAMILIES[name].versions[instructions], CURE
+    assert entry[IR] == digest_of(name, entry["knobs"]), CURE
+
+
+def test_every_sample_is_pinned():
+    assert {sample for entry in PINNED.values() for sample in entry["knobs"]} == SAMPLES.keys()
+
+
+def test_other_code_has_another_digest(monkeypatch):
+    entry = PINNED["lookup avx2"]
+    monkeypatch.setitem(epilogue._STEPS, "add", epilogue._STEPS["subtract"])
+    assert entry[IR] != digest_of("lookup", entry["knobs"])

@@ -1,0 +1,202 @@
+"""Digests of the code and the packed weights that each kernel family generates.
+
+After raising a family's version, record its new code under each TVM:
+
+    python -m tests.support.kernel_digests
+"""
+
+import hashlib
+import json
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tests.conftest import IR
+from tvm_graph_tuner_ext.backends.hashing import structural_hash
+from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
+from tvm_graph_tuner_ext.core.strided import Strided
+from tvm_graph_tuner_ext.core.workloads import (
+    FLOAT64_FUNCTIONS,
+    MATRIX,
+    STEP_OPS,
+    Operand,
+    Step,
+    Task,
+    Workload,
+)
+from tvm_graph_tuner_ext.kernels.families import FAMILIES, config_fault
+from tvm_graph_tuner_ext.kernels.packing import pack_weight
+from tvm_graph_tuner_ext.kernels.tensors import as_image
+
+if IR == "relay":
+    from tvm_graph_tuner_ext.backends.relay.kernels import prim_func
+else:
+    from tvm_graph_tuner_ext.backends.relax.kernels import prim_func
+
+FILE = Path(__file__).parents[1] / "fixtures/kernel-digests.json"
+CPUS = {
+    "sse": Cpu(4, 16, 2, dots=("pmaddwd",)),
+    "avx2": Cpu(8, 16, 2, dots=("pmaddwd", "vpdpbusd")),
+    "avx512": Cpu(16, 32, 2, dots=("pmaddwd", "vpdpbusd", "vdpbf16ps")),
+    "neon": Cpu(4, 32, 2, dots=("sdot", "bfdot")),
+}
+PAIRS = [
+    (name, instructions)
+    for name, family in FAMILIES.items()
+    for instructions, cpu in CPUS.items()
+    if family.runs_on(cpu)
+]
+
+_BIAS = Step("add", (Operand("step", 0), Operand("channel", 0)))
+_RELU = _BIAS, Step("maximum", (Operand("step", 1), Operand("scalar", 0.0)))
+_OPERAND_COUNTS = {
+    **dict.fromkeys(["add", "subtract", "multiply", "divide", "maximum", "minimum"], 2),
+    **dict.fromkeys(["prelu", "gate", "power"], 2),
+    "multiply_add": 3,
+    "if_less": 4,
+    "if_less_equal": 4,
+}
+_IMAGE = 1, 16, 4, 4
+_BLOCKED = "NCHW16c", "NCHW16c"
+_PLAIN = "NCHW", "NCHW"
+_MATRICES = MATRIX, MATRIX
+
+
+def _every_step():
+    steps = []
+    for done, op in enumerate(sorted(STEP_OPS)):
+        others = [Operand("tensor", 0)] * (_OPERAND_COUNTS.get(op, 1) - 1)
+        steps.append(Step(op, (Operand("step", done), *others)))
+    return tuple(steps)
+
+
+def _window(op, channels=16, size=3, **fields):
+    return Workload(op, _IMAGE, channels, (size, size), padding=(size // 2,) * 4, **fields)
+
+
+def _in_place(workload, dtypes=("float32",) * 3):
+    views = tuple(Strided.whole(math.prod(shape)) for shape in workload.stacks)
+    return replace(workload, views=views, dtypes=dtypes)
+
+
+def _samples():
+    """By name: a workload, its epilogue and its layouts."""
+    on_bytes = dict(dtypes=("uint8", "int8", "int32"), extra=(1,))
+    matmul = Workload.of_matmul((2, 4, 18, 16), ())
+    attention = Workload.of_attention((2, 4, 18, 16, 16), (), ("add", "fill"), True)
+    spread = Workload.of_depth_to_space(_IMAGE, (2, 2), (0, 0), (8, 8))
+    stack = 2, 20, 20
+    return {
+        "conv": (_window("conv2d"), _RELU, _BLOCKED),
+        "strided conv": (_window("conv2d", size=5, strides=(2, 2)), (), _PLAIN),
+        "grouped conv": (_window("conv2d", 24, size=1, groups=4), (), ("NHWC", "NHWC")),
+        "depthwise conv": (_window("conv2d", size=5, groups=16), _RELU, _BLOCKED),
+        "conv on bytes": (_window("conv2d", **on_bytes), _RELU, ("NHWC", "NHWC")),
+        "dense": (Workload("dense", (1, 160), 32), _RELU, _MATRICES),
+        "max pool": (_window("max_pool2d"), (), _BLOCKED),
+        "max pool of planes": (_window("max_pool2d"), (), _PLAIN),
+        "average pool": (_window("avg_pool2d"), (), _BLOCKED),
+        "lrn": (Workload.of_lrn(_IMAGE, 5, 2.0, 1e-4, 0.75), (), _BLOCKED),
+        "shuffle": (Workload("channel_shuffle", _IMAGE, 16, groups=2), (), _BLOCKED),
+        "copy": (Workload("copy", _IMAGE, 16), (), _PLAIN),
+        "matmul": (_in_place(matmul), (), _MATRICES),
+        "integer matmul": (_in_place(matmul, ("int16", "int16", "int32")), (), _MATRICES),
+        "attention": (_in_place(attention), (), _MATRICES),
+        "softmax": (Workload("softmax", (4, 20), 20), (), _MATRICES),
+        "log-softmax": (Workload("log_softmax", (4, 20), 20), (), _MATRICES),
+        "layer norm": (Workload.of_norm("layer_norm", (4, 20), 1e-5), _RELU, _MATRICES),
+        "group norm": (Workload.of_norm("group_norm", _IMAGE, 1e-5, 2), _RELU, _BLOCKED),
+        "group norm of planes": (Workload.of_norm("group_norm", _IMAGE, 1e-5, 2), (), _PLAIN),
+        "mean": (Workload.of_lines("mean", stack, "float32"), (), _MATRICES),
+        "maximum": (Workload.of_lines("max", (2, 20, 1), "float32"), (), _MATRICES),
+        "running sum": (Workload.of_lines("cumsum", stack, "float32"), (), _MATRICES),
+        "top": (Workload.of_top(stack, "float32", 2, True, "int64"), (), _MATRICES),
+        "scatter": (Workload.of_scatter(stack, "float32", (2, 3, 1), "max"), (), _MATRICES),
+        "transpose": (Workload.of_transpose(stack, (0, 2, 1), "float32"), (), _MATRICES),
+        "join": (Workload.of_join(2, (3, 20, 17), "float32"), (), _MATRICES),
+        **{
+            f"{op} of float64": (Workload.of_lines(op, (1, 1, 20), "float64"), (), _MATRICES)
+            for op in FLOAT64_FUNCTIONS
+        },
+        "every step": (Workload("map", (1, 16), 16), _every_step(), _MATRICES),
+        "lookup": (Workload.of_lookup(4, (9, 20), "int64"), _RELU, _MATRICES),
+        "resize": (Workload.of_resize("resize_linear", _IMAGE, (8, 8), "half_pixel"), (), _PLAIN),
+        "spread": (
+            Workload.of_depth_to_space(_IMAGE, (2, 2), (0, 0), (8, 8)),
+            _RELU,
+            ("NHWC",) * 2,
+        ),
+    }
+
+
+SAMPLES = _samples()
+
+
+def read():
+    """By "FAMILY INSTRUCTIONS": the version, each sample's knobs, and a digest for each TVM."""
+    return json.loads(FILE.read_text())
+
+
+def _config(name, sample, knobs):
+    return Config(name, *SAMPLES[sample][2], tuple(knobs.items()))
+
+
+def _first_knobs(name, cpu):
+    """They are recorded, so that a change to the proposals is not taken for one to the code."""
+    family, found = FAMILIES[name], {}
+    for sample, (workload, _, layouts) in SAMPLES.items():
+        if family.refusal(workload):
+            continue
+        proposed = family.propose(as_image(workload), *layouts, cpu)
+        configs = (_config(name, sample, {"lanes": cpu.lanes, **knobs}) for knobs in proposed)
+        for config in (family.for_cpu(config, cpu) for config in configs):
+            if not config_fault(workload, config):
+                found[sample] = dict(config.knobs)
+                break
+    return found
+
+
+def _weight(workload):
+    """With one tap of each filter set, so that no packing depends on the order of a sum."""
+    rng, shape = np.random.default_rng(0), workload.weight_shape
+    filters = np.zeros((math.prod(shape[:2]), math.prod(shape[2:])), workload.dtypes[1])
+    rows = np.arange(len(filters))
+    filters[rows, rows % filters.shape[1]] = rng.integers(1, 100, len(rows))
+    return filters.reshape(shape)
+
+
+def digest_of(name, knobs_by_sample):
+    digest = hashlib.sha256()
+    for sample, knobs in knobs_by_sample.items():
+        workload, epilogue, _ = SAMPLES[sample]
+        config = _config(name, sample, knobs)
+        function = prim_func([Kernel(Task(workload, epilogue), config)])
+        digest.update(str(structural_hash(function)).encode())
+        if workload.has_weight:
+            packed = pack_weight(workload, config, _weight(workload))
+            digest.update((packed + 0).tobytes())  # a sum of zeros may have either sign
+    return digest.hexdigest()[:16]
+
+
+def record():
+    old, new, unraised = read(), {}, []
+    for name, instructions in PAIRS:
+        key, version = f"{name} {instructions}", FAMILIES[name].versions[instructions]
+        entry = old.get(key, {})
+        if entry.get("version") != version:
+            entry = {"version": version, "knobs": _first_knobs(name, CPUS[instructions])}
+        digest = digest_of(name, entry["knobs"])
+        if entry.setdefault(IR, digest) != digest:
+            unraised.append(key)
+        new[key] = entry
+    rows = (f"{json.dumps(key)}: {json.dumps(entry)}" for key, entry in new.items())
+    FILE.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    if unraised:
+        sys.exit(f"the code of {', '.join(unraised)} has changed; raise its version first")
+
+
+if __name__ == "__main__":
+    record()
