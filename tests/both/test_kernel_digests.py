@@ -3,9 +3,8 @@
 import pytest
 
 from tests.conftest import IR
-from tests.support.kernel_digests import PAIRS, SAMPLES, digest_of, read
+from tests.support.kernel_digests import PAIRS, SAMPLES, digest_of, read, version_of
 from tvm_graph_tuner_ext.kernels import epilogue
-from tvm_graph_tuner_ext.kernels.families import FAMILIES
 
 PINNED = read()
 CURE = "raise its version, and run `python -m tests.support.kernel_digests` under each TVM"
@@ -15,7 +14,7 @@ CURE = "raise its version, and run `python -m tests.support.kernel_digests` unde
 def test_the_code_is_that_of_its_version(name, instructions):
     entry = PINNED[f"{name} {instructions}"]
     assert entry["knobs"], "none of the samples suits it"
-    assert entry["version"] == FAMILIES[name].versions[instructions], CURE
+    assert entry["version"] == version_of(name, instructions), CURE
     assert entry[IR] == digest_of(name, entry["knobs"]), CURE
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from tests.conftest import IR
 from tests.support.kernel_reference import example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
+from tests.support.special_values import with_special_values
 from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.strided import Strided
 from tvm_graph_tuner_ext.core.workloads import (
@@ -46,8 +48,15 @@ GATED = (step("multiply", ("step", 0), ("plane", 0)), step("gelu", ("step", 1)))
 
 
 def assert_close(actual, expected, layout, share=1e-4):
-    bound = share * np.abs(np.nan_to_num(expected)).max()
+    bound = share * np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, laid_out(expected, layout), rtol=0, atol=bound)
+
+
+def assert_keeps_special_values(kernel, seed):
+    with np.errstate(all="ignore"):
+        change = partial(with_special_values, seed=seed)
+        arguments, expected = example(kernel, np.random.default_rng(seed), change)
+    assert_close(run_alone(kernel, arguments), expected, kernel.config.out_layout)
 
 
 def random_layout(rng, channels):
@@ -178,6 +187,8 @@ def test_random_kernel_matches_numpy(kind, seed):
     kernel = random_kernel(kind, seed)
     arguments, expected = example(kernel, np.random.default_rng(seed))
     assert_close(run_alone(kernel, arguments), expected, kernel.config.out_layout)
+    if kind != "resize":  # which neighbours of no weight it reads is its own choice
+        assert_keeps_special_values(kernel, seed)
 
 
 def edited_kernel(kind, seed):
@@ -223,6 +234,7 @@ def test_groups_that_end_inside_a_vector(size, vectors, layout):
     assert Geometry(w, kernel.config).per_group
     arguments, expected = example(kernel, np.random.default_rng(0))
     assert_close(run_in_model([([kernel], arguments)])[0], expected, layout)
+    assert_keeps_special_values(kernel, 0)
 
 
 @pytest.mark.parametrize("tile", [2, 4, 6])

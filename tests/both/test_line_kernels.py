@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.kernel_runs import run_alone, run_in_model
+from tests.support.special_values import with_special_values
 from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.workloads import (
     BYTES,
@@ -39,6 +40,7 @@ def reduction(pick, rng, stack, dtype):
     """Of powers of two, whose results are the same in any order."""
     op = pick(["sum", "max", "min", "prod", *["mean"] * ("float" in dtype and stack[1] == 16)])
     x = rng.choice([-1, 1, 2], stack, p=[0.49, 0.49, 0.02]).astype(dtype)
+    x = with_special_values(x, seed=x.size) if op in ("max", "min") else x
     return Workload.of_lines(op, stack, dtype), [x], getattr(x, op)(1).astype(dtype)
 
 
@@ -62,6 +64,8 @@ def scatter(pick, rng, stack, dtype):
     indices = rng.integers(-length - 2, length + 2, (batch, count, pick([1, columns])))
     indices[rng.random(indices.shape) < 0.1] += pick([-1, 1]) << 32
     x, updates = numbers(rng, stack, dtype), numbers(rng, (batch, count, columns), dtype)
+    if way in ("max", "min"):
+        x, updates = with_special_values(x, seed=0), with_special_values(updates, seed=1)
     result, combine = x.copy(), UPDATES.get(way, lambda old, new: new)
     with np.errstate(over="ignore"):
         for (i, j, k), row in np.ndenumerate(np.broadcast_to(indices, updates.shape)):

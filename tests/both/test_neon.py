@@ -71,7 +71,9 @@ def test_products_multiply_by_lane_and_do_not_spill(family, w, layouts, steps, c
     assert products and not any(map(stack_accesses, products))
     # Winograd's transforms may reload a pointer, and a long epilogue its constants.
     others = [line for loop in loops for line in stack_accesses(loop)]
-    assert steps == SWISH or all(line.startswith(("ldr x", "ldr w")) for line in others)
+    assert steps == SWISH or all(
+        line.startswith(("ldr x", "ldr w", "ldp x", "ldp w")) for line in others
+    )
     # With three issued a cycle, two in three must be multiply-adds to keep both pipes full.
     assert all(len(multiply_adds(loop)) >= 2 / 3 * len(loop) for loop in products)
 

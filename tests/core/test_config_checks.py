@@ -11,7 +11,7 @@ from tvm_graph_tuner_ext.core.configs import Config, Cpu
 from tvm_graph_tuner_ext.core.targets import TargetInfo
 from tvm_graph_tuner_ext.core.workloads import Lrn, Task, Workload
 from tvm_graph_tuner_ext.kernels import templates
-from tvm_graph_tuner_ext.kernels.families import FAMILIES, code_version, config_fault, refusals
+from tvm_graph_tuner_ext.kernels.families import FAMILIES, code_versions, config_fault, refusals
 from tvm_graph_tuner_ext.kernels.space import proposals
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1"
@@ -128,7 +128,7 @@ def test_a_new_version_touches_one_family_on_one_instruction_set(monkeypatch):
     targets = [TargetInfo("{}", "llvm", arch, lanes, 16, False) for arch, lanes in shapes]
 
     def versions():
-        return [[code_version(config, info) for info in targets] for _, config in GOOD]
+        return [[code_versions(config, info)[-1] for info in targets] for _, config in GOOD]
 
     expected = versions()
     monkeypatch.setitem(FAMILIES["direct"].versions, "neon", 99)

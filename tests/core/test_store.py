@@ -59,7 +59,7 @@ def test_timings_are_seen_only_under_their_own_key():
 
 def test_a_timing_holds_for_its_own_version_of_the_code(one_tvm, monkeypatch):
     filled()
-    monkeypatch.setattr(families, "code_version", lambda config, info: 99)
+    monkeypatch.setattr(families, "code_versions", lambda config, info: (99,))
     store = opened()
     assert (store.kernels, store.outdated, store.transforms) == ([], {KERNEL.task: 1}, {T: 0.5})
     store.add_kernel(newer := TIMING._replace(seconds=0.75))

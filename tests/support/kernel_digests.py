@@ -124,11 +124,7 @@ def _samples():
         "every step": (Workload("map", (1, 16), 16), _every_step(), _MATRICES),
         "lookup": (Workload.of_lookup(4, (9, 20), "int64"), _RELU, _MATRICES),
         "resize": (Workload.of_resize("resize_linear", _IMAGE, (8, 8), "half_pixel"), (), _PLAIN),
-        "spread": (
-            Workload.of_depth_to_space(_IMAGE, (2, 2), (0, 0), (8, 8)),
-            _RELU,
-            ("NHWC",) * 2,
-        ),
+        "spread": (spread, _RELU, ("NHWC", "NHWC")),
     }
 
 
@@ -138,6 +134,10 @@ SAMPLES = _samples()
 def read():
     """By "FAMILY INSTRUCTIONS": the version, each sample's knobs, and a digest for each TVM."""
     return json.loads(FILE.read_text())
+
+
+def version_of(name, instructions):
+    return int(np.max(FAMILIES[name].versions[instructions]))
 
 
 def _config(name, sample, knobs):
@@ -184,7 +184,7 @@ def digest_of(name, knobs_by_sample):
 def record():
     old, new, unraised = read(), {}, []
     for name, instructions in PAIRS:
-        key, version = f"{name} {instructions}", FAMILIES[name].versions[instructions]
+        key, version = f"{name} {instructions}", version_of(name, instructions)
         entry = old.get(key, {})
         if entry.get("version") != version:
             entry = {"version": version, "knobs": _first_knobs(name, CPUS[instructions])}

@@ -108,8 +108,9 @@ def _resized(w, data, axis):
     return np.apply_along_axis(lambda line: np.interp(places, np.arange(size), line), axis, data)
 
 
-def _stack_example(w, random, narrowed):
+def _stack_example(w, random, narrowed, change):
     arguments = [random(view.size, w.dtypes[0]) for view in w.views[:-1]]
+    arguments[0] = change(arguments[0])
     for i, step in enumerate(w.score_steps, 4):
         if step == "fill":
             arguments[i] = np.select([arguments[i] > 0, arguments[i] > -1], [np.inf, -np.inf], -2.0)
@@ -133,8 +134,11 @@ def laid_out(array, layout, dtype="float32"):
     return np.ascontiguousarray(array if layout == MATRIX else to_layout(array, layout), dtype)
 
 
-def example(kernel, rng):
-    """Arguments as the kernel takes them, and its result in logical order."""
+def example(kernel, rng, change=np.asarray):
+    """Arguments as the kernel takes them, and its result in logical order.
+
+    `change` is applied to the data, which is the first argument.
+    """
     (task, config), w = kernel, kernel.task.workload
 
     def random(shape, dtype="float32"):
@@ -146,8 +150,9 @@ def example(kernel, rng):
 
     narrowed = in_bfloat16 if is_bfloat16(config) else np.asarray
     if w.views:
-        return _stack_example(w, random, narrowed)
+        return _stack_example(w, random, narrowed, change)
     data, weight = random(w.shape, "float32" if w.op == "lookup" else w.dtypes[0]), None
+    data = change(data)
     arguments = [laid_out(data, config.in_layout, w.dtypes[0])]
     if w.op == "lookup":
         table, rows = random((w.keys, w.channels)), rng.integers(-3 * w.keys, 3 * w.keys, len(data))

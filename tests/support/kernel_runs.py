@@ -1,5 +1,7 @@
 """Runs our kernels under the installed TVM, alone or inside a model."""
 
+from functools import lru_cache
+
 import numpy as np
 import tvm
 
@@ -27,10 +29,15 @@ def compile_kernel(kernel, target):
     return compile_kernels([kernel], target)
 
 
+@lru_cache(1)
+def _compiled_here(kernel):
+    return compile_kernel(kernel, HOST)
+
+
 def run_alone(kernel, arguments):
     shape, dtype = signature(kernel)[-1]
     out = tensor(np.full(shape, np.nan if dtype == "float32" else 99, dtype))
-    compile_kernel(kernel, HOST)["main"](*map(tensor, arguments), out)
+    _compiled_here(kernel)["main"](*map(tensor, arguments), out)
     return out.numpy()
 
 

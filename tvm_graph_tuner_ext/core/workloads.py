@@ -174,7 +174,7 @@ class Workload:
 
     @property
     def zeros_for_nan(self) -> bool:
-        """Whether a query whose softmax is NaN, as when all is masked, gives zeros."""
+        """Whether a query whose softmax is NaN, as when all is masked, gets shares of zero."""
         return bool(self.extra[1])
 
     @property

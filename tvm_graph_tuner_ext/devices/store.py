@@ -124,7 +124,8 @@ class Store:
     def add_kernel(self, timing: KernelTiming, error: str | None = None) -> None:
         (task, config), cold, seconds, spent = timing
         self.kernels.append(timing)
-        code, written = families.code_version(config, self._info), None if error else seconds
+        code = families.code_versions(config, self._info)[-1]
+        written = None if error else seconds
         self._append(
             KernelLine(code, task.to_json(), config.to_json(), cold, written, spent, error)
         )
@@ -144,7 +145,7 @@ class Store:
             return
         assert isinstance(line, KernelLine)
         task, config = subject
-        if families.code_version(config, self._info) not in (line.code, 0):  # 0: no such kernel
+        if {line.code, 0}.isdisjoint(families.code_versions(config, self._info)):  # 0: no kernel
             self.outdated[task] += 1
             return
         # A failed trial is never chosen, and may have failed just because its config is unfit.

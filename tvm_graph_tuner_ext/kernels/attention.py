@@ -12,7 +12,7 @@ from .estimates import Work
 from .family import Knobs
 from .runs import LOWEST, exponentials, largest, reduced
 from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
-from .tensors import vector_width
+from .tensors import copy_floats, vector_width
 
 _SOFTMAX_CYCLES, _ROW_CYCLES = 12.0, 60  # for a vector of scores, and for a row
 
@@ -20,6 +20,7 @@ _SOFTMAX_CYCLES, _ROW_CYCLES = 12.0, 60  # for a vector of scores, and for a row
 class Attention(StackFamily):
     name = "attention"
     ops = ("attention",)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def products(self, w: Workload, config: Config) -> list[Product]:
         # TVM mixes up registers that hold vectors of different widths.
@@ -52,10 +53,7 @@ class Attention(StackFamily):
 
                 def store_result(i: Expr, column: Expr, value: Expr) -> None:
                     factor = b.let(b.splat(b.load(factors, i), values.lanes))
-                    value, zero = value * factor, b.splat(0, values.lanes)
-                    if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
-                        value = b.tir.Select(factor < b.splat(2, values.lanes), value, zero)
-                    b.store(out.array, out.row(block.row(i)) + column, value, values.lanes)
+                    b.store(out.array, out.row(block.row(i)) + column, value * factor, values.lanes)
 
                 factor = b.let(b.load(scale.array, scale.start))
                 queries = block.gather(q, keys, factor)
@@ -74,7 +72,12 @@ class Attention(StackFamily):
 
                         row = scores, start
                         total = exponentials(b, w.keys, keys.lanes, score, b.let(top), row)
-                        b.store(factors, i, b.splat(1, 1) / b.first_lane(total, keys.lanes))
+                        total = b.let(b.first_lane(total, keys.lanes))
+                        b.store(factors, i, b.splat(1, 1) / total)
+                        if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
+                            with b.when(b.tir.Or(b.is_nan(total), total < b.splat(0.5, 1))):
+                                copy_floats(b, scores, start, w.keys, keys.lanes, 0.0)
+                                b.store(factors, i, b.splat(1, 1))
                 values.multiply(b, block, scores, packed_values, store_result)
 
             each_block(b, w, config, chunk, write)

@@ -325,6 +325,22 @@ class Builder(ABC):
     def max(self, a: Expr, b: Expr) -> Expr:
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.tir.max(a, b)
 
+    def is_nan(self, value: Expr) -> Expr:
+        """TVM's simplifier takes floats for reals, so no comparison can stand in for this."""
+        return self.tir.isnan(value)
+
+    def maximum(self, a: Expr, b: Expr) -> Expr:
+        """NaN if either is. `max` alone gives its second operand then."""
+        return self._or_nan(a, self.max, b)
+
+    def minimum(self, a: Expr, b: Expr) -> Expr:
+        return self._or_nan(a, self.min, b)
+
+    def _or_nan(self, a: Expr, choose: Callable[[Expr, Expr], Expr], b: Expr) -> Expr:
+        if "float" not in self.dtype(a):
+            return choose(a, b)
+        return self.tir.Select(self.is_nan(a), a, choose(a, b))
+
     def within(self, value: Expr, size: int) -> Expr:
         """Whether 0 <= value < size."""
         if isinstance(value, int):

@@ -26,7 +26,7 @@ _CYCLES = {"lrn": 18.0, "channel_shuffle": 4.0, "copy": 1.0}  # for a vector
 class CrossChannel(LayoutKeeper):
     name = "across"
     ops = tuple(_CYCLES)
-    versions = dict(sse=5, avx2=5, avx512=5, neon=5)
+    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(5, 6))
     dtypes = (FLOAT32, *((dtype,) * 3 for dtype in BYTES))
 
     def shape_refusal(self, w: Workload) -> str | None:

@@ -17,7 +17,7 @@ from ..core.configs import Config, Cpu
 from ..core.layouts import Shape
 from ..core.workloads import Workload
 from . import estimates
-from .builder import LINE_FLOATS, Array, Builder, Expr
+from .builder import LINE_FLOATS, Array, Builder, Expr, Register
 from .direct_geometry import Geometry, Span
 from .dots import Dot
 from .estimates import FROM_CACHE, Work, near_cache
@@ -47,7 +47,7 @@ class Direct(ProductFamily):
     name = "direct"
     ops = ("conv2d", "dense")
     dtypes = (FLOAT32,)
-    versions = dict(sse=5, avx2=5, avx512=5, neon=6)
+    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
     knobs = dict(
         lanes=LANES,
         vectors=VECTORS,
@@ -172,7 +172,7 @@ class Streaming(Direct):
     """For a row or two, which use each weight as it comes. Prefetches would only add loads."""
 
     name = "direct_streaming"
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     prefetches = False
 
     def shape_refusal(self, w: Workload) -> str | None:
@@ -218,7 +218,12 @@ def multiply_chunk(
                     out.prefetch(image, span.channel + offset, pixel, size)
             rows = _input_offsets(b, *source, pixel, size)
             sums = new_sums(span, size)
-            _multiply(b, g, sums, source.data, rows, weight, (panel, span, tile), once, prefetches)
+            place = panel, span, tile
+
+            def multiply(group: Expr) -> None:
+                _multiply(b, g, sums, source.data, rows, weight, place, group, once, prefetches)
+
+            _each_group(b, g, span, sums, multiply)
             for v in range(g.config["vectors"]):
                 to = out
                 if g.per_group and v == 0:
@@ -228,6 +233,45 @@ def multiply_chunk(
                 store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
 
         g.tiles.visit(b, first_tile + tile, write)
+
+
+def _each_group(
+    b: Builder, g: Geometry, span: Span, sums: Accumulators, multiply: Callable[[Expr], None]
+) -> None:
+    """Multiply by the inputs of each group in a panel.
+
+    A lane has weights of zero for the other groups, which do not cancel a NaN or an infinity. So
+    each group's float sums begin afresh, and those of the groups before it wait in memory.
+    """
+    if all(each.first == each.last for each in g.spans):
+        return multiply(span.first)
+    groups = b.index(span.last + 1 - span.first)
+    if sums.dot and not sums.dot.is_float:
+        with b.loop(groups, span.first) as group:
+            return multiply(group)
+    lanes, size = sums.lanes, g.workload.channels // g.workload.groups
+    finished = b.allocate(len(sums.sums) * g.width)
+
+    def merge(group: Expr, take: Callable[[Register, int, Expr], None]) -> None:
+        """Give `take` each vector, with its lanes before the group's taken from memory."""
+        for v in range(sums.vectors):
+            lane = b.let(b.ramp(b.index(span.channel + v * lanes - group * size), 1, lanes))
+            for r, row in enumerate(sums.sums):
+                at = r * g.width + v * lanes
+                # Or LLVM would make a masked store of this, which is slow on AMD.
+                earlier = b.load(finished, at + b.hidden_zero, lanes)
+                take(row[v], at, b.tir.Select(lane >= 0, row[v].value, earlier))
+
+    def set_aside(total: Register, at: int, value: Expr) -> None:
+        b.store(finished, at, value, lanes)
+        b.assign(total, b.splat(0, lanes))
+
+    with b.loop(groups, span.first) as group:
+        multiply(group)
+        with b.when(group < span.last):
+            merge(group, set_aside)
+    with b.when(span.first < span.last):
+        merge(span.last, lambda total, _, value: b.assign(total, value))
 
 
 def is_pointwise(w: Workload) -> bool:
@@ -327,16 +371,16 @@ def _multiply(
     offsets: tuple[Expr, list[Expr]],
     weight: Array,
     place: tuple[Expr, Span, Expr],
+    group: Expr,
     once: Expr,
     prefetches: bool,
 ) -> None:
-    """One tile's sums. Each tile of a chunk fetches a share of the next panel."""
+    """One tile's sums over one group. Each tile of a chunk fetches a share of the next panel."""
     w, unroll, (origin, rows), (panel, span, tile) = g.workload, g.unroll, offsets, place
     height, width = w.window
-    steps, per_group = g.steps, w.weight_shape[1] // unroll
-    first = b.index(span.first * per_group)
-    if steps > per_group:
-        steps = b.index((span.last + 1) * per_group - first)
+    steps = w.weight_shape[1] // unroll
+    first = b.index(group * steps)
+    done = b.index((group - span.first) * steps) if g.steps > steps else 0
     taps = g.taps
     height, width = (1 if taps > width else height), ceil_div(width, taps)
     run = taps * unroll * g.width
@@ -347,7 +391,7 @@ def _multiply(
     across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
     with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
-        count = b.index((step * height + y) * width + x)
+        count = b.index(((done + step) * height + y) * width + x)
         if prefetches and g.panels * runs * run > _FEW_WEIGHTS:
             prefetch_share(b, weight, following, count, fetch)
         base = b.index(start + count * run)

@@ -18,13 +18,17 @@ def apply_steps(
         if len(results) > 1:
             results[-1] = b.let(results[-1])
         operands = []
-        for operand in step.operands:
+        ordered = _in_order(step)
+        for place, operand in enumerate(ordered):
             if operand.kind == "step":
-                operands.append(results[int(operand.value)])
+                given = results[int(operand.value)]
             elif operand.kind == "scalar":
-                operands.append(b.splat(operand.value, lanes))
+                given = b.splat(operand.value, lanes)
             else:
-                operands.append(b.to_float(argument(operand), lanes))
+                given = b.to_float(argument(operand), lanes)
+            # TVM would take x - x and x * 0 for 0, and x <= x for true, unless they are hidden.
+            is_zero_slope = step.op == "prelu" and operand == Operand("scalar", 0)
+            operands.append(b.let(given) if is_zero_slope or operand in ordered[:place] else given)
         if len(results) == len(steps) and step.op in BYTES:
             bits = b.bits(_saturated(b, lanes, operands[0], step.op), "int32", lanes)
             return b.cast(bits, step.op, lanes)
@@ -32,8 +36,15 @@ def apply_steps(
     return results[-1]
 
 
+def _in_order(step: Step) -> Sequence[Operand]:
+    """An extreme tests its first operand for NaN, which costs least where that is a constant."""
+    if step.op not in ("maximum", "minimum"):
+        return step.operands
+    return sorted(step.operands, key=lambda operand: operand.kind not in ("scalar", "channel"))
+
+
 def _saturated(b: Builder, lanes: int, x: Expr, dtype: str) -> Expr:
-    """`WHOLE` plus the nearest value of a byte type."""
+    """`WHOLE` plus the nearest value of a byte type. NaN gives the least, as in ONNX Runtime."""
     low = 0 if dtype == "uint8" else -128
     return b.let(b.min(b.max(x, b.splat(low, lanes)), b.splat(low + 255, lanes)) + WHOLE)
 
@@ -43,8 +54,8 @@ _STEPS: dict[str, Callable[..., Expr]] = {
     "subtract": lambda b, lanes, x, y: x - y,
     "multiply": lambda b, lanes, x, y: x * y,
     "divide": lambda b, lanes, x, y: x / y,
-    "maximum": lambda b, lanes, x, y: b.max(x, y),
-    "minimum": lambda b, lanes, x, y: b.min(x, y),
+    "maximum": lambda b, lanes, x, y: b.maximum(x, y),
+    "minimum": lambda b, lanes, x, y: b.minimum(x, y),
     "prelu": lambda b, lanes, x, slope: b.tir.Select(x > b.splat(0, lanes), x, x * slope),
     "if_less": lambda b, lanes, x, y, yes, no: b.tir.Select(x < y, yes, no),
     "if_less_equal": lambda b, lanes, x, y, yes, no: b.tir.Select(x <= y, yes, no),

@@ -105,10 +105,11 @@ def refusals(workload: Workload) -> list[str]:
     return [f"{name} {why}" for why, name in names.items()] or [f"no kernel runs {workload.op}"]
 
 
-def code_version(config: Config, info: TargetInfo) -> int:
-    """The version of the config's code on a target, or 0 for a kernel that does not exist."""
+def code_versions(config: Config, info: TargetInfo) -> tuple[int, ...]:
+    """Those whose timings hold on a target, today's last. A kernel that does not exist has 0."""
     owner = FAMILIES.get(config.kernel) or templates.TEMPLATES.get(config.kernel)
-    return owner.versions[instruction_set(info)] if owner else 0
+    versions = owner.versions[instruction_set(info)] if owner else 0
+    return versions if isinstance(versions, tuple) else (versions,)
 
 
 def instruction_set(info: TargetInfo) -> str:

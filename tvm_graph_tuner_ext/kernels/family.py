@@ -63,8 +63,9 @@ class Family(ABC):
     ops: tuple[str, ...]
     dtypes: tuple[tuple[str, ...], ...]  # each of data, weight and output
     # By instruction set. One goes up whenever a config's code or packed weight changes there,
-    # which voids those stored timings.
-    versions: Mapping[str, int]
+    # which voids those stored timings. Where the speed is as it was, a tuple lists the earlier
+    # versions first, and their timings stay in use.
+    versions: Mapping[str, int | tuple[int, ...]]
     knobs: Mapping[str, Knob]  # "lanes" among them
     # Whether its results are less exact than plain sums. Then the user can turn it off.
     rounds_more = False

@@ -13,6 +13,7 @@ from .builder import Builder, Expr, vector_type
 WHOLE = 1.5 * 2**23
 _ROOT_HALF = 0x3F3504F3  # the bits of the square root of a half
 _WIDEST_ANGLE = 2.0**15
+_END_OF_TAIL = 11.5  # where the exponent of GELU's tail rounds to -127, which gives 0
 
 
 def _polynomial(x: Expr, coefficients: Sequence[Expr]) -> Expr:
@@ -38,9 +39,12 @@ def _exp(b: Builder, lanes: int, x: Expr) -> Expr:
     return result
 
 
-def two_to_the(b: Builder, lanes: int, x: Expr) -> Expr:
-    """For x from -127, which gives exactly 0, to 128, which gives inf. It is within 3e-6."""
-    magic = WHOLE + 127  # the exponent's bias
+def two_to_the(b: Builder, lanes: int, x: Expr, lift: int = 0) -> Expr:
+    """2 ** (x + lift), for a sum from -127, which gives exactly 0, to 128, which gives inf.
+
+    It is within 3e-6.
+    """
+    magic = WHOLE + 127 + lift  # with the exponent's bias
     x = b.let(x)
     shifted = b.let(x + magic)
     rest = b.let(x - b.let(shifted - magic))
@@ -49,17 +53,18 @@ def two_to_the(b: Builder, lanes: int, x: Expr) -> Expr:
     return b.let(series) * b.tir.reinterpret(vector_type(lanes), bits)
 
 
-def exp_of_negative(b: Builder, lanes: int, x: Expr) -> Expr:
-    """For x <= 0, as in a softmax."""
-    return two_to_the(b, lanes, b.max(b.splat(-127, lanes), b.let(x * math.log2(math.e))))
+def exp_of_negative(b: Builder, lanes: int, x: Expr, lift: int = 0) -> Expr:
+    """For x <= 0, as in a softmax, and times 2 ** lift."""
+    power = b.max(b.splat(-127 - lift, lanes), b.let(x * math.log2(math.e)))
+    return two_to_the(b, lanes, power, lift)
 
 
 def _gelu(b: Builder, lanes: int, x: Expr) -> Expr:
     """The normal distribution's tail beyond |x| is a power of two, whose exponent is smooth."""
-    x = b.let(x)
-    size = b.let(b.min(b.splat(9, lanes), b.tir.abs(x)))
+    x, end = b.let(x), b.splat(_END_OF_TAIL, lanes)
+    size = b.let(b.tir.abs(b.min(end, x)))  # which stays infinite for -inf, and so gives NaN
     fit = [-1.0, -1.15102275, -0.459531755, -0.0522095023, 0.00722390533, -0.000491614995]
-    tail = b.let(two_to_the(b, lanes, _polynomial(size, fit)))
+    tail = b.let(two_to_the(b, lanes, _polynomial(b.let(b.min(end, size)), fit)))
     return b.max(b.splat(0, lanes), x) - size * tail
 
 

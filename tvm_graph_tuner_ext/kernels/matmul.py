@@ -15,6 +15,7 @@ from .tensors import share, vector_width
 class Matmul(StackFamily):
     name = "matmul"
     ops = ("matmul",)
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
     knobs = dict(StackFamily.knobs, splits=SPLITS)
 
     def products(self, w: Workload, config: Config) -> list[Product]:

@@ -30,7 +30,7 @@ _DIRECT = Direct()
 class Narrow(ProductFamily):
     dot: Dot
     ops = Direct.ops
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = {name: knob for name, knob in Direct.knobs.items() if name != "gather"}
 
     def __init__(self, dot: Dot) -> None:

@@ -13,6 +13,9 @@ from .tensors import Output, View, share, vector_width
 
 _CYCLES = {"layer_norm": 3.5, "rms_norm": 2.5, "softmax": 9.0, "log_softmax": 9.0}  # for a vector
 _ROW_CYCLES = 50
+# Powers are held this many binary places up until they are divided by their sum. The smallest
+# shares are then denormal and not 0, so that their logarithms are finite.
+_SOFTMAX_LIFT = 24
 _STRETCH = 1 << 10  # pixels that are summed apart, so that a long sum keeps its digits
 
 
@@ -31,7 +34,7 @@ def _squared(b: Builder, value_at: Loader, mean: Expr) -> Loader:
 class Rows(LayoutKeeper):
     name = "rows"
     ops = tuple(_CYCLES)
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         each = _CYCLES[w.op] + _ROW_CYCLES * vector_width(cpu.lanes, w.channels) / w.channels
@@ -57,7 +60,8 @@ class Rows(LayoutKeeper):
                 if w.op.endswith("softmax"):
                     mean = reduced(b, size, lanes, value_at, largest(b, lanes))
                     powers = b.allocate(size)
-                    total = exponentials(b, size, lanes, value_at, mean, (powers, 0))
+                    lift = _SOFTMAX_LIFT if w.op == "softmax" else 0
+                    total = exponentials(b, size, lanes, value_at, mean, (powers, 0), lift)
                     if w.op == "softmax":
                         array, start, mean = powers, 0, b.splat(0, lanes)
                         factor = b.let(b.splat(1, lanes) / total)
@@ -82,7 +86,7 @@ class Groups(LayoutKeeper):
 
     name = "groups"
     ops = ("group_norm",)
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = dict(lanes=LANES)
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:

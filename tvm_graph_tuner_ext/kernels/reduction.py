@@ -1,8 +1,8 @@
 """A sum, mean, product, maximum or minimum over neighbouring axes: down each line of a stack."""
 
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Reduction(BareFamily):
     name = "reduction"
     ops = REDUCTIONS
     dtypes = of_one_type(NUMBERS)
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def shape_refusal(self, w: Workload) -> str | None:
         return "takes no mean of integers" if w.op == "mean" and "int" in w.dtypes[0] else None
@@ -56,9 +56,14 @@ class Reduction(BareFamily):
 
 
 def _fold(b: Builder, w: Workload, lanes: int) -> Fold:
-    """An extreme starts from the last finite number, as TVM's does."""
     dtype = w.dtypes[0]
-    ends: Any = np.iinfo(dtype) if "int" in dtype else np.finfo(dtype)
-    folds = {"prod": (operator.mul, 1), "max": (b.max, ends.min), "min": (b.min, ends.max)}
+    least, greatest = -math.inf, math.inf
+    if "int" in dtype:
+        least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    folds = {
+        "prod": (operator.mul, 1),
+        "max": (lambda total, value: b.maximum(value, total), least),
+        "min": (lambda total, value: b.minimum(value, total), greatest),
+    }
     combine, start = folds.get(w.op, (operator.add, 0))
     return combine, b.number(start, dtype, lanes)

@@ -65,12 +65,18 @@ def reduced(
 
 
 def exponentials(
-    b: Builder, size: int, lanes: int, value_at: Loader, top: Expr, to: tuple[Array, Expr]
+    b: Builder,
+    size: int,
+    lanes: int,
+    value_at: Loader,
+    top: Expr,
+    to: tuple[Array, Expr],
+    lift: int = 0,
 ) -> Expr:
-    """Write exp(value - top) for a run, and give the sum."""
+    """Write exp(value - top) * 2 ** lift for a run, and give the sum."""
 
     def power(offset: Expr) -> Expr:
-        return exp_of_negative(b, lanes, b.let(value_at(offset) - top))
+        return exp_of_negative(b, lanes, b.let(value_at(offset) - top), lift)
 
     return reduced(b, size, lanes, power, keep=to, ways=2)
 

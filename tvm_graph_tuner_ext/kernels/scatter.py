@@ -24,7 +24,7 @@ class Scatter(BareFamily):
     name = "scatter"
     ops = ("scatter",)
     dtypes = tuple((dtype, "int64", dtype) for dtype in NUMBERS)
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
 
     def shape_refusal(self, w: Workload) -> str | None:
         too_many = w.shape[0] * w.count * w.channels > MOST_ELEMENTS
@@ -45,7 +45,7 @@ class Scatter(BareFamily):
 
     def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
         (data, indices, updates, out), (batch, length, columns) = arrays, w.shape
-        ways = {"add": operator.add, "mul": operator.mul, "min": b.min, "max": b.max}
+        ways = {"add": operator.add, "mul": operator.mul, "min": b.minimum, "max": b.maximum}
         combine, pieces = ways.get(w.scatter_way), _pieces(w, config)
         run, runs = (columns, 1) if w.scatters_rows else (1, columns)
 

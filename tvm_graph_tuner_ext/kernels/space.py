@@ -15,7 +15,7 @@ from .tensors import as_image
 
 __all__ = ["VERSION", "estimate", "neighbours", "proposals", "relayout"]
 
-# Of every kernel's code in release 0.1. Today's is `families.code_version`.
+# Of every kernel's code in release 0.1. Today's are `families.code_versions`.
 VERSION = 5
 _HOPELESS = 1.6  # times the best estimate
 _REPEAT = 1.08  # the handicap of a config for each one of its kind that is ahead of it

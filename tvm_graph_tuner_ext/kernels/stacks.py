@@ -295,7 +295,6 @@ class StackFamily(ProductFamily):
     """Threads share the matrices of the stack, and chunks of their rows."""
 
     dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
     knobs = dict(lanes=LANES, vectors=VECTORS, pixels=PIXELS, block=BLOCK, chunks=CHUNKS)
 
     def __init__(self, dot: Dot | None = None) -> None:

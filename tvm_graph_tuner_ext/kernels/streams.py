@@ -22,7 +22,7 @@ _LONGEST_RESIZE = 1 << 14  # so that its coordinates have 32 bits
 
 
 class _Stream(LayoutKeeper):
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         return estimates.streaming(w, config, cpu, 2.0, in_planes=2.0)
@@ -62,7 +62,7 @@ class Map(_Stream):
     name = "map"
     ops = ("map",)
     dtypes = tuple((dtype, "float32", "float32") for dtype in TENSORS.values())
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
         if w.channels < _FEW_CHANNELS and config.in_layout in ("NHWC", MATRIX):
@@ -159,7 +159,7 @@ class Resample(_Stream):
 
     name = "resample"
     ops = RESAMPLING
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def shape_refusal(self, w: Workload) -> str | None:
         too_long = max(*w.shape[2:], *w.out_shape[2:]) > _LONGEST_RESIZE

@@ -31,7 +31,7 @@ class WideWindow(Family):
     name = "wide"
     ops = ("conv2d",)
     dtypes = (FLOAT32,)
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = dict(lanes=LANES, pixels=PIXELS, taps=Knob(16), chunks=CHUNKS)
 
     def shape_refusal(self, w: Workload) -> str | None:

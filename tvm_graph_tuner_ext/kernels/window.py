@@ -34,7 +34,6 @@ from .tensors import (
 _WIDEST_UNROLLED = 9
 _MOST_NEON_PIXELS = 16  # that leave registers for a row of weights and the inputs
 _MOST_EXACT_TAPS = 256  # products of numbers up to 255, which float32 sums with no rounding
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Window(Family):
@@ -45,7 +44,7 @@ class Window(Family):
         *itertools.product(BYTES, (*BYTES, "int16"), ["int32"]),
         *((dtype, dtype, result) for dtype in BYTES for result in (dtype, "float32")),
     )
-    versions = dict(sse=5, avx2=5, avx512=5, neon=6)
+    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
     knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
     has_neon_form = True
 
@@ -153,13 +152,13 @@ def _counted(b: Builder, w: Workload, axis: int, position: Expr) -> Expr:
 
 
 def _identity(w: Workload) -> float:
-    return _LOWEST if w.op == "max_pool2d" else 0.0
+    return -math.inf if w.op == "max_pool2d" else 0.0
 
 
 def _reduce(b: Builder, w: Workload, total: Register, value: Expr, factor: Expr) -> None:
     old = total.value
     if w.op == "max_pool2d":
-        b.assign(total, b.max(old, value))
+        b.assign(total, b.maximum(value, old))
     else:
         b.assign(total, (value * factor if w.has_weight else value) + old)
 

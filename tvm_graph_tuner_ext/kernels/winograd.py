@@ -34,6 +34,7 @@ from .tensors import (
     vector_width,
 )
 from .winograd_geometry import Geometry, unstrided_window
+from .winograd_repair import Repair
 
 _UNROLL = 4
 _LARGEST_TILE = 6
@@ -47,7 +48,7 @@ class Winograd(ProductFamily):
     name = "winograd"
     ops = ("conv2d",)
     dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
-    versions = dict(sse=5, avx2=5, avx512=5, neon=6)
+    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
     knobs = dict(
         lanes=LANES,
         rows=Knob(_LARGEST_TILE),
@@ -202,6 +203,9 @@ class Winograd(ProductFamily):
 
                     g.tiles.visit(b, first_tile + tile, write)
                 _transform_output(b, g, products, half, out, image, group, first, count)
+            if not self.dot:
+                repair = Repair(b, g, data, weight, out, image, first_group, groups)
+                repair.run(products, first, count)
 
 
 def _tile_sizes(taps: int) -> Sequence[int]:

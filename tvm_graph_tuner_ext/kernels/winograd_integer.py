@@ -61,7 +61,7 @@ class _Geometry(Geometry):
 class IntegerWinograd(Winograd):
     dot: Dot
     dtypes = tuple(itertools.product(BYTES, (*BYTES, "int16"), ["int32"]))
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     rounds_more = False
 
     def __init__(self, dot: Dot) -> None:
