@@ -38,7 +38,8 @@ def export(model, path):
         shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
         np.savez(inputs, **{image.name: np.random.default_rng(0).random(shape, "float32")})
     onnx.save(proto, path)
-    _, (exact,) = onnx_runtime(proto, "", [dict(np.load(inputs))])  # with no sum saturated
+    # With no sum saturated.
+    (exact,) = onnx_runtime(proto, "", [dict(np.load(inputs))]).outputs
     np.save(Path(path).with_suffix(".expected.npy"), next(iter(exact.values())))
 
 
@@ -58,13 +59,13 @@ def build(kind, model, library, *logs):
 
     from tvm_graph_tuner_ext import OPT_OUT_OP
     from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-    from tvm_graph_tuner_ext.delivery import build_untuned_library
     from tvm_graph_tuner_ext.plan.plan import read_network
 
     toolchain, (mod, params) = load_toolchain(), load_model(model)
     info, net = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0]
     if kind == "untuned":
-        return build_untuned_library((mod, params), net.graph, info, Path(library))
+        backend = load_backend()
+        return backend.export(backend.build_untuned(mod, params, info), Path(library), info)
     target = toolchain.tvm_target(info)
     records = [record for log in logs for record in autotvm.record.load_from_file(log)]
     logging.getLogger("autotvm").setLevel(logging.ERROR)

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from .core.errors import TunerError, warn
 from .core.isolation import compile_apart
 from .delivery import Delivery, build_library
 from .devices.objects import export_graph
-from .devices.worker import TrialFailed
 from .graph.ops.quantized import QUANTIZE
 from .kernels import space
 from .kernels.families import in_float32
@@ -22,7 +22,9 @@ from .plan.plan import Plan
 from .planning.lowering import lower_with_switches
 from .planning.network import Network
 from .verification.apart import outputs_of
-from .verification.verdict import Mismatch, compare_outputs
+from .verification.inputs import Arrays
+from .verification.reference import Case
+from .verification.verdict import Mismatch, Run, compare_outputs
 
 PRECISIONS = "float32", "bfloat16"
 
@@ -42,21 +44,20 @@ def cpu_for(precision: str, cpu: Cpu, net: Network, info: TargetInfo, notes: lis
     return in_float32(cpu)
 
 
-def keep_within_tolerance(
-    job: Delivery, net: Network, solve: Callable[[Collection[int]], Plan]
-) -> Plan:
+def keep_within_tolerance(job: Delivery, solve: Callable[[Collection[int]], Plan]) -> None:
     """Give the job a plan and a library that hold the tolerance, if bfloat16 is what breaks it.
 
     `solve` takes the layers that may run in bfloat16.
     """
     fastest = job.plan
     if not fastest.rounded:
-        return fastest
+        return
     job.find_reference()
-    if not job.reference.name or not (fault := _fault(job)):
-        return fastest
+    run = partial(outputs_of, job.library, device=job.device)
+    if not job.reference.name or not (fault := _fault(job, run)):
+        return
     try:
-        kept = _least_harmful(job, net)
+        kept = _least_harmful(job, fault.case)
     except TunerError as error:
         warn(f"the harm that each layer does cannot be measured ({error})")
         kept = []
@@ -64,31 +65,31 @@ def keep_within_tolerance(
         job.plan = replace(solve(kept), notes=fastest.notes, spent=fastest.spent)
         job.progress(f"Compiling with {len(job.plan.rounded)} layers in bfloat16", None)
         with job.spending("compiling"):
-            build_library(job.plan, net, job.plan.target_here(), job.library)
+            build_library(job.plan, job.net, job.plan.target_here(), job.library)
         # Other kernels round in other ways, so what held by a little may not hold now.
-        if not kept or not _fault(job):
+        if not kept or not _fault(job, run):
             break
         kept = kept[: len(kept) * 2 // 3]
     back, count = len(fastest.rounded) - len(job.plan.rounded), len(fastest.rounded)
-    job.plan.notes.append(f"{back} of {count} layers went back from bfloat16 to float32: {fault}")
-    return job.plan
+    job.plan.notes.append(
+        f"{back} of {count} layers went back from bfloat16 to float32: with all of them, {fault}"
+    )
 
 
-def _fault(job: Delivery, outputs: Sequence[np.ndarray] = ()) -> str:
-    """Of the outputs, or else those of the job's library."""
+def _fault(job: Delivery, run: Run) -> Mismatch | None:
     try:
         with job.spending("checking"):
-            outputs = outputs or outputs_of(job.library, job.reference.inputs, job.device)
-        compare_outputs(job.plan, outputs, job.reference)
-    except (Mismatch, TrialFailed) as error:
-        return f"with all of them, {error}"
-    return ""
+            compare_outputs(job.plan, run, job.reference)
+    except Mismatch as error:
+        return error
+    return None
 
 
-def _least_harmful(job: Delivery, net: Network) -> list[int]:
+def _least_harmful(job: Delivery, case: Case) -> list[int]:
     """As many of the plan's layers in bfloat16 as hold the tolerance, the most harmful last.
 
-    One library serves for every trial, since an input turns each layer's rounding on or off.
+    Harm is measured on the `case` that failed. One library serves for every trial, since an input
+    turns each layer's rounding on or off.
     """
     plan, backend, info, exact = job.plan, load_backend(), job.plan.target_here(), {}
     for i in plan.rounded:
@@ -99,23 +100,24 @@ def _least_harmful(job: Delivery, net: Network) -> list[int]:
     library, choice = job.library.with_name("switched.so"), [x.option for x in plan.layers]
 
     def build() -> None:
-        graph = lower_with_switches(net, choice, plan.cpu, backend.evaluate, exact)
+        graph = lower_with_switches(job.net, choice, plan.cpu, backend.evaluate, exact)
         export_graph(graph, info, library)
 
-    def run(rounded: Collection[int]) -> list[np.ndarray]:
+    def run(rounded: Collection[int], inputs: Arrays) -> list[np.ndarray]:
         job.progress("Measuring what each layer in bfloat16 does to the outputs", None)
-        name = "+".join([*job.reference.inputs, "switches"])  # longer than any that is taken
-        inputs = job.reference.inputs | {name: np.isin(list(exact), list(rounded))}
-        with job.spending("checking"):
-            return outputs_of(library, inputs, job.device)
+        name = "+".join([*inputs, "switches"])  # longer than any that is taken
+        return outputs_of(library, inputs | {name: np.isin(list(exact), list(rounded))}, job.device)
+
+    def breaks(count: int) -> bool:
+        return _fault(job, partial(run, ranked[:count])) is not None
 
     job.progress("Compiling the model in both precisions", None)
     with job.spending("compiling"):
         compile_apart(build)
-    right = run([])
-    ranked = sorted(exact, key=lambda i: _distance(run([i]), right))
-    counts = range(1, len(ranked))
-    return ranked[: bisect.bisect(counts, False, key=lambda n: bool(_fault(job, run(ranked[:n]))))]
+    with job.spending("checking"):
+        right = run([], case.inputs)
+        ranked = sorted(exact, key=lambda i: _distance(run([i], case.inputs), right))
+    return ranked[: bisect.bisect(range(1, len(ranked)), False, key=breaks)]
 
 
 def _distance(outputs: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> float:

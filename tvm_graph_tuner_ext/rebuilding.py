@@ -1,6 +1,5 @@
 """Building a retrained model from the plan of an earlier one, with no search."""
 
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,14 +9,16 @@ from .core import publishing
 from .core.errors import TunerError, warn
 from .core.files import PathLike
 from .core.layouts import Shape
+from .core.scratch import scratch_folder
 from .devices.choice import open_device
 from .devices.jobs import Progress
 from .graph.indices import index_ranges
-from .onnx import load_model, load_onnx
+from .onnx import load_model
+from .onnx.files import open_onnx
 from .plan.parts import Check
 from .plan.plan import Plan
 from .verification.inputs import read_inputs
-from .verification.reference import of_module
+from .verification.reference import model_of, of_module
 from .verification.untuned import build_untuned_library
 
 NOTE = "built again from its plan: the times are those of the run that tuned it"
@@ -46,7 +47,10 @@ def rebuild(
     plan.inputs, plan.outputs = net.graph.input_types(), net.graph.output_names
     plan.index_ranges = index_ranges(net.graph)
     plan.notes = [note for note in plan.notes if note != NOTE] + [NOTE]
-    with open_device(device, info, plan.cpu.threads) as ours, tempfile.TemporaryDirectory() as temp:
+    with (
+        open_device(device, info, plan.cpu.threads) as ours,
+        scratch_folder(ours.runs_target and not device) as temp,
+    ):
         progress("Compiling the model", None)
         library, started = Path(temp, "model.so"), time.monotonic()
         if plan.untuned:
@@ -62,16 +66,19 @@ def rebuild(
                 plan.check = Check(remark=reference.remark)
                 warn(f"the model is not checked: {reference.remark}")
             else:
-                parts = (mod, params), net.graph, library, reference, ours, progress
-                delivery.Delivery(plan, *parts).settle(None)
-        delivery.publish(plan, library, path.with_name("kernels.log"), folder)
+                parts = (mod, params), net, library, reference, ours, progress
+                job = delivery.Delivery(plan, *parts)
+                job.settle(None)
+                plan = job.plan
+        file = reference.model if ours.runs_target else model_of(mod, net.graph)[0]
+        delivery.publish(plan, library, file, path.with_name("kernels.log"), folder)
     return plan, folder
 
 
 def _tuned_shapes(plan: Plan, model: PathLike) -> dict[str, Shape]:
     """For the file's inputs. As with `tune --input-shape`, they overrule its own."""
     shapes = {}
-    for value in load_onnx(model, external_data=False).graph.input:
+    for value in open_onnx(model).proto.graph.input:
         if shape := plan.inputs.get(value.name, (None,))[0]:
             shapes[value.name] = shape
             own = tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)

@@ -2,10 +2,9 @@
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from .core import arguments, publishing
 from .core.errors import TunerError, warn
 from .core.files import PathLike
 from .core.layouts import Shape
+from .core.scratch import scratch_folder
 from .core.workloads import Workload
 from .countdown import Countdown, checking_seconds, compiling_seconds
 from .devices.choice import open_device
@@ -24,7 +24,8 @@ from .devices.device import Device
 from .devices.jobs import Progress
 from .graph.roles import OPT_OUT_OP
 from .kernels.families import refusals
-from .onnx import load_model, load_onnx
+from .onnx import load_model
+from .onnx.files import open_onnx
 from .plan.parts import Check
 from .plan.plan import Plan, read_network
 from .planning.network import Network
@@ -35,7 +36,7 @@ from .search.refine import refine
 from .search.search import Candidates, Search
 from .solvers import METHODS, Infeasible, SolverError
 from .verification.inputs import Arrays, checked, read_inputs, shapes_of
-from .verification.reference import of_module
+from .verification.reference import model_of, of_module
 
 logger = logging.getLogger(__name__)
 BASELINES = "untuned", "onnxruntime"
@@ -76,7 +77,7 @@ def tune(
         solver: "auto", "dp", "pbqp" or "milp".
         opt_out_ops: The ops to look through.
         threads: Those that the model will run on. None is TVM_NUM_THREADS, else the big cores.
-        winograd: Whether Winograd convs, which round a little differently, may be chosen.
+        winograd: Whether Winograd convs may be chosen where no later op blows their rounding up.
         output: A folder for model.so, plan.json, report.html and, on Relay, kernels.log.
         progress: Called with a message and about how many seconds the job has left (or None).
         device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
@@ -85,7 +86,7 @@ def tune(
         reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
         baseline: What the library is timed beside: "untuned", or "onnxruntime", which is quicker.
         precision: "bfloat16" lets convs, products and attention round their operands to it.
-        tolerance: The largest error allowed, as a share of an output's range. Layers go back to
+        tolerance: The largest error allowed, as a share of an output's scale. Layers go back to
             float32 until it holds. None is the number type's: 0.05 for bfloat16.
     """
     cpu_target(target)
@@ -112,7 +113,7 @@ def tune(
 
     if device is not None:
         progress("Connecting to the boards", None)
-    with open_device(device, target, threads) as hardware, tempfile.TemporaryDirectory() as scratch:
+    with open_device(device, target, threads) as hardware, ExitStack() as stack:
         info = hardware.info
         if budget and not hardware.runs_target:
             warn(
@@ -123,6 +124,7 @@ def tune(
         builds = bool(budget or folder or reference or tolerance)
         if builds:
             find_compiler(info)  # fail now, not after the search
+            scratch = stack.enter_context(scratch_folder(hardware.runs_target and not device))
         if folder:
             publishing.prepare(folder, delivery.FILES)
 
@@ -179,8 +181,8 @@ def tune(
         plan.notes += _refusals(net) + _outdated(search, hardware)
         plan.notes += hardware.machine.assumptions if budget else []
 
-        library = Path(scratch, "model.so")
         if builds:
+            library = Path(scratch, "model.so")
             plan.spent["measuring"] = time.monotonic() - started if budget else 0.0
             progress.expect(compiling, verifying + timing)
             progress("Compiling the tuned model", None)
@@ -195,10 +197,11 @@ def tune(
                 else None
             )
             progress.expect(verifying + (seconds or 0), 0)
-            parts = plan, (mod, params), net.graph, library, expected, hardware, progress
+            parts = plan, (mod, params), net, library, expected, hardware, progress
             job = delivery.Delivery(*parts)
-            plan = keep_within_tolerance(job, net, solve)
+            keep_within_tolerance(job, solve)
             job.settle(seconds, expected.model if beside_peer else None)
+            plan = job.plan
         elif builds:
             plan.check = delivery.check_left_undone(info)
         else:
@@ -206,7 +209,8 @@ def tune(
         if plan.rounded and not (plan.check and plan.check.reference):
             warn("the error of the layers in bfloat16 is not measured, so nothing bounds it")
         if folder:
-            delivery.publish(plan, library, search.log_entries(), folder)
+            file = expected.model if expected else model_of(mod, net.graph)[0]
+            delivery.publish(plan, library, file, search.log_entries(), folder)
     for note in plan.notes:
         logger.info("%s", note)
     return plan
@@ -214,7 +218,7 @@ def tune(
 
 def _load(model: PathLike, shapes: Mapping[str, Shape], given: Arrays | None) -> Any:
     if given is not None:
-        shapes = shapes_of(given, load_onnx(model, external_data=False).graph) | dict(shapes)
+        shapes = shapes_of(given, open_onnx(model).proto) | dict(shapes)
     return load_model(model, shapes)[0]
 
 

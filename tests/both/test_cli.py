@@ -126,7 +126,7 @@ def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
 
     np.savez(tmp_path / "in.npz", image=np.full((1, 8, 12, 12), -1, "float32"))
     status, printed = run("verify", tmp_path, model, "--inputs", tmp_path / "in.npz")
-    assert status == 0 and "on given inputs" in printed and "0 of an output's range" in printed
+    assert status == 0 and "on given inputs" in printed and "0 of an output's scale" in printed
     other = onnx_nets.save(tmp_path / "other.onnx", [helper.make_node("Abs", ["image"], ["y"])])
     status, _ = run("verify", tmp_path, other)
     assert status.startswith("error: ") and "'y' (Abs) is off by" in status and "\n" not in status

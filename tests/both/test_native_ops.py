@@ -38,7 +38,7 @@ def in_relay():
         nn.dense(rows, rows),
         nn.conv2d_transpose(image, weight(8, 4, 3, 4), (2, 3), (1, 0, 0, 2), output_padding=(1, 1)),
     ]
-    expected = dict(layer_norm=2, group_norm=2, conv2d=2, depth_to_space=1, matmul=2)
+    expected = dict(layer_norm=2, group_norm=2, conv2d=7, depth_to_space=1, matmul=2)
     return tvm.IRModule.from_expr(relay.Function(inputs, relay.Tuple(results))), expected
 
 
@@ -62,7 +62,7 @@ def in_relax():
         ]
         builder.emit_func_output(relax.Tuple(results))
     return builder.get(), dict(
-        rms_norm=1, group_norm=2, conv2d=2, depth_to_space=1, attention=2, matmul=1
+        rms_norm=1, group_norm=2, conv2d=4, depth_to_space=1, attention=2, matmul=1
     )
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import onnx
 import pytest
 
-from tests.support.onnx_checks import faults
+from tests.support.onnx_checks import built_from, faults_of
 from tests.support.onnx_random import RECIPES, exists, random_model
 from tvm_graph_tuner_ext.onnx.converters import CONVERTERS
 from tvm_graph_tuner_ext.onnx.functions import nodes_within
@@ -35,4 +35,7 @@ def test_every_op_that_the_reader_knows_is_drawn():
 
 @pytest.mark.parametrize("opset", OPSETS)
 def test_a_random_graph(opset, tmp_path):
-    assert not faults(*model_in(opset), tmp_path)
+    model, ordinary, special = model_in(opset)
+    built = built_from(model, tmp_path)
+    assert not faults_of(built, *ordinary)
+    assert not faults_of(built, *special)

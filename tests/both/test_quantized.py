@@ -82,11 +82,17 @@ def test_a_channel_shuffle_is_found_between_roundings(tmp_path):
 
 def test_the_bound_on_outputs_allows_for_the_reference_s_own_noise(tmp_path):
     n = nets.QuantizedNet((64, 80))
-    difference = n.op("Sub", n.real(n.quantize("x")), "x")  # one tipped rounding turns it over
-    path = saved(n.model(n.op("Add", difference, n.constant(0.2))), tmp_path)
-    plan = gt.tune(path, budget=0, output=tmp_path / "out")
-    assert 0.1 < plan.check.allowed <= 0.5 and "the reference's own roundings" in str(plan)
-    assert gt.tune(path, budget=0, tolerance=0.01).check.allowed == 0.01
+    rounded = n.real(n.quantize(n.op("Tanh", "x")))
+    difference = n.op("Sub", rounded, n.op("Tanh", "x"))  # one tipped rounding turns it over
+    path = saved(n.model(difference), tmp_path)
+    scale = onnx.numpy_helper.to_array(n.constants[0])
+    ties = np.arctanh((np.arange(64 * 80) % 19 + 0.5) * scale).reshape(64, 80)
+    x = np.where(np.arange(80) < 8, ties, np.random.default_rng(0).normal(size=ties.shape))
+    options = dict(budget=0, output=tmp_path / "out", inputs={"x": x.astype("float32")})
+    plan = gt.tune(path, **options)
+    assert plan.check.allowed > plan.check.error > 0.1 and "WIDENED" in str(plan)
+    with pytest.raises(gt.TunerError, match="allow a larger tolerance"):
+        gt.tune(path, tolerance=0.01, **options)
 
 
 def with_a_constant_part(n):
@@ -118,7 +124,7 @@ def test_what_lies_between_two_roundings_keeps_its_value(model, tmp_path):
         n.model(n.real(y)),
         {"x": np.random.default_rng(0).normal(size=n.shape).astype("float32")},
     )
-    _, (expected,) = onnx_runtime(model, "", [inputs])  # optimised, it would drop a rounding
+    (expected,) = onnx_runtime(model, "", [inputs]).outputs  # optimised, it would drop a rounding
     assert not faults(model, inputs, expected, tmp_path)
 
 
@@ -166,7 +172,7 @@ def test_a_whole_model_is_right_under_qemu(core, kernel, tmp_path, monkeypatch):
     plan, model = gt.tune(path, target=arm_target(core), budget=0), gt.load_model(path)
     load_backend().export(plan.build(*model, check=False), tmp_path / "a.so", plan.target_here())
     x = np.random.default_rng(0).normal(size=(1, 3, 40, 40)).astype("float32")
-    _, (expected,) = onnx_runtime(onnx.load(path), "", [{"x": x}])
+    (expected,) = onnx_runtime(onnx.load(path), "", [{"x": x}]).outputs
     for ours, theirs in zip(qemu.run_model(tmp_path / "a.so", [x]), expected.values(), strict=True):
         assert np.abs(ours - theirs).max() < 0.11 and (ours == theirs).mean() > 0.85
     assert any(config.kernel.endswith(kernel) for _, config in seen)

@@ -17,6 +17,7 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
 from tvm_graph_tuner_ext.devices import store_admin
 from tvm_graph_tuner_ext.devices.store import KernelLine, Store, cache_folder
+from tvm_graph_tuner_ext.plan import migration
 
 FOLDER = Path(__file__).parents[1] / "fixtures/release-0.2"
 FILES = {
@@ -31,8 +32,11 @@ def kernels_of(plan):
     return Counter((layer.workload, layer.kernel.config) for layer in plan.layers if layer.kernel)
 
 
-@pytest.mark.parametrize("name", ["images", "transformer"])
-def test_a_plan_builds_the_right_numbers_with_its_own_kernels(name, monkeypatch):
+# Under a root, a Winograd conv becomes a direct one, and a transposed conv is split by phase.
+@pytest.mark.parametrize(
+    ("name", "replaced"), [("images", {"16 -> 32 k3x3", "8 -> 32 k2x2"}), ("transformer", set())]
+)
+def test_a_plan_builds_the_right_numbers_with_its_own_kernels(name, replaced, monkeypatch):
     plan = gt.Plan.load(FOLDER / f"{name}-{IR}.plan.json")
     plan.target, plan.cpu = "llvm", replace(plan.cpu, dots=())  # whatever this machine is
     stored = kernels_of(plan)
@@ -41,7 +45,10 @@ def test_a_plan_builds_the_right_numbers_with_its_own_kernels(name, monkeypatch)
     outputs = run_built(plan.build(*model, check=False), inputs)
     assert_close(outputs, onnx_nets.reference(str(FILES[name]), inputs))
     assert Counter(seen) == kernels_of(plan)
-    assert not stored - Counter(seen)
+    changed = (w for w, _ in stored - Counter(seen) if w.op != "map")  # which follows their layouts
+    gone = (str(workload).split("x", 3)[-1] for workload in changed)
+    assert {text.removesuffix(" s1") for text in gone} == replaced
+    assert (migration.EXACT_NOTE in plan.notes) == bool(replaced)
 
 
 def test_a_quantized_plan_keeps_its_kernels(monkeypatch):

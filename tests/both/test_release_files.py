@@ -67,12 +67,12 @@ def test_a_familys_new_version_drops_only_its_own_timings(store, monkeypatch):
         timings = Store(this_machine(), load_toolchain().target(TARGET), 1).kernels
         return Counter(timing.kernel.config.kernel for timing in timings)
 
-    def version(config, info, real=families.code_version):
-        return real(config, info) + (config.kernel == "winograd")
+    def versions(config, info, real=families.code_versions):
+        return (99,) if config.kernel == "winograd" else real(config, info)
 
     written = Counter(entry["config"]["kernel"] for entry in store["kernels"])
     assert kept() == written
-    monkeypatch.setattr(families, "code_version", version)
+    monkeypatch.setattr(families, "code_versions", versions)
     dropped = written.pop("winograd")
     assert kept() == written and dropped and written["direct"]
     plan = gt.tune(*gt.load_model(FOLDER / "cnn.onnx"), TARGET, budget=0, threads=1)

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*jsonl, line")  # the search sto
 
 
 def ones(model, folder, runs):
-    return "ones", [{x.name: np.ones(1, "float32") for x in model.graph.output}] * len(runs)
+    outputs = {x.name: np.ones(1, "float32") for x in model.graph.output}
+    return runtimes.Results("ones", [outputs] * len(runs), [[]] * len(runs))
 
 
 class Bench:
@@ -51,7 +52,7 @@ class Bench:
 
     def run_models(self, *args):
         self.now += args[-1]
-        return [ModelRun(seconds, []) for seconds in self.seconds]
+        return [ModelRun(seconds, []) for seconds in self.seconds[-len(args[1]) :]]
 
     def outputs_of(self, library, *_):
         return [np.full(1, self.outputs[library.read_text()], "float32")]
@@ -164,8 +165,8 @@ def test_the_kernel_log_feeds_autotvm_and_a_later_run(bench, tune, tmp_path):
     ("seconds", "wrong", "delivered", "warning"),
     [
         ((1.0, 2.0), "", "tuned", ""),
-        ((2.0, 1.0), "", "untuned", "the untuned model is delivered, as it was the faster"),
-        ((1.0, 2.0), "tuned", "untuned", "the untuned model is delivered, as the tuned one is"),
+        ((2.0, 1.0), "", "untuned", "the untuned model is delivered (1000.000 ms), as it was"),
+        ((1.0, 2.0), "tuned", "untuned", "the untuned model is delivered (2000.000 ms), as the"),
         ((2.0, 1.0), "untuned", "tuned", "the untuned model was the faster, but is wrong"),
     ],
 )
@@ -185,7 +186,8 @@ def test_the_slower_or_wrong_model_is_never_delivered(
 def test_a_plan_that_lost_builds_the_untuned_model(tune, tmp_path):
     plan = replace(tune(widths=(16,), budget=0), untuned=True)
     mod, params = gt.load_model(tmp_path / "net.onnx")
-    assert str(plan.apply(mod, params)) == str(load_backend().bind(mod, params))
+    applied = load_backend().read(plan.apply(mod, params), None)
+    assert [node.op for node in applied.nodes] == ["nn.conv2d", "maximum"]
     inputs = inputs_of(mod, params)
     expected = onnx_nets.reference(str(tmp_path / "net.onnx"), inputs)
     assert_close(run_built(plan.build(mod, params), inputs), expected)

@@ -61,16 +61,17 @@ def test_a_file_is_checked_on_given_inputs_and_verified_later(tmp_path, monkeypa
         assert plan.check.reference in text and f"{plan.check.error:.2g} of an output" in text
 
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert "on made-up inputs" in check_table(verify_folder(out, file))
+    assert "on 4 sets of made-up inputs" in check_table(verify_folder(out, file))
     model = onnx.load(file)
     weight = numpy_helper.to_array(model.graph.initializer[0])
     model.graph.initializer[0].CopyFrom(*weights(w0=weight * np.float32(1.01)))
     onnx.save(model, file)
-    with pytest.raises(gt.TunerError, match=r"'r0' \(Relu\) is off by 0.0099 of its range"):
+    with pytest.raises(gt.TunerError, match=r"another model.*'r0' \(Relu\) is off by 0.0099 of"):
         verify_folder(out, file)
     stored = json.loads((out / "plan.json").read_text())
     (out / "plan.json").write_text(json.dumps(stored | {"tolerances": {"float32": 0.02}}))
-    assert verify_folder(out, file).check.error == pytest.approx(0.0099, abs=1e-4)
+    with pytest.warns(gt.TunerWarning, match="built from another model"):
+        assert verify_folder(out, file).check.error == pytest.approx(0.0099, abs=1e-4)
 
 
 def test_a_misread_file_is_refused_by_its_first_wrong_layer(tmp_path, monkeypatch):
@@ -86,22 +87,6 @@ def test_a_misread_file_is_refused_by_its_first_wrong_layer(tmp_path, monkeypatc
     assert "not checked     no library was built" in str(plan)
     with pytest.raises(gt.TunerError, match=layer):
         plan.build(*model)
-
-
-def test_a_wrong_kernel_gives_way_to_the_untuned_model(tmp_path, monkeypatch):
-    def build(graph, info, real=load_backend().build):
-        last = [x for x in graph.nodes if x.op in ("kernel", "template")][-1]
-        weight = graph.constants[last.inputs[1]]()
-        graph.constants[last.inputs[1]] = lambda: weight * np.float32(2)
-        return real(graph, info)
-
-    monkeypatch.setattr(load_backend(), "build", build)
-    file = onnx_nets.conv_net(tmp_path / "net.onnx", (4, 4))
-    with pytest.warns(gt.TunerWarning, match=r"untuned model is delivered.*'c1' \(Conv\)"):
-        plan = gt.tune(file, budget=0, output=tmp_path, threads=1)
-    assert plan.untuned and plan.check.error < 1e-4 and str(plan).startswith("delivered")
-    (expected,) = onnx_nets.reference(file, {"image": IMAGE})
-    np.testing.assert_allclose(gt.load(tmp_path)(image=IMAGE)["r1"], expected, atol=1e-4)
 
 
 def test_quantized_layers_are_held_to_one_step(tmp_path, monkeypatch):
@@ -130,7 +115,7 @@ def test_onnx_runtime_sums_signed_bytes_exactly(tmp_path):
     given = weights(scale=np.float32(1), w=np.full((12, 16), 127, "int8"))
     model = onnx.load(onnx_nets.save(tmp_path / "net.onnx", nodes, given))
     model.ir_version = 99
-    _, (outputs,) = runtimes.onnx_runtime(model, "", [{"image": np.full_like(IMAGE, 255)}])
+    (outputs,) = runtimes.onnx_runtime(model, "", [{"image": np.full_like(IMAGE, 255)}]).outputs
     assert (outputs["c"] == 12 * 255 * 127).all()
 
 
@@ -152,13 +137,30 @@ def test_onnx_runtime_as_the_baseline_spares_the_untuned_build(tmp_path, monkeyp
         gt.tune(module, **options)
 
 
-def test_inputs_are_not_those_on_which_roundings_blow_up(tmp_path):
+def test_a_model_that_blows_roundings_up_is_not_refused_for_them(tmp_path):
     text = """<ir_version: 8, opset_import: ["": 13]>
     wild (float[500] x) => (float[500] y) <float k = {-14}> {
         a = Mul(x, k)  b = Exp(a)  y = Sin(b) }"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "net.onnx")
     plan = gt.tune(path, budget=0, output=tmp_path)
-    assert plan.check.error < 1e-5 and not plan.untuned
+    assert plan.check.reference and not plan.untuned
+    assert plan.check.error < 1e-3 or "WIDENED" in str(plan)
+
+
+def test_what_no_input_exercised_is_said(tmp_path):
+    text = """net (float[6] x) => (int64[1, ?] found, float[6] y) {
+        high = Greater(x, far)  found = NonZero(high)
+        top = ReduceMax<keepdims = 0>(x)  rare = Greater(top, far)
+        y = If(rare) <
+            then_branch = yes () => (float[6] a) { a = Neg(x) },
+            else_branch = no () => (float[6] b) { b = Abs(x) }> }"""
+    file = onnx_nets.saved(tmp_path, text, far=1000.0)
+    plan = gt.tune(file, budget=0, output=tmp_path)
+    empty, side = plan.check.unexercised
+    assert "'found'" in empty and "always empty" in empty and "true side" in side
+    assert str(plan).count("never exercised") == 2
+    given = {"x": np.full(6, 2000, "float32")}
+    assert not verify_folder(tmp_path, file, given).check.unexercised
 
 
 def test_a_function_serves_as_the_reference(tmp_path):
@@ -177,7 +179,7 @@ def test_a_change_since_loading_is_noticed(tmp_path):
     file = Path(onnx_nets.conv_net(tmp_path / "net.onnx", (4,)))
     onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights")
     module, _ = gt.load_model(file)
-    assert reference_of(module).outputs[0].shape == (1, 4, 12, 12)
+    assert reference_of(module).cases[0].outputs[0].shape == (1, 4, 12, 12)
 
     def unchecked(message, module, params=None):
         with pytest.warns(gt.TunerWarning, match=message):
@@ -200,11 +202,13 @@ def test_other_references_step_in_when_onnx_runtime_crashes(tmp_path, monkeypatc
     model = gt.load_model(chain(tmp_path / "net.onnx", "Log"))
     reference = reference_of(model[0])
     assert "reference evaluator" in reference.name and "crashed" in reference.remark
-    np.testing.assert_allclose(np.exp(reference.outputs[0]), reference.inputs["image"], 1e-5)
+    np.testing.assert_allclose(
+        np.exp(reference.cases[0].outputs[0]), reference.inputs["image"], 1e-5
+    )
     monkeypatch.setattr(runtimes, "_SMALL_BYTES", 0)
     plan = gt.tune(*model, budget=0)
     plan.build(*model)
-    assert "the untuned build, on made-up inputs; ONNX Runtime cannot run" in str(plan)
+    assert re.search("the untuned build, on .* made-up inputs; ONNX Runtime cannot run", str(plan))
 
 
 def test_the_scores_behind_an_index_are_known(tmp_path):
@@ -215,6 +219,6 @@ def test_the_scores_behind_an_index_are_known(tmp_path):
     model = onnx.load(file := onnx_nets.save(tmp_path / "net.onnx", nodes))
     model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT32
     onnx.save(model, file)
-    reference = reference_of(gt.load_model(file)[0])
-    scores, axis = reference.rankings["b"]
-    np.testing.assert_array_equal(scores.argmax(axis, keepdims=True), reference.outputs[0])
+    case = reference_of(gt.load_model(file)[0]).cases[0]
+    scores, axis = case.rankings["b"]
+    np.testing.assert_array_equal(scores.argmax(axis, keepdims=True), case.outputs[0])

@@ -8,20 +8,48 @@ from tvm_graph_tuner_ext.devices.models import example_inputs
 from tvm_graph_tuner_ext.plan.parts import TOLERANCES
 from tvm_graph_tuner_ext.verification.comparison import Ranking, coarsest, compare
 from tvm_graph_tuner_ext.verification.inputs import checked, read_inputs
+from tvm_graph_tuner_ext.verification.made_up import input_sets
 
 
 def fault(ours, theirs, number_type="float32", ranking=None):
     return compare(np.asarray(ours), np.asarray(theirs), TOLERANCES, number_type, ranking).fault
 
 
-def test_floats_are_held_to_a_share_of_their_range():
-    x = np.array([1.0, -100.0, np.nan, np.inf])
-    assert compare(x + 0.05, x, TOLERANCES, "float32") == (pytest.approx(5e-4), 0, "")
-    assert "off by 0.002 of its range" in fault(x + 0.2, x)
+def test_floats_are_held_to_a_share_of_their_scale():
+    x = np.array([50.0, -100.0, np.nan, np.inf])
+    assert compare(x + 0.05, x, TOLERANCES, "float32")[:3] == (pytest.approx(5e-4), 0, "")
+    assert "off by 0.002 of its scale" in fault(x + 0.2, x)
     assert not fault(x + 0.2, x, "float16")
     assert "NaN" in fault(np.nan_to_num(x), x) and "NaN" in fault(x * [1, 1, 1, -1], x)
     assert fault(x[:2], x) == "is float64 (2,), not float64 (4,)"
     assert coarsest({"int64", "float32", "float16"}) == "float16"
+
+
+@pytest.mark.parametrize("number_type", ["float32", "float16", "quantized"])
+@pytest.mark.parametrize("fills", [1, 500, 990])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -3.4e38])
+def test_fills_do_not_set_the_scale(fill, fills, number_type):
+    x, other = np.random.default_rng(0).normal(size=(2, 1000))
+    x[:fills] = other[:fills] = fill
+    assert fault(other, x, number_type) and not fault(x * (1 + 1e-4), x, number_type)
+
+
+def test_the_bound_widens_only_as_far_as_the_reference_is_noisy():
+    x = np.random.default_rng(0).normal(size=1000)
+    shaken = [x + 0.1 * (np.arange(1000) < 4)]
+    few, many = (x + 0.1 * (np.arange(1000) >= 1000 - count) for count in (5, 100))
+    found = compare(few, x, TOLERANCES, "float32", None, shaken)
+    assert fault(few, x) and not found.fault and found.widened >= found.error
+    assert compare(many, x, TOLERANCES, "float32", None, shaken).fault
+
+
+def test_made_up_sets_have_holes_in_masks_and_runs_of_zeros():
+    types = {"attention_mask": ((2, 30), "int64"), "image": ((1, 3, 8, 8), "float32")}
+    plain, holes, *_ = input_sets(types, {}).values()
+    assert plain["attention_mask"].all() and plain["image"].all()
+    mask = holes["attention_mask"]
+    assert mask[:, 0].all() and not mask[:, :20].all() and not mask[:, 20:].any()
+    assert not holes["image"][..., 4:, :].any() and holes["image"].any()
 
 
 def test_integers_tip_only_where_floats_make_them():

@@ -21,7 +21,7 @@ def test_version_1_opens_whole(tmp_path):
     plan = gt.Plan.load(FIXTURE)
     plan.save(tmp_path / "plan.json")
     saved, released = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", FIXTURE))
-    assert within(saved, released) == released | {"version": 2}
+    assert within(saved, released) == released | {"version": 3}
     assert gt.Plan.load(tmp_path / "plan.json") == plan
     assert plan.cost == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
     kernels = sum(layer.kernel is not None for layer in plan.layers)
@@ -32,9 +32,17 @@ def test_version_2_opens_whole(tmp_path):
     plan = gt.Plan.load(fixture := FIXTURE.with_name("plan-v2.json"))
     plan.save(tmp_path / "plan.json")
     saved, stored = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", fixture))
-    assert within(saved, stored) == stored
+    assert within(saved, stored) == stored | {"version": 3}
     assert (plan.check.number_type, plan.tolerances["float32"]) == ("float32", 1e-3)
-    assert f"{plan.check.error:.2g} of an output's range  (float32 allows 0.001)" in str(plan)
+    assert f"{plan.check.error:.2g} of an output's scale  (float32 allows 0.001)" in str(plan)
+
+
+def test_version_3_opens_whole(tmp_path):
+    plan = gt.Plan.load(fixture := FIXTURE.with_name("plan-v3.json"))
+    plan.save(tmp_path / "plan.json")
+    saved, stored = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", fixture))
+    assert within(saved, stored) == stored
+    assert plan.model_digest and plan.library_digest and plan.check.made_up_sets == 4
 
 
 @pytest.mark.parametrize(
@@ -42,7 +50,7 @@ def test_version_2_opens_whole(tmp_path):
     [
         (lambda text: text[:900], "corrupt"),
         (lambda text: "[]", "not a plan"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "upgrade"),
         (lambda text: text.replace('"layers"', '"levels"'), "no field 'layers'"),
         (lambda text: text.replace('"NCHW', '"NCW'), "unknown layout"),
         (lambda text: text.replace('"layout": "NCHW', '"layout": "NHWC'), "layer 0 .nn.conv2d"),

@@ -42,10 +42,19 @@ def against_onnx_runtime(model, folder, inputs=None, **saving):
 
 def faults(model, inputs, expected, folder, **saving):
     """What is wrong with each output that is, by name."""
+    return faults_of(built_from(model, folder, **saving), inputs, expected)
+
+
+def built_from(model, folder, **saving):
     onnx.save(model, path := folder / "model.onnx", **saving)
     module, backend = gt.load_model(path), load_backend()
     plan, (net, _) = gt.tune(*module, budget=0), read_network(*module, gt.OPT_OUT_OP)
     assert simplify(read_graph(path)).fingerprint() == plan.fingerprint
-    outputs = run_built(backend.build(plan.lower(net), plan.target_here()), inputs)
-    pairs = zip(expected.items(), outputs, strict=True)
-    return {name: found for (name, right), output in pairs if (found := fault(output, right))}
+    return backend.build(plan.lower(net), plan.target_here())
+
+
+def faults_of(built, inputs, expected):
+    """An output that is expected to be None may be anything."""
+    pairs = zip(expected.items(), run_built(built, inputs), strict=True)
+    found = {name: fault(output, right) for (name, right), output in pairs if right is not None}
+    return {name: text for name, text in found.items() if text}

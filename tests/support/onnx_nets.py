@@ -30,3 +30,18 @@ def reference(model, inputs):
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     return session.run(None, inputs)
+
+
+def from_text(text, opset=18, **weights):
+    """A model in ONNX's text form. Weights that are Python floats become float32."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> {text}')
+    for name, value in weights.items():
+        array = np.asarray(value)
+        array = array.astype("float32") if array.dtype == "float64" else array
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return model
+
+
+def saved(folder, text, opset=18, **weights):
+    onnx.save(from_text(text, opset, **weights), path := folder / "net.onnx")
+    return path

@@ -158,7 +158,10 @@ def link(module: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] 
         with replacing(path) as scratch:
             module.export_library(str(scratch), addons=list(map(str, objects)), cc=compiler)
     except (OSError, RuntimeError) as error:
-        raise TunerError(f"cannot write the library {path}: {one_line(error)}") from error
+        # The linker's own words come before the compiler's, and before TVM's echo of the command.
+        said = re.split(r"^(?:collect2|Command line):", str(error), maxsplit=1, flags=re.M)[0]
+        cause = one_line(RuntimeError(said))
+        raise TunerError(f"cannot write the library {path}: {cause}") from error
 
 
 def find_compiler(info: TargetInfo) -> str:

@@ -54,7 +54,7 @@ def tune(
         float | None,
         typer.Option(
             metavar="SHARE",
-            help="The largest error allowed, as a share of an output's range. Default: by number "
+            help="The largest error allowed, as a share of an output's scale. Default: by number "
             "type, 0.001 for float32 and 0.05 for bfloat16.",
         ),
     ] = None,

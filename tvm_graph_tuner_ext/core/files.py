@@ -1,5 +1,6 @@
 """Atomic writes, and versioned JSON documents and lines."""
 
+import hashlib
 import json
 import os
 import re
@@ -40,6 +41,14 @@ def write_text(path: PathLike, text: str) -> None:
             scratch.write_text(text, encoding="utf-8")
     except OSError as error:
         raise TunerError(f"cannot write {path}: {error.strerror}; choose another path") from error
+
+
+def file_digest(path: PathLike) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def write_document(path: PathLike, kind: str, version: int, body: Any) -> None:

@@ -18,6 +18,7 @@ from ..core.errors import TunerError
 from ..core.hardware import Machine, resolve_threads, this_machine, usable_cores
 from ..core.layouts import Transform
 from ..core.samples import ScheduledTransform
+from ..core.scratch import blame_scratch
 from ..core.workloads import Task
 from . import jobs
 from .jobs import BoardLost, BuildFailed, Job, Outcome, Stage
@@ -245,6 +246,8 @@ def call_stage(
         timeout = min(stage.timeout, deadline - time.monotonic())
         return worker.call(f"{jobs.__name__}:perform", *request, timeout=timeout)
     except TrialFailed as error:
+        if target:
+            blame_scratch(error)  # or the store would hold it against the config for ever
         return error
 
 

@@ -117,12 +117,16 @@ def example_inputs(
             return np.full(shape, integers)
         if dtype in ("int8", "uint8"):  # pixels, or a quantized tensor
             return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
-        return np.full(shape, length) if _LENGTH.search(name.lower()) else rng.integers(0, 2, shape)
+        return np.full(shape, length) if is_length(name) else rng.integers(0, 2, shape)
 
     return {
         name: np.asarray(values(name, shape or (), dtype)).astype(dtype) if dtype else None
         for name, (shape, dtype) in types.items()
     }
+
+
+def is_length(name: str) -> bool:
+    return bool(_LENGTH.search(name.lower()))
 
 
 def is_mask(name: str) -> bool:

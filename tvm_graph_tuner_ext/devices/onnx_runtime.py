@@ -5,8 +5,13 @@ import re
 from typing import Any
 
 
-def open_session(model: bytes, folder: str, threads: int, optimised: bool) -> tuple[str, Any]:
-    """The runtime's name, and a session. `folder` holds the model's external data."""
+def open_session(
+    model: bytes, folder: str, threads: int, optimised: bool, profile: str = ""
+) -> tuple[str, Any]:
+    """The runtime's name, and a session. `folder` holds the model's external data.
+
+    With a `profile`, it lists the nodes that it runs in a file whose path begins so.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -14,6 +19,9 @@ def open_session(model: bytes, folder: str, threads: int, optimised: bool) -> tu
     options = onnxruntime.SessionOptions()
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = profile
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     providers = ["CPUExecutionProvider"]

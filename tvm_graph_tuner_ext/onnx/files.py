@@ -1,8 +1,9 @@
 """ONNX files, and the shapes of their inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import arguments
 from ..core.errors import TunerError, one_line, suggest
@@ -12,13 +13,30 @@ from ..graph.graph import TooManyOperators
 from .size import check_file_size
 
 BUILT_IN = ("resnet-18", "mobilenet-v2")
+_FIRST_WITH_DEFAULTS = 4  # before this IR version, every weight was listed as an input too
+_NO_NAMES = "none", "null", "unk", "unknown", "dynamic"  # what exporters call any open size
 
 
 def is_built_in(model: PathLike) -> bool:
     return str(model) in BUILT_IN and not Path(model).is_file()
 
 
-def load_onnx(model: PathLike, external_data: bool = True) -> Any:
+class OnnxFile(NamedTuple):
+    proto: Any  # its external data is not read
+    folder: str  # where that lies
+
+
+def load_onnx(model: PathLike) -> Any:
+    """The model, with its external data in it."""
+    proto, folder = open_onnx(model)
+    from .external import inline  # it needs the onnx package
+
+    for tensor in tensors_within(proto):
+        inline(tensor, folder)
+    return proto
+
+
+def open_onnx(model: PathLike) -> OnnxFile:
     path = arguments.path("model", model)
     try:
         import onnx
@@ -29,14 +47,14 @@ def load_onnx(model: PathLike, external_data: bool = True) -> Any:
     if is_built_in(model):
         from .networks import NETWORKS
 
-        return NETWORKS[str(model)]()
+        return OnnxFile(NETWORKS[str(model)](), "")
     if not path.is_file():
         nearest = "" if path.suffix else suggest(str(model), BUILT_IN)
         cure = nearest or f"; give an ONNX file, or {' or '.join(BUILT_IN)}"
         raise TunerError(f"no such model file: {model}{cure}")
     try:
         check_file_size(path)
-        proto = onnx.load(path, format="protobuf", load_external_data=external_data)
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
     except TooManyOperators:
         raise
     except Exception as error:  # OSError, or protobuf's and onnx's own types
@@ -45,34 +63,57 @@ def load_onnx(model: PathLike, external_data: bool = True) -> Any:
         ) from error
     if not proto.graph.output:
         raise TunerError(f"{model} holds no ONNX graph; export or copy it again")
-    return proto
+    from .external import resolve
+
+    return OnnxFile(proto, resolve(tensors_within(proto), path))
 
 
 def tensors_within(proto: Any) -> Iterator[Any]:
     """Every weight and constant of a model."""
     from .functions import nodes_within  # it needs the onnx package
 
-    yield from proto.graph.initializer
+    graphs, sparse = [proto.graph], []
     for holder in (proto.graph, *proto.functions):
         for attribute in (a for node in nodes_within(holder) for a in node.attribute):
-            yield from [attribute.t] if attribute.HasField("t") else attribute.g.initializer
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("g"):
+                graphs.append(attribute.g)
+            elif attribute.HasField("sparse_tensor"):
+                sparse.append(attribute.sparse_tensor)
+    for graph in graphs:
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
 
 
-def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, Shape]:
+def inputs_of(proto: Any, named: Collection[str] = ()) -> dict[str, Any]:
+    """The type of each input. One that has a default value is a weight, unless it is `named`."""
+    graph = proto.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
+    if proto.ir_version >= _FIRST_WITH_DEFAULTS:
+        weights -= set(named)
+    return {value.name: value.type for value in graph.input if value.name not in weights}
+
+
+def input_shapes_of(proto: Any, given: Mapping[str, Shape] | None) -> dict[str, Shape]:
     """The shape of each input: the one `given`, or else the file's."""
     given = arguments.by_name("input_shapes", given, "a dict from input names to shapes")
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = {value.name: value.type for value in graph.input if value.name not in weights}
+    inputs = inputs_of(proto, given)
     for name in given.keys() - inputs.keys():
         raise TunerError(f"the model has no input {name!r}; its inputs are {', '.join(inputs)}")
     for name in (name for name, type_ in inputs.items() if not type_.HasField("tensor_type")):
         raise TunerError(f"the input {name!r} is no tensor; export the model with tensors alone")
     types = {name: type_.tensor_type for name, type_ in inputs.items()}
     shapes = {name: _given_shape(name, sizes, types[name]) for name, sizes in given.items()}
-    # A size that has a name is the same in every input.
-    named = {
-        d.dim_param: n for x in shapes for d, n in zip(types[x].shape.dim, shapes[x]) if d.dim_param
-    }
+    # A size that has a name is the same in every input, unless those given say otherwise.
+    seen = defaultdict(set)
+    for name, shape in shapes.items():
+        for dim, size in zip(types[name].shape.dim, shape):
+            seen[dim.dim_param].add(size)
+    named = {name: size for name, (size, *others) in seen.items() if _is_name(name) and not others}
     loose = {}
     for name, type_ in types.items():
         dims = type_.shape.dim
@@ -84,7 +125,7 @@ def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, 
             axes = [dims[i].dim_param or f"axis {i}" for i, n in enumerate(sizes) if n is None]
             example = ",".join(str(n or 1) for n in sizes) or "1,3,224,224"
             loose[name] = ", ".join(axes) or "no rank", f"--input-shape {name}={example}"
-            named |= {dim.dim_param: 1 for dim in dims if dim.dim_param}
+            named = {dim.dim_param: 1 for dim in dims if _is_name(dim.dim_param)} | named
         shapes.setdefault(name, tuple(n or 0 for n in sizes))
     for name, (axes_text, _) in loose.items():
         raise TunerError(
@@ -92,6 +133,11 @@ def input_shapes_of(graph: Any, given: Mapping[str, Shape] | None) -> dict[str, 
             f"{' '.join(flag for _, flag in loose.values())}, or give --inputs"
         )
     return {name: shapes[name] for name in types}
+
+
+def _is_name(text: str) -> bool:
+    """Marks such as "?" and "-1" say only that a size is open."""
+    return any(map(str.isalpha, text)) and text.lower() not in _NO_NAMES
 
 
 def _given_shape(name: str, given: Any, type_: Any) -> Shape:

@@ -76,14 +76,14 @@ def type_of(x: Tensor) -> Any:
     )
 
 
-def _graphs(node: Any) -> list[Any]:
+def graphs_of(node: Any) -> list[Any]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def outer_names(node: Any) -> set[str]:
     """The values that a node's graphs read from around it."""
     found: set[str] = set()
-    for graph in _graphs(node):
+    for graph in graphs_of(node):
         used = {name for inner in graph.node for name in (*inner.input, *outer_names(inner))}
         own = {value.name for value in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
@@ -94,7 +94,7 @@ def outer_names(node: Any) -> set[str]:
 def nodes_within(graph: Any) -> Iterator[Any]:
     for node in graph.node:
         yield node
-        for inner in _graphs(node):
+        for inner in graphs_of(node):
             yield from nodes_within(inner)
 
 

@@ -8,8 +8,9 @@ import re
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
+from .external import array_of
 from .tensors import Draft, Tensor, Unsupported
 
 # Those that a library can take and give.
@@ -18,6 +19,8 @@ PLAIN |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64
 
 
 def type_name(code: int) -> str:
+    if code not in TensorProto.DataType.values():
+        raise Unsupported(f"its type is number {code}", "upgrade onnx to one that knows it")
     name = TensorProto.DataType.Name(code).lower()
     return {"float": "float32", "double": "float64"}.get(name, name)
 
@@ -54,9 +57,9 @@ def constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
     """`folder` holds the model's external data."""
     name = type_name(proto.data_type)
     held = held_as(name)
-    if 0 in proto.dims:  # onnx 1.18 takes a length of 0 for all of the external data
+    if 0 in proto.dims:
         return draft.constant(np.zeros(proto.dims, held)).declaring(name)
-    array = numpy_helper.to_array(proto, folder)
+    array = array_of(proto, folder)
     if name not in PLAIN and array.dtype.fields:  # onnx 1.18 gives these as their bits
         array = array.view(numpy_type(name) if "float" in name else held)
     return draft.constant(array.astype(held, copy=False)).declaring(name)
@@ -64,7 +67,7 @@ def constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
 
 def sparse_constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
     values, shape = constant_of(draft, proto.values, folder), tuple(proto.dims)
-    places, array = numpy_helper.to_array(proto.indices, folder), np.zeros(shape, values.dtype)
+    places, array = array_of(proto.indices, folder), np.zeros(shape, values.dtype)
     array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, shape)] = values.array
     return draft.constant(array).declaring(values.declared)
 

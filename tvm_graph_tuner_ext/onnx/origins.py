@@ -1,13 +1,12 @@
 """The file that each module from `load_model` was read from, so that builds can be checked."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.files import PathLike
+from ..core.files import PathLike, file_digest
 from ..graph.graph import Graph
-from .files import is_built_in, tensors_within
+from .files import OnnxFile, is_built_in, tensors_within
 
 
 class Origin(NamedTuple):
@@ -19,15 +18,17 @@ class Origin(NamedTuple):
 _known: dict[int, Origin] = {}
 
 
-def remember(module: Any, model: PathLike, proto: Any, inputs: Iterable[str]) -> None:
+def remember(module: Any, model: PathLike, file: OnnxFile, inputs: Iterable[str]) -> None:
     from ..backends.hashing import structural_hash  # it needs TVM
+    from .external import file_of  # and this the onnx package
 
     if is_built_in(model):
         origin = Origin(str(model), frozenset(inputs), {})
     else:
         path = Path(model).absolute()
-        files = {path, *(path.parent / name for name in _external_files(proto))}
-        origin = Origin(str(path), frozenset(inputs), {file: _digest(file) for file in files})
+        external = (file_of(tensor, file.folder) for tensor in tensors_within(file.proto))
+        digests = {each: _digest(each) for each in {path, *filter(None, external)}}
+        origin = Origin(str(path), frozenset(inputs), digests)
     for form in (module, module["main"]):
         _known[structural_hash(form)] = origin
 
@@ -51,17 +52,8 @@ def origin_of(module: Any, graph: Graph) -> tuple[str | None, str]:
     return origin.model, ""
 
 
-def _external_files(proto: Any) -> Iterator[str]:
-    for tensor in tensors_within(proto):
-        yield from (entry.value for entry in tensor.external_data if entry.key == "location")
-
-
 def _digest(path: Path) -> str | None:
-    digest = hashlib.sha256()
     try:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        return file_digest(path)
     except OSError:
         return None
-    return digest.hexdigest()

@@ -1,7 +1,7 @@
 """From an ONNX model to a Graph, node by node."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx
 from onnx import AttributeProto, defs, helper
 from onnx.reference import ReferenceEvaluator
 
+from ..backends.toolchain import installed_ir
 from ..core.errors import TunerError, one_line
 from ..core.layouts import Shape
 from ..graph.graph import Graph, TooManyOperators, check_size
@@ -19,6 +20,8 @@ from .number_types import carried_as, cast, constant_of, held_as, sparse_constan
 from .tensors import Draft, NotStatic, Tensor, Unsupported
 
 _MOST_LISTED = 3  # nodes named for one reason
+_EXPORT_AGAIN = "export the model again"
+_USE_STANDARD_OPS = "export the model with standard operators"
 # Ops of ONNX Runtime's domain that the standard took over, and the opset that has them so.
 _ADOPTED = {
     "GatherND": 11,
@@ -41,8 +44,8 @@ def read(model: Any, shapes: Mapping[str, Shape], folder: str, label: str) -> Gr
     draft, graph = reader.draft, reader.draft.graph
     scope = _Scope(reader, ChainMap(), _opsets(model))
     for value in (value for value in model.graph.input if value.name in shapes):
-        name = type_name(value.type.tensor_type.elem_type)
         try:
+            name = type_name(value.type.tensor_type.elem_type)
             given = draft.tensor(
                 graph.add_input(value.name, (shapes[value.name], carried_as(name)))
             )
@@ -62,9 +65,23 @@ def read(model: Any, shapes: Mapping[str, Shape], folder: str, label: str) -> Gr
     except Unsupported as reason:
         reader.refuse("what follows", ", ".join(reader.tail.starts), reason)
     if reader.refusals:
-        raise TunerError(f"cannot read {label}: {reader.listing()}")
+        raise TunerError(f"cannot read {label}: {reader.listing(_upgrade_for(model))}")
     graph.output_names = tuple(name for name, _ in results)
     return graph.pruned()
+
+
+def _upgrade_for(model: Any) -> str:
+    """What to do if the file is newer than the installed onnx package, or else nothing."""
+    opset, newest = _opsets(model).get("", 0), defs.onnx_opset_version()
+    if opset > newest:
+        gap = f"the file has opset {opset}, and onnx {onnx.__version__} knows up to {newest}"
+    elif model.ir_version > onnx.IR_VERSION:
+        gap = f"the file has IR version {model.ir_version}, which onnx {onnx.__version__} predates"
+    else:
+        return ""
+    if installed_ir() == "relay":
+        return f"upgrade onnx, which takes the relax extra ({gap})"
+    return f"upgrade onnx ({gap})"
 
 
 def items_of(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -104,12 +121,14 @@ class _Reader:
     def refuse(self, what: str, name: str, reason: Unsupported) -> None:
         self.refusals.setdefault((what, str(reason), reason.cure), []).append(name)
 
-    def listing(self) -> str:
+    def listing(self, upgrade: str) -> str:
+        """An `upgrade` is the cure for whatever the file would otherwise be blamed for."""
         lines = []
         for (what, reason, cure), names in self.refusals.items():
             distinct = list(dict.fromkeys(names))
             more = len(distinct) - _MOST_LISTED
             shown = ", ".join(map(repr, distinct[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
+            cure = upgrade if upgrade and cure in (_EXPORT_AGAIN, _USE_STANDARD_OPS) else cure
             lines.append(f"{what} {shown}: {reason}, so {cure}")
         return "; ".join(lines)
 
@@ -119,7 +138,7 @@ class _Scope:
     """One graph, or one call of a function."""
 
     reader: _Reader
-    known: MutableMapping[str, Any]  # tensors, lists of them, None for an empty optional
+    known: ChainMap[str, Any]  # tensors, lists of them, None for an empty optional
     opsets: Mapping[str, int]
     bound: Mapping[str, Any] = field(default_factory=dict)  # a function's attributes
     prefix: str = ""  # of its nodes' names
@@ -129,6 +148,8 @@ class _Scope:
         weights = [(w.name, w, constant_of) for w in getattr(graph, "initializer", ())]
         sparse = getattr(graph, "sparse_initializer", ())
         for name, proto, load in weights + [(w.values.name, w, sparse_constant_of) for w in sparse]:
+            if name in self.known.maps[0]:  # an input, of which this is only the default value
+                continue
             try:
                 self.known[name] = load(draft, proto, folder)
                 self.known[name].label = name
@@ -163,7 +184,9 @@ class _Scope:
 def _as_refusal(error: Exception) -> Unsupported:
     if isinstance(error, Unsupported):
         return error
-    return Unsupported(f"it is not valid ({one_line(error)})", "export the model again")
+    if isinstance(error, OSError):
+        return Unsupported(f"it cannot be read ({one_line(error)})", "copy all the model's files")
+    return Unsupported(f"it is not valid ({one_line(error)})", _EXPORT_AGAIN)
 
 
 class _Node:
@@ -189,13 +212,10 @@ class _Node:
             return self._expand(local, self._inputs(), {**self.scope.opsets, **_opsets(local)})
         schema = functions.schema_of(*key, self.opset)
         if key not in CONVERTERS and not schema and not tvm_ops.takes(*key):
-            cure = "export the model with standard operators"
-            if not self.domain and self.opset > defs.onnx_opset_version():
-                cure = f"export the model with opset {defs.onnx_opset_version()} or lower"
-            raise Unsupported("there is no such operator", cure)
+            raise Unsupported("there is no such operator", _USE_STANDARD_OPS)
         converter = CONVERTERS.get(key)
         for name in self.attributes.keys() - schema.attributes.keys() if schema else ():
-            raise Unsupported(f"this opset has no attribute {name}", "export the model again")
+            raise Unsupported(f"this opset has no attribute {name}", _EXPORT_AGAIN)
         unread = [
             name for name in self.attributes if converter and name not in converter.parameters
         ]

@@ -14,7 +14,7 @@ from .checks import check_alone
 from .parts import TOLERANCES
 from .plan import Plan
 
-VERSION = 2
+VERSION = 3
 
 
 def save(plan: Plan, path: Path) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..core.configs import Candidate
 from ..core.errors import TunerError
 from ..core.workloads import Workload
 from ..kernels import space
+from ..kernels.families import in_float32, rounds_more
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
-from ..planning.problem import LayoutProblem, Option
+from ..planning.problem import Option
 from . import checks
-from .parts import Layer, conversions_of, layers_of
+from .parts import Layer, layers_of
+from .replanning import exact_kernel, replanned
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -23,6 +24,8 @@ NOTE = (
     "the plan was made by a release that read models in another way: its kernels are kept, "
     "and the layouts between them were solved again"
 )
+EXACT_NOTE = "Winograd convs whose rounding a later op could blow up became direct ones"
+_PHASES_APART = 7  # the revision from which a transposed conv may be several convs
 # In the names of ops that had no workload, and that a later reader may turn into some that do.
 _PRODUCTS = ("conv", "dense", "matmul", "einsum", "attention", "opaque")
 
@@ -33,44 +36,55 @@ def fit(plan: "Plan", net: Network) -> None:
     if theirs != ours:
         raise TunerError(f"the plan was made for another graph, with other inputs; {CURE}")
     new = layers_of(net, [Option()] * len(net.ops), {})
-    twins = _twins(plan.layers, new)
-    if plan.untuned or (
-        checks.fits_by_position(plan, net) and checks.has_its_transforms(plan, net)
-    ):
+    twins = _twins(plan.layers, new, plan.revision)
+    if plan.untuned:
         return
-    from ..search.pricing import Pricer  # a server that loads a plan needs no cost model
-
     kept = {i: old for i, old in twins.items() if old.kernel and old.workload == new[i].workload}
+    inexact = [i for i in net.fragile & kept.keys() if _rounds_more(kept[i])]
+    if not inexact and checks.fits_by_position(plan, net) and checks.has_its_transforms(plan, net):
+        return
+    for i in inexact:
+        kept[i] = replace(kept[i], kernel=exact_kernel(plan, kept[i]), fastest=None)
     candidates = {i: [old.kernel] for i, old in kept.items() if old.kernel}
     for i, pairs in layouts_to_time(net, plan.cpu.lanes).items():
         workload = net.ops[i].workload
-        if workload and i not in twins and not workload.has_weight:  # it had no kernel then
-            candidates[i] = space.defaults(workload, pairs, plan.cpu)
-    problem = LayoutProblem.of(net, candidates, plan.cpu)
-    known = {c.transform: (c.seconds, c.source) for c in plan.conversions}
-    pricer = Pricer(None, plan.target_here(), plan.cpu.threads)
-    prices = {**pricer.prices(t for t in problem.transforms if t not in known), **known}
-    choice, solution = problem.solve({t: seconds for t, (seconds, _) in prices.items()})
-    fastest: dict[int, list[Candidate]] = {i: [x.fastest] for i, x in kept.items() if x.fastest}
-    plan.layers = layers_of(net, choice, fastest)
-    plan.conversions = conversions_of(net, choice, prices)
-    plan.cost, plan.lower_bound = solution.cost, solution.lower_bound
-    plan.optimal, plan.method = solution.optimal, solution.method
-    plan.notes = [note for note in plan.notes if note != NOTE] + [NOTE]
+        if workload and i not in twins:  # it had no kernel then, or was no layer of its own
+            candidates[i] = space.defaults(workload, pairs, in_float32(plan.cpu))
+    fastest = {i: [old.fastest] for i, old in kept.items() if old.fastest}
+    vars(plan).update(vars(replanned(plan, net, candidates, fastest)))
+    notes = [NOTE, EXACT_NOTE] if inexact else [NOTE]
+    plan.notes = [note for note in plan.notes if note not in notes] + notes
 
 
-def _twins(old: Sequence[Layer], new: Sequence[Layer]) -> dict[int, Layer]:
+def _rounds_more(layer: Layer) -> bool:
+    return layer.kernel is not None and rounds_more(layer.kernel.config)
+
+
+def _twins(old: Sequence[Layer], new: Sequence[Layer], revision: int) -> dict[int, Layer]:
     """The old layer for each new one that has the same workload."""
     before, after = _by_workload(old), _by_workload(new)
     may_grow = any(not x.workload and any(word in x.op for word in _PRODUCTS) for x in old)
-    for workload in (w for w in {**before, **after} if w.has_weight):
-        had, has = len(before[workload]), len(after[workload])
-        if has < had or (has > had and not may_grow):
-            raise TunerError(
-                f"the plan was made for another graph: it has {had} of {workload}, and the model "
-                f"{has}; {CURE}"
-            )
+    products = [w for w in {**before, **after} if w.has_weight]
+    lost = [w for w in products if len(after[w]) < len(before[w])]
+    gained = [w for w in products if len(after[w]) > len(before[w])]
+    if revision < _PHASES_APART:
+        pairs = [(whole, part) for whole in lost for part in gained if _is_phase(part, whole)]
+        lost = [w for w in lost if w not in dict(pairs)]
+        gained = [w for w in gained if w not in {part for _, part in pairs}]
+    for workload in lost if may_grow else lost + gained:
+        raise TunerError(
+            f"the plan was made for another graph: it has {len(before[workload])} of {workload}, "
+            f"and the model {len(after[workload])}; {CURE}"
+        )
     return {i: old[j] for workload, row in after.items() for i, j in zip(row, before[workload])}
+
+
+def _is_phase(part: Workload, whole: Workload) -> bool:
+    """Whether one conv can be a phase of the transposed conv that another stood for."""
+    reads_the_same = (part.op, part.shape, part.groups) == ("conv2d", whole.shape, whole.groups)
+    is_unstrided = part.strides == whole.strides == (1, 1)
+    is_less = part.channels < whole.channels or part.dilation != whole.dilation
+    return reads_the_same and is_unstrided and is_less and whole.channels % part.channels == 0
 
 
 def _by_workload(layers: Sequence[Layer]) -> dict[Workload, list[int]]:

@@ -12,7 +12,7 @@ from ..planning.problem import Option, conversions
 
 Prices = Mapping[Transform, tuple[float, str]]
 
-# How far an output may be from the reference's, as a share of its range, by the model's coarsest
+# How far an output may be from the reference's, as a share of its scale, by the model's coarsest
 # number type.
 TOLERANCES = {
     "float64": 1e-5,
@@ -21,6 +21,7 @@ TOLERANCES = {
     "bfloat16": 5e-2,
     "integer": 0.0,
     "quantized": 0.1,
+    "quantized_bulk": 0.01,  # for all but the tipped share of a quantized model's output
     "quantized_steps": 1.0,  # for each quantized layer, on the reference's own layer inputs
     "tipped": 0.01,  # the share of an integer output that rounded floats may change
 }
@@ -79,7 +80,7 @@ class Timing:
 
     machine: str
     untuned: float | None  # None if it was not the baseline, or TVM could not build it
-    tuned: float
+    tuned: float | None  # None if it was wrong
     reference: float | None = None  # ONNX Runtime's, if that was the baseline
     reference_name: str = ""  # with its version
 
@@ -95,7 +96,7 @@ class Check:
     """How the library compared with a reference, within the plan's tolerances."""
 
     reference: str = ""  # empty if nothing was checked
-    error: float | None = None  # the largest, as a share of its output's range
+    error: float | None = None  # the largest, as a share of its output's scale
     number_type: str = ""  # whose tolerance held
     inputs: str = ""  # "given" or "made-up"
     tipped: int = 0  # values of integer outputs that differ at near-ties
@@ -103,6 +104,8 @@ class Check:
     steps: int = 0  # the most that one of them is off by
     remark: str = ""  # why nothing was checked, or not more
     allowed: float | None = None  # the bound on `error`, where it was not the number type's
+    made_up_sets: int = 0  # of inputs, besides any given ones
+    unexercised: tuple[str, ...] = ()  # outputs and branches that no set put to the test
 
 
 def layers_of(

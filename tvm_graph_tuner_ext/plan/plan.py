@@ -15,6 +15,7 @@ from ..core.layouts import Transform
 from ..graph.graph import Graph, Type
 from ..graph.indices import index_ranges
 from ..graph.rewrites import REVISION, simplify
+from ..graph.rewrites.non_finite import in_ieee_terms
 from ..planning.hosts import add_workloads
 from ..planning.lowering import lower
 from ..planning.network import Network
@@ -57,6 +58,8 @@ class Plan:
     tolerance: float | None = None  # the user's bound on the outputs' error, if one was given
     # Of the library beside it: the architecture, then instruction sets as Linux lists them.
     instructions: tuple[str, ...] = ()
+    library_digest: str = ""  # of that library
+    model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
 
     @staticmethod
     def of(
@@ -113,7 +116,7 @@ class Plan:
         """A new module with the plan's kernels and transforms, and the params as constants."""
         backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
         if self.untuned:
-            return backend.bind(mod, params)
+            return untuned_module(mod, params, info)
         return backend.write(self.lower(net), info)
 
     def build(self, mod: Any, params: Params | None = None, *, check: bool = True) -> Any:
@@ -126,7 +129,7 @@ class Plan:
 
         def build() -> Any:
             if self.untuned:
-                return backend.build_untuned(mod, params, info)
+                return backend.build_untuned(untuned_module(mod, params, info), None, info)
             return backend.build(self.lower(net), info)
 
         # What a build returns cannot leave its process. Only integer code has been seen to
@@ -209,3 +212,15 @@ def read_network(
     names = backend.check_op_names(opt_out_ops)
     mod, notes = backend.prepare(mod)
     return add_workloads(Network(simplify(backend.read(mod, params), revision), names)), notes
+
+
+def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:
+    """The module with its params as constants, for TVM's own build.
+
+    One from an ONNX file keeps that file's meaning for NaN and infinities. Any other stays as it
+    was written, so that its build owes nothing to our reading of it.
+    """
+    backend = load_backend()
+    module = backend.bind(mod, params)
+    graph = backend.read(module, None)
+    return backend.write(in_ieee_terms(graph), info) if graph.output_names else module

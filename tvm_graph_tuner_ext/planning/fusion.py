@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from ..core.layouts import PLAIN
 from ..core.workloads import BYTES, STEP_OPS, TENSORS, Operand, Step, Task
 from ..graph.ops.composites import CHOICE
@@ -13,6 +15,7 @@ from ..graph.roles import ELEMENTWISE, RULES
 from .network import Network, Op, Use
 
 _LONGEST = 32  # keeps the search for chains linear
+_LARGEST = float(np.finfo("float32").max)
 _KINDS = {dtype: kind for kind, dtype in TENSORS.items()}
 
 
@@ -198,8 +201,14 @@ def _as_task(net: Network, members: list[int]) -> Fused:
         elif name == CHOICE:
             result = step(f"if_{attrs['test']}", *args)
         elif name == "clip":
-            low, high = (min(max(attrs[end], -3.4e38), 3.4e38) for end in ("a_min", "a_max"))
-            result = step("maximum", step("minimum", args[0], high), low)
+            # A bound that no float passes is left out, as the store cannot hold an infinity.
+            result = args[0]
+            if attrs["a_max"] <= _LARGEST:
+                result = step("minimum", result, attrs["a_max"])
+            if attrs["a_min"] >= -_LARGEST:
+                result = step("maximum", result, attrs["a_min"])
+            if result == args[0]:
+                result = step("float32", result)
         elif name == "multiply" and (gated := _gated(net, op, args, steps)):
             result = step("gate", *gated, *steps.pop().operands)
         else:

@@ -16,6 +16,7 @@ from ..core.layouts import Shape, from_layout, physical_shape, to_layout
 from ..core.workloads import Task, Workload
 from ..graph.constants import Constants, Evaluator
 from ..graph.graph import Graph, Node, Type
+from ..graph.rewrites.non_finite import in_ieee_terms
 from ..kernels import packing, space
 from .fusion import Fused, fuse, joins_in_place
 from .network import Network, Op, Use, operand_layout
@@ -28,8 +29,9 @@ _Pending = tuple[Kernel, list[int]]
 def lower(
     net: Network, choice: Sequence[Option], cpu: Cpu | None, evaluate: Evaluator, fold: bool = True
 ) -> Graph:
-    """Unless `fold`, constant expressions stay as written wherever their layout does."""
-    return _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
+    """Unless `fold`, ops and constants stay as written wherever their layout does."""
+    graph = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
+    return in_ieee_terms(graph) if fold else graph
 
 
 def lower_with_switches(
@@ -45,7 +47,7 @@ def lower_with_switches(
     """
     lowering = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), True)
     lowering.add_switches(others)
-    return lowering.run()
+    return in_ieee_terms(lowering.run())
 
 
 class _Lowering:

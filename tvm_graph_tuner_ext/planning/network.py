@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ..core.errors import TunerError
 from ..core.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
 from ..core.workloads import Workload
+from ..graph.fragility import fragile_values
 from ..graph.graph import Graph, Node
 from ..graph.ops.spec import Attrs, LayoutRule, Move
 from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES
@@ -55,6 +57,12 @@ class Network:
         for i, uses in enumerate([*(op.uses for op in self.ops), self.outputs]):
             for value in dict.fromkeys(use.value for use in uses):
                 self.consumers[value].append(i)
+
+    @cached_property
+    def fragile(self) -> set[int]:
+        """The ops whose results a later op needs exactly, so that no Winograd conv may run them."""
+        values = fragile_values(self.graph)
+        return {i for i, op in enumerate(self.ops) if op.node.outputs[0] in values}
 
     def logical_shape(self, value: int) -> Shape:
         return logical_shape(self.graph.shape(value), self.layouts[value])

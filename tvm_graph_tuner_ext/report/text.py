@@ -13,28 +13,51 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3f} ms"
 
 
+def untuned_time(plan: Plan) -> str:
+    """What follows "the untuned model", if that was timed."""
+    timing = plan.timing
+    if not (timing and timing.untuned):
+        return ""
+    if not timing.reference:
+        return f" ({milliseconds(timing.untuned)})"
+    ratio = timing.untuned / timing.reference
+    return f" ({milliseconds(timing.untuned)}, {ratio:.3g} times ONNX Runtime's)"
+
+
 def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     rows = []
     if plan.untuned:
-        rows.append(("delivered", f"the UNTUNED model{plan.fallback and ', as '}{plan.fallback}"))
-    if timing := plan.timing:
-        threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
-        rows.append(("measured on", f"{timing.machine}; {threads}"))
-        name, seconds = timing.baseline
-        rows.append(
-            (
-                name,
-                milliseconds(seconds)
-                if seconds
-                else "not run"
-                if timing.reference_name
-                else "not built",
-            )
-        )
+        reason = f", as {plan.fallback}" if plan.fallback else ""
+        rows.append(("delivered", f"the UNTUNED model{untuned_time(plan)}{reason}"))
+    rows += _timing_rows(plan)
+    rows += [] if plan.untuned else _cost_rows(plan)
+    rows += check_rows(plan)
+    if plan.spent:
+        spent = ", ".join(f"{seconds:.1f} s {what}" for what, seconds in plan.spent.items())
+        rows.append(("time spent", spent))
+    return rows
+
+
+def _timing_rows(plan: Plan) -> list[tuple[str, str]]:
+    if not (timing := plan.timing):
+        return [("untuned", "not measured"), ("tuned", "not measured")]
+    threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
+    name, seconds = timing.baseline
+    failure = "not run" if timing.reference_name else "not built"
+    rows = [
+        ("measured on", f"{timing.machine}; {threads}"),
+        (name, milliseconds(seconds) if seconds else failure),
+    ]
+    if timing.tuned is not None and plan.untuned:
+        rows.append(("tuned, and rejected", milliseconds(timing.tuned)))
+    elif timing.tuned is not None:
         gain = f"  (speed-up {seconds / timing.tuned:.2f}x)" if seconds else ""
         rows.append(("tuned", milliseconds(timing.tuned) + gain))
-    else:
-        rows += [("untuned", "not measured"), ("tuned", "not measured")]
+    return rows
+
+
+def _cost_rows(plan: Plan) -> list[tuple[str, str]]:
+    rows = []
     kernels = [layer.kernel.source for layer in plan.layers if layer.kernel]
     transforms = [conversion.source for conversion in plan.conversions]
     rows.append(("kernel time", f"{milliseconds(plan.kernel_seconds)}  ({_tally(kernels)})"))
@@ -47,14 +70,9 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
     rows.append(("optimum", proved if plan.optimal else bound))
     counts = Counter(x.precision for x in plan.layers if x.kernel and x.is_product)
-    if counts.keys() - {"float32"} and not plan.untuned:
+    if counts.keys() - {"float32"}:
         tally = ", ".join(f"{count} {name}" for name, count in counts.most_common())
         rows.append(("precision", f"{tally}  (convs, products and attention)"))
-    rows += check_rows(plan)
-    if plan.spent:
-        rows.append(
-            ("time spent", ", ".join(f"{s:.1f} s {what}" for what, s in plan.spent.items()))
-        )
     return rows
 
 
@@ -78,16 +96,24 @@ def check_rows(plan: Plan) -> list[tuple[str, str]]:
     check = plan.check
     if check is None or check.error is None:
         return [("not checked", check.remark if check else "the plan records no check")]
-    allowed = f"{check.number_type} allows {plan.tolerances.get(check.number_type, 0):g}"
-    if check.allowed is not None:
-        cause = "as asked" if plan.tolerance else "twice what the reference's own roundings do"
-        allowed = f"{check.allowed:.2g} is allowed, {cause}"
-    tipped = f"; integers that tipped at near-ties: {check.tipped}" * bool(check.tipped)
-    remark = f"; {check.remark}" * bool(check.remark)
+    usual = plan.tolerances.get(check.number_type, 0)
+    allowed = f"{check.number_type} allows {usual:g}"
+    if check.allowed is not None and check.allowed == plan.tolerance:
+        allowed = f"{check.allowed:.2g} is allowed, as asked"
+    elif check.allowed is not None:
+        bound = f"to {check.allowed:.2g}" if check.allowed > usual else "for its lesser errors"
+        allowed += f", WIDENED {bound} by what the reference's own roundings do"
+    tipped = f"; integers that tipped at near-ties: {check.tipped}" if check.tipped else ""
+    remark = f"; {check.remark}" if check.remark else ""
+    inputs = f"{check.inputs} inputs"
+    if sets := check.made_up_sets:
+        made_up = f"{sets} set{'s' * (sets > 1)} of made-up"
+        inputs = f"{inputs} and {made_up} ones" if check.inputs == "given" else f"{made_up} inputs"
     rows = [
-        ("checked against", f"{check.reference}, on {check.inputs} inputs{remark}"),
-        ("largest error", f"{check.error:.2g} of an output's range  ({allowed}){tipped}"),
+        ("checked against", f"{check.reference}, on {inputs}{remark}"),
+        ("largest error", f"{check.error:.2g} of an output's scale  ({allowed}){tipped}"),
     ]
+    rows += [("never exercised", gap) for gap in check.unexercised]
     if check.layers:
         steps = f"{check.steps} step{'s' * (check.steps != 1)}"
         rows.append(("quantized layers", f"{check.layers}, each within {steps} of the reference's"))
@@ -103,6 +129,8 @@ def summary(plan: Plan) -> str:
 
 
 def describe(plan: Plan) -> str:
+    if plan.untuned:  # it has no steps of ours
+        return summary(plan)
     steps: list[tuple[float, tuple[str, ...]]] = []
     for i, layer in enumerate(plan.layers):
         if kernel := layer.kernel:

@@ -63,6 +63,7 @@ class Search:
         winograd: bool = True,
     ) -> None:
         self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
+        self._fragile = net.fragile
         self._measures = False  # whether this run does, or repeats one that did
         self._last_trial = _USUAL_TRIAL  # seconds for each kernel of the latest batch
         weights = {op.uses[1].value for op in net.ops if op.workload and op.workload.has_weight}
@@ -88,7 +89,8 @@ class Search:
         for i, task in tasks.items():
             if task not in studies:
                 known = self._results[task], records.get(task.workload, ())
-                studies[task] = Study(task, cpu, winograd, *known, ranking)
+                studies[task] = Study(task, cpu, False, *known, ranking)
+            studies[task].winograd |= winograd and i not in net.fragile
             studies[task].ops.append(i)
             studies[task].pairs += [pair for pair in pairs[i] if pair not in studies[task].pairs]
         self.studies = list(studies.values())
@@ -108,8 +110,13 @@ class Search:
         if in_bfloat16 is not None:
             exact = [replace(study, cpu=in_float32(self.cpu)) for study in studies]
             studies = exact + [replace(s, ops=[*{*s.ops} & {*in_bfloat16}]) for s in studies]
-        rows = ((study, self._row(study, pace)) for study in studies)
-        return {i: row for study, row in rows if row for i in study.ops}
+        found: Candidates = {}
+        for study in studies:
+            found.update(dict.fromkeys(study.ops, self._row(study, pace)))
+            if study.winograd and (fragile := self._fragile.intersection(study.ops)):
+                row = self._row(replace(study, winograd=False), pace)
+                found.update(dict.fromkeys(fragile, row))
+        return {i: row for i, row in found.items() if row}
 
     def _row(self, study: Study, pace: float | None) -> list[Candidate]:
         if not self._measures:

@@ -1,19 +1,18 @@
 """The check of what `Plan.build` returns."""
 
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ..backends.backend import Params, load_backend
 from ..backends.toolchain import find_compiler
 from ..core.errors import TunerError, warn
+from ..core.isolation import compile_apart
+from ..core.scratch import scratch_folder
 from ..graph.graph import Graph
 from ..plan.parts import Check
 from ..plan.plan import Plan
-from .apart import apart
-from .inputs import Arrays
+from .apart import outputs_of
 from .reference import of_module
 from .untuned import with_last_resort
 from .verdict import Mismatch, judge
@@ -32,19 +31,16 @@ def check_built(plan: Plan, built: Any, mod: Any, params: Params | None, graph: 
     except TunerError as error:
         warn(f"the build is not checked: {error}")
         return
-    reference = with_last_resort(reference, plan, (mod, params), graph)
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def run(inputs: Arrays) -> list[np.ndarray]:
-            backend.export(built, library := Path(scratch, "model.so"), info)
-            return backend.load_model(library, inputs)[1]
-
+    with scratch_folder(runs_code=True) as scratch:
+        reference = with_last_resort(reference, plan, (mod, params), graph, Path(scratch))
+        library = Path(scratch, "model.so")
+        compile_apart(lambda: backend.export(built, library, info))
         try:
-            check = judge(plan, lambda inputs: apart(lambda: run(inputs)), reference)
+            check = judge(plan, partial(outputs_of, library), reference)
         except Mismatch as error:
             raise TunerError(
-                f"the build is wrong: {error}; tune again with an output folder, which also tries "
-                "the untuned model"
+                f"the build is wrong: {error}; tune again with an output folder, which steps back "
+                "at the layers at fault"
             ) from None
     if not check.reference:
         warn(f"the build is not checked: {check.remark}")

@@ -1,12 +1,21 @@
 """How far an array is from the reference's, and whether that is too far."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 _COARSEST_FIRST = "quantized", "bfloat16", "float16", "float32", "float64"
-_RANGE_OF_ZEROS = 1e-3  # an output of zeros has no range of its own
+_FINE = "float32", "float64"
+_SCALE_OF_ZEROS = 1e-3  # an output of zeros has no scale of its own
+_LEAST_SCALE = 1e-30  # below it, floats begin to lose their digits
+_LEAST_FILL = 100.0
+_FILL_GAP = 16.0  # a fill is at least this many times the largest value below it
+_MEDIANS_IN_SCALE = 8.0  # more than the range of a million normal values
+_MOST_SAMPLED = 1 << 17
+_NOISE_FACTOR = 3  # times what the reference's own roundings do
+_ONLY_NOISE = 0.5  # of the scale; a bound beyond it, on most of the values, says nothing
 
 
 class Ranking(NamedTuple):
@@ -17,14 +26,42 @@ class Ranking(NamedTuple):
 
 
 class Difference(NamedTuple):
-    error: float = 0.0  # as a share of the range
+    error: float = 0.0  # the largest, as a share of its element's scale
     tipped: int = 0  # integers that differ, and may
     fault: str = ""  # it follows the array's name
+    widened: float = 0.0  # the bound that it took to pass, if the tolerance did not do
+    is_noise: bool = False  # the reference's own roundings decide its values, so it proves nothing
 
 
 def coarsest(number_types: set[str]) -> str:
     """The type whose tolerance holds for a model that has all these."""
     return next((name for name in _COARSEST_FIRST if name in number_types), "integer")
+
+
+def is_on_grid(array: np.ndarray) -> bool:
+    """Whether it has a type that tensors are quantized to."""
+    return array.dtype.kind in "iu" and array.itemsize <= 2
+
+
+def scale_of(array: np.ndarray, number_type: str) -> float:
+    """The size of an array's usual values. Fills such as -1e9 do not set it, however many they are.
+
+    In the coarse number types an error follows the largest value, and so does the scale.
+    """
+    sizes = np.abs(array[np.isfinite(array) & (array != 0)].astype("float64"))
+    if sizes.size > _MOST_SAMPLED:
+        sizes = np.r_[np.random.default_rng(0).choice(sizes, _MOST_SAMPLED), sizes.max()]
+    sizes = np.unique(sizes)
+    if not sizes.size:
+        return _SCALE_OF_ZEROS
+    # Among a few values, a wide gap may be chance.
+    gaps = np.maximum(_FILL_GAP, 1e4 ** (1 / np.arange(1, sizes.size)))
+    (fills,) = np.nonzero((sizes[1:] / gaps > sizes[:-1]) & (sizes[1:] >= _LEAST_FILL))
+    sizes = sizes[: fills[0] + 1] if fills.size else sizes
+    scale = sizes[-1]
+    if number_type in _FINE:
+        scale = np.clip(_MEDIANS_IN_SCALE * np.median(sizes), 1e-4 * scale, scale)
+    return max(float(scale), _LEAST_SCALE)
 
 
 def compare(
@@ -33,54 +70,104 @@ def compare(
     tolerances: Mapping[str, float],
     number_type: str,
     ranking: Ranking | None = None,
+    shaken: Sequence[np.ndarray] = (),
 ) -> Difference:
+    """`shaken` are the reference's again, with other roundings. We may differ as they do."""
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        if ours.dtype == theirs.dtype and any(x.shape != theirs.shape for x in shaken):
+            return Difference(is_noise=True)
         return Difference(fault=f"is {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}")
-    tolerance, is_quantized = tolerances[number_type], number_type == "quantized"
-    count = int(np.count_nonzero(ours != theirs))
-    if ranking and ranking.scores.dtype.kind == "f":
-        return _compare_places(ours, theirs, ranking, tolerance)._replace(tipped=count)
-    if theirs.dtype.kind not in "biu" or (is_quantized and is_on_grid(theirs)):
-        return _compare_numbers(ours, theirs, tolerance)
-    share = tolerance if number_type == "integer" else max(tolerances["tipped"], tolerance)
-    if count > share * theirs.size:
-        return Difference(fault=f"differs in {count} of its {theirs.size} values")
-    return Difference(tipped=count)
-
-
-def is_on_grid(array: np.ndarray) -> bool:
-    """Whether it has a type that tensors are quantized to."""
-    return array.dtype.kind in "iu" and array.itemsize <= 2
-
-
-def _range(array: np.ndarray) -> float:
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) or _RANGE_OF_ZEROS
-
-
-def _compare_numbers(
-    ours: np.ndarray, theirs: np.ndarray, tolerance: float, scale: float | None = None
-) -> Difference:
-    ours, theirs = ours.astype("float64").ravel(), theirs.astype("float64").ravel()
-    finite = np.isfinite(ours) & np.isfinite(theirs)
-    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-        return Difference(fault="differs in where it is NaN or infinite")
-    error = float(np.abs(ours[finite] - theirs[finite]).max(initial=0)) / (scale or _range(theirs))
-    fault = f"is off by {error:.2g} of its range, where {tolerance:g} is allowed"
-    return Difference(error, fault=fault if error > tolerance else "")
-
-
-def _compare_places(
-    ours: np.ndarray, theirs: np.ndarray, ranking: Ranking, tolerance: float
-) -> Difference:
-    """Another place will do if the reference gives it nearly the same score."""
-    scores, axis = ranking
-    if np.array_equal(ours, theirs):
+    if not theirs.size:
         return Difference()
+    shaken = [x for x in shaken if x.shape == theirs.shape]
+    tolerance, count = tolerances[number_type], int(np.count_nonzero(ours != theirs))
+    bounds = np.full(theirs.size, tolerance)
+    if ranking and ranking.scores.dtype.kind == "f":
+        if count and _is_misplaced(ours, ranking):
+            return Difference(fault="holds indices that are repeated or out of range")
+        measure = _score_errors(theirs, ranking, number_type)
+        found = _within(measure(ours), bounds, list(map(measure, shaken)))
+        fault = found.fault and "holds other indices, and not at a tie"
+        return found._replace(tipped=count, fault=fault)
+    if theirs.dtype.kind in "biu" and not (number_type == "quantized" and is_on_grid(theirs)):
+        share = tolerance if number_type == "integer" else max(tolerances["tipped"], tolerance)
+        return _compare_counts(count, theirs, share, shaken)
+    if number_type == "quantized":
+        bounds[math.ceil(tolerances["tipped"] * theirs.size) :] = tolerances["quantized_bulk"]
+    scale = scale_of(theirs, number_type)
+    noise = [_errors(x, theirs, scale) for x in shaken]
+    return _within(_errors(ours, theirs, scale), bounds, noise)
+
+
+def _errors(ours: np.ndarray, theirs: np.ndarray, scale: float) -> np.ndarray:
+    """Each element's, as a share of the scale or of its own size. A stray NaN's is inf."""
+    ours, theirs = ours.astype("float64").ravel(), theirs.astype("float64").ravel()
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.abs(ours - theirs) / np.maximum(np.abs(theirs), scale)
+    errors[np.isnan(errors)] = math.inf
+    errors[(ours == theirs) | (np.isnan(ours) & np.isnan(theirs))] = 0
+    return errors
+
+
+def _within(errors: np.ndarray, bounds: np.ndarray, noise: Sequence[np.ndarray]) -> Difference:
+    """`bounds` are for the largest error, the second largest, and so on.
+
+    Roundings hit other elements in each run, so errors and noise are compared by their ranks.
+    """
+    if (largest := float(errors.max())) <= bounds.min():
+        return Difference(largest)
+    errors = np.sort(errors)[::-1]
+    largest = float(errors[np.isfinite(errors)].max(initial=0))
+    if (errors <= bounds).all():
+        return Difference(largest)
+    if noise:
+        own = np.max([np.sort(row)[::-1] for row in noise], 0)
+        bounds = np.maximum(bounds, _NOISE_FACTOR * own[np.arange(own.size) // 2])
+    (beyond,) = np.nonzero(errors > bounds)
+    if not beyond.size:
+        widened = max(largest, float(bounds[np.isfinite(bounds)].max(initial=0)))
+        is_noise = bool(bounds[bounds.size // 2] > _ONLY_NOISE)
+        return Difference(largest, widened=widened, is_noise=is_noise)
+    rank = int(beyond[0])
+    if errors[rank] == math.inf:
+        return Difference(largest, fault="differs in where it is NaN or infinite")
+    where = f" in {rank + 1} of its {errors.size} values" if rank else ""
+    fault = f"is off by {errors[rank]:.2g} of its scale{where}, where {bounds[rank]:.2g} is allowed"
+    return Difference(largest, fault=fault)
+
+
+def _compare_counts(
+    count: int, theirs: np.ndarray, share: float, shaken: Sequence[np.ndarray]
+) -> Difference:
+    """`count` integers differ, and `share` of them may."""
+    if count <= share * theirs.size:
+        return Difference(tipped=count)
+    allowed = _NOISE_FACTOR * max((np.count_nonzero(x != theirs) for x in shaken), default=0)
+    if count > allowed:
+        return Difference(fault=f"differs in {count} of its {theirs.size} values")
+    widened = min(allowed / theirs.size, 1.0)
+    return Difference(tipped=count, widened=widened, is_noise=widened > _ONLY_NOISE)
+
+
+def _places(indices: np.ndarray, ranking: Ranking) -> np.ndarray:
+    scores, axis = ranking
     shape = [-1 if i == axis % scores.ndim else n for i, n in enumerate(scores.shape)]
-    places = [x.astype("int64").reshape(shape) for x in (ours, theirs)]
-    repeats = (np.diff(np.sort(places[0], axis), axis=axis) == 0).any()
-    if repeats or places[0].min() < 0 or places[0].max() >= scores.shape[axis]:
-        return Difference(fault="holds indices that are repeated or out of range")
-    a, b = (np.take_along_axis(scores, x, axis) for x in places)
-    difference = _compare_numbers(a, b, tolerance, _range(scores))
-    return difference._replace(fault=difference.fault and "holds other indices, and not at a tie")
+    return indices.astype("int64").reshape(shape)
+
+
+def _is_misplaced(indices: np.ndarray, ranking: Ranking) -> bool:
+    places, (scores, axis) = _places(indices, ranking), ranking
+    repeats = (np.diff(np.sort(places, axis), axis=axis) == 0).any()
+    return bool(repeats or places.min() < 0 or places.max() >= scores.shape[axis])
+
+
+def _score_errors(
+    theirs: np.ndarray, ranking: Ranking, number_type: str
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Another place will do if the reference gives it nearly the same score."""
+    scale = scale_of(ranking.scores, number_type)
+
+    def scores_at(indices: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(ranking.scores, _places(indices, ranking), ranking.axis)
+
+    return lambda indices: _errors(scores_at(indices), scores_at(theirs), scale)

@@ -2,17 +2,19 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..backends.backend import load_backend
-from ..core.errors import TunerError
-from ..core.files import PathLike
+from ..core.errors import TunerError, warn
+from ..core.files import PathLike, file_digest
+from ..core.scratch import scratch_folder
 from ..graph.indices import index_ranges
 from ..onnx import load_model, read_graph
-from ..onnx.files import load_onnx
+from ..onnx.files import open_onnx
 from ..onnx.tensors import Unsupported
 from ..plan.plan import Plan
 from ..serving import load
@@ -20,18 +22,22 @@ from .apart import apart
 from .inputs import Arrays, read_inputs
 from .reference import of_file
 from .untuned import with_last_resort
-from .verdict import Mismatch, judge
+from .verdict import Mismatch, judge, without_layers
 
 
 def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
     """The folder's plan, with the check that was just made. A mismatch is a TunerError."""
-    given = read_inputs(inputs)
+    with scratch_folder(runs_code=True) as scratch:
+        return _verify(folder, path, read_inputs(inputs), Path(scratch))
+
+
+def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -> Plan:
     apart(lambda: load(folder, threads=1).threads)  # which refuses what cannot run here
-    plan = Plan.load(folder / "plan.json")
-    load_onnx(path, external_data=False)  # and this a missing onnx package
+    plan, library = Plan.load(folder / "plan.json"), folder / "model.so"
+    open_onnx(path)  # and this a missing onnx package
     from .onnx_model import OnnxModel
 
-    model = OnnxModel(path)
+    model = OnnxModel(path, plan.inputs)
     names = _names_in_file(plan, model)
     types = {names[name]: type_ for name, type_ in plan.inputs.items()}
     shapes = {name: shape or () for name, (shape, _) in types.items()}
@@ -39,6 +45,12 @@ def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
     if plan.revision == 1:  # its plans have none
         with suppress(TunerError):
             ranges = index_ranges(read_graph(path, shapes))
+    other = _other_origin(plan, library, model)
+    if other and "quantized" in model.number_types:
+        raise TunerError(
+            f"{other}, and a quantized model's outputs are too coarse to show that the two "
+            "agree; tune or build that file again"
+        )
 
     def run(arrays: Arrays) -> list[np.ndarray]:
         named = {ours: arrays[theirs] for ours, theirs in names.items()}
@@ -47,16 +59,34 @@ def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
     reference = of_file(model, types, ranges, given)
     if reference.wants_untuned:
         module = load_model(path, shapes)
-        reference = with_last_resort(reference, plan, module, load_backend().read(*module))
-    if not reference.name:
-        raise TunerError(f"nothing can be checked: {reference.remark}; compare it by other means")
+        reference = with_last_resort(reference, plan, module, load_backend().read(*module), scratch)
+    # A new build tells of this library's layers only if both are of the same file.
+    is_its_file = bool(plan.model_digest) and not other
     try:
-        plan.check = judge(plan, run, reference)
+        check = judge(plan, run, reference, locate=not other, layers=is_its_file)
     except Mismatch as error:
+        cause = f"{other}, and " if other else ""
         raise TunerError(
-            f"{folder / 'model.so'} does not compute {path}: {error}; tune that file again"
+            f"{library} does not compute {path}: {cause}{error}; tune that file again"
         ) from None
+    if not check.reference:
+        raise TunerError(f"nothing can be checked: {check.remark}; compare it by other means")
+    if other:
+        warn(f"{other}, though they agree on the inputs that were tried")
+        check = replace(check, remark="; ".join(filter(None, [other, check.remark])))
+    elif model.quantized and not is_its_file:
+        check = without_layers(check, "the folder does not record what it was built from")
+    plan.check = check
     return plan
+
+
+def _other_origin(plan: Plan, library: Path, model: Any) -> str:
+    """Why the library is known not to have been built from the model, if it is."""
+    if plan.library_digest not in ("", file_digest(library)):
+        return "the library is not the one that was built with its plan.json"
+    if plan.model_digest and plan.model_digest != model.digest():
+        return f"the library was built from another model than {model.path}"
+    return ""
 
 
 def _names_in_file(plan: Plan, model: Any) -> dict[str, str]:

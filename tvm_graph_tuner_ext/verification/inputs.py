@@ -10,6 +10,7 @@ from ..core import arguments
 from ..core.errors import TunerError, one_line, suggest
 from ..core.layouts import Shape
 from ..graph.graph import Type
+from ..onnx.files import inputs_of
 
 Arrays = dict[str, Any]  # an input that is no tensor has None
 Ranges = Mapping[str, tuple[int, int]]
@@ -42,10 +43,10 @@ def _read_file(path: Any) -> Arrays:
         ) from error
 
 
-def shapes_of(arrays: Arrays, graph: Any) -> dict[str, Shape]:
-    """The shapes that the arrays give to the dynamic inputs of an ONNX graph."""
-    weights, shapes = {tensor.name for tensor in graph.initializer}, {}
-    types = {v.name: v.type.tensor_type for v in graph.input if v.name not in weights}
+def shapes_of(arrays: Arrays, proto: Any) -> dict[str, Shape]:
+    """The shapes that the arrays give to the dynamic inputs of an ONNX model."""
+    shapes = {}
+    types = {name: type_.tensor_type for name, type_ in inputs_of(proto, arrays).items()}
     _check_names(arrays, types)
     for name, type_ in types.items():
         shape, dims = arrays[name].shape, type_.shape.dim

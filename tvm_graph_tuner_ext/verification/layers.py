@@ -14,14 +14,14 @@ from ..devices.device import Device
 from ..devices.objects import export_graph
 from ..onnx.number_types import PLAIN
 from ..onnx.reader import read
-from ..plan.plan import Plan, read_network
+from ..plan.plan import Plan, read_network, untuned_module
 from ..planning.lowering import lower
 from ..planning.network import Network
 from ..planning.problem import LayoutProblem, Option
 from .apart import apart, outputs_of
 from .comparison import coarsest, compare, is_on_grid
 from .onnx_model import cut_name
-from .reference import Reference
+from .reference import Case, Reference
 
 
 class Layers(NamedTuple):
@@ -30,17 +30,19 @@ class Layers(NamedTuple):
     fault: str  # of the first layer that differs
 
 
-def compare_layers(plan: Plan, reference: Reference, device: Device | None, every: bool) -> Layers:
+def compare_layers(
+    plan: Plan, reference: Reference, case: Case, device: Device | None, every: bool
+) -> Layers:
     """Compare `every` tensor, or only the quantized ones and the outputs. Raises TunerError.
 
     Whatever reads a quantized tensor gets the reference's, so that roundings do not add up.
     """
-    model, runtime, inputs = reference.model, reference.runtime, reference.inputs
+    model, runtime, inputs = reference.model, reference.runtime, case.inputs
     assert model and runtime
     find_compiler(plan.target_here())
     few = {*model.quantized, *model.outputs}
     names = [name for name in model.layers if every or name in few]
-    _, (tensors,) = runtime(model.showing(names, inputs), model.folder, [inputs])
+    (tensors,) = runtime(model.showing(names, inputs), model.folder, [inputs]).outputs
     theirs = {
         name: x
         for name, x in tensors.items()
@@ -59,7 +61,7 @@ def compare_layers(plan: Plan, reference: Reference, device: Device | None, ever
     )
     counted, most = 0, 0
     for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):
-        ranking = reference.rankings.get(name)
+        ranking = case.rankings.get(name)
         if name in cuts and is_on_grid(wanted) and ours.shape == wanted.shape:
             steps = int(np.abs(ours.astype("int64") - wanted).max())
             # A step of 16 bits is finer than floats are held to.
@@ -79,7 +81,9 @@ def _build(plan: Plan, graph: Any, path: Path) -> None:
     backend, info = load_backend(), plan.target_here()
     module = backend.write(graph, info)
     if plan.untuned:
-        backend.export(backend.build_untuned(module, None, info), path, info)
+        backend.export(
+            backend.build_untuned(untuned_module(module, None, info), None, info), path, info
+        )
     else:
         net, _ = read_network(module, None, plan.opt_out_ops, plan.revision)
         export_graph(lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate), info, path)
@@ -89,10 +93,11 @@ def _choice(plan: Plan, net: Network) -> Iterable[Option]:
     """Like layers take the plan's kernels in turn, with the fewest transforms between them."""
     kernels, candidates = defaultdict(list), {}
     for layer in plan.layers:
-        if layer.kernel and layer.workload:
+        if layer.workload:
             kernels[layer.workload].append(layer.kernel)
     for i, op in enumerate(net.ops):
-        if op.workload and (row := kernels[op.workload]):
-            candidates[i] = [row.pop(0) if row[1:] else row[0]]
+        row = kernels[op.workload] if op.workload else []
+        if row and (kernel := row.pop(0) if row[1:] else row[0]):
+            candidates[i] = [kernel]
     problem = LayoutProblem.of(net, candidates)
     return problem.solve({t: t.elements * 1e-9 for t in problem.transforms}).choice

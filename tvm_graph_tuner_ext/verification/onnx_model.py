@@ -1,33 +1,36 @@
 """An ONNX model as a check sees it: its number types, its layers, and copies that show them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import AttributeProto, helper
 
 from ..core.files import PathLike
-from ..onnx.files import load_onnx, tensors_within
+from ..onnx.external import array_of
+from ..onnx.files import inputs_of, open_onnx, tensors_within
 from ..onnx.functions import nodes_within, outer_names
 from ..onnx.number_types import PLAIN, carried_as, numpy_type, type_name
 from ..onnx.old_opsets import upgraded
 from ..onnx.tvm_ops import RANDOM
 
 _KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_HOLD_TENSORS = AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR, AttributeProto.GRAPH
 
 
 class OnnxModel:
-    def __init__(self, model: PathLike) -> None:
-        self.path, self.folder = model, str(Path(model).parent)
-        self.proto = upgraded(load_onnx(model, external_data=False))
-        self.outputs = [value.name for value in self.proto.graph.output]
-        weights = {tensor.name for tensor in self.proto.graph.initializer}
-        self.inputs = [value.name for value in self.proto.graph.input if value.name not in weights]
-        ends = *self.proto.graph.input, *self.proto.graph.output
-        codes = {x.name: x.type.tensor_type.elem_type for x in ends if x.name not in weights}
+    def __init__(self, model: PathLike, inputs: Collection[str] = ()) -> None:
+        """Those of the `inputs` that have default values are inputs here too, and not weights."""
+        proto, self.folder = open_onnx(model)
+        self.path = model
+        self.proto = upgraded(proto)
+        self.inputs = list(inputs_of(proto, inputs))
+        self.outputs = [value.name for value in proto.graph.output]
+        ends = [x for x in proto.graph.input if x.name in self.inputs] + list(proto.graph.output)
+        codes = {x.name: x.type.tensor_type.elem_type for x in ends}
         # The inputs and outputs whose types numpy lacks, and which are carried in wider ones.
         self._narrow = {
             n: code for n, code in codes.items() if code and type_name(code) not in PLAIN
@@ -48,6 +51,23 @@ class OnnxModel:
             if any(name in found for name in (*node.input, *outer_names(node))):
                 found.update(dict.fromkeys(filter(None, node.output), node))
         return {name: node for name, node in found.items() if node}
+
+    def digest(self) -> str:
+        """Of what it computes: its nodes and weights, however they are stored or described."""
+        digest = hashlib.sha256()
+        graph = self.proto.graph
+        digest.update(repr([(x.domain, x.version) for x in self.proto.opset_import]).encode())
+        digest.update(repr([x.name for x in (*graph.input, *graph.output)]).encode())
+        for node in self._nodes():
+            plain = (a for a in node.attribute if a.type not in _HOLD_TENSORS)
+            attributes = sorted(attribute.SerializeToString() for attribute in plain)
+            row = node.domain, node.op_type, list(node.input), list(node.output), attributes
+            digest.update(repr(row).encode())
+        for tensor in tensors_within(self.proto):
+            digest.update(repr((tensor.name, tensor.data_type, list(tensor.dims))).encode())
+            if tensor.data_type != onnx.TensorProto.STRING:
+                digest.update(array_of(tensor, self.folder).tobytes())
+        return digest.hexdigest()
 
     def label(self, tensor: str) -> str:
         node = self.layers[tensor]
@@ -106,6 +126,7 @@ class OnnxModel:
             else:
                 wide = helper.np_dtype_to_tensor_dtype(np.dtype(carried_as(type_name(code))))
                 graph.node.append(helper.make_node("Cast", [narrow[name]], [name], to=wide))
+        _drop_defaults(graph, inputs)
         # The shapes that the file states may not hold for these inputs.
         del graph.value_info[:], graph.input[:], graph.output[:]
         graph.input.extend(
@@ -123,6 +144,15 @@ class OnnxModel:
 
 def cut_name(tensor: str) -> str:
     return f"reference_{tensor}"
+
+
+def _drop_defaults(graph: Any, inputs: Collection[str]) -> None:
+    dense = graph.initializer, [weight.name for weight in graph.initializer]
+    sparse = graph.sparse_initializer, [weight.values.name for weight in graph.sparse_initializer]
+    for weights, names in (dense, sparse):
+        for place in reversed(range(len(names))):
+            if names[place] in inputs:
+                del weights[place]
 
 
 def _quantizes(node: Any) -> bool:

@@ -1,23 +1,23 @@
 """Finding what a library is compared with, and the inputs to compare on."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..core.errors import TunerError, one_line, warn
+from ..core.scratch import blame_scratch
 from ..devices.device import Device
-from ..devices.models import INPUT_STYLES, example_inputs, is_mask
 from ..devices.worker import TrialFailed
 from ..graph.graph import Graph, Type
 from ..graph.indices import index_ranges
 from ..onnx.origins import origin_of
-from ..plan.parts import TOLERANCES
+from . import made_up
 from .apart import outputs_of
-from .comparison import Ranking, coarsest, compare
+from .comparison import Ranking, coarsest
 from .inputs import Arrays, Ranges, checked
 
 if TYPE_CHECKING:  # they need the onnx package
@@ -25,59 +25,152 @@ if TYPE_CHECKING:  # they need the onnx package
     from .runtimes import Runtime
 
 UNTUNED = "the untuned build"
-_NUDGE, _STEADY = 1e-6, 1e-4
-_TIPPING = 1e-4  # moves a few values in a thousand to the next byte
+_GIVEN = "that were given"
+
+Outputs = Sequence[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One set of inputs, and the reference's outputs for it."""
+
+    label: str  # it follows "inputs"
+    inputs: Arrays
+    outputs: Outputs = ()
+    names: Sequence[str] = ()  # of the outputs, if the model gives any
+    rankings: Mapping[str, Ranking] = field(default_factory=dict)
+    untaken: Sequence[str] = ()  # sides of branches
+    shaken: list[Outputs] = field(default_factory=list)  # filled when a comparison needs them
+
+    @property
+    def is_given(self) -> bool:
+        return self.label == _GIVEN
+
+    @property
+    def has_nan(self) -> bool:
+        return any(np.isnan(x).any() for x in self.outputs if x.dtype.kind == "f")
+
+    def name(self, output: int) -> str:
+        return self.names[output] if self.names else str(output)
+
+
+# From sets of inputs, by their labels, to the cases. It raises TunerError.
+Evaluate = Callable[[Mapping[str, Arrays]], list[Case]]
 
 
 @dataclass(frozen=True)
 class Reference:
-    inputs: Arrays
-    given: bool  # whether the user gave the inputs
+    sets: Mapping[str, Arrays]  # the inputs to try, by label; any given ones are first
+    spare_sets: Mapping[str, Arrays]  # for a model that takes none of those
     number_type: str
     names: Sequence[str]  # of the outputs, if the model gives any
     name: str = ""  # empty where there is no reference
-    outputs: Sequence[np.ndarray] = ()
-    rankings: Mapping[str, Ranking] = field(default_factory=dict)
+    cases: Sequence[Case] = ()
+    shaken: Evaluate | None = None  # it runs again, with other roundings inside if it can
     remark: str = ""  # why there is none, or no better one
     model: "OnnxModel | None" = None  # the file that the module equals
     runtime: "Runtime | None" = None  # what ran the model, and can show its layers
     is_random: bool = False
-    # How far a quantized model's own outputs move when a few of its roundings tip.
-    noise: float = 0.0
+
+    @property
+    def inputs(self) -> Arrays:
+        """Those to time the model on: the given ones, or else some that it takes."""
+        return self.cases[0].inputs if self.cases else next(iter(self.sets.values()))
+
+    @property
+    def is_given(self) -> bool:
+        return _GIVEN in self.sets
 
     @property
     def wants_untuned(self) -> bool:
         """Whether there is none yet, and the untuned build could be one."""
         return not self.name and not self.is_random
 
+    @property
+    def drops_nan(self) -> bool:
+        """Whether it is TVM's own build of a module, in which a ReLU turns NaN into 0."""
+        return self.name == UNTUNED and not self.names
+
     def or_untuned(self, build: Callable[[], Path], device: Device | None = None) -> "Reference":
         try:
-            outputs = outputs_of(build(), self.inputs, device)
+            return self.by(UNTUNED, partial(outputs_of, build(), device=device))
         except TunerError as error:
+            blame_scratch(error)
             return replace(self, remark=f"{self.remark}, and {UNTUNED} fails ({one_line(error)})")
-        return replace(self, name=UNTUNED, outputs=outputs)
+
+    def by(self, name: str, run: Callable[[Arrays], Outputs]) -> "Reference":
+        """With a function of that name as the reference."""
+
+        def evaluate(sets: Mapping[str, Arrays]) -> list[Case]:
+            return [Case(label, inputs, run(inputs), self.names) for label, inputs in sets.items()]
+
+        return replace(self, name=name, cases=self.cases_of(evaluate), shaken=evaluate)
+
+    def cases_of(self, evaluate: Evaluate) -> list[Case]:
+        """The given inputs, and the made-up ones that lie in the model's domain if any do."""
+        cases, failure = _those_that_run(evaluate, self.sets)
+        if not self.is_given and all(case.has_nan for case in cases):
+            cases += _those_that_run(evaluate, self.spare_sets)[0]
+        if failure and not cases:
+            raise failure
+        return [case for case in cases if case.is_given or not case.has_nan] or cases
+
+    def shaken_outputs(self, case: Case, runs: int) -> list[Outputs]:
+        """On nudged inputs. There are at least so many, unless the reference fails on them."""
+        if self.shaken and len(case.shaken) < runs:
+            nudges = {str(seed): made_up.nudged(case.inputs, seed) for seed in range(runs)}
+            try:
+                case.shaken[:] = [each.outputs for each in self.shaken(nudges)]
+            except TunerError as error:
+                blame_scratch(error)
+        return [outputs for outputs in case.shaken if len(outputs) == len(case.outputs)]
+
+
+def _those_that_run(
+    evaluate: Evaluate, sets: Mapping[str, Arrays]
+) -> tuple[list[Case], TunerError | None]:
+    """And the first failure. All at once is the quickest, but one crash ends them all."""
+    try:
+        return evaluate(sets), None
+    except TunerError as error:
+        failure = error
+    cases = []
+    for label, inputs in sets.items() if len(sets) > 1 else ():
+        try:
+            cases += evaluate({label: inputs})
+        except TunerError:
+            if label == _GIVEN:
+                raise
+    return cases, failure
+
+
+def model_of(module: Any, graph: Graph) -> "tuple[OnnxModel | None, str]":
+    """The file that a module still equals. Else None, and what changed if it came from one."""
+    path, change = origin_of(module, graph)
+    if not path:
+        return None, change
+    from .onnx_model import OnnxModel
+
+    return OnnxModel(path, graph.inputs), ""
 
 
 def of_module(
     module: Any, graph: Graph, given: Arrays | None = None, function: Any = None
 ) -> Reference:
     """`function` if there is one, or else the file that the module still equals."""
-    path, change = origin_of(module, graph)
-    types, ranges, model = graph.input_types(), index_ranges(graph), None
-    if path:
-        from .onnx_model import OnnxModel
-
-        model = OnnxModel(path)
-        if function is None:
-            return of_file(model, types, ranges, given)
+    model, change = model_of(module, graph)
+    types, ranges = graph.input_types(), index_ranges(graph)
+    if model and function is None:
+        return of_file(model, types, ranges, given)
     kinds = model.number_types if model else {value.dtype for value in graph.values}
     if any("quantize" in node.op for node in graph.nodes):
         kinds.add("quantized")
-    inputs = next(iter(_choices(types, ranges, given)))
-    found = Reference(inputs, given is not None, coarsest(kinds), graph.output_names, model=model)
+    sets, spare = _input_sets(types, ranges, given)
+    found = Reference(sets, spare, coarsest(kinds), graph.output_names, model=model)
     if function is not None:
         name = f"the function {getattr(function, '__name__', type(function).__name__)}"
-        return replace(found, name=name, outputs=_call(function, inputs, found.names))
+        found = found.by(name, lambda inputs: _call(function, inputs, graph.output_names))
+        return replace(found, cases=list(_answered(found.cases)))
     if change:
         warn(f"{change}, so ONNX Runtime cannot check it; load it again, or give tune a reference")
     return replace(
@@ -90,78 +183,67 @@ def of_file(
 ) -> Reference:
     from .runtimes import onnx_runtime, reference_evaluator
 
-    choices = list(map(model.rounded, _choices(types, ranges, given)))
-    number_type = coarsest(model.number_types)
-    none = Reference(choices[0], given is not None, number_type, model.outputs, model=model)
+    sets, spare = (
+        {label: model.rounded(inputs) for label, inputs in some.items()}
+        for some in _input_sets(types, ranges, given)
+    )
+    none = Reference(sets, spare, coarsest(model.number_types), model.outputs, model=model)
     if op := model.random_op:
         return replace(none, remark=f"the model draws random numbers ({op})", is_random=True)
     for runtime in (onnx_runtime, reference_evaluator):
+        file = _FileRunner(model, runtime)
         try:
-            return _run(none, model, runtime, choices)
+            cases = none.cases_of(file.evaluate)
         except TrialFailed as error:
-            none = replace(
-                none, remark=none.remark or f"ONNX Runtime cannot run the file ({error})"
-            )
+            blame_scratch(error)
+            remark = none.remark or f"ONNX Runtime cannot run the file ({error})"
+            none = replace(none, remark=remark)
+        else:
+            shaken = partial(file.evaluate, shakes=True)
+            return replace(none, name=file.name, cases=cases, shaken=shaken, runtime=runtime)
     return none
 
 
-def _choices(types: Mapping[str, Type], ranges: Ranges, given: Arrays | None) -> Iterable[Arrays]:
-    if given is not None:
-        return [checked(given, types, ranges)]
-    return (example_inputs(types, ranges, style) for style in range(len(INPUT_STYLES)))
+def _input_sets(
+    types: Mapping[str, Type], ranges: Ranges, given: Arrays | None
+) -> tuple[dict[str, Arrays], dict[str, Arrays]]:
+    first = {} if given is None else {_GIVEN: checked(given, types, ranges)}
+    return first | made_up.input_sets(types, ranges), made_up.last_resort(types, ranges)
 
 
-def _run(
-    none: Reference, model: "OnnxModel", runtime: "Runtime", choices: Sequence[Arrays]
-) -> Reference:
-    """On the first inputs that give finite and steady outputs, or else the nearest to that."""
-    from ..onnx.reader import items_of
+@dataclass
+class _FileRunner:
+    model: "OnnxModel"
+    runtime: "Runtime"
+    name: str = ""  # the runtime's, once it has run
 
-    places, runs, failures = model.rankings(), [], []
-    wanted = [*model.outputs, *(scores for scores, _ in places.values())]
+    def evaluate(self, sets: Mapping[str, Arrays], shakes: bool = False) -> list[Case]:
+        from ..onnx.reader import items_of
+        from .shaking import shake
 
-    for inputs in choices:
-        nudged = _nudged(inputs) if choices[1:] and none.number_type == "float32" else []
-        if is_quantized := none.number_type == "quantized":
-            nudged = _nudged(inputs, _TIPPING)
-        try:
-            name, results = runtime(model.showing(wanted, inputs), model.folder, [inputs, *nudged])
-        except TrialFailed as error:
-            failures.append(error)
-            continue
-        named = [[item for x in model.outputs for item in items_of(x, r[x])] for r in results]
-        outputs, *moved = ([np.asarray(array) for _, array in items] for items in named)
-        rankings = {output: Ranking(results[0][x], axis) for output, (x, axis) in places.items()}
-        found = replace(none, name=name, inputs=inputs, outputs=outputs, rankings=rankings)
-        found = replace(found, names=[output for output, _ in named[0]], runtime=runtime)
-        drift = _drift(outputs, *moved)
-        if is_quantized and drift < math.inf:
-            return replace(found, noise=drift)
-        if drift <= _STEADY:
-            return found
-        runs.append((drift, found))
-    if not runs:
-        raise failures[0]
-    return min(runs, key=lambda pair: pair[0])[1]
+        model, places = self.model, self.model.rankings()
+        wanted = [*model.outputs, *(scores for scores, _ in places.values())]
+        proto = model.showing(wanted, next(iter(sets.values())))
+        if shakes:
+            shake(proto)
+        self.name, results, untaken = self.runtime(proto, model.folder, list(sets.values()))
+        cases = []
+        for (label, inputs), tensors, sides in zip(sets.items(), results, untaken):
+            items = [item for name in model.outputs for item in items_of(name, tensors[name])]
+            outputs = [np.asarray(array) for _, array in items]
+            rankings = {name: Ranking(tensors[x], axis) for name, (x, axis) in places.items()}
+            cases.append(Case(label, inputs, outputs, [name for name, _ in items], rankings, sides))
+        return cases
 
 
-def _nudged(inputs: Arrays, share: float = _NUDGE) -> list[Arrays]:
-    """The inputs with their floats moved a little, if they have any."""
-    rng = np.random.default_rng(0)
-    nudged = {
-        name: np.asarray(x * rng.normal(1, share, x.shape), x.dtype)
-        for name, x in inputs.items()
-        if x.dtype == "float32" and not is_mask(name)
-    }
-    return [inputs | nudged] if nudged else []
-
-
-def _drift(outputs: Sequence[np.ndarray], moved: Sequence[np.ndarray] = ()) -> float:
-    """On noise, a deep model can blow roundings up until no two runtimes agree."""
-    if not all(np.isfinite(x).all() for x in outputs if x.dtype.kind == "f"):
-        return math.inf
-    errors = (compare(a, b, TOLERANCES, "float32").error for a, b in zip(moved, outputs))
-    return max(errors, default=0.0)
+def _answered(cases: Sequence[Case]) -> Iterable[Case]:
+    """A function may just return the outputs that were recorded for the given inputs."""
+    first, *others = cases
+    yield first
+    for case in others:
+        repeats = all(map(partial(np.array_equal, equal_nan=True), case.outputs, first.outputs))
+        if not (first.is_given and repeats):
+            yield case
 
 
 def _call(function: Any, inputs: Arrays, names: Sequence[str]) -> list[np.ndarray]:

@@ -1,7 +1,6 @@
 """The untuned build of a model: the reference of last resort, and what is delivered instead."""
 
 import hashlib
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from ..backends.toolchain import TargetInfo, load_toolchain
 from ..core.isolation import compile_apart
 from ..devices import kept
 from ..graph.graph import Graph
-from ..plan.plan import Plan
+from ..plan.plan import Plan, untuned_module
 from .reference import Reference
 
 # An untuned build that took this many seconds is kept for the next run, and so many are kept.
@@ -21,19 +20,17 @@ _WORTH_KEEPING, _KEPT = 8, 4
 
 
 def with_last_resort(
-    reference: Reference, plan: Plan, model: tuple[Any, Params | None], graph: Graph
+    reference: Reference, plan: Plan, model: tuple[Any, Params | None], graph: Graph, scratch: Path
 ) -> Reference:
     """The untuned build where there is no other reference, unless that is what is checked."""
     if plan.untuned or not reference.wants_untuned:
         return reference
-    with tempfile.TemporaryDirectory() as scratch:
 
-        def build() -> Path:
-            path = Path(scratch, "untuned.so")
-            build_untuned_library(model, graph, plan.target_here(), path)
-            return path
+    def build() -> Path:
+        build_untuned_library(model, graph, plan.target_here(), scratch / "untuned.so")
+        return scratch / "untuned.so"
 
-        return reference.or_untuned(build)
+    return reference.or_untuned(build)
 
 
 def build_untuned_library(
@@ -44,7 +41,11 @@ def build_untuned_library(
         return
     started = time.monotonic()
     backend = load_backend()
-    compile_apart(lambda: backend.export(backend.build_untuned(*model, info), path, info))
+
+    def build() -> None:
+        backend.export(backend.build_untuned(untuned_module(*model, info), None, info), path, info)
+
+    compile_apart(build)
     if time.monotonic() - started > _WORTH_KEEPING and all(n.op != "opaque" for n in graph.nodes):
         kept.keep("untuned", name, path)
         kept.prune("untuned", _KEPT)

@@ -9,9 +9,20 @@ import onnxruntime
 from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tests.support.special_values import with_special_values
+from tvm_graph_tuner_ext.verification.mending import mend
+
 MICROSOFT = "com.microsoft"
 RECIPES = {}  # by domain and op: a function of a Net that adds that op
 _DRAWS = 12
+# Where ONNX Runtime's answer for NaN or an infinity is an accident, from which output on. It
+# clips a NaN in a recurrence to a number, and adds a mask to it. A Fourier transform's and a
+# resampling's depend on the order of the sum, and no integer stands for NaN.
+_OPEN_ON_SPECIAL_VALUES = {
+    **dict.fromkeys(["RNN", "GRU", "LSTM", "Attention", "DFT", "STFT", "Resize", "Upsample"], 0),
+    "DynamicQuantizeLinear": 0,
+    "MaxPool": 1,
+}
 
 
 def recipe(ops, domain=""):
@@ -28,11 +39,15 @@ def exists(key, opset):
 
 
 def random_model(seed, opset, keys):
-    """A model with a node of each op, its inputs, and its outputs by name."""
+    """A model with a node of each op, and two runs of it: inputs, and outputs by name.
+
+    The second has NaN, infinities and zeros. An output that they leave open is None there.
+    """
     net = Net(seed, opset)
     for key in keys:
         net.draw(key)
-    return net.model(net.nodes, net.results), net.inputs, net.expected()
+    special = [{name: net.special[name] for name in names} for names in (net.inputs, net.results)]
+    return net.model(net.nodes, net.results), (net.inputs, net.expected()), tuple(special)
 
 
 class Rejected(Exception):
@@ -45,6 +60,7 @@ class Net:
         self.rng = np.random.default_rng(self.random.getrandbits(32))
         self.nodes, self.results = [], []
         self.values, self.inputs, self.constants = {}, {}, {}
+        self.special = {}  # the values of a second run
         self.domain = self.op = self.evaluator = None
 
     def draw(self, key):
@@ -89,7 +105,7 @@ class Net:
 
     def _name(self, array, holder):
         name = f"v{len(self.values)}"
-        self.values[name] = holder[name] = array
+        self.values[name] = self.special[name] = holder[name] = array
         return name
 
     def const(self, value, dtype=None):
@@ -108,7 +124,9 @@ class Net:
 
     def fresh(self, shape, *kind):
         """A new input. An op with steps needs one, or a rounding error could tip it."""
-        return self.given(self.array(shape, *kind))
+        name = self.given(self.array(shape, *kind))
+        self.special[name] = with_special_values(self.values[name], seed=len(self.values))
+        return name
 
     def weight(self, shape, *kind):
         return self.const(self.array(shape, *kind), kind[0] if kind else "float32")
@@ -164,6 +182,13 @@ class Net:
         except Exception as error:
             raise Rejected(error) from error
         self.values.update(zip(names, results))
+        self.special.update(dict.fromkeys(names))
+        special = {name: self.special[name] for name in feed}
+        settled = names[: _OPEN_ON_SPECIAL_VALUES.get(nodes[-1].op_type)]
+        if settled and all(x is not None for x in special.values()):
+            mend(model := self.model(nodes, names, special, constants))
+            with np.errstate(all="ignore"):
+                self.special.update(zip(settled, self.evaluator(model, special)))
 
     def model(self, nodes, outputs, inputs=None, constants=None):
         inputs, constants = (self.inputs, self.constants) if inputs is None else (inputs, constants)

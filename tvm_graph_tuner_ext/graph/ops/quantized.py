@@ -40,8 +40,10 @@ def _affine_type(types: Sequence[TensorType], attrs: Attrs) -> TensorType:
 
 
 def _quantize(x: Term, dtype: str) -> Term:
-    ends = dict(a_min=float(np.iinfo(dtype).min), a_max=float(np.iinfo(dtype).max))
-    return x.apply("round_even").apply("clip", **ends).apply("cast", dtype=dtype)
+    """TVM's maximum gives its second operand for NaN, so NaN is the least, as in our kernels."""
+    ends = np.iinfo(dtype)
+    within = x.apply("round_even").apply("maximum", ends.min).apply("minimum", ends.max)
+    return within.apply("cast", dtype=dtype)
 
 
 OPS = [

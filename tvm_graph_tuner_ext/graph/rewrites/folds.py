@@ -4,6 +4,8 @@ into the conv after it, and a channel shuffle becomes one node."""
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ...core.layouts import PLAIN
 from ..graph import Node
 from ..ops import CONV, DENSE, SHUFFLE, four_sides
@@ -55,7 +57,10 @@ def _bias_add(r: Rewriter, node: Node, x: int, bias: int) -> int:
 
 
 def _prelu(r: Rewriter, node: Node, x: int, slope: int) -> int:
+    slopes = r.array(slope)
     zero, slope = r.scalar(0, x), r.along(slope, node.attrs["axis"], len(r.shape(x)))
+    if slopes is None or not np.isfinite(slopes).all():
+        return r.make("where", r.make("less", x, zero), r.make("multiply", x, slope), x)
     below = r.make("multiply", r.make("minimum", x, zero), slope)
     return r.make("add", r.make("maximum", x, zero), below)
 

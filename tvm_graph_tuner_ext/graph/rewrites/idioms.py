@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from ..graph import Node
 from ..ops.composites import CHOICE, GELU, GROUP_NORM, NORM
-from ..patterns import Call, Leaf, Pattern, number
+from ..patterns import Call, Leaf, Pattern, matches, number
 from .rewriter import Rewriter, Table
 
 # The results of these are tokens or heads, whatever their number of axes.
@@ -46,8 +48,13 @@ def _gelu_tanh(r: Rewriter, node: Node, x: int) -> int | None:
 
 
 def _power(r: Rewriter, node: Node, x: int, exponent: float) -> int | None:
-    if exponent not in (2, 3) or r.dtype(x) != "float32":
+    if exponent not in (0.5, 2, 3) or r.dtype(x) != "float32":
         return None
+    if exponent == 0.5:
+        if not any(matches(_VARIANCE, x, r, {})):  # the power of -inf is inf, and its root NaN
+            is_lowest = r.make("less", x, r.scalar(float(np.finfo("float32").min), x))
+            x = r.make("where", is_lowest, r.scalar(math.inf, x), x)
+        return r.make("sqrt", x, name=node.name)
     square = r.make("multiply", x, x)
     return square if exponent == 2 else r.make("multiply", square, x)
 
@@ -67,16 +74,12 @@ def _axes(r: Rewriter, reduction: Node) -> tuple[int, ...] | None:
     return tuple(sorted({axis % rank for axis in attrs["axis"]}))
 
 
-def _softmax(r: Rewriter, node: Node, x: int, total: Node) -> int | None:
+def _softmax(r: Rewriter, node: Node, x: int, top: Node, total: Node) -> int | None:
+    """Only with the maximum taken off. Without, the powers may all be 0 or overflow."""
     axes = _axes(r, total)
     if axes is None or len(axes) != 1 or r.dtype(x) != "float32":
         return None
-    shift = r.producer(x)
-    shapes = [r.shape(operand) for operand in shift.operands] if shift else []
-    # What is the same along the axis, as a maximum is, changes nothing.
-    if shift and shift.op == "subtract" and shapes == [r.shape(x), r.shape(total)]:
-        x = shift.operands[0]
-    return r.make("nn.softmax", x, axis=axes[0])
+    return r.make("nn.softmax", x, axis=axes[0]) if _axes(r, top) == axes else None
 
 
 def _normalised(
@@ -162,8 +165,9 @@ _NORMS = [
     *_divided(_CENTRED, _mean_square(_CENTRED)),
     *_divided("x", _mean_square("x")),
 ]
+_VARIANCE = Call("add", _mean_square("x"), number("epsilon"))
 _ERFS = [Call("multiply", "x", _near(0.5**0.5)), Call("divide", "x", _near(2**0.5))]
-_EXP = Call("exp", "x")
+_EXP = Call("exp", Call("subtract", "x", Call("max", "x", name="top")))
 
 TABLE: Table = [
     (Call("power", "x", number("exponent")), _power),

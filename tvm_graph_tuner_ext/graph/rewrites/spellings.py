@@ -1,5 +1,6 @@
 """What one TVM or its importers spell in their own way, as the op that it is."""
 
+import itertools
 import math
 from functools import reduce
 
@@ -10,6 +11,7 @@ from ..ops import CONV, DENSE, four_sides
 from ..ops.composites import DEPTH_TO_SPACE
 from ..ops.spec import Attrs
 from ..patterns import Call, constant, number
+from ..phases import Phase, are_alike, phases_of
 from .rewriter import Rewriter, Table
 
 _PAIRWISE = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
@@ -109,20 +111,27 @@ def _conv_transpose(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
     x, weight = (r.reshape(v, (*r.shape(v)[:2], *(1, *r.shape(v)[2:])[-2:])) for v in (x, weight))
     block, dilation = ((1, *attrs[name])[-2:] for name in ("strides", "dilation"))
     corner = (0, attrs["padding"][0]) if line else four_sides(attrs["padding"])[:2]
-    size, before, after = (1, *shape[2:])[-2:], list[int](), list[int]()
-    for axis, (stride, step) in reversed(list(enumerate(zip(block, dilation)))):
-        taps = r.shape(weight)[2 + axis]
-        count = (taps - 1) * step // stride + 1
-        places = np.arange(count * stride).reshape(count, stride).T[:, ::-1]  # phases by taps
-        is_tap = (places % step == 0) & (places // step < taps)
-        weight = r.make("take", weight, r.graph.add_array(places // step % taps), axis=2 + axis)
-        is_tap = is_tap.reshape(*is_tap.shape, *[1] * (2 - 2 * axis))
-        weight = r.make("where", r.graph.add_array(is_tap), weight, r.scalar(0, weight))
-        before.insert(0, count - 1)
-        after.insert(0, max(-(-(corner[axis] + size[axis]) // stride) - r.shape(x)[2 + axis], 0))
-    weight = r.make("transpose", weight, axes=(2, 4, 1, 0, 3, 5))
-    weight = r.reshape(weight, (math.prod(r.shape(weight)[:3]), *r.shape(weight)[3:]))
-    y = r.make(CONV, x, weight, name=node.name, padding=(*before, *after))
+    size, taps = (1, *shape[2:])[-2:], r.shape(weight)[2:]
+    ends = [start + length for start, length in zip(corner, size)]
+    rows, plane = zip(*map(phases_of, r.shape(x)[2:], taps, block, dilation, ends))
+    weight = r.make("transpose", weight, axes=(1, 0, 2, 3))
+
+    def filters(down: Phase, across: Phase) -> int:
+        some = r.make("take", weight, r.graph.add_array(np.array(down.taps)), axis=2)
+        return r.make("take", some, r.graph.add_array(np.array(across.taps)), axis=3)
+
+    def conv(down: Phase, across: Phase, kernel: int) -> int:
+        padding = down.before, across.before, down.after, across.after
+        steps = down.dilation, across.dilation
+        return r.make(CONV, x, kernel, name=node.name, padding=padding, dilation=steps)
+
+    pairs = list(itertools.product(*rows))
+    if all(map(are_alike, taps, block, dilation)):
+        y = conv(rows[0][0], rows[1][0], r.make("concatenate", *(filters(*pair) for pair in pairs)))
+    else:
+        zeros = r.graph.add_array(np.zeros((*shape[:2], *plane), "float32"))
+        parts = [conv(a, b, filters(a, b)) if a.taps and b.taps else zeros for a, b in pairs]
+        y = r.make("concatenate", *parts, axis=1) if parts[1:] else parts[0]
     return r.reshape(r.make(DEPTH_TO_SPACE, y, block=block, corner=corner, size=size), shape)
 
 

@@ -69,6 +69,12 @@ def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
     return x * (x if alpha == 1 else x * alpha).apply("sigmoid")
 
 
+def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+    if slope.array is None or not np.isfinite(slope.array).all():
+        return where(x < 0, x * slope, x)
+    return x.maximum(0) + x.minimum(0) * slope
+
+
 def _shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
     y = x if x.is_float else x.astype("float64")
     return where(y < -lambd, y + bias, where(y > lambd, y - bias, 0)).astype(x.dtype)
@@ -88,16 +94,8 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return where(b.equals(-1), -quotient, quotient)
 
 
-def _extreme(op: str) -> Callable[..., Tensor]:
-    def pair(a: Tensor, b: Tensor) -> Tensor:
-        # TVM's ops give the second operand if either is NaN. ONNX wants the NaN.
-        if not a.is_float or (a.array is not None and not np.isnan(a.array).any()):
-            return a.apply(op, b)
-        if b.array is not None and not np.isnan(b.array).any():
-            return b.apply(op, a)
-        return where(a.apply("isnan"), a, a.apply(op, b))
-
-    return lambda *xs: reduce(pair, xs)
+def _sign(x: Tensor) -> Tensor:
+    return x.apply("sign") if x.is_float else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
 _SAME_NAME = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor Log Sigmoid Sin Sinh Sqrt"
@@ -107,7 +105,7 @@ add_converters(
     {
         "Abs": lambda x: x if x.dtype.startswith("u") else abs(x),
         "Neg": lambda x: -x,
-        "Sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+        "Sign": _sign,
         "Erf": lambda x: (x if x.is_float else x.astype("float64")).apply("erf").astype(x.dtype),
         "Round": _unary("round_even"),
         "Reciprocal": lambda x: 1 / x,
@@ -119,8 +117,8 @@ add_converters(
         "Div": _divide,
         "Sum": lambda *xs: reduce(operator.add, xs),
         "Mean": lambda *xs: reduce(operator.add, xs) / len(xs),
-        "Max": _extreme("maximum"),
-        "Min": _extreme("minimum"),
+        "Max": lambda *xs: reduce(Tensor.maximum, xs),
+        "Min": lambda *xs: reduce(Tensor.minimum, xs),
         # Relax would compare booleans as floats.
         "Equal": lambda a, b: ~a.apply("logical_xor", b) if a.dtype == "bool" else a.equals(b),
         "Less": lambda a, b: a < b,
@@ -138,7 +136,7 @@ add_converters(
         "Where": where,
         "Relu": _unary("nn.relu"),
         "LeakyRelu": leaky_relu,
-        "PRelu": lambda x, slope: x.maximum(0) + x.minimum(0) * slope,
+        "PRelu": _prelu,
         "ThresholdedRelu": thresholded_relu,
         "Elu": elu,
         "Selu": lambda x, alpha, gamma: elu(x, alpha) * gamma,
@@ -168,6 +166,9 @@ add_converters(
 def _clip(
     x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
 ) -> Tensor:
+    if x.is_float:  # the spec's own defaults, which an infinity does not pass
+        largest = float(np.finfo("float16" if x.declared == "float16" else x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     low, high = (None if bound is None else x.like(bound).reshape() for bound in (min, max))
     if low and high and low.array is not None and high.array is not None:
         return x.clip(low.array.item(), high.array.item())
@@ -181,7 +182,7 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
         if (exponent := y.array.item()) in (1, 2, 3):
             return reduce(operator.mul, [x] * int(exponent))
         if exponent == 0.5 and x.is_float:
-            return x.apply("sqrt")
+            return x.apply("power", x.like(0.5))  # as a plain number, which a rewrite looks for
     working = x.dtype if x.is_float else "float64"
     return x.astype(working).apply("power", y.astype(working)).astype(x.dtype)
 

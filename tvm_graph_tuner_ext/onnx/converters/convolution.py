@@ -1,11 +1,14 @@
 """Convs and transposed convs of any dimension, each as one conv2d, which has kernels."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..tensors import Tensor, integers
+from ...graph.phases import are_alike, phases_of
+from ..tensors import Tensor, concat, integers
 from .indexing import scatter
 from .table import converts
 from .windows import Sizes, Window, planar, split_padding, windows
@@ -53,19 +56,62 @@ def conv(
 def _phases(weight: Tensor, axes: Sequence[Window], groups: int) -> Tensor:
     """The weight of a conv whose output channels are each output's phases of the stride."""
     for axis, w in enumerate(axes, 2):
-        # Each phase's taps, last first, where the index past the end stands for a zero.
-        spread = np.arange(-(-w.span // w.stride) * w.stride).reshape(-1, w.stride).T[:, ::-1]
-        places = np.where(
-            (spread % w.dilation > 0) | (spread >= w.span), w.taps, spread // w.dilation
-        )
-        widths = [(0, int(i == axis)) for i in range(weight.rank)]
-        weight = weight.pad(widths).take(places.ravel(), axis)
+        places = np.arange(w.taps).reshape(-1, w.stride).T[:, ::-1]  # each phase's, last first
+        weight = weight.take(places.ravel(), axis)
     split = [
         size for w, total in zip(axes, weight.shape[2:]) for size in (w.stride, total // w.stride)
     ]
     weight = weight.reshape(groups, -1, weight.shape[1], *split)
     weight = weight.transpose(0, 2, *range(3, weight.rank, 2), 1, *range(4, weight.rank, 2))
     return weight.resized(0, 2 + len(axes), -1)
+
+
+def _phases_together(
+    x: Tensor, weight: Tensor, bias: Any, axes: list[Window], groups: int, wanted: Sequence[int]
+) -> tuple[Tensor, list[int]]:
+    """A transposed conv as images, channels, and each axis's positions and then its phases.
+
+    With it comes how many of each axis's first positions are left out, as no output lies there.
+    """
+    kernel, outputs, count = _phases(weight, axes, groups), weight.shape[1] * groups, len(axes)
+    skipped = [min(w.before // w.stride, taps - 1) for w, taps in zip(axes, kernel.shape[2:])]
+    inner = [
+        Window(w.size, taps, 1, 1, taps - 1 - skip, max(-(-(w.before + n) // w.stride) - w.size, 0))
+        for w, taps, skip, n in zip(axes, kernel.shape[2:], skipped, wanted)
+    ]
+    y = _correlate(x, kernel, inner, groups, "")
+    if bias:
+        phases = math.prod(w.stride for w in axes)
+        y += bias.take(np.arange(outputs).repeat(phases), 0).along(1, y.rank)
+    y = y.resized(1, 2, outputs, *(w.stride for w in axes))
+    order = (2 + i + side for i in range(count) for side in (count, 0))
+    return y.transpose(0, 1, *order), skipped
+
+
+def _phases_apart(
+    x: Tensor, weight: Tensor, bias: Any, axes: list[Window], groups: int, wanted: Sequence[int]
+) -> tuple[Tensor, list[int]]:
+    """The same, from a conv for each phase."""
+    outputs, count = weight.shape[1] * groups, len(axes)
+    weight = weight.resized(0, 1, groups, -1).moveaxis(2, 1).resized(0, 2, outputs)
+    found = [
+        phases_of(w.size, w.taps, w.stride, w.dilation, w.before + size)
+        for w, size in zip(axes, wanted)
+    ]
+    rows, plane = zip(*found)
+    parts = []
+    for phases in itertools.product(*rows):
+        part = x.like(np.zeros((x.shape[0], outputs, *plane)))
+        if all(phase.taps for phase in phases):
+            kernel, inner = weight, []
+            for axis, (w, (taps, *geometry)) in enumerate(zip(axes, phases), 2):
+                kernel = kernel.take(np.array(taps), axis)
+                inner.append(Window(w.size, len(taps), 1, *geometry))
+            part = _correlate(x, kernel, inner, groups, "")
+        parts.append(part + bias.along(1, x.rank) if bias else part)
+    y = concat(parts, 1).resized(1, 2, *(w.stride for w in axes), outputs)
+    order = (axis for i in range(count) for axis in (count + 2 + i, 1 + i))
+    return y.transpose(0, count + 1, *order), [0] * count
 
 
 @converts("ConvTranspose")
@@ -96,21 +142,10 @@ def _conv_transpose(
     else:
         wanted = [size - w.before - w.after for size, w in zip(whole, axes)]
 
-    kernel = _phases(weight, axes, group)
-    # Only the positions whose phases reach the output are computed.
-    skipped = [min(w.before // w.stride, taps - 1) for w, taps in zip(axes, kernel.shape[2:])]
-    inner = [
-        Window(w.size, taps, 1, 1, taps - 1 - skip, max(-(-(w.before + n) // w.stride) - w.size, 0))
-        for w, taps, skip, n in zip(axes, kernel.shape[2:], skipped, wanted)
-    ]
-    y = _correlate(x, kernel, inner, group, "")
-    if bias:
-        phases = math.prod(w.stride for w in axes)
-        y += bias.take(np.arange(outputs).repeat(phases), 0).along(1, y.rank)
-    sizes = [size * w.stride for size, w in zip(y.shape[2:], axes)]
-    y = y.resized(1, 2, outputs, *(w.stride for w in axes))
-    y = y.transpose(0, 1, *(2 + i + side for i in range(count) for side in (count, 0)))
-    y = y.reshape(-1, outputs, *sizes)
+    alike = all(are_alike(w.taps, w.stride, w.dilation) for w in axes)
+    by_phase = _phases_together if alike else _phases_apart
+    y, skipped = by_phase(x, weight, bias, axes, group, wanted)
+    y = y.reshape(-1, outputs, *(size * w.stride for size, w in zip(y.shape[2::2], axes)))
     for axis, (w, skip, size) in enumerate(zip(axes, skipped, wanted), 2):
         y = y.slice(axis, w.before - skip * w.stride, w.before - skip * w.stride + size)
     return y

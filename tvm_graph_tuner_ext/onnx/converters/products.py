@@ -1,12 +1,14 @@
 """Matrix products, Einsum and attention."""
 
 import math
+import operator
 import re
+from functools import reduce
 
 import numpy as np
 
 from ..tensors import Tensor, concat, stack, where
-from .reductions import position_of
+from .reductions import largest, position_of
 from .table import choose, converts
 
 
@@ -145,6 +147,16 @@ def _heads(x: Tensor, count: int | None) -> Tensor:
     return x.resized(2, 3, count, -1).transpose(0, 2, 1, 3)
 
 
+def _sees_a_key(conditions: list[Tensor]) -> Tensor | None:
+    """By batch, head and query, or None if each is known to. It is told by the masks alone, since
+    a softmax that is NaN for another reason must stay so."""
+    if not conditions:
+        return None
+    allowed = reduce(operator.and_, conditions)
+    sees = largest(allowed.resized(0, 0, *[1] * (4 - allowed.rank)), [3])
+    return None if sees.array is not None and sees.array.all() else sees
+
+
 # The softmax is never in less than float32, so any `softmax_precision` short of double is met.
 @converts("Attention")
 def attention(
@@ -197,11 +209,16 @@ def attention(
 
     wide = biased.astype("float64") if softmax_precision == 11 else biased
     shares = wide.apply("nn.softmax", axis=3).astype(q.dtype)
-    if conditions or mask:
-        shares = where(shares.apply("isnan"), 0, shares)  # a query that may see nothing gives zeros
     y = matmul(shares.astype(v.dtype).reshape(batch, v.shape[1], -1, keys), v).astype(q.dtype)
     y = y.reshape(batch, heads, queries, -1)
-    y = y if query.rank == 4 else y.transpose(0, 2, 1, 3).resized(2, 4, -1)
+    order = (0, 1, 2, 3) if query.rank == 4 else (0, 2, 1, 3)
+    y = y.transpose(*order)
+    if mask and mask.dtype != "bool":
+        conditions.append(~mask.pad(missing).equals(-math.inf))
+    if (sees := _sees_a_key(conditions)) is not None:  # a query that may see nothing gives zeros
+        shares = where(sees, shares, 0)
+        y = where(sees.transpose(*order), y, 0)
+    y = y if query.rank == 4 else y.resized(2, 4, -1)
     stages = dict(enumerate((scores, capped, biased, shares)))
     return [y, k, v, choose("qk_matmul_output_mode", qk_matmul_output_mode, stages)]
 

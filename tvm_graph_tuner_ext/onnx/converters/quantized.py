@@ -82,7 +82,7 @@ def dequantize(
 def _quantize_dynamically(x: Tensor) -> list[Tensor]:
     flat = x.reshape(-1)
     low, high = flat.reduce("min", [0], False).minimum(0), flat.reduce("max", [0], False).maximum(0)
-    scale = where(high > low, (high - low) / 255, 1)
+    scale = where(high.equals(low), 1, (high - low) / 255)
     zero = _rounded(-low / scale, None)
     return [quantize(x, scale, zero), scale, zero]
 

@@ -26,17 +26,13 @@ def _extreme(op: str) -> Callable[[Tensor, Axes], Tensor]:
     def extreme(x: Tensor, axes: Axes) -> Tensor:
         if x.dtype == "bool":
             return extreme(x.astype("uint8"), axes) > 0
+        if x.array is None:
+            return x.reduce(op, axes)
         low, high = (
             (-np.inf, np.inf) if x.is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         )
         start = low if op == "max" else high
-        if x.array is not None:
-            return x.like(getattr(np, op)(x.array, tuple(axes), keepdims=True, initial=start))
-        result = x.reduce(op, axes)
-        if not x.is_float:
-            return result
-        # TVM starts from the last finite number, which an infinite input does not pass.
-        return where(result.equals(np.nan_to_num(np.array(start, x.dtype))), start, result)
+        return x.like(getattr(np, op)(x.array, tuple(axes), keepdims=True, initial=start))
 
     return extreme
 
@@ -95,10 +91,19 @@ def position_of(best: Tensor, x: Tensor, axis: int, last: bool = False) -> Tenso
     return found.reduce("max" if last else "min", [axis])
 
 
-def _position(extreme: Callable[[Tensor, Axes], Tensor]) -> Callable[..., Tensor]:
+def _best_place(op: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Of the "max" or the "min". As in ONNX Runtime, NaN beats nothing, and nothing beats NaN."""
+    if not x.is_float:
+        return position_of(_extreme(op)(x, [axis]), x, axis, last)
+    numbers = where(x.apply("isnan"), -np.inf if op == "max" else np.inf, x)
+    found = position_of(_extreme(op)(numbers, [axis]), x, axis, last)
+    return where(x.slice(axis, 0, 1).apply("isnan"), 0, found)
+
+
+def _position(op: str) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
         axis = x.axis(axis)
-        found = position_of(extreme(x, [axis]), x, axis, bool(select_last_index))
+        found = _best_place(op, x, axis, bool(select_last_index))
         return found if keepdims else found.resized(axis, axis + 1)
 
     return convert
@@ -117,8 +122,9 @@ def _scan(op: str, start: int) -> Callable[..., Tensor]:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    found = position_of(largest(x, [axis]), x, axis)
-    return found.equals(found.like(np.arange(x.shape[axis])).along(axis, x.rank)).astype(x.dtype)
+    found = _best_place("max", x, axis)
+    is_found = found.equals(found.like(np.arange(x.shape[axis])).along(axis, x.rank))
+    return (is_found & ~x.apply("isnan")).astype(x.dtype)
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
@@ -140,8 +146,8 @@ def _over_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tenso
 
 add_converters(
     {
-        "ArgMax": _position(largest),
-        "ArgMin": _position(least),
+        "ArgMax": _position("max"),
+        "ArgMin": _position("min"),
         "CumSum": _scan("cumsum", 0),
         "CumProd": _scan("cumprod", 1),
         "Softmax": _over_axis(softmax),
@@ -247,7 +253,7 @@ def _mean_variance_norm(x: Tensor, axes: Axes, epsilon: float = 1e-9) -> Tensor:
 @converts("LpNormalization")
 def _lp_norm(x: Tensor, axis: int, p: int) -> Tensor:
     norm: Any = choose("p", p, {1: _REDUCTIONS["L1"], 2: _REDUCTIONS["L2"]})(x, [axis])
-    return where(norm > 0, x / norm, 0)
+    return where(norm.equals(0), 0, x / norm)
 
 
 @converts("LRN")

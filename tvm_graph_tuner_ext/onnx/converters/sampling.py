@@ -12,21 +12,29 @@ from .resize import cubic_weights
 from .table import choose, converts
 from .windows import Sizes, windows
 
-# Indices within an axis, and their weights. The last axis of each holds the taps.
+# Indices within an axis, or -1 for what lies outside it, and their weights. The last axis of each
+# holds the taps.
 Taps = tuple[Tensor, Tensor]
 
 
 def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Tensor:
     """Each tap of each place times its weight: the places' axes, the taps, then the channels."""
-    rows, weight = images, x.like(1)
+    rows, weight, inside = images, x.like(1), x.draft.constant(True)
     for i, (size, pair) in enumerate(zip(x.shape[2:], taps)):
         apart = [-1 if j == i else 1 for j in range(len(taps))]
         index, share = (y.resized(y.rank - 1, y.rank, *apart) for y in pair)
         rows = rows if i else rows.resized(rows.rank, rows.rank, *[1] * len(taps))
-        rows, weight = rows * size + index.astype("int64"), weight * share
+        rows = rows * size + index.astype("int64").maximum(0)
+        weight = weight * share
+        inside = inside & (index >= 0)
     places = rows.shape[: -len(taps)]
     pixels = x.moveaxis(1, -1).reshape(-1, x.shape[1]).take(rows.reshape(*places, -1), 0)
-    return pixels * weight.broadcast_to(rows.shape).reshape(*places, -1, 1)
+    inside, weight = (y.broadcast_to(rows.shape).reshape(*places, -1, 1) for y in (inside, weight))
+    return where(inside, pixels, 0) * weight  # a weight of 0 would not cancel a NaN
+
+
+def _within(index: Tensor, size: int) -> Tensor:
+    return where((index >= 0) & (index < size), index, -1)
 
 
 def _reflected(places: Tensor, low: float, high: float) -> Tensor:
@@ -50,11 +58,11 @@ def _grid_taps(grid: Tensor, size: int, count: int, padding: str, align_corners:
         weight = (
             1 - distance if count == 2 else where(distance <= 1, *cubic_weights(distance, -0.75))
         )
-    if padding == "zeros":
-        weight = where((index >= 0) & (index < size), weight, 0)
-    elif padding == "reflection":
+    if padding == "reflection":
         index = _reflected(index, low, high)
-    return index.clip(0, size - 1), weight.broadcast_to(index.shape)
+    if padding != "zeros":
+        index = index.clip(0, size - 1)
+    return _within(index, size), weight.broadcast_to(index.shape)
 
 
 @converts("GridSample")
@@ -100,8 +108,7 @@ def _deformable_conv(
         grid = np.indices((*weight.shape[2:], *plane)).reshape(2 * count, *move.shape[1:])
         places = (move + w.places[grid[count + i], grid[i]]).reshape(images, -1, 1)
         index = places.apply("floor") + np.arange(2)
-        share = where((index >= 0) & (index < w.size), 1 - abs(index - places), 0)
-        taps.append((index.clip(0, w.size - 1), share))
+        taps.append((_within(index, w.size), 1 - abs(index - places)))
     numbers = x.draft.constant(np.arange(images)[:, None])
     y = _terms(x.resized(0, 2, images, -1), numbers, taps).reduce("sum", [2], keepdims=False)
     y = (y * mask.reshape(images, -1, 1) if mask else y).transpose(0, 2, 1)
@@ -127,7 +134,8 @@ def _bin_taps(
     places = places.clip(0, size - 1)
     low = places.apply("floor")
     weights = [where(counts, weight, 0) for weight in (1 - (places - low), places - low)]
-    return (stack([low, (low + 1).minimum(size - 1)], 3), stack(weights, 3)), count.maximum(1)
+    indices = [where(counts, index, -1) for index in (low, (low + 1).minimum(size - 1))]
+    return (stack(indices, 3), stack(weights, 3)), count.maximum(1)
 
 
 @converts("RoiAlign")
@@ -184,6 +192,14 @@ def _by_matrices(x: Tensor, images: Tensor, rows: Taps, columns: Taps) -> Tensor
         return where(index.equals(np.arange(size)), weight, 0).reduce("sum", [2], keepdims=False)
 
     down = matrix(rows[0] + images.astype(x.dtype).reshape(-1, 1, 1, 1) * h, rows[1], n * h)
-    lines = matmul(down, x.moveaxis(2, 1).reshape(n * h, c * w)).reshape(down.shape[0], -1, w)
-    sums = matmul(lines, matrix(*columns, w).transpose(0, 2, 1))
-    return sums.resized(1, 2, -1, c).moveaxis(2, 1)
+    across = matrix(*columns, w).transpose(0, 2, 1)
+
+    def sums(pixels: Tensor) -> Tensor:
+        lines = matmul(down, pixels.moveaxis(2, 1).reshape(n * h, c * w))
+        return matmul(lines.reshape(down.shape[0], -1, w), across)
+
+    # A weight of 0 does not cancel a NaN or an infinity, so those are counted apart.
+    total = sums(where(x.apply("isfinite"), x, 0))
+    for infinity, falls_short in (math.inf, x < math.inf), (-math.inf, x > -math.inf):
+        total += where(sums(where(falls_short, x.like(0), 1)) > 0, x.like(infinity), 0)
+    return total.resized(1, 2, -1, c).moveaxis(2, 1)

@@ -1,0 +1,68 @@
+"""A model whose roundings differ from run to run, as those of two right runtimes do.
+
+How far its outputs then move is the error that the reference itself may have on those inputs.
+"""
+
+from itertools import count
+from typing import Any
+
+from onnx import TensorProto
+
+from .editing import Editor
+
+_ROUNDING = 4e-6  # of a result
+_SMALL_VALUES = 1e-6  # of 1, for the activations whose small values are differences of large ones
+_TIPPING = 2e-5  # of a quantizer's scale, which takes a few values in a thousand to the next step
+
+# Sums, whose order is free, and functions, which each runtime approximates in its own way.
+_INEXACT = """
+    Conv ConvTranspose DeformConv Gemm MatMul Einsum Det DFT STFT Attention QAttention
+    AveragePool GlobalAveragePool LpPool GlobalLpPool Resize GridSample RoiAlign CumSum
+    ReduceSum ReduceMean ReduceProd ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    BatchNormalization InstanceNormalization GroupNormalization LayerNormalization LRN
+    RMSNormalization LpNormalization MeanVarianceNormalization SkipLayerNormalization
+    EmbedLayerNormalization Softmax LogSoftmax Exp Log Pow Erf Sigmoid Softplus Mish
+    Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh
+"""
+_CANCELLING = "Gelu FastGelu BiasGelu QuickGelu Swish Elu Selu Celu RNN GRU LSTM"
+_QUANTIZERS = "QuantizeLinear", "DynamicQuantizeLinear"
+
+
+def shake(model: Any) -> None:
+    seeds = count(1)
+
+    def noise(editor: Editor, x: str, centre: float, size: float) -> str:
+        # Neighbouring seeds would begin with nearly the same number.
+        seed = float(next(seeds) * 1_000_003 % (1 << 24))
+        return editor.op("RandomUniformLike", x, seed=seed, low=centre - size, high=centre + size)
+
+    def rounded(editor: Editor, x: str, name: str = "") -> str:
+        """Whole numbers are exact in any runtime, and stay."""
+        moved = editor.op("Mul", x, noise(editor, x, 1.0, _ROUNDING))
+        if not editor.has_where:
+            return editor.op("Identity", moved, to_name=name)
+        is_fraction = editor.op("Less", editor.op("Floor", x), x)
+        return editor.op("Where", is_fraction, moved, x, to_name=name)
+
+    def edit(editor: Editor, node: Any) -> None:
+        op = node.op_type
+        if op in _QUANTIZERS and _may_be_float(editor, node.input[0]):
+            node.input[0] = rounded(editor, node.input[0])
+        elif op == "QGemm" or op.startswith("QLinear"):
+            place = {"QLinearConcat": 0, "QLinearWhere": 2}.get(op, 1)
+            if _may_be_float(editor, scale := node.input[place]):
+                node.input[place] = editor.op("Mul", scale, noise(editor, scale, 1.0, _TIPPING))
+        is_float = node.output and node.output[0] and _may_be_float(editor, node.output[0])
+        if is_float and op in _CANCELLING.split():
+            result, name = editor.add_diverted(node)
+            editor.op("Add", result, noise(editor, result, 0.0, _SMALL_VALUES), to_name=name)
+        elif is_float and op in _INEXACT.split():
+            rounded(editor, *editor.add_diverted(node))
+        else:
+            editor.add(node)
+
+    Editor(model, "shaken").replace_nodes(edit)
+
+
+def _may_be_float(editor: Editor, tensor: str) -> bool:
+    return editor.type_of(tensor) in (0, TensorProto.FLOAT)
