@@ -254,6 +254,10 @@ def test_a_few_measurements_scale_calls_and_bytes_apart(model):
 
 # Microseconds for T and for a transpose. They change only with a new fit or new features.
 PINNED = {
+    "icelake-relax-1": [43.625, 1.0018],
+    "icelake-relax-2": [10.748, 0.95832],
+    "icelake-relay-1": [116.26, 3.1692],
+    "icelake-relay-2": [57.92, 2.4021],
     "skylake-relax-1": [80.087, 3.4993],
     "skylake-relax-2": [23.004, 2.9384],
     "skylake-relay-1": [228.46, 10.364],
