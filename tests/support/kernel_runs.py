@@ -6,6 +6,7 @@ import numpy as np
 import tvm
 
 from tests.conftest import IR
+from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.kernels.packing import signature
 
 if IR == "relay":
@@ -22,7 +23,8 @@ else:
 
     tensor = tvm.runtime.tensor
 
-HOST = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+# Not by the name of the CPU, which under a hypervisor may imply other instructions than it has.
+HOST = load_toolchain().tvm_target(load_toolchain().target())
 
 
 def compile_kernel(kernel, target):
