@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx.parser
 import pytest
 from scipy import special
 
@@ -137,3 +138,21 @@ def test_a_root_of_local_energy_is_zero_on_a_black_bar(tmp_path):
     x[:, :, 13:] = 0
     (expected,), y = reference(str(file), {"x": x}), gt.load(tmp_path)(x=x)["y"]
     np.testing.assert_allclose(y, expected, 1e-4)
+
+
+def test_a_sample_at_infinity_is_outside_the_image_and_one_at_nan_is_nan(tmp_path):
+    model = onnx.parser.parse_model("""
+    <ir_version: 9, opset_import: ["" : 20]>
+    g (float[1, 1, 1, 3] x, float[1, 1, 3, 2] grid)
+    => (float[1, 1, 1, 3] nearest, float[1, 1, 1, 3] linear, float[1, 1, 1, 3] border) {
+        nearest = GridSample<mode = "nearest">(x, grid)
+        linear = GridSample<mode = "linear">(x, grid)
+        border = GridSample<mode = "nearest", padding_mode = "border">(x, grid)
+    }""")
+    inputs = {
+        "x": np.float32([[[[1, 2, 3]]]]),
+        "grid": np.float32([[[[np.nan, 0], [np.inf, 0], [-np.inf, 0]]]]),
+    }
+    outputs = run_built(built_from(model, tmp_path), inputs)
+    expected = [[np.nan, 0, 0], [np.nan, 0, 0], [np.nan, 3, 1]]
+    np.testing.assert_array_equal([y.ravel() for y in outputs], expected)

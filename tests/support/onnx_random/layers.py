@@ -125,9 +125,9 @@ def resize(n):
 def grid_sample(n):
     shape = image(n, n.pick(2, 2 + (n.opset > 19)))
     modes = ["nearest", *(("bi" * (n.opset < 20)) + mode for mode in ("linear", "cubic"))]
-    grid = n.either(
-        [shape[0], *n.numbers(len(shape) - 2, 2, 4), len(shape) - 2], "float32", -1.7, 1.7
-    )
+    # It stays finite, since ONNX Runtime takes any other coordinate for the first pixel's.
+    grid_shape = [shape[0], *n.numbers(len(shape) - 2, 2, 4), len(shape) - 2]
+    grid = n.pick(n.given, n.const)(n.array(grid_shape, "float32", -1.7, 1.7))
     padding = n.pick("zeros", "border", "reflection")
     n.node(
         n.data(shape), grid, mode=n.pick(*modes), padding_mode=padding, align_corners=n.pick(0, 1)
@@ -145,7 +145,9 @@ def roi_align(n):
     )
     attrs.update(sampling_ratio=n.number(0, 2), spatial_scale=n.pick(None, 0.5))
     attrs["coordinate_transformation_mode"] = n.pick(None, "half_pixel", "output_half_pixel")
-    n.node(n.data([2, 3, 6, 7]), regions, n.either([3], "int64", 0, 1), **attrs)
+    # ONNX Runtime's maximum keeps a NaN or drops it by where it stands.
+    x = n.given(n.array([2, 3, 6, 7])) if attrs["mode"] == "max" else n.data([2, 3, 6, 7])
+    n.node(x, regions, n.either([3], "int64", 0, 1), **attrs)
 
 
 @recipe("Softmax LogSoftmax Hardmax")

@@ -51,7 +51,8 @@ def _grid_taps(grid: Tensor, size: int, count: int, padding: str, align_corners:
     places = places.clip(-(2.0**23), 2.0**23)
     if count == 1:
         places = _reflected(places, low, high) if padding == "reflection" else places
-        index, weight = places.apply("round_even"), places.like(np.ones(1))
+        index = places.apply("round_even")
+        weight = where(places.apply("isnan"), places, 1)
     else:
         index = places.apply("floor") + np.arange(1 - count // 2, 1 + count // 2)
         distance = abs(index - places)
@@ -108,7 +109,9 @@ def _deformable_conv(
         grid = np.indices((*weight.shape[2:], *plane)).reshape(2 * count, *move.shape[1:])
         places = (move + w.places[grid[count + i], grid[i]]).reshape(images, -1, 1)
         index = places.apply("floor") + np.arange(2)
-        taps.append((_within(index, w.size), 1 - abs(index - places)))
+        # An offset that is not finite points outside the image.
+        share = where(places.apply("isfinite"), 1 - abs(index - places), 0)
+        taps.append((_within(index, w.size), share))
     numbers = x.draft.constant(np.arange(images)[:, None])
     y = _terms(x.resized(0, 2, images, -1), numbers, taps).reduce("sum", [2], keepdims=False)
     y = (y * mask.reshape(images, -1, 1) if mask else y).transpose(0, 2, 1)
