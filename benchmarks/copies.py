@@ -15,15 +15,16 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.serving import seconds
+from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.thread_pool import configure
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
+from tvm_graph_tuner_ext.codegen.objects import link_kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.core.strided import Strided
-from tvm_graph_tuner_ext.core.workloads import MATRIX, Task, Workload
-from tvm_graph_tuner_ext.devices.objects import link_kernel
+from tvm_graph_tuner_ext.graph.strided import Strided
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Task, Workload
 from tvm_graph_tuner_ext.kernels.packing import signature
 from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
 PROPOSALS, ROUNDS = 4, 11
 HEADS = (3, 197, 64), (12, 128, 32), (6, 1500, 64), (8, 49, 32), (4, 1024, 16)
@@ -37,7 +38,7 @@ def runs(workload, layouts=(MATRIX, MATRIX)):
     for config in proposals(workload, *layouts, Cpu(info.lanes, info.registers, 1))[:PROPOSALS]:
         kernel = Kernel(Task(workload), config)
         with tempfile.TemporaryDirectory() as folder:
-            library, name = link_kernel(kernel, info, Path(folder))
+            library, name = link_kernel(load_backend(), kernel, info, Path(folder))
             function = toolchain.load_module(library)[name]
         found.append(partial(function, *(toolchain.tensor(np.ones(*t)) for t in signature(kernel))))
     return found

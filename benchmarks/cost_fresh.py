@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.layouts import block_of
-from tvm_graph_tuner_ext.core.samples import FILE_NAME, Samples, ScheduledTransform
 from tvm_graph_tuner_ext.cost.scaling import ScaledModel
 from tvm_graph_tuner_ext.cost.shipped import nearest_model
-from tvm_graph_tuner_ext.devices.device import ThisMachine
-from tvm_graph_tuner_ext.devices.sampling import sample_transforms
+from tvm_graph_tuner_ext.graph.layouts import block_of
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure.device import ThisMachine
+from tvm_graph_tuner_ext.measure.samples import FILE_NAME, Samples
+from tvm_graph_tuner_ext.measure.sampling import sample_transforms
 from tvm_graph_tuner_ext.search.draft import ProfileDraft
 from tvm_graph_tuner_ext.search.profile import fill_profile
 

@@ -11,7 +11,7 @@ from tvm_graph_tuner_ext import CostModel
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.cost.shipped import FOLDER
 from tvm_graph_tuner_ext.cost.summary import summarise
-from tvm_graph_tuner_ext.devices.sampling import sample_transforms
+from tvm_graph_tuner_ext.measure.sampling import sample_transforms
 
 
 def main(folders):

@@ -20,14 +20,14 @@ import onnx
 import tvm_graph_tuner_ext as gt
 from tests.support import zoo
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.reading import read_network
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.cli.progress import progress_display
-from tvm_graph_tuner_ext.core.configs import Cpu
-from tvm_graph_tuner_ext.core.layouts import blocked
-from tvm_graph_tuner_ext.core.samples import ScheduledTransform
 from tvm_graph_tuner_ext.cost.shipped import shipped_model
-from tvm_graph_tuner_ext.devices.device import ThisMachine
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.graph.layouts import blocked
+from tvm_graph_tuner_ext.kernels.spec import Cpu
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure.device import ThisMachine
 from tvm_graph_tuner_ext.search.draft import ProfileDraft
 from tvm_graph_tuner_ext.search.profile import fill_profile
 

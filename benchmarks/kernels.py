@@ -12,12 +12,12 @@ import tempfile
 from dataclasses import replace
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.core.workloads import MATRIX, Operand, Step, Task, Workload
-from tvm_graph_tuner_ext.devices.device import ThisMachine
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Operand, Step, Task, Workload
 from tvm_graph_tuner_ext.kernels.families import in_float32
 from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
+from tvm_graph_tuner_ext.measure.device import ThisMachine
 
 BIAS_RELU = (
     Step("add", (Operand("step", 0), Operand("channel", 0))),

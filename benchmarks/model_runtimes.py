@@ -17,9 +17,10 @@ import onnx
 
 import tvm_graph_tuner_ext as gt
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.reading import load_model
 from tvm_graph_tuner_ext.backends.runner import load_runtime
-from tvm_graph_tuner_ext.onnx import BUILT_IN, load_model, load_onnx
-from tvm_graph_tuner_ext.verification.runtimes import onnx_runtime
+from tvm_graph_tuner_ext.onnx import BUILT_IN, load_onnx
+from tvm_graph_tuner_ext.verify.runtimes import onnx_runtime
 
 ROUND_SECONDS = 0.2
 PEAK_TURNS = 2_000_000
@@ -58,8 +59,8 @@ def build(kind, model, library, *logs):
     from tvm import autotvm, relay
 
     from tvm_graph_tuner_ext import OPT_OUT_OP
+    from tvm_graph_tuner_ext.backends.reading import read_network
     from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-    from tvm_graph_tuner_ext.plan.plan import read_network
 
     toolchain, (mod, params) = load_toolchain(), load_model(model)
     info, net = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0]
@@ -85,7 +86,7 @@ def stock_choice(mod, net, records, target):
     from tests.support.records import layout_record
     from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
     from tvm_graph_tuner_ext.core.hardware import default_threads
-    from tvm_graph_tuner_ext.core.layouts import logical_shape
+    from tvm_graph_tuner_ext.graph.layouts import logical_shape
     from tvm_graph_tuner_ext.search.pricing import Pricer
 
     pricer = Pricer(None, load_toolchain().target(), default_threads())

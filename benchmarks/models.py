@@ -30,7 +30,7 @@ import numpy as np
 
 from tvm_graph_tuner_ext import Plan
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.plan.parts import TOLERANCES
+from tvm_graph_tuner_ext.planning.parts import TOLERANCES
 
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
 OURS, PEERS = ["relay", "relax"], ["onnxruntime", "openvino"]

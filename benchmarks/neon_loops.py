@@ -21,7 +21,7 @@ from tests.support.kernel_assembly import (
     multiply_adds,
     stack_accesses,
 )
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.backends.reading import read_network
 
 # The core compiled for, and the one simulated. LLVM models the A76 as an A57, with half the real
 # one's multiply-adds a cycle, so its code also goes through the model of its relative, the N1.

@@ -6,15 +6,15 @@ from typing import Any
 __version__ = "0.2.0"
 
 _HOMES = {
-    "tune": "tuning",
-    "load": "serving",
-    "load_model": "onnx",
-    "Plan": "plan.plan",
-    "Transform": "core.layouts",
+    "tune": "pipeline.tuning",
+    "load": "pipeline.serving",
+    "load_model": "backends.reading",
+    "Plan": "pipeline.plan",
+    "Transform": "graph.layouts",
     "OPT_OUT_OP": "graph.roles",
     "register_role": "graph.roles",
-    "measure_transforms": "devices.transforms",
-    "CostModel": "cost.model",
+    "measure_transforms": "measure.transforms",
+    "CostModel": "report.cost_model",
     "BaseGraphTuner": "stock",
     "DPTuner": "stock",
     "PBQPTuner": "stock",

@@ -15,7 +15,7 @@ import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, run_built
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
-from tvm_graph_tuner_ext.devices.store import cache_folder
+from tvm_graph_tuner_ext.core.kept import cache_folder
 from tvm_graph_tuner_ext.onnx import BUILT_IN, load_onnx
 
 ROOT = Path(__file__).parents[2]

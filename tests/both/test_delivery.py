@@ -14,9 +14,9 @@ import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.devices import kept
-from tvm_graph_tuner_ext.verification import untuned
-from tvm_graph_tuner_ext.verification.apart import outputs_of
+from tvm_graph_tuner_ext.core import kept
+from tvm_graph_tuner_ext.verify import untuned
+from tvm_graph_tuner_ext.verify.apart import outputs_of
 
 IMAGE = np.random.default_rng(0).normal(size=(1, 8, 12, 12)).astype("float32")
 

@@ -14,18 +14,18 @@ from tests.support.checks import assert_close
 from tests.support.profiles import wait_until
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.core.workloads import Task, Workload
-from tvm_graph_tuner_ext.devices.boards import Boards
-from tvm_graph_tuner_ext.devices.choice import open_device
-from tvm_graph_tuner_ext.devices.device import ThisMachine
-from tvm_graph_tuner_ext.devices.jobs import BoardLost, BuildFailed, Job, Stage
-from tvm_graph_tuner_ext.devices.models import example_inputs, run_models
-from tvm_graph_tuner_ext.devices.store import Store
-from tvm_graph_tuner_ext.devices.tracker import Tracker
-from tvm_graph_tuner_ext.devices.worker import TrialFailed
+from tvm_graph_tuner_ext.graph.workloads import Task, Workload
 from tvm_graph_tuner_ext.kernels import space
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
+from tvm_graph_tuner_ext.measure.boards import Boards
+from tvm_graph_tuner_ext.measure.choice import open_device
+from tvm_graph_tuner_ext.measure.device import ThisMachine
+from tvm_graph_tuner_ext.measure.jobs import BoardLost, BuildFailed, Job, Stage
+from tvm_graph_tuner_ext.measure.models import example_inputs, run_models
+from tvm_graph_tuner_ext.measure.store import Store
+from tvm_graph_tuner_ext.measure.tracker import Tracker
+from tvm_graph_tuner_ext.measure.worker import TrialFailed
 
 INFO = load_toolchain().target()
 T = gt.Transform((1, 16, 5, 7), "NCHW", "NCHW8c")

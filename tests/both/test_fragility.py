@@ -5,7 +5,7 @@ import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support.onnx_nets import saved
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.backends.reading import read_network
 
 NUMBERS = dict(zero=0.0, one=1.0, two=2.0, half=0.5, tiny=1e-12, epsilon=1e-5, channels=[1])
 

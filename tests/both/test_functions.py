@@ -7,8 +7,7 @@ import pytest
 
 from tests.support.kernel_reference import STEPS
 from tests.support.kernel_runs import run_alone, run_in_model
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
-from tvm_graph_tuner_ext.core.workloads import (
+from tvm_graph_tuner_ext.graph.workloads import (
     FLOAT64_FUNCTIONS,
     LIBRARY_OPS,
     MATRIX,
@@ -19,6 +18,7 @@ from tvm_graph_tuner_ext.core.workloads import (
     Workload,
 )
 from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
 SPECIAL = [0.0, 1.0, 2.0, 3.0, 0.5, 1e-45, 3.4e38, np.inf, np.nan]
 NEAR_ONE = np.geomspace(1e-7, 1, 100)

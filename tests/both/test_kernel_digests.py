@@ -4,7 +4,7 @@ import pytest
 
 from tests.conftest import IR
 from tests.support.kernel_digests import PAIRS, SAMPLES, digest_of, read, version_of
-from tvm_graph_tuner_ext.kernels import epilogue
+from tvm_graph_tuner_ext.kernels.emit import epilogue
 
 PINNED = read()
 CURE = "raise its version, and run `python -m tests.support.kernel_digests` under each TVM"

@@ -13,9 +13,8 @@ from tests.conftest import IR
 from tests.support.kernel_reference import example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
 from tests.support.special_values import with_special_values
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
-from tvm_graph_tuner_ext.core.strided import Strided
-from tvm_graph_tuner_ext.core.workloads import (
+from tvm_graph_tuner_ext.graph.strided import Strided
+from tvm_graph_tuner_ext.graph.workloads import (
     COORDINATES,
     MATRIX,
     ON_STACKS,
@@ -27,9 +26,10 @@ from tvm_graph_tuner_ext.core.workloads import (
     Task,
     Workload,
 )
-from tvm_graph_tuner_ext.kernels.direct import Geometry
+from tvm_graph_tuner_ext.kernels.conv.direct import Geometry
 from tvm_graph_tuner_ext.kernels.families import config_fault
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
 AVX2 = CPUS[1]

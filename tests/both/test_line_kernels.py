@@ -9,8 +9,7 @@ import pytest
 
 from tests.support.kernel_runs import run_alone, run_in_model
 from tests.support.special_values import with_special_values
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
-from tvm_graph_tuner_ext.core.workloads import (
+from tvm_graph_tuner_ext.graph.workloads import (
     BYTES,
     MATRIX,
     NUMBERS,
@@ -21,6 +20,7 @@ from tvm_graph_tuner_ext.core.workloads import (
 )
 from tvm_graph_tuner_ext.kernels.families import config_fault
 from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
 SEEDS = int(os.environ.get("KERNEL_SEEDS", 6))
 UPDATES = dict(add=np.add, mul=np.multiply, min=np.minimum, max=np.maximum)

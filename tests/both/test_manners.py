@@ -12,7 +12,7 @@ import logging, os, sys, warnings
 os.environ.pop("TOPHUB_LOCATION", None)
 import onnx, tvm
 from importlib import import_module
-from tvm_graph_tuner_ext.toolchain import installed_ir
+from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 
 import_module(f"tvm.{installed_ir()}.frontend.onnx")
 ffi = sys.modules.get("tvm_ffi.registry") or tvm._ffi.registry

@@ -10,7 +10,7 @@ from tests.support import quantized_nets
 from tests.support.onnx_nets import from_text
 from tvm_graph_tuner_ext.onnx import reader
 from tvm_graph_tuner_ext.onnx.tensors import where
-from tvm_graph_tuner_ext.verification.folder import verify_folder
+from tvm_graph_tuner_ext.pipeline.verifying import verify_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvm_graph_tuner_ext.TunerWarning")
 

@@ -31,11 +31,11 @@ from tests.support.kernel_assembly import (
 from tests.support.kernel_reference import example, laid_out, operator
 from tests.support.kernel_runs import compile_kernel, run_alone, run_in_model
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
-from tvm_graph_tuner_ext.core.workloads import BYTES, MATRIX, TENSORS, Task, Workload
+from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, TENSORS, Task, Workload
 from tvm_graph_tuner_ext.kernels.families import config_fault
 from tvm_graph_tuner_ext.kernels.packing import pack_weight
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 CPUS = {
     "vpdpbusd": [Cpu(16, 32, 2), Cpu(8, 16, 1)],

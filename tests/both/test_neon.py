@@ -20,12 +20,12 @@ from tests.support.kernel_assembly import (
     stack_accesses,
 )
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
-from tvm_graph_tuner_ext.core.strided import Strided
-from tvm_graph_tuner_ext.core.workloads import MATRIX, Task, Workload
+from tvm_graph_tuner_ext.graph.strided import Strided
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Task, Workload
 from tvm_graph_tuner_ext.kernels import space
 from tvm_graph_tuner_ext.kernels.families import rounds_more
 from tvm_graph_tuner_ext.kernels.family import in_neon_form
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 RELEASE = Path(__file__).parents[1] / "fixtures/release-0.1"
 CPU = Cpu(4, 32, 1)

@@ -9,12 +9,12 @@ from tests.support import onnx_nets
 from tests.support.checks import assert_close, run_built
 from tests.support.kernel_runs import HOST, compile_kernel, tensor
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
-from tvm_graph_tuner_ext.core.workloads import Task, Workload
+from tvm_graph_tuner_ext.graph.workloads import Task, Workload
 from tvm_graph_tuner_ext.kernels.estimates import Work
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, refusals
 from tvm_graph_tuner_ext.kernels.family import FLOAT32, LANES, Family, Knob
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
 INT32, CPU = ("int32",) * 3, Cpu(8, 16, 1)
 

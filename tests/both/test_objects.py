@@ -11,14 +11,16 @@ from tests.both.test_neon import conv
 from tests.support import onnx_nets
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
-from tvm_graph_tuner_ext.core.workloads import Task
-from tvm_graph_tuner_ext.devices import kept, kernels, objects
-from tvm_graph_tuner_ext.devices.device import ThisMachine
-from tvm_graph_tuner_ext.devices.jobs import Site
-from tvm_graph_tuner_ext.devices.store import cache_folder
-from tvm_graph_tuner_ext.devices.worker import Worker
+from tvm_graph_tuner_ext.codegen import objects
+from tvm_graph_tuner_ext.core import kept
+from tvm_graph_tuner_ext.core.kept import cache_folder
+from tvm_graph_tuner_ext.graph.workloads import Task
 from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
+from tvm_graph_tuner_ext.measure import kernels
+from tvm_graph_tuner_ext.measure.device import ThisMachine
+from tvm_graph_tuner_ext.measure.jobs import Site
+from tvm_graph_tuner_ext.measure.worker import Worker
 
 
 def build(folder, seed=0):
@@ -60,17 +62,17 @@ def test_a_damaged_object_is_compiled_again(tmp_path):
     assert not plan.untuned and plan.check.error < 1e-4
 
 
-@pytest.mark.parametrize("source", ["core/strided.py", "kernels/gemm.py", "backends/toolchain.py"])
+@pytest.mark.parametrize("source", ["graph/strided.py", "kernels/emit/gemm.py", "core/targets.py"])
 def test_a_change_to_the_source_renames_every_object(source, tmp_path, monkeypatch):
     info, w = load_toolchain().target(), conv(8, 4, 8)
     kernel = Kernel(Task(w), proposals(w, "NHWC", "NHWC", Cpu(8, 16, 1))[0])
-    before = objects.symbol_of([kernel], info)
+    before = objects.symbol_of(load_backend(), [kernel], info)
     package = shutil.copytree(kept._PACKAGE, tmp_path / "package")
     monkeypatch.setattr(kept, "_PACKAGE", package)
     monkeypatch.setattr(kept, "source_digest", kept.source_digest.__wrapped__)
-    assert objects.symbol_of([kernel], info) == before
+    assert objects.symbol_of(load_backend(), [kernel], info) == before
     (package / source).write_text("changed")
-    assert objects.symbol_of([kernel], info) != before
+    assert objects.symbol_of(load_backend(), [kernel], info) != before
 
 
 def test_only_the_newest_are_kept_and_none_need_be(tmp_path, monkeypatch):

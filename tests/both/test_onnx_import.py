@@ -12,9 +12,8 @@ from tests.support import onnx_conformance, onnx_nets, zoo
 from tests.support.checks import run_built
 from tests.support.onnx_cases import CASES
 from tests.support.onnx_checks import against_onnx_runtime, fault, faults
-from tvm_graph_tuner_ext.graph.rewrites import REVISION, simplify
-from tvm_graph_tuner_ext.onnx import read_graph
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.backends.reading import read_graph, read_network
+from tvm_graph_tuner_ext.rewrites import REVISION, simplify
 
 
 def parsed(text, opset=18):

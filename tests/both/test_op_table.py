@@ -8,11 +8,11 @@ import tvm_graph_tuner_ext as gt
 from tests.support.checks import assert_close, run_built
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.layouts import to_layout
-from tvm_graph_tuner_ext.core.strided import Strided
 from tvm_graph_tuner_ext.graph.graph import Graph
+from tvm_graph_tuner_ext.graph.layouts import to_layout
 from tvm_graph_tuner_ext.graph.ops import OPS, SHUFFLE, composites, elementwise, quantized
-from tvm_graph_tuner_ext.graph.rewrites import simplify
+from tvm_graph_tuner_ext.graph.strided import Strided
+from tvm_graph_tuner_ext.rewrites import simplify
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.uniform(0.1, 0.9, (2, 1, 8, 4, 6)).astype("float32")

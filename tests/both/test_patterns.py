@@ -9,12 +9,11 @@ import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support.onnx_checks import against_onnx_runtime
-from tvm_graph_tuner_ext.graph.rewrites import simplify
-from tvm_graph_tuner_ext.onnx import read_graph
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.backends.reading import read_graph, read_network
 from tvm_graph_tuner_ext.planning.fusion import fuse
 from tvm_graph_tuner_ext.planning.hosts import add_workloads
 from tvm_graph_tuner_ext.planning.network import Network
+from tvm_graph_tuner_ext.rewrites import simplify
 
 # Two sequences of 34 tokens in 4 heads of 16, an image, and a line.
 INPUTS = """float[2,34,64] x, float[2,34,64] k, float[2,34,64] v, float[2,34,192] qkv,

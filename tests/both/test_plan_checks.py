@@ -12,9 +12,9 @@ import pytest
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, kernels_built, random_plan, run_built
-from tvm_graph_tuner_ext.graph.rewrites import REVISION
-from tvm_graph_tuner_ext.plan import migration
-from tvm_graph_tuner_ext.plan import plan as plan_module
+from tvm_graph_tuner_ext.pipeline import migration
+from tvm_graph_tuner_ext.pipeline import plan as plan_module
+from tvm_graph_tuner_ext.rewrites import REVISION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CNN = FIXTURES / "release-0.1/cnn.onnx"

@@ -15,7 +15,6 @@ from tests.support.kernel_assembly import arm_target
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.targets import TargetInfo
-from tvm_graph_tuner_ext.cost.ranking import Ranking
 from tvm_graph_tuner_ext.kernels import space
 from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 
@@ -24,10 +23,10 @@ from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 def bfloat16_is_the_faster(monkeypatch):
     """On whichever CPU the test runs."""
 
-    def seconds(_, workload, configs, cpu):
-        return [space.estimate(workload, c, cpu) / (10 if is_bfloat16(c) else 1) for c in configs]
+    def seconds(workload, config, cpu):
+        return space.estimate(workload, config, cpu) / (10 if is_bfloat16(config) else 1)
 
-    monkeypatch.setattr(Ranking, "seconds", seconds)
+    monkeypatch.setattr("tvm_graph_tuner_ext.search.study.estimate", seconds)
 
 
 @pytest.fixture

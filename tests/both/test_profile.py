@@ -11,11 +11,11 @@ from tests.support.boards import kill, two_boards
 from tests.support.profiles import COMMAND, profile, rows, some_transforms, wait_until
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.core.samples import ScheduledTransform
-from tvm_graph_tuner_ext.devices import boards, bundle
-from tvm_graph_tuner_ext.devices.choice import open_device
-from tvm_graph_tuner_ext.devices.device import ThisMachine
-from tvm_graph_tuner_ext.devices.results import read_results
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure import boards, bundle
+from tvm_graph_tuner_ext.measure.choice import open_device
+from tvm_graph_tuner_ext.measure.device import ThisMachine
+from tvm_graph_tuner_ext.measure.results import read_results
 from tvm_graph_tuner_ext.search import profile as profile_job
 from tvm_graph_tuner_ext.search.draft import ProfileDraft
 

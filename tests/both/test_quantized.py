@@ -10,14 +10,14 @@ from tests.support import quantized_nets as nets
 from tests.support.checks import kernels_built, run_built
 from tests.support.kernel_assembly import arm_target
 from tests.support.onnx_checks import against_onnx_runtime, faults
+from tvm_graph_tuner_ext import rewrites
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.graph import rewrites
-from tvm_graph_tuner_ext.graph.rewrites import simplify
-from tvm_graph_tuner_ext.onnx import read_graph
+from tvm_graph_tuner_ext.backends.reading import read_graph
 from tvm_graph_tuner_ext.planning.fusion import fuse
 from tvm_graph_tuner_ext.planning.hosts import add_workloads
 from tvm_graph_tuner_ext.planning.network import Network
-from tvm_graph_tuner_ext.verification.runtimes import onnx_runtime
+from tvm_graph_tuner_ext.rewrites import simplify
+from tvm_graph_tuner_ext.verify.runtimes import onnx_runtime
 
 
 def saved(model, folder):

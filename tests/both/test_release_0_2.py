@@ -15,9 +15,10 @@ from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, kernels_built, run_built
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
-from tvm_graph_tuner_ext.devices import store_admin
-from tvm_graph_tuner_ext.devices.store import KernelLine, Store, cache_folder
-from tvm_graph_tuner_ext.plan import migration
+from tvm_graph_tuner_ext.core.kept import cache_folder
+from tvm_graph_tuner_ext.measure import store_admin
+from tvm_graph_tuner_ext.measure.store import KernelLine, Store
+from tvm_graph_tuner_ext.pipeline import migration
 
 FOLDER = Path(__file__).parents[1] / "fixtures/release-0.2"
 FILES = {

@@ -1,4 +1,4 @@
-"""Programs and command lines written against release 0.1 still mean the same."""
+"""Programs and command lines that follow the manual of release 0.2 still mean the same."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,8 @@ import pytest
 from tests.conftest import IR
 from tests.support.public_api import commands, describe, resolve
 
-RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/release-0.1/api.json").read_text())
+RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/release-0.2/api.json").read_text())
 NAMES = RELEASED["any"] | RELEASED[IR]
-# The one default that has changed: the search is shorter, and gives as fast a model.
-RELEASED["commands"]["tune"]["--budget"] = "60"
-for parameters in (row["()"] for path, row in NAMES.items() if path.endswith("tune")):
-    parameters[:] = [[name, kind, "60" if name == "budget" else x] for name, kind, x in parameters]
 
 
 def assert_takes_the_same_calls(now, then):

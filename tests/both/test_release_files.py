@@ -13,9 +13,10 @@ from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, kernels_built, run_built
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.devices.results import read_results
-from tvm_graph_tuner_ext.devices.store import Store, cache_folder
+from tvm_graph_tuner_ext.core.kept import cache_folder
 from tvm_graph_tuner_ext.kernels import families
+from tvm_graph_tuner_ext.measure.results import read_results
+from tvm_graph_tuner_ext.measure.store import Store
 
 FOLDER = Path(__file__).parents[1] / "fixtures/release-0.1"
 TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=core-avx2"

@@ -10,15 +10,15 @@ import pytest
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, run_built
-from tvm_graph_tuner_ext import delivery, tuning
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
-from tvm_graph_tuner_ext.core.configs import Config
-from tvm_graph_tuner_ext.core.workloads import Task
-from tvm_graph_tuner_ext.devices import device, models
-from tvm_graph_tuner_ext.devices.models import ModelRun
-from tvm_graph_tuner_ext.devices.worker import TrialFailed, Worker
-from tvm_graph_tuner_ext.verification import runtimes, verdict
+from tvm_graph_tuner_ext.graph.workloads import Task
+from tvm_graph_tuner_ext.kernels.spec import Config
+from tvm_graph_tuner_ext.measure import device, models
+from tvm_graph_tuner_ext.measure.models import ModelRun
+from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
+from tvm_graph_tuner_ext.pipeline import delivery, tuning
+from tvm_graph_tuner_ext.verify import runtimes, verdict
 
 TRIAL = 0.5
 pytestmark = pytest.mark.filterwarnings("error:.*jsonl, line")  # the search stores only sense

@@ -178,7 +178,7 @@ sys.exit(os.wait()[1] != 0)
 def test_a_server_needs_no_tools_keeps_the_tuned_threads_and_may_fork(mixed):
     threads, *modules = python(SERVER, mixed, PATH="", TVM_NUM_THREADS="1").split()
     assert int(threads) == THREADS
-    ours = {f"tvm_graph_tuner_ext.{name}" for name in ("tuning", "onnx", "report", "search")}
+    ours = {f"tvm_graph_tuner_ext.{name}" for name in ("pipeline.tuning", "report", "search")}
     assert not {"onnx", "onnxruntime", "xgboost", "matplotlib", "typer", *ours} & set(modules)
 
 

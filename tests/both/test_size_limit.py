@@ -13,8 +13,8 @@ import tvm_graph_tuner_ext as gt
 from tests.conftest import IR
 from tests.support.growing_modules import MODULES, TENSOR, chain
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.reading import read_graph
 from tvm_graph_tuner_ext.graph import graph
-from tvm_graph_tuner_ext.onnx import read_graph
 
 SPARE_BYTES = 128 << 20
 CPU_SECONDS = 60  # only so that a failure ends

@@ -12,7 +12,7 @@ from tests.support.checks import run_built
 from tests.support.onnx_checks import built_from, faults_of
 from tests.support.onnx_nets import from_text, reference, saved
 from tests.support.special_values import with_special_values
-from tvm_graph_tuner_ext.verification.runtimes import onnx_runtime
+from tvm_graph_tuner_ext.verify.runtimes import onnx_runtime
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NUMBERS = dict(zero=0.0, one=1.0, six=6.0, half=0.5, low=-np.inf, last=[-1])

@@ -6,11 +6,11 @@ import pytest
 import tvm_graph_tuner_ext as gt
 from tests.support import cpus, qemu
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.samples import Samples
 from tvm_graph_tuner_ext.cost import shipped
-from tvm_graph_tuner_ext.devices.device import Device
-from tvm_graph_tuner_ext.devices.jobs import Site
-from tvm_graph_tuner_ext.devices.timing import example, time_transform
+from tvm_graph_tuner_ext.measure.device import Device
+from tvm_graph_tuner_ext.measure.jobs import Site
+from tvm_graph_tuner_ext.measure.samples import Samples
+from tvm_graph_tuner_ext.measure.timing import example, time_transform
 
 TOOLS = load_toolchain()
 T = gt.Transform((1, 16, 5, 7), "NCHW", "NCHW8c")

@@ -14,12 +14,12 @@ from onnx import helper, numpy_helper
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.reading import read_network
 from tvm_graph_tuner_ext.onnx import reader
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.pipeline.verifying import verify_folder
 from tvm_graph_tuner_ext.report.text import check_table
-from tvm_graph_tuner_ext.verification import runtimes
-from tvm_graph_tuner_ext.verification.folder import verify_folder
-from tvm_graph_tuner_ext.verification.reference import of_module
+from tvm_graph_tuner_ext.verify import runtimes
+from tvm_graph_tuner_ext.verify.reference import of_module
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 IMAGE = np.random.default_rng(0).normal(size=(1, 8, 12, 12)).astype("float32")

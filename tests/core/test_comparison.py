@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import tvm_graph_tuner_ext as gt
-from tvm_graph_tuner_ext.devices.models import example_inputs
-from tvm_graph_tuner_ext.plan.parts import TOLERANCES
-from tvm_graph_tuner_ext.verification.comparison import Ranking, coarsest, compare
-from tvm_graph_tuner_ext.verification.inputs import checked, read_inputs
-from tvm_graph_tuner_ext.verification.made_up import input_sets
+from tvm_graph_tuner_ext.measure.models import example_inputs
+from tvm_graph_tuner_ext.planning.parts import TOLERANCES
+from tvm_graph_tuner_ext.verify.comparison import Ranking, coarsest, compare
+from tvm_graph_tuner_ext.verify.inputs import checked, read_inputs
+from tvm_graph_tuner_ext.verify.made_up import input_sets
 
 
 def fault(ours, theirs, number_type="float32", ranking=None):

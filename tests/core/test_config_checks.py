@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from tvm_graph_tuner_ext.core.configs import Config, Cpu
 from tvm_graph_tuner_ext.core.targets import TargetInfo
-from tvm_graph_tuner_ext.core.workloads import Lrn, Task, Workload
+from tvm_graph_tuner_ext.graph.workloads import Lrn, Task, Workload
 from tvm_graph_tuner_ext.kernels import templates
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, code_versions, config_fault, refusals
 from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1"
 CPU, BLOCKED, INT8 = Cpu(8, 16, 2), ("NCHW8c", "NCHW8c"), ("uint8", "int8", "int32")

@@ -15,11 +15,12 @@ from tests.support.profiles import INFO, made_up_samples, made_up_seconds, some_
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
 from tvm_graph_tuner_ext.core.hardware import Machine, this_machine
-from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
 from tvm_graph_tuner_ext.cost import features, shipped
 from tvm_graph_tuner_ext.cost.regression import Regression
 from tvm_graph_tuner_ext.cost.scaling import ScaledModel
 from tvm_graph_tuner_ext.cost.trees import Trees
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure.samples import Samples
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 T = Transform((1, 64, 56, 56), "NCHW8c", "NCHW16c")

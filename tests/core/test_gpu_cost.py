@@ -10,12 +10,13 @@ import pytest
 
 from tvm_graph_tuner_ext import CostModel, Transform, TunerWarning
 from tvm_graph_tuner_ext.core.hardware import Machine
-from tvm_graph_tuner_ext.core.samples import EMULATOR, Samples, ScheduledTransform, Setup
 from tvm_graph_tuner_ext.core.targets import TargetInfo
 from tvm_graph_tuner_ext.cost.gpu_features import Gpu, traffic
 from tvm_graph_tuner_ext.cost.gpu_figures import gpu_figures, gpu_lines
-from tvm_graph_tuner_ext.devices.results import read_results
-from tvm_graph_tuner_ext.devices.sampling import profile_kernels
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure.results import read_results
+from tvm_graph_tuner_ext.measure.samples import EMULATOR, Samples, Setup
+from tvm_graph_tuner_ext.measure.sampling import profile_kernels
 
 INFO = TargetInfo('{"arch": "sm_90", "kind": "cuda"}', "cuda", "sm_90", 4, 64, False)
 DEVICE = Machine("Made up", "sm_90", 4, (1 << 24,))

@@ -5,8 +5,9 @@ import pytest
 from tests.support import cpus
 from tvm_graph_tuner_ext import TunerError
 from tvm_graph_tuner_ext.backends import toolchain
-from tvm_graph_tuner_ext.backends.toolchain import TargetInfo, find_compiler
+from tvm_graph_tuner_ext.backends.toolchain import TargetInfo
 from tvm_graph_tuner_ext.core import hardware
+from tvm_graph_tuner_ext.core.compilers import find_compiler
 from tvm_graph_tuner_ext.core.errors import TunerWarning, WrongTVM
 from tvm_graph_tuner_ext.core.hardware import Machine, cpu_name, default_threads, resolve_threads
 

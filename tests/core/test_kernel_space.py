@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.errors import TunerError
-from tvm_graph_tuner_ext.core.workloads import Task, Workload
-from tvm_graph_tuner_ext.kernels import cook_toom
+from tvm_graph_tuner_ext.graph.workloads import Task, Workload
+from tvm_graph_tuner_ext.kernels.conv import cook_toom
 from tvm_graph_tuner_ext.kernels.packing import argument_shapes, pack_channel, pack_weight
 from tvm_graph_tuner_ext.kernels.space import estimate, neighbours, proposals, relayout
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 CPU = Cpu(8, 16, 2)
 CONV = Workload("conv2d", (1, 64, 28, 28), 64, (3, 3), padding=(1, 1, 1, 1))

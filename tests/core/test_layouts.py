@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tvm_graph_tuner_ext import Transform, TunerError
-from tvm_graph_tuner_ext.core.layouts import from_layout, physical_shape, to_layout
+from tvm_graph_tuner_ext.graph.layouts import from_layout, physical_shape, to_layout
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC", "CHWN", "NCHW1c", "NCHW3c", "NHWC2c"])

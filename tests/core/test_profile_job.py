@@ -12,9 +12,10 @@ from tests.support.profiles import INFO, made_up_samples, some_transforms
 from tvm_graph_tuner_ext import Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.cli.profile import profile
 from tvm_graph_tuner_ext.cli.progress import progress_display
-from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform
-from tvm_graph_tuner_ext.devices import tracker
-from tvm_graph_tuner_ext.devices.results import read_results
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure import tracker
+from tvm_graph_tuner_ext.measure.results import read_results
+from tvm_graph_tuner_ext.measure.samples import Samples
 from tvm_graph_tuner_ext.search import profile as profile_job
 from tvm_graph_tuner_ext.search.draft import ProfileDraft
 

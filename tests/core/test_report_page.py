@@ -19,7 +19,7 @@ from tests.support.plans import A, B, conv, kernel, move, op, plan_of
 from tests.support.profiles import made_up_samples, some_transforms
 from tvm_graph_tuner_ext import CostModel, TunerError, TunerWarning
 from tvm_graph_tuner_ext.cli.report import report
-from tvm_graph_tuner_ext.plan.plan import Timing
+from tvm_graph_tuner_ext.planning.parts import Timing
 from tvm_graph_tuner_ext.report import leave_page, page_of, plan_page, plots
 
 HOSTILE = (

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from tvm_graph_tuner_ext import Transform, TunerWarning
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.core.hardware import Machine
 from tvm_graph_tuner_ext.core.targets import TargetInfo
-from tvm_graph_tuner_ext.core.workloads import Task, Workload
-from tvm_graph_tuner_ext.devices import store as stores
-from tvm_graph_tuner_ext.devices.store import KernelTiming, Store
+from tvm_graph_tuner_ext.graph.workloads import Task, Workload
 from tvm_graph_tuner_ext.kernels import families, space
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
+from tvm_graph_tuner_ext.measure import store as stores
+from tvm_graph_tuner_ext.measure.store import KernelTiming, Store
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:typer")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.profiles import wait_until
-from tvm_graph_tuner_ext.devices.worker import TrialFailed, Worker
+from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
 
 TRIALS = "tests.support.trials"
 
@@ -57,7 +57,7 @@ def test_a_crash_or_a_hang_costs_one_call():
 
 def test_a_hung_child_dies_with_its_killed_parent(tmp_path):
     script = (
-        "import sys; from tvm_graph_tuner_ext.devices.worker import Worker; w = Worker(1)\n"
+        "import sys; from tvm_graph_tuner_ext.measure.worker import Worker; w = Worker(1)\n"
         f"print(w.call('{TRIALS}:identity')['pid'], flush=True)\n"
         f"w.call('{TRIALS}:hang', sys.argv[1])"
     )

@@ -14,8 +14,8 @@ from tests.support.cuda import needs_nvcc, stub_driver
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.core.targets import describe
 from tvm_graph_tuner_ext.cost.gpu_figures import gpu_figures
-from tvm_graph_tuner_ext.devices.results import read_results
-from tvm_graph_tuner_ext.devices.sampling import profile_kernels
+from tvm_graph_tuner_ext.measure.results import read_results
+from tvm_graph_tuner_ext.measure.sampling import profile_kernels
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 INFO = toolchain.target("cuda -arch=sm_90")
@@ -90,9 +90,9 @@ IN_TVM = """
 import json, sys
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
-from tvm_graph_tuner_ext.core.samples import ScheduledTransform
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
 from tvm_graph_tuner_ext.devices import timing
-from tvm_graph_tuner_ext.devices.jobs import Site
+from tvm_graph_tuner_ext.measure.jobs import Site
 
 site, trial = Site(toolchain.target("cuda")), ScheduledTransform.from_json(json.loads(sys.argv[1]))
 module = toolchain.compile_trials({"k4": trial}, site.info)

@@ -11,7 +11,7 @@ from tvm.relax.frontend.onnx import from_onnx
 import tvm_graph_tuner_ext as gt
 from tests.support.checks import assert_close, check_plan, inputs_of, run_built
 from tests.support.relax_built import built_transforms
-from tvm_graph_tuner_ext.onnx import load_model
+from tvm_graph_tuner_ext.backends.reading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Field .shape.")  # of the output, left open
 

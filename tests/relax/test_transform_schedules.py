@@ -12,10 +12,10 @@ from tests.support.cuda import kernels_on_cpu
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
-from tvm_graph_tuner_ext.core.cuda_grid import THREADS, grid_of
-from tvm_graph_tuner_ext.core.samples import ScheduledTransform
-from tvm_graph_tuner_ext.core.transform_nest import axes_of, offsets
-from tvm_graph_tuner_ext.devices.timing import example
+from tvm_graph_tuner_ext.kernels.transforms.cuda_grid import THREADS, grid_of
+from tvm_graph_tuner_ext.kernels.transforms.nest import axes_of, offsets
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure.timing import example
 
 AWKWARD = [
     Transform((1, 32, 9, 9), "NCHW", "NCHW16c"),

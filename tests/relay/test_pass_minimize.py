@@ -20,7 +20,7 @@ from tests.support.pass_checks import (
 from tvm_graph_tuner_ext import TunerError
 from tvm_graph_tuner_ext.backends.relay import passes
 from tvm_graph_tuner_ext.backends.relay.passes import MinimizeLayoutTransforms, minimize
-from tvm_graph_tuner_ext.core.layouts import physical_shape
+from tvm_graph_tuner_ext.graph.layouts import physical_shape
 
 SHAPE = (1, 4, 2, 6)
 a, b, c = (relay.var(name, tensor(*SHAPE)) for name in "abc")

@@ -24,9 +24,9 @@ from tests.support.pass_checks import (
 from tvm_graph_tuner_ext import TunerError, TunerWarning, tune
 from tvm_graph_tuner_ext.backends.relay import passes
 from tvm_graph_tuner_ext.backends.relay.passes import IGNORED, FuseScopes, Mismatch, Rule, prepare
-from tvm_graph_tuner_ext.core.layouts import to_layout
+from tvm_graph_tuner_ext.graph.layouts import to_layout
 
-pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
+pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 SHUFFLE = "graph_tuner.channel_shuffle"
 x = relay.var("x", tensor(1, 4, 4, 4))
 

@@ -24,7 +24,7 @@ def test_known_structures(known):
     check_plan(*model, built_transforms, len(name), untuned, brute_force=name not in TOO_LARGE)
 
 
-@pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
+@pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 def test_a_drop_in_tuners_log_builds_as_priced(known, tmp_path):
     (name, model, untuned), log = known, tmp_path / "best.log"
     records = records_for(model[0])

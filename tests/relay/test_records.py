@@ -12,10 +12,10 @@ from tests.support.records import TARGET
 from tvm_graph_tuner_ext import TunerError, TunerWarning
 from tvm_graph_tuner_ext.backends.relay import logs, tasks, templates
 from tvm_graph_tuner_ext.backends.relay.records import PER_LAYOUT_PAIR, read_candidates, write_log
-from tvm_graph_tuner_ext.core.configs import Config
-from tvm_graph_tuner_ext.core.workloads import Workload
+from tvm_graph_tuner_ext.graph.workloads import Workload
+from tvm_graph_tuner_ext.kernels.spec import Config
 
-pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
+pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 
 AVX2 = tvm.target.Target(TARGET)
 CONV = Workload("conv2d", (1, 16, 8, 8), 32, (3, 3), padding=(1, 1, 1, 1))

@@ -17,7 +17,7 @@ from tvm_graph_tuner_ext.backends.relay.stock.queries import templates_of
 from tvm_graph_tuner_ext.backends.relay.walk import dag_of
 from tvm_graph_tuner_ext.kernels.templates import CONV, CONV_INT8_ARM, DENSE_PACK
 
-pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.errors.TunerWarning")
+pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 
 NEON = "llvm -device=arm_cpu -mtriple=aarch64-linux-gnu -mattr=+neon"
 DOT = "llvm -mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod"

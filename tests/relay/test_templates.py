@@ -9,10 +9,10 @@ from tvm.topi.testing import conv2d_nchw_python
 
 from tests.support.records import TARGET
 from tvm_graph_tuner_ext.backends.relay import tasks, templates
-from tvm_graph_tuner_ext.core.configs import Cpu, Kernel
-from tvm_graph_tuner_ext.core.layouts import from_layout, to_layout
-from tvm_graph_tuner_ext.core.workloads import MATRIX, Task, Workload
+from tvm_graph_tuner_ext.graph.layouts import from_layout, to_layout
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Task, Workload
 from tvm_graph_tuner_ext.kernels.families import config_fault
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 from tvm_graph_tuner_ext.kernels.templates import TEMPLATES, config_of
 
 AVX2 = tvm.target.Target(TARGET)

@@ -15,12 +15,12 @@ from tests.support.checks import assert_untuned_numbers, check_plan
 from tests.support.records import TARGET, conv_records, conv_tasks
 from tests.support.relay_built import built_transforms
 from tests.support.relay_graphs import Net, data
+from tvm_graph_tuner_ext.backends.reading import read_network
 from tvm_graph_tuner_ext.backends.relay.backend import template_proposals, transforms_in
-from tvm_graph_tuner_ext.core.configs import Candidate, Cpu
 from tvm_graph_tuner_ext.graph import graph as graph_module
 from tvm_graph_tuner_ext.graph.roles import RULES
 from tvm_graph_tuner_ext.kernels import space
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.kernels.spec import Candidate, Cpu
 from tvm_graph_tuner_ext.planning import problem
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

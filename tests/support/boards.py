@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, contextmanager, suppress
 
 from tests.support.profiles import wait_until
-from tvm_graph_tuner_ext.devices.tracker import Tracker
+from tvm_graph_tuner_ext.measure.tracker import Tracker
 
 TRACKER = """
 from tvm.rpc.tracker import PopenTrackerServerState as Tracker

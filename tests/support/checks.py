@@ -12,14 +12,15 @@ import pytest
 
 from tests.support import optimum
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.reading import read_network
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.core.configs import Candidate, Cpu
-from tvm_graph_tuner_ext.core.layouts import fits
-from tvm_graph_tuner_ext.core.workloads import MATRIX
-from tvm_graph_tuner_ext.devices.models import example_inputs
+from tvm_graph_tuner_ext.graph.layouts import fits
+from tvm_graph_tuner_ext.graph.workloads import MATRIX
 from tvm_graph_tuner_ext.kernels import space
 from tvm_graph_tuner_ext.kernels.families import in_float32
-from tvm_graph_tuner_ext.plan.plan import Plan, read_network
+from tvm_graph_tuner_ext.kernels.spec import Candidate, Cpu
+from tvm_graph_tuner_ext.measure.models import example_inputs
+from tvm_graph_tuner_ext.pipeline.plan import Plan
 from tvm_graph_tuner_ext.planning.problem import LayoutProblem
 
 LAYOUTS = ["NCHW", "NHWC", "NCHW1c", "NCHW2c", "NCHW3c", "NCHW4c", "NCHW8c", "NCHW16c"]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.kernels import dots
+from tvm_graph_tuner_ext.kernels.emit import dots
 from tvm_graph_tuner_ext.kernels.families import FAMILIES
 
 

@@ -16,9 +16,8 @@ import numpy as np
 
 from tests.conftest import IR
 from tvm_graph_tuner_ext.backends.hashing import structural_hash
-from tvm_graph_tuner_ext.core.configs import Config, Cpu, Kernel
-from tvm_graph_tuner_ext.core.strided import Strided
-from tvm_graph_tuner_ext.core.workloads import (
+from tvm_graph_tuner_ext.graph.strided import Strided
+from tvm_graph_tuner_ext.graph.workloads import (
     FLOAT64_FUNCTIONS,
     MATRIX,
     STEP_OPS,
@@ -27,9 +26,10 @@ from tvm_graph_tuner_ext.core.workloads import (
     Task,
     Workload,
 )
+from tvm_graph_tuner_ext.kernels.emit.tensors import as_image
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, config_fault
 from tvm_graph_tuner_ext.kernels.packing import pack_weight
-from tvm_graph_tuner_ext.kernels.tensors import as_image
+from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 if IR == "relay":
     from tvm_graph_tuner_ext.backends.relay.kernels import prim_func

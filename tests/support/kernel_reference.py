@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import special
 
-from tvm_graph_tuner_ext.core.layouts import to_layout
-from tvm_graph_tuner_ext.core.workloads import BYTES, MATRIX, REDUCTIONS, TENSORS
+from tvm_graph_tuner_ext.graph.layouts import to_layout
+from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, REDUCTIONS, TENSORS
 from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
 

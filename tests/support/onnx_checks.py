@@ -7,9 +7,8 @@ import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import run_built
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.graph.rewrites import simplify
-from tvm_graph_tuner_ext.onnx import read_graph
-from tvm_graph_tuner_ext.plan.plan import read_network
+from tvm_graph_tuner_ext.backends.reading import read_graph, read_network
+from tvm_graph_tuner_ext.rewrites import simplify
 
 
 def fault(output, expected):

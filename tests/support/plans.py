@@ -1,9 +1,10 @@
 """Hand-written plans with SYNTHETIC times."""
 
-from tvm_graph_tuner_ext.core.configs import Candidate, Config, Cpu
-from tvm_graph_tuner_ext.core.layouts import Transform
-from tvm_graph_tuner_ext.core.workloads import Workload
-from tvm_graph_tuner_ext.plan.plan import Conversion, Layer, Plan
+from tvm_graph_tuner_ext.graph.layouts import Transform
+from tvm_graph_tuner_ext.graph.workloads import Workload
+from tvm_graph_tuner_ext.kernels.spec import Candidate, Config, Cpu
+from tvm_graph_tuner_ext.pipeline.plan import Plan
+from tvm_graph_tuner_ext.planning.parts import Conversion, Layer
 
 SHAPE = (1, 16, 8, 8)
 A, B = "NCHW8c", "NCHW16c"

@@ -8,8 +8,9 @@ import time
 
 from tvm_graph_tuner_ext.backends.toolchain import TargetInfo, installed_ir
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.core.samples import Samples, ScheduledTransform, Setup
-from tvm_graph_tuner_ext.devices.sampling import sample_transforms
+from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
+from tvm_graph_tuner_ext.measure.samples import Samples, Setup
+from tvm_graph_tuner_ext.measure.sampling import sample_transforms
 
 # Three lanes, so that no shipped profile matches.
 INFO = TargetInfo('{"kind": "llvm"}', "llvm", this_machine().arch, 3, 16, True)

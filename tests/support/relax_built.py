@@ -6,7 +6,7 @@ from tvm import relax
 from tvm_graph_tuner_ext.backends.relax.modules import type_tree
 from tvm_graph_tuner_ext.backends.relax.rewrite import LAYOUTS
 from tvm_graph_tuner_ext.backends.relax.schedules import DefaultSchedules
-from tvm_graph_tuner_ext.core.layouts import Transform, logical_shape
+from tvm_graph_tuner_ext.graph.layouts import Transform, logical_shape
 
 
 def calls_in(expr):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 
-from tvm_graph_tuner_ext.backends.toolchain import find_compiler
+from tvm_graph_tuner_ext.core.compilers import find_compiler
 
 
 def add(a, b):

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from ..core.configs import Candidate, Config, Cpu, Kernel
+from ..codegen.compiler import Compiler
+from ..core.errors import WrongTVM
 from ..core.files import PathLike
-from ..core.layouts import Shape, Transform
-from ..core.workloads import Workload
 from ..graph.graph import Graph, Node
+from ..graph.layouts import Shape, Transform
+from ..graph.workloads import Workload
+from ..kernels.spec import Candidate, Config, Cpu, Kernel
 from ..planning.network import Network
-from .toolchain import TargetInfo, load_toolchain
+from ..planning.plan import PlanRecord
+from .toolchain import TargetInfo, load_toolchain, required_ir
 
 Params = Mapping[str, Any]
 
@@ -27,7 +29,7 @@ class Call(NamedTuple):
     seconds: float
 
 
-class Backend(Protocol):
+class Backend(Compiler, Protocol):
     """No call changes a module or params that it is given."""
 
     untuned_slowdown: float  # roughly, against tuned; it sets aside time for the final check
@@ -51,7 +53,7 @@ class Backend(Protocol):
         """The network that the drop-in tuners plan on. Only Relay has them, and this."""
 
     def write(self, graph: Graph, info: TargetInfo) -> Any:
-        """The module for any graph, a lowered one included (see planning.lowering)."""
+        """The module for any graph, a lowered one included (see codegen.lowering)."""
 
     def evaluate(self, node: Node, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]: ...
 
@@ -59,9 +61,6 @@ class Backend(Protocol):
         """A TVM module pass."""
 
     # Whole models.
-
-    def build(self, graph: Graph, info: TargetInfo) -> Any:
-        """Compile a lowered graph, adding no transform and removing none."""
 
     def bind(self, module: Any, params: Params | None) -> Any:
         """The module with its params as constants."""
@@ -74,11 +73,6 @@ class Backend(Protocol):
     ) -> list[Transform]:
         """The activation transforms that `build_untuned` makes."""
 
-    def export(
-        self, built: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] = ()
-    ) -> None:
-        """`objects` hold the kernels that the graph named by a `symbol`."""
-
     def load_model(
         self, path: PathLike, inputs: Mapping[str, np.ndarray]
     ) -> tuple[Callable[[], Any], list[np.ndarray]]:
@@ -90,19 +84,6 @@ class Backend(Protocol):
         """A function that runs an exported model once, and times each kernel in it."""
 
     # Single kernels. Only Relay has templates and records.
-
-    def write_kernels(
-        self,
-        kernels: Sequence[Kernel],
-        symbol: str,
-        info: TargetInfo,
-        path: Path,
-        parts: Sequence[str],
-    ) -> None:
-        """An object file with a function of that name, which trusts its arguments.
-
-        With `parts` it only calls those, one for each kernel.
-        """
 
     def compile_template(
         self, kernel: Kernel, info: TargetInfo
@@ -128,3 +109,14 @@ class Backend(Protocol):
 @cache
 def load_backend() -> Backend:
     return cast(Backend, import_module(f"{__package__}.{load_toolchain().name}.backend"))
+
+
+def require_ir(plan: PlanRecord) -> None:
+    if plan.ir != (ir := required_ir()):
+        raise WrongTVM(f"the plan is for {plan.ir}, but this TVM has {ir}; tune again here")
+
+
+def target_of(plan: PlanRecord) -> TargetInfo:
+    """The plan's target under the installed TVM, which must have the plan's IR."""
+    require_ir(plan)
+    return load_toolchain().target(plan.target)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from ..core.layouts import Shape
+from ..graph.layouts import Shape
 from .toolchain import import_tvm, required_ir
 
 InputTypes = Mapping[str, tuple[Shape, np.dtype]]  # in the order of the library's arguments

@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import os
 import re
-import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -13,13 +12,13 @@ from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 
-from ..core import cuda_grid
+from ..core.compilers import find_compiler
 from ..core.errors import TunerError, WrongTVM, one_line, warn
 from ..core.files import PathLike, replacing
-from ..core.hardware import Machine, this_machine
-from ..core.layouts import Transform
-from ..core.samples import ScheduledTransform, Setup
 from ..core.targets import TargetInfo
+from ..graph.layouts import Transform
+from ..kernels.transforms import cuda_grid
+from ..kernels.transforms.trials import ScheduledTransform
 
 __all__ = ["TargetInfo", "Toolchain", "installed_ir", "load_toolchain"]
 
@@ -138,13 +137,6 @@ def transform_code(toolchain: Toolchain, info: TargetInfo) -> int:
     return toolchain.transform_version + (cuda_grid.REVISION if info.kind == "cuda" else 0)
 
 
-def setup_of(machine: Machine, info: TargetInfo, threads: int, method: str) -> Setup:
-    """The setup of transforms that the installed TVM compiles."""
-    toolchain = load_toolchain()
-    versions = toolchain.name, toolchain.version, transform_code(toolchain, info)
-    return Setup(machine, str(info), info.lanes, threads, *versions, method)
-
-
 def compile_one(transform: Transform, info: TargetInfo) -> Any:
     """`Toolchain.compile_transform`, which is the same under both TVMs."""
     trials = {"transform": ScheduledTransform(transform)}
@@ -162,35 +154,6 @@ def link(module: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] 
         said = re.split(r"^(?:collect2|Command line):", str(error), maxsplit=1, flags=re.M)[0]
         cause = one_line(RuntimeError(said))
         raise TunerError(f"cannot write the library {path}: {cause}") from error
-
-
-def find_compiler(info: TargetInfo) -> str:
-    """The C++ compiler that links the target's code."""
-    host = info.options.get("host", {}) if info.kind == "cuda" else info.options
-    arch = info.arch if info.kind == "llvm" else host.get("mtriple", "").split("-")[0]
-    if arch in ("", this_machine().arch):
-        variable, names, package = "CXX", ["g++", "clang++", "c++"], "g++"
-    else:
-        prefix = "arm-linux-gnueabihf" if arch.startswith("arm") else f"{arch}-linux-gnu"
-        variable, package = "CROSS_CXX", f"g++-{prefix.replace('_', '-')}"
-        names = [f"{host['mtriple']}-g++", f"{prefix}-g++"]
-    if chosen := os.environ.get(variable):
-        if not (found := shutil.which(chosen)):
-            raise TunerError(f"{variable} is {chosen!r}, which is not a program; fix or unset it")
-        return found
-    if found := next(filter(None, map(shutil.which, names)), None):
-        return found
-    raise TunerError(
-        f"no C++ compiler to link {info.arch} code; install one (apt install {package}) "
-        f"or set {variable}"
-    )
-
-
-def find_nvcc() -> str:
-    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    if nvcc := shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc"):
-        return nvcc
-    raise TunerError("compiling for CUDA needs nvcc; install the CUDA toolkit, or set CUDA_HOME")
 
 
 def code_generators_of(tvm: Any) -> list[str]:

@@ -28,7 +28,7 @@ def build(
     quiet: QuietOption = False,
 ) -> None:
     """Compile and check a retrained model with the plan of an earlier one, with no search."""
-    from ..rebuilding import rebuild
+    from ..pipeline.rebuilding import rebuild
 
     device = device_name(tracker, key)
     with progress_display(quiet) as progress:

@@ -12,10 +12,11 @@ from ..core.errors import TunerError
 
 def doctor() -> None:
     """Show the TVM, CPU and profiles found, and what to install for what is missing."""
-    from ..backends.toolchain import find_compiler, load_toolchain
+    from ..backends.toolchain import load_toolchain
+    from ..core.compilers import find_compiler
     from ..core.hardware import default_threads, this_machine
+    from ..core.kept import cache_folder
     from ..cost.shipped import shipped_model
-    from ..devices.store import cache_folder
 
     def show(label: str, find: Callable[[], object]) -> bool:
         try:

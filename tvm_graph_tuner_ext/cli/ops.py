@@ -13,9 +13,9 @@ def ops(
     runs: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 20,
 ) -> None:
     """Time each kernel of a tuned model as it runs in the whole model."""
-    from ..devices.device import ThisMachine
-    from ..devices.models import profile_ops
-    from ..plan.plan import Plan
+    from ..measure.device import ThisMachine
+    from ..measure.models import profile_ops
+    from ..pipeline.plan import Plan
     from ..report.text import ops_table
 
     plan, library = Plan.load(folder / "plan.json"), folder / "model.so"

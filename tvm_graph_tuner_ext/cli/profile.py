@@ -85,8 +85,8 @@ def _way_to_measure(
     target: str | None, threads: int | None, name: str | None, bundle: Path | None
 ) -> Iterator[Callable[[Any], None]]:
     """A function that fills a draft. What can be refused at once is refused here."""
-    from ..devices.choice import open_device
-    from ..devices.results import read_results
+    from ..measure.choice import open_device
+    from ..measure.results import read_results
     from ..search.profile import fill_profile
 
     if bundle:
@@ -107,7 +107,7 @@ def _export(
     report: Report,
 ) -> tuple[dict[str, Any], list[str]]:
     from ..backends.toolchain import load_toolchain
-    from ..devices.bundle import export_bundle
+    from ..measure.bundle import export_bundle
 
     info = load_toolchain().target(target)
     count, size = export_bundle(folder, info, threads, budget, limit, report)

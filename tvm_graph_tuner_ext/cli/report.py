@@ -32,9 +32,9 @@ def report(
 
 
 def _load(source: Path) -> tuple[Any, Path]:
-    from ..core import samples
     from ..cost import model
-    from ..plan.plan import Plan
+    from ..measure import samples
+    from ..pipeline.plan import Plan
 
     if source.is_dir():
         held = (source / name for name in ("plan.json", samples.FILE_NAME))

@@ -22,7 +22,8 @@ def _default(context: typer.Context) -> None:
 @store.command()
 def show(match: MatchOption = "") -> None:
     """Count the timings for each CPU, target, thread count and TVM."""
-    from ..devices import kept, store_admin
+    from ..core import kept
+    from ..measure import store_admin
 
     held = store_admin.contents(match)
     builds = kept.kept_files("untuned")
@@ -39,7 +40,7 @@ def export(
     file: Annotated[Path, typer.Argument(help="The JSON file to write.")], match: MatchOption = ""
 ) -> None:
     """Write the timings to one file, for other machines to import."""
-    from ..devices import store_admin
+    from ..measure import store_admin
 
     held = store_admin.export(file, match)
     print("\n".join([f"wrote {file}", *(_row(*item) for item in held.items())]))
@@ -50,7 +51,7 @@ def import_(
     files: Annotated[list[Path], typer.Argument(help="Files that `export` wrote.")],
 ) -> None:
     """Add exported timings. Those that the store has already are left out."""
-    from ..devices import store_admin
+    from ..measure import store_admin
 
     devices = [device for file in files for device in store_admin.read_export(file)]
     rows = [_row(key, store_admin.add(key, lines)) for key, lines in devices]
@@ -63,7 +64,7 @@ def clear(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
     """Delete the timings and the kept builds."""
-    from ..devices import store_admin
+    from ..measure import store_admin
 
     show(match)
     if not yes:
@@ -73,8 +74,8 @@ def clear(
 
 
 def _row(key: Any, lines: list[Any]) -> str:
-    from ..devices.store import KernelLine
-    from ..devices.store_admin import label
+    from ..measure.store import KernelLine
+    from ..measure.store_admin import label
 
     kernels = sum(isinstance(line, KernelLine) for line in lines)
     return f"  {label(key)}: kernels {kernels}, transforms {len(lines) - kernels}"

@@ -62,8 +62,8 @@ def tune(
     quiet: QuietOption = False,
 ) -> None:
     """Tune a model, and write model.so, plan.json and report.html."""
-    from .. import tuning
     from ..cost.model import CostModel
+    from ..pipeline import tuning
 
     device = device_name(tracker, key)
     shapes = dict(map(_parse_shape, input_shape or ()))

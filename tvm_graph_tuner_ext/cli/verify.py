@@ -15,7 +15,7 @@ def verify(
     ] = None,
 ) -> None:
     """Compare a tuned model with ONNX Runtime, and exit with 1 if they differ."""
+    from ..pipeline.verifying import verify_folder
     from ..report.text import check_table
-    from ..verification.folder import verify_folder
 
     print(check_table(verify_folder(folder, model, inputs)))

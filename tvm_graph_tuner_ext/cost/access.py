@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from ..core.layouts import PLAIN, Transform, block_of
+from ..graph.layouts import PLAIN, Transform, block_of
 from .caches import LINE_BYTES, PAGE, alignment
 
 VECTOR = 16  # TVM's CPU schedule vectorises the result's last axis in pieces of this length

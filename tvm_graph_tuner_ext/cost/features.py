@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.layouts import Transform
-from ..core.samples import Setup
+from ..graph.layouts import Transform
+from ..measure.samples import Setup
 from .caches import Caches
 from .relax_work import relax_work
 from .relay_work import relay_work

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.cuda_grid import SECTOR, THREADS, WARP, grid_of
-from ..core.layouts import Transform
-from ..core.samples import Samples
+from ..graph.layouts import Transform
+from ..kernels.transforms.cuda_grid import SECTOR, THREADS, WARP, grid_of
+from ..measure.samples import Samples
 from .gpu_figures import gpu_figures, is_of_gpu
 
 VERSION = "gpu-2"  # change it with any column; older fits are then redone

@@ -3,16 +3,16 @@
 import statistics
 from typing import Any
 
-from ..core.cuda_grid import LARGE, is_tiled
-from ..core.samples import (
+from ..kernels.transforms.cuda_grid import LARGE, is_tiled
+from ..kernels.transforms.trials import (
     COLD,
     DEFAULT,
     LAUNCHED,
     MEMCPY,
     PLAIN_SCHEDULE,
-    Samples,
     ScheduledTransform,
 )
+from ..measure.samples import Samples
 
 
 def is_of_gpu(samples: Samples) -> bool:

@@ -14,8 +14,9 @@ from ..core import arguments
 from ..core.errors import TunerError, warn
 from ..core.files import MALFORMED, PathLike, corrupt, read_typed, write_document
 from ..core.hardware import Machine, this_machine
-from ..core.layouts import Transform, block_of, transform_list
-from ..core.samples import Samples, ScheduledTransform, is_duration, label
+from ..graph.layouts import Transform, block_of, transform_list
+from ..kernels.transforms.trials import ScheduledTransform
+from ..measure.samples import Samples, is_duration, label
 from . import features, gpu_features
 from .regression import Hardware, HeldOutError, Predictions, Regression, cross_validate
 from .stock_records import read_records
@@ -164,11 +165,6 @@ class CostModel:
         return (
             f"<CostModel of {len(self._timings)} transforms on {self.setup or 'unknown hardware'}>"
         )
-
-    def _repr_html_(self) -> str:
-        from ..report import page_of
-
-        return page_of(self, whole_page=False)
 
 
 def _hardware(samples: Samples) -> Hardware:

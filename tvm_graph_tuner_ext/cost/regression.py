@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.layouts import Transform
+from ..graph.layouts import Transform
 from .features import Platform
 from .gpu_features import Gpu
 from .trees import Trees

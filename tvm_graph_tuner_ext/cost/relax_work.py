@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.cpu_tiling import LONGEST_VECTOR, SERIAL_BYTES, TASK_BYTES, tiling_of
-from ..core.layouts import Transform
+from ..graph.layouts import Transform
+from ..kernels.transforms.cpu_tiling import LONGEST_VECTOR, SERIAL_BYTES, TASK_BYTES, tiling_of
 from .caches import (
     LINE_BYTES,
     PAGE,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.layouts import Transform
+from ..graph.layouts import Transform
 from .access import VECTOR, Access
 from .caches import (
     LINE_BYTES,

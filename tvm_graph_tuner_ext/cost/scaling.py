@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..core.layouts import Transform
+from ..graph.layouts import Transform
 from .model import CostModel
 
 _NOISE = 0.15  # of one measurement's logarithm, about what like transforms share

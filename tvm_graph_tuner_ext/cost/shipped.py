@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..backends.toolchain import TargetInfo
 from ..core.hardware import Machine, this_machine
-from ..core.samples import FILE_NAME, Setup, read_setup
+from ..measure.samples import FILE_NAME, Setup, read_setup
 from .model import CostModel
 
 FOLDER = Path(__file__).parent / "profiles"

@@ -10,8 +10,9 @@ from typing import Any
 
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
-from ..core.layouts import Transform, block_of, logical_shape
-from ..core.samples import Samples, ScheduledTransform
+from ..graph.layouts import Transform, block_of, logical_shape
+from ..kernels.transforms.trials import ScheduledTransform
+from ..measure.samples import Samples
 
 _IMPOSSIBLE = 1e8  # seconds; the stock tuner marks a failed transform with 1e9 or more
 

@@ -14,11 +14,11 @@ from ..backends.relay.logs import Record, Records
 from ..backends.relay.records import LoggedConfig, read_logged
 from ..backends.relay.stock.queries import AskingCall, Query
 from ..backends.relay.stock.view import CompilerView
-from ..core.configs import Candidate, Config
 from ..core.errors import warn
-from ..core.layouts import PLAIN
+from ..graph.layouts import PLAIN
 from ..graph.ops import CONV
 from ..kernels import templates
+from ..kernels.spec import Candidate, Config
 from ..planning.problem import Option
 
 MeasurePair = tuple[MeasureInput, MeasureResult]

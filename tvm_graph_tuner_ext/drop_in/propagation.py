@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import tvm
 
-from ..core.configs import Candidate
-from ..core.layouts import Transform, block_of
+from ..graph.layouts import Transform, block_of
 from ..graph.roles import ELEMENTWISE
+from ..kernels.spec import Candidate
 from ..planning.network import Network, Op
 from ..planning.problem import LayoutProblem, Option, held_layout
 from ..solvers import Problem

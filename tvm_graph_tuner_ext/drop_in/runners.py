@@ -10,8 +10,8 @@ from tvm.autotvm.measure import MeasureInput, create_measure_batch
 
 from ..backends.relay.logs import Record
 from ..core.errors import one_line
-from ..core.layouts import Transform
-from ..devices.tracker import Tracker
+from ..graph.layouts import Transform
+from ..measure.tracker import Tracker
 from .answers import MeasurePair
 
 

@@ -12,9 +12,9 @@ from ..backends.relay.logs import Record, Records, stream
 from ..backends.relay.records import match
 from ..backends.toolchain import TargetInfo
 from ..core.errors import TunerError
-from ..core.layouts import Transform
-from ..devices.choice import open_device
-from ..devices.device import require_native
+from ..graph.layouts import Transform
+from ..measure.choice import open_device
+from ..measure.device import require_native
 from ..planning.problem import LayoutProblem
 from ..search.pricing import Price, Pricer, TransformCost
 from ..search.refine import refine

@@ -14,13 +14,13 @@ from ..backends.relay.stock.errors import as_stock_errors
 from ..backends.relay.stock.view import compiler_view, with_inputs
 from ..backends.toolchain import TargetInfo, load_toolchain
 from ..core import arguments
-from ..core.configs import Cpu
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.hardware import resolve_threads
 from ..graph.ops import CONV, DENSE
 from ..graph.roles import OPT_OUT_OP
-from ..plan.plan import Plan
+from ..kernels.spec import Cpu
+from ..pipeline.plan import Plan
 from ..search.pricing import TransformCost, checked_cost
 from ..solvers import SolverError
 from . import checks

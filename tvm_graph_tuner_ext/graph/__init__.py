@@ -1,1 +1,1 @@
-"""A model in terms of neither TVM: its ops, and rewrites of them."""
+"""A model in terms of neither TVM: layouts, views, the Graph, its ops, and workloads."""

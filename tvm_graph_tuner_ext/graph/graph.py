@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.errors import TunerError, suggest
-from ..core.layouts import Shape
+from .layouts import Shape
 from .ops import OPS
 from .ops.spec import REQUIRED, OpSpec, TensorType
 

@@ -6,11 +6,11 @@ The constants describe a core with two multiply-add pipes. They rank configs; th
 import math
 from typing import NamedTuple
 
-from ..core.configs import Config, Cpu
-from ..core.workloads import Workload
-from .builder import LINE_FLOATS
-from .gemm import Tiles
-from .tensors import ceil_div, channel_block, channel_lanes, vector_width
+from ..graph.workloads import Workload
+from .emit.builder import LINE_FLOATS
+from .emit.gemm import Tiles
+from .emit.tensors import ceil_div, channel_block, channel_lanes, vector_width
+from .spec import Config, Cpu
 
 _FIRST_CACHE = 6 << 10
 _LAST_CACHE = 1 << 19  # one layer's share of it

@@ -6,37 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.configs import Config, Cpu, Kernel
 from ..core.errors import TunerError, suggest
-from ..core.layouts import PLAIN, Shape
 from ..core.targets import TargetInfo
-from ..core.workloads import STEP_OPS, Task, Workload
-from . import (
-    attention,
-    cross_channel,
-    direct,
-    doubles,
-    join,
-    matmul,
-    narrow,
-    norms,
-    reduction,
-    scan,
-    scatter,
-    streams,
-    templates,
-    top,
-    transpose,
-    wide_window,
-    window,
-    winograd,
-    winograd_integer,
-)
-from .builder import Array, Builder
-from .dots import DOTS
+from ..graph.layouts import PLAIN, Shape
+from ..graph.workloads import STEP_OPS, Task, Workload
+from . import templates
+from .conv import cross_channel, direct, narrow, wide_window, window, winograd, winograd_integer
+from .emit.builder import Array, Builder
+from .emit.dots import DOTS
+from .emit.tensors import as_image
 from .family import Family, in_neon_form
+from .matmul import attention, matmul
+from .move import join, scatter, streams, transpose
+from .rows import doubles, norms, reduction, scan, top
 from .soundness import form_fault, workload_fault
-from .tensors import as_image
+from .spec import Config, Cpu, Kernel
 
 _ALIGNMENT = 64  # bytes; TVM promises it of every argument
 

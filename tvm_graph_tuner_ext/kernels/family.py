@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.configs import Config, Cpu, Kernel
-from ..core.layouts import PLAIN, Shape, fits, is_layout, physical_shape
-from ..core.workloads import MATRIX, TENSORS, Workload, number_types
-from .builder import MOST_ELEMENTS, Array, Builder
-from .dots import Dot
+from ..graph.layouts import PLAIN, Shape, fits, is_layout, physical_shape
+from ..graph.workloads import MATRIX, TENSORS, Workload, number_types
+from .emit.builder import MOST_ELEMENTS, Array, Builder
+from .emit.dots import Dot
+from .emit.tensors import Output, Planes, View, as_image, view_of
 from .estimates import Work
-from .tensors import Output, Planes, View, as_image, view_of
+from .spec import Config, Cpu, Kernel
 
 FLOAT32 = ("float32", "float32", "float32")
 Knobs = dict[str, int]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.configs import Config, Kernel
 from ..core.errors import TunerError
-from ..core.layouts import Shape
-from ..core.workloads import TENSORS, Workload
+from ..graph.layouts import Shape
+from ..graph.workloads import TENSORS, Workload
+from .emit.tensors import as_image
 from .families import family_of, joint_shape
 from .family import array_shape
-from .tensors import as_image
+from .spec import Config, Kernel
 
 
 def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.configs import Config, Cpu
-from ..core.workloads import Workload
+from ..graph.workloads import Workload
 from . import estimates
-from .builder import Builder
-from .dots import Dot
+from .emit.builder import Builder
+from .emit.dots import Dot
+from .emit.gemm import Accumulators, Tiles
+from .emit.tensors import ceil_div
 from .estimates import imbalance
 from .family import Family, Knob, Knobs, doubling, has_neon, in_neon_form
-from .gemm import Accumulators, Tiles
-from .tensors import ceil_div
+from .spec import Config, Cpu
 
 VECTORS = Knob(16)
 SPLITS = Knob(1 << 10, lambda value, cpu: doubling(value, cpu) if cpu.threads > 1 else [])

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from ..core.configs import Config
-from ..core.strided import Strided, is_run
-from ..core.workloads import (
+from ..graph.strided import Strided, is_run
+from ..graph.workloads import (
     BYTES,
     COORDINATES,
     FLOAT64_FUNCTIONS,
@@ -17,6 +16,7 @@ from ..core.workloads import (
     SCORE_STEPS,
     Workload,
 )
+from .spec import Config
 
 _LIMIT = 1 << 31  # of any index
 _LONGEST_NAME = 64

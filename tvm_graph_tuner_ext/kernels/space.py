@@ -6,17 +6,13 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from ..core.configs import Candidate, Config, Cpu
-from ..core.workloads import Workload
+from ..graph.workloads import Workload
+from .emit.tensors import as_image
 from .families import FAMILIES, config_fault, family_of, rounds_more
 from .family import Family
 from .soundness import workload_fault
-from .tensors import as_image
+from .spec import Candidate, Config, Cpu
 
-__all__ = ["VERSION", "estimate", "neighbours", "proposals", "relayout"]
-
-# Of every kernel's code in release 0.1. Today's are `families.code_versions`.
-VERSION = 5
 _HOPELESS = 1.6  # times the best estimate
 _REPEAT = 1.08  # the handicap of a config for each one of its kind that is ahead of it
 

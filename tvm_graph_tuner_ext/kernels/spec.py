@@ -1,4 +1,75 @@
-"""A released import path."""
+"""What a kernel is asked for: a workload, how it is run and on which CPU."""
 
-from ..core.configs import *  # noqa: F403
-from ..core.workloads import *  # noqa: F403
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..graph.workloads import Task, Workload
+
+__all__ = ["Candidate", "Config", "Cpu", "Kernel", "Workload"]
+
+_Scalar = bool | int | float | str
+
+
+class _StoredConfig(msgspec.Struct):
+    kernel: str
+    in_layout: str
+    out_layout: str
+    knobs: dict[str, _Scalar | tuple[_Scalar, ...]]
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run a workload. `kernel` names one of ours, or one of TVM's autotvm templates."""
+
+    kernel: str
+    in_layout: str
+    out_layout: str
+    knobs: tuple[tuple[str, Any], ...] = ()  # values: numbers, strings, or tuples of them
+
+    @property
+    def is_template(self) -> bool:
+        """Whether TVM wrote the kernel; its template names have a dot, as in dense_pack.x86."""
+        return "." in self.kernel
+
+    def __getitem__(self, knob: str) -> Any:
+        return dict(self.knobs)[knob]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "knobs": dict(self.knobs)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Config":
+        row = msgspec.convert(data, _StoredConfig)
+        return Config(row.kernel, row.in_layout, row.out_layout, tuple(row.knobs.items()))
+
+    def __str__(self) -> str:
+        return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.knobs)])
+
+
+class Kernel(NamedTuple):
+    """Its arguments are the data, the packed weight if any, then the epilogue's arguments."""
+
+    task: Task
+    config: Config
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config with its time, and where that time came from."""
+
+    config: Config
+    seconds: float
+    source: str  # "measured", "record" (the user's log) or "default" (no timing: an estimate)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What a kernel needs to know of its target."""
+
+    lanes: int  # float32 numbers in a vector register
+    registers: int
+    threads: int
+    cache: int = 512 << 10  # bytes in a core's second cache
+    dots: tuple[str, ...] = ()  # the dot-product instructions that kernels may use

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.configs import Config, Cpu
-from ..core.layouts import PLAIN, block_of, blocked
-from ..core.workloads import BYTES, MATRIX, Workload
+from ..graph.layouts import PLAIN, block_of, blocked
+from ..graph.workloads import BYTES, MATRIX, Workload
+from .spec import Config, Cpu
 
 CONV = "conv2d_NCHWc.x86"
 CONV_INT8 = "conv2d_NCHWc_int8.x86"

@@ -1,1 +1,1 @@
-"""Released import paths."""
+"""Timing kernels, transforms and models, here or on boards. Nothing here imports TVM."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ..core import arguments
 from ..core.errors import TunerError, one_line, suggest
 from ..core.files import PathLike
-from ..core.layouts import Shape
 from ..graph.graph import TooManyOperators
+from ..graph.layouts import Shape
 from .size import check_file_size
 
 BUILT_IN = ("resnet-18", "mobilenet-v2")

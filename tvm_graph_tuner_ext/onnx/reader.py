@@ -10,12 +10,12 @@ import onnx
 from onnx import AttributeProto, defs, helper
 from onnx.reference import ReferenceEvaluator
 
-from ..backends.toolchain import installed_ir
 from ..core.errors import TunerError, one_line
-from ..core.layouts import Shape
 from ..graph.graph import Graph, TooManyOperators, check_size
+from ..graph.layouts import Shape
 from . import functions, tvm_ops
 from .converters import CONVERTERS, MICROSOFT
+from .fallback import Fallback
 from .number_types import carried_as, cast, constant_of, held_as, sparse_constant_of, type_name
 from .tensors import Draft, NotStatic, Tensor, Unsupported
 
@@ -37,10 +37,12 @@ class _Unread(Exception):
     """A node that this one depends on was refused. It also stands for that node's results."""
 
 
-def read(model: Any, shapes: Mapping[str, Shape], folder: str, label: str) -> Graph:
+def read(
+    model: Any, shapes: Mapping[str, Shape], folder: str, label: str, fallback: Fallback
+) -> Graph:
     """`folder` holds the external data, and `label` names the model in a refusal."""
     functions.check_node_count(model)
-    reader = _Reader(model, folder)
+    reader = _Reader(model, folder, fallback)
     draft, graph = reader.draft, reader.draft.graph
     scope = _Scope(reader, ChainMap(), _opsets(model))
     for value in (value for value in model.graph.input if value.name in shapes):
@@ -65,12 +67,12 @@ def read(model: Any, shapes: Mapping[str, Shape], folder: str, label: str) -> Gr
     except Unsupported as reason:
         reader.refuse("what follows", ", ".join(reader.tail.starts), reason)
     if reader.refusals:
-        raise TunerError(f"cannot read {label}: {reader.listing(_upgrade_for(model))}")
+        raise TunerError(f"cannot read {label}: {reader.listing(_upgrade_for(model, fallback.ir))}")
     graph.output_names = tuple(name for name, _ in results)
     return graph.pruned()
 
 
-def _upgrade_for(model: Any) -> str:
+def _upgrade_for(model: Any, ir: str | None) -> str:
     """What to do if the file is newer than the installed onnx package, or else nothing."""
     opset, newest = _opsets(model).get("", 0), defs.onnx_opset_version()
     if opset > newest:
@@ -79,7 +81,7 @@ def _upgrade_for(model: Any) -> str:
         gap = f"the file has IR version {model.ir_version}, which onnx {onnx.__version__} predates"
     else:
         return ""
-    if installed_ir() == "relay":
+    if ir == "relay":
         return f"upgrade onnx, which takes the relax extra ({gap})"
     return f"upgrade onnx ({gap})"
 
@@ -112,8 +114,10 @@ def _domain(thing: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, model: Any, folder: str) -> None:
-        self.draft, self.folder, self.nodes_read = Draft(), folder, 0
+    def __init__(self, model: Any, folder: str, fallback: Fallback) -> None:
+        self.draft = Draft(fallback)
+        self.folder = folder
+        self.nodes_read = 0
         self.functions = functions.local_functions(model)
         self.tail = tvm_ops.Tail(self.draft, _opsets(model))
         self.refusals: dict[tuple[str, str, str], list[str]] = {}

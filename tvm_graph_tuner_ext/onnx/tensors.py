@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.backend import load_backend
-from ..core.layouts import Shape
 from ..graph.constants import Constants
 from ..graph.graph import Graph, check_size
+from ..graph.layouts import Shape
 from ..graph.ops import OPS
 from ..graph.ops.spec import TensorType
+from .fallback import Fallback
 
 
 class Unsupported(Exception):
@@ -37,6 +37,7 @@ class NotStatic(Unsupported):
 class Draft:
     """A graph in the making, and the name of the ONNX node that is being read."""
 
+    fallback: Fallback
     graph: Graph = field(default_factory=Graph)
     node_name: str = ""
 
@@ -113,7 +114,7 @@ class Tensor:
         if not self.is_constant:
             raise NotStatic
         if self.array is None:
-            self.array = Constants(self.draft.graph, load_backend().evaluate)[self.value]
+            self.array = Constants(self.draft.graph, self.draft.fallback.evaluate)[self.value]
         return self.array
 
     def declaring(self, dtype: str) -> "Tensor":

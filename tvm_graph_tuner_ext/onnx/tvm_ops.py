@@ -1,7 +1,5 @@
 """Rare ops, and whatever follows a shape that depends on the data, go through TVM's converter."""
 
-import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..backends.backend import load_backend
-from ..backends.toolchain import load_toolchain
 from ..core.errors import TunerError
-from ..core.isolation import compile_apart
 from .functions import type_of
 from .tensors import Draft, Tensor, Unsupported
 
@@ -141,26 +136,15 @@ class Tail:
             ],
         )
         opsets = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
-        model, backend = helper.make_model(graph, opset_imports=opsets), load_backend()
-        target = load_toolchain().target()
-
-        def rehearse() -> None:
-            """The converter may end its process, or give what TVM cannot compile."""
-            part = backend.import_onnx(model)
-            if not if_static or all(part.values[value].shape is not None for value in part.outputs):
-                backend.build(part, target)
-                compiled.write(b"yes")
-
         try:
-            with warnings.catch_warnings(), tempfile.TemporaryFile(buffering=0) as compiled:
-                warnings.simplefilter("ignore")  # the converter's remarks are not for our users
-                compile_apart(rehearse)
-                if not compiled.tell():
-                    return []
-                part = backend.import_onnx(model)
+            part = self._draft.fallback.convert(
+                helper.make_model(graph, opset_imports=opsets), if_static
+            )
         except TunerError as error:
             cause = str(error).partition("(")[2].rpartition(")")[0] or str(error)
             raise Unsupported(
                 f"{reason}, and TVM's converter fails ({cause})", reason.cure
             ) from error
+        if part is None:
+            return []
         return self._draft.graph.splice(part, {name: x.value for name, x in data.items()})

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.layouts import PLAIN
-from ..core.workloads import BYTES, STEP_OPS, TENSORS, Operand, Step, Task
+from ..graph.layouts import PLAIN
 from ..graph.ops.composites import CHOICE
 from ..graph.ops.quantized import AFFINE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.workloads import BYTES, STEP_OPS, TENSORS, Operand, Step, Task
 from .network import Network, Op, Use
 
 _LONGEST = 32  # keeps the search for chains linear

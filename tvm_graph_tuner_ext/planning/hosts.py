@@ -6,9 +6,14 @@ The drop-in tuners and the passes plan without them.
 import math
 from dataclasses import replace
 
-from ..core.layouts import Shape, as_stack
-from ..core.strided import Strided
-from ..core.workloads import (
+from ..graph.graph import Node
+from ..graph.layouts import Shape, as_stack
+from ..graph.ops import SHUFFLE, composites
+from ..graph.ops.quantized import INTEGER_POOL, QUANTIZE
+from ..graph.ops.reductions import reduced_axes
+from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.strided import Strided
+from ..graph.workloads import (
     BYTES,
     COORDINATES,
     FLOAT64_FUNCTIONS,
@@ -18,12 +23,7 @@ from ..core.workloads import (
     SCANS,
     Workload,
 )
-from ..graph.graph import Node
-from ..graph.ops import SHUFFLE, composites
-from ..graph.ops.quantized import INTEGER_POOL, QUANTIZE
-from ..graph.ops.reductions import reduced_axes
-from ..graph.rewrites.shapes import WORTH_A_KERNEL
-from ..graph.roles import ELEMENTWISE, RULES
+from ..rewrites.shapes import WORTH_A_KERNEL
 from .fusion import chain, is_step, mapped_operand
 from .network import Network, Op
 from .workloads import workload_of

@@ -2,8 +2,8 @@
 
 import itertools
 
-from ..core.layouts import blocked
-from ..core.workloads import BYTES, MATRIX
+from ..graph.layouts import blocked
+from ..graph.workloads import BYTES, MATRIX
 from .network import Network, Op
 
 LayoutPair = tuple[str, str]

@@ -7,15 +7,15 @@ import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 
-from ..core.configs import Candidate, Cpu
-from ..core.layouts import physical_shape
-from ..core.workloads import LIBRARY_OPS, REDUCTIONS
+from ..graph.layouts import physical_shape
 from ..graph.ops import CONV, DENSE
 from ..graph.ops.composites import SCATTER, TOP
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.workloads import LIBRARY_OPS, REDUCTIONS
 from ..kernels import space
 from ..kernels.estimates import FROM_CACHE, Work, untuned_product
+from ..kernels.spec import Candidate, Cpu
 from .fusion import fuse, joins_in_place
 from .network import Network, Op
 

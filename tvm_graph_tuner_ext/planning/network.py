@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..core.errors import TunerError
-from ..core.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
-from ..core.workloads import Workload
 from ..graph.fragility import fragile_values
 from ..graph.graph import Graph, Node
+from ..graph.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
 from ..graph.ops.spec import Attrs, LayoutRule, Move
 from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES
+from ..graph.workloads import Workload
 from .orientation import named_layouts, written_layouts
 from .workloads import SHUFFLE, workload_of
 

@@ -7,8 +7,8 @@ answer is safe: an op whose tensors disagree with it stays as written.
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
-from ..core.layouts import PLAIN, block_of, is_layout
 from ..graph.graph import Graph, Node
+from ..graph.layouts import PLAIN, block_of, is_layout
 from ..graph.ops.spec import LayoutRule
 
 LAYOUT_TRANSPOSES = {(0, 2, 3, 1): (PLAIN, "NHWC"), (0, 3, 1, 2): ("NHWC", PLAIN)}

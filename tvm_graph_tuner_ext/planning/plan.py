@@ -1,3 +1,84 @@
-"""A released import path."""
+"""The tuner's answer as plain data: a kernel and a layout for every op, and the transforms."""
 
-from ..plan.plan import *  # noqa: F403
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from ..graph.graph import Type
+from ..graph.layouts import Transform
+from ..kernels.spec import Cpu
+from ..rewrites import REVISION
+from .parts import TOLERANCES, Check, Conversion, Layer, Timing
+from .problem import Option
+
+
+@dataclass
+class PlanRecord:
+    """What plan.json holds. Costs are seconds.
+
+    `optimal` says that no other choice among the candidates costs less.
+    """
+
+    fingerprint: str
+    ir: str
+    target: str
+    cpu: Cpu
+    opt_out_ops: tuple[str, ...]
+    inputs: dict[str, Type]
+    layers: list[Layer]
+    conversions: list[Conversion]
+    cost: float
+    lower_bound: float
+    optimal: bool
+    method: str
+    notes: list[str] = field(default_factory=list)
+    timing: Timing | None = None
+    # The untuned model won the final check, so it is what `apply` and `build` give.
+    untuned: bool = False
+    # Made by DPTuner or PBQPTuner, on the graph as TVM's own first passes leave it.
+    drop_in: bool = False
+    spent: dict[str, float] = field(default_factory=dict)  # seconds of tuning, by activity
+    outputs: tuple[str, ...] = ()  # their names, if the model gives any
+    # The least and the greatest value of each input that serves as an index.
+    index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    tvm_version: str = ""
+    revision: int = REVISION  # of how models were read when the plan was made
+    check: Check | None = None
+    tolerances: dict[str, float] = field(default_factory=TOLERANCES.copy)
+    fallback: str = ""  # why the untuned model is delivered
+    tolerance: float | None = None  # the user's bound on the outputs' error, if one was given
+    # Of the library beside it: the architecture, then instruction sets as Linux lists them.
+    instructions: tuple[str, ...] = ()
+    library_digest: str = ""  # of that library
+    model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """Every activation transform that the built module runs."""
+        return [conversion.transform for conversion in self.conversions]
+
+    @property
+    def rounded(self) -> list[int]:
+        """The layers that run in bfloat16."""
+        kept = [] if self.untuned else self.layers
+        return [i for i, layer in enumerate(kept) if layer.precision == "bfloat16"]
+
+    @property
+    def kernel_seconds(self) -> float:
+        return sum(layer.kernel.seconds for layer in self.layers if layer.kernel)
+
+    @property
+    def default_seconds(self) -> float:
+        """Of the ops that have no kernel. With the other two it makes up `cost`."""
+        return sum(layer.seconds for layer in self.layers)
+
+    @property
+    def transform_seconds(self) -> float:
+        return sum(conversion.seconds for conversion in self.conversions)
+
+    @property
+    def choice(self) -> list[Option]:
+        """What was chosen for each op of the network."""
+        return [layer.option for layer in self.layers]
+
+
+AnyPlan = TypeVar("AnyPlan", bound=PlanRecord)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.configs import Candidate, Cpu
 from ..core.errors import TunerError
-from ..core.layouts import Transform
-from ..core.workloads import MATRIX
+from ..graph.layouts import Transform
+from ..graph.workloads import MATRIX
+from ..kernels.spec import Candidate, Cpu
 from ..solvers import Problem, Solution, solve
 from .fusion import fusion_ties
 from .leftovers import Leftovers, pace_of

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ..core.layouts import Shape, logical_shape
-from ..core.workloads import Workload
 from ..graph.graph import Graph, Node
+from ..graph.layouts import Shape, logical_shape
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL
+from ..graph.workloads import Workload
 
 _POOLS = {
     "nn.max_pool2d": "max_pool2d",

@@ -1,3 +1,5 @@
-"""A released import path."""
+"""The pass that schedules the ops which have no kernel of ours."""
 
-from ..backends.relax.schedules import *  # noqa: F403
+from ..backends.relax.schedules import DefaultSchedules
+
+__all__ = ["DefaultSchedules"]

@@ -1,1 +1,1 @@
-"""Released import paths."""
+"""What users of Relay import."""

@@ -1,3 +1,3 @@
-"""A released import path."""
+"""The graph passes."""
 
 from ..backends.relay.passes import *  # noqa: F403

@@ -11,10 +11,10 @@ FILE_NAME = "report.html"
 
 def page_of(subject: Any, whole_page: bool = True) -> str:
     """The HTML of a Plan or a CostModel: a page, or a fragment for a notebook."""
-    from ..plan.plan import Plan
+    from ..planning.plan import PlanRecord
     from .plan_page import plan_page
 
-    if isinstance(subject, Plan):
+    if isinstance(subject, PlanRecord):
         return plan_page(subject, whole_page)
     from .profile_page import profile_page
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ..core.errors import TunerError
 from ..graph.roles import ELEMENTWISE, RULES
-from ..plan.plan import Conversion, Layer, Plan
+from ..planning.parts import Conversion, Layer
+from ..planning.plan import PlanRecord
 
 _PER_CHANNEL = ("nn.bias_add", "nn.batch_norm", "nn.prelu")
 
@@ -27,7 +28,7 @@ class Box:
         return self.layers[-1].layout if self.layers else None
 
 
-def boxes_of(plan: Plan) -> list[Box]:
+def boxes_of(plan: PlanRecord) -> list[Box]:
     """The boxes, each after those that it reads. One box stands for all the graph's inputs."""
     end, start = len(plan.layers), Box("input")
     feeding: dict[int, list[Conversion]] = defaultdict(list)

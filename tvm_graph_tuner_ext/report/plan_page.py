@@ -3,9 +3,10 @@
 from collections import Counter
 from itertools import cycle
 
-from ..core.layouts import block_of
-from ..core.workloads import MATRIX
-from ..plan.plan import Layer, Plan
+from ..graph.layouts import block_of
+from ..graph.workloads import MATRIX
+from ..planning.parts import Layer
+from ..planning.plan import PlanRecord
 from . import plots
 from .boxes import Box, boxes_of
 from .diagram import HEIGHT, columns_of
@@ -27,7 +28,7 @@ _COLOURS = {
 _MORE_COLOURS = ["#a8e2e0", "#dde79f", "#b8c0f0", "#e0c9b2", "#e6b6ef", "#9fc7b4", "#f3b1ab"]
 
 
-def plan_page(plan: Plan, whole_page: bool = True) -> str:
+def plan_page(plan: PlanRecord, whole_page: bool = True) -> str:
     boxes = boxes_of(plan)
     columns, left_out = columns_of(boxes)
     every_step = steps_of(boxes)
@@ -58,7 +59,7 @@ def plan_page(plan: Plan, whole_page: bool = True) -> str:
     )
 
 
-def _colours(plan: Plan) -> dict[str, str]:
+def _colours(plan: PlanRecord) -> dict[str, str]:
     names = {layer.layout for layer in plan.layers}
     names.update(c.transform.src for c in plan.conversions)
     names.update(layer.kernel.config.in_layout for layer in plan.layers if layer.kernel)

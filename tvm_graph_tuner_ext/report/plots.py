@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from ..core.layouts import Transform, block_of
+from ..graph.layouts import Transform, block_of
 from .steps import SOURCES, Step
 
 KERNEL, TRANSFORM = "#3b6fb0", "#c8372d"

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..core.configs import Candidate
-from ..plan.plan import Conversion
+from ..kernels.spec import Candidate
+from ..planning.parts import Conversion
 from .boxes import Box
 
 SOURCES = {"record": "from the log", "default": "estimated"}

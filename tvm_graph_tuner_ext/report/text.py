@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ..backends.backend import Call
-from ..plan.plan import Plan
+from ..planning.plan import PlanRecord
 
 _SOURCES = {"record": "from the log", "default": "untimed"}
 
@@ -13,7 +13,7 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3f} ms"
 
 
-def untuned_time(plan: Plan) -> str:
+def untuned_time(plan: PlanRecord) -> str:
     """What follows "the untuned model", if that was timed."""
     timing = plan.timing
     if not (timing and timing.untuned):
@@ -24,7 +24,7 @@ def untuned_time(plan: Plan) -> str:
     return f" ({milliseconds(timing.untuned)}, {ratio:.3g} times ONNX Runtime's)"
 
 
-def summary_rows(plan: Plan) -> list[tuple[str, str]]:
+def summary_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     rows = []
     if plan.untuned:
         reason = f", as {plan.fallback}" if plan.fallback else ""
@@ -38,7 +38,7 @@ def summary_rows(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def _timing_rows(plan: Plan) -> list[tuple[str, str]]:
+def _timing_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     if not (timing := plan.timing):
         return [("untuned", "not measured"), ("tuned", "not measured")]
     threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
@@ -56,7 +56,7 @@ def _timing_rows(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def _cost_rows(plan: Plan) -> list[tuple[str, str]]:
+def _cost_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     rows = []
     kernels = [layer.kernel.source for layer in plan.layers if layer.kernel]
     transforms = [conversion.source for conversion in plan.conversions]
@@ -76,7 +76,7 @@ def _cost_rows(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def default_schedules(plan: Plan) -> str:
+def default_schedules(plan: PlanRecord) -> str:
     """The ops that have no kernel: their time, its share, and the largest."""
     if plan.drop_in:
         return "not priced"
@@ -92,7 +92,7 @@ def default_schedules(plan: Plan) -> str:
     )
 
 
-def check_rows(plan: Plan) -> list[tuple[str, str]]:
+def check_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     check = plan.check
     if check is None or check.error is None:
         return [("not checked", check.remark if check else "the plan records no check")]
@@ -120,15 +120,15 @@ def check_rows(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def check_table(plan: Plan) -> str:
+def check_table(plan: PlanRecord) -> str:
     return "\n".join(_columns(check_rows(plan)))
 
 
-def summary(plan: Plan) -> str:
+def summary(plan: PlanRecord) -> str:
     return "\n".join([*_columns(summary_rows(plan)), *(f"note: {note}" for note in plan.notes)])
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: PlanRecord) -> str:
     if plan.untuned:  # it has no steps of ours
         return summary(plan)
     steps: list[tuple[float, tuple[str, ...]]] = []
@@ -152,7 +152,7 @@ def describe(plan: Plan) -> str:
     return "\n".join([summary(plan), "", *table]).rstrip()
 
 
-def ops_table(calls: Sequence[Call], plan: Plan) -> str:
+def ops_table(calls: Sequence[Call], plan: PlanRecord) -> str:
     """The kernels of a running model, and their sum against the plan's cost."""
     total = sum(call.seconds for call in calls)
     rows = [("kernel", "input", "output", "time", "share")]

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ..core.errors import TunerError
 from ..core.files import PathLike
-from ..core.samples import FILE_NAME, Samples, ScheduledTransform, Setup
-from ..devices.jobs import Progress
+from ..kernels.transforms.trials import ScheduledTransform
+from ..measure.jobs import Progress
+from ..measure.samples import FILE_NAME, Samples, Setup
 
 _SAVE_SECONDS = 0.5  # the most that a kill -9 loses
 _HOPELESS = 5  # failures, with no success, that end the job

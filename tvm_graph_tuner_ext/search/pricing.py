@@ -10,10 +10,10 @@ from ..backends.toolchain import TargetInfo, installed_ir
 from ..core import arguments
 from ..core.errors import TunerError, warn
 from ..core.hardware import Machine
-from ..core.layouts import Transform
 from ..cost.model import CostModel
 from ..cost.scaling import ScaledModel
 from ..cost.shipped import nearest_model, shipped_model
+from ..graph.layouts import Transform
 
 TransformCost = CostModel | Callable[[Transform], float] | None
 # Quantiles of size at which to scale another CPU's profile. There may be time for only the first.

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from ..backends.toolchain import setup_of
-from ..core.samples import DEFAULT, ScheduledTransform
-from ..devices.device import Device
-from ..devices.jobs import BuildFailed, Job
-from ..devices.sampling import profile_kernels
-from ..devices.timing import LIBRARIES_KEPT, WINDOW_SECONDS, transform_jobs
-from ..devices.worker import TrialFailed
+from ..kernels.transforms.trials import DEFAULT, ScheduledTransform
+from ..measure.device import Device
+from ..measure.jobs import BuildFailed, Job
+from ..measure.samples import setup_of
+from ..measure.sampling import profile_kernels
+from ..measure.timing import LIBRARIES_KEPT, WINDOW_SECONDS, transform_jobs
+from ..measure.worker import TrialFailed
 from .draft import ProfileDraft
 
 _BATCH = 24  # kernels in one library, which halves the time to compile each

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ..core.layouts import Transform
+from ..graph.layouts import Transform
 from ..planning.problem import LayoutProblem, Solved, conversions
 from .pricing import Price, Pricer
 

@@ -10,15 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from ..backends.backend import load_backend
-from ..core.configs import Candidate, Config, Cpu, Kernel
-from ..core.workloads import TENSORS, Task, Workload
-from ..cost.ranking import Refined, Timings, shipped
-from ..devices.device import Device
-from ..devices.jobs import Progress
-from ..devices.kernels import last_cache_bytes
-from ..devices.store import KernelTiming
+from ..graph.workloads import TENSORS, Task, Workload
 from ..kernels.estimates import untuned_product
-from ..kernels.families import in_float32, instruction_set, runs_on
+from ..kernels.families import in_float32
+from ..kernels.spec import Candidate, Config, Cpu, Kernel
+from ..measure.device import Device
+from ..measure.jobs import Progress
+from ..measure.kernels import last_cache_bytes
+from ..measure.store import KernelTiming
 from ..planning.fusion import fuse
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
@@ -41,16 +40,6 @@ _ROUNDS = 12  # times that the plan is solved again, to steer the search
 def _steps_of(task: Task) -> tuple[object, ...]:
     steps = sorted(step.op for step in task.epilogue)
     return task.workload, sum(kind in TENSORS for kind in task.epilogue_arguments), *steps
-
-
-def _best_timings(device: Device, cpu: Cpu) -> Timings:
-    """Of our kernels in the store, oldest first."""
-    best: dict[tuple[Workload, Config, Cpu], float] = {}
-    for (task, config), _, seconds, _ in device.store.kernels:
-        if seconds < math.inf and not config.is_template and runs_on(config, cpu):
-            key = task.workload, config, cpu
-            best[key] = min(seconds, best.get(key, math.inf))
-    return best
 
 
 class Search:
@@ -85,11 +74,10 @@ class Search:
                 self._note(timing._replace(kernel=Kernel(task, config)))
         self._stored = dict(self._spent)  # by earlier runs
         studies: dict[Task, Study] = {}
-        ranking = Refined(shipped(instruction_set(device.info)), _best_timings(device, cpu))
         for i, task in tasks.items():
             if task not in studies:
-                known = self._results[task], records.get(task.workload, ())
-                studies[task] = Study(task, cpu, False, *known, ranking)
+                logged = records.get(task.workload, ())
+                studies[task] = Study(task, cpu, False, self._results[task], logged)
             studies[task].winograd |= winograd and i not in net.fragile
             studies[task].ops.append(i)
             studies[task].pairs += [pair for pair in pairs[i] if pair not in studies[task].pairs]

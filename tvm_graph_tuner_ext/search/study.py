@@ -5,13 +5,13 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from ..backends.backend import load_backend
-from ..core.configs import Candidate, Config, Cpu
-from ..core.workloads import Task
-from ..cost.ranking import Ranking
+from ..graph.workloads import Task
 from ..kernels import space
 from ..kernels.families import in_float32, rounds_more, runs_on
+from ..kernels.spec import Candidate, Config, Cpu
 from ..planning.layout_pairs import LayoutPair
 
 _OPENING = 4  # proposals timed before any other layouts are
@@ -20,6 +20,8 @@ _FINALISTS, _RUNNERS_UP, _FINAL_TIMINGS = 3, 8, 3
 _CLOSE = 1.15  # a config this near the best may be ahead of it but for noise
 _UNLUCKY = 1.6  # a shared host can slow every run of one trial by this much
 _DOUBT = 1.03  # a prediction must beat a measurement by this much
+
+estimate = lru_cache(maxsize=1 << 16)(space.estimate)  # the search asks again at every turn
 
 
 def _pair(config: Config) -> LayoutPair:
@@ -33,7 +35,6 @@ class Study:
     winograd: bool  # whether kernels that round more may be used
     results: dict[Config, list[float]]  # the timer's, so it grows as trials end
     records: Sequence[Candidate]  # from the user's log, fastest first
-    ranking: Ranking = field(default_factory=Ranking)
     pairs: list[LayoutPair] = field(default_factory=list)
     # The results of tasks that differ only in their epilogue.
     siblings: list[dict[Config, list[float]]] = field(default_factory=list)
@@ -88,7 +89,7 @@ class Study:
     def defaults(self) -> list[Candidate]:
         """Our first choice in each pair of layouts, at its predicted time."""
         failed = {config.kernel for config, times in self.results.items() if math.inf in times}
-        rows = [self._unranked(pair)[:_PROPOSALS] for pair in self.pairs]
+        rows = [self._allowed_proposals(pair)[:_PROPOSALS] for pair in self.pairs]
         rows = [[config for config in row if config.kernel not in failed] or row for row in rows]
         seconds = self._estimates(config for row in rows for config in row)
         firsts = (min(self._untried(row), key=seconds.__getitem__, default=None) for row in rows)
@@ -186,9 +187,9 @@ class Study:
         return [record.config for record in self.records[:2]] + proposed
 
     def _proposals(self, pair: LayoutPair) -> list[Config]:
-        return space.varied(self._estimates(self._unranked(pair)[:_PROPOSALS]))
+        return space.varied(self._estimates(self._allowed_proposals(pair)[:_PROPOSALS]))
 
-    def _unranked(self, pair: LayoutPair) -> list[Config]:
+    def _allowed_proposals(self, pair: LayoutPair) -> list[Config]:
         return list(filter(self._allowed, space.proposals(self.task.workload, *pair, self.cpu)))
 
     def _moved(self, config: Config, pairs: Iterable[LayoutPair]) -> list[Config]:
@@ -203,11 +204,10 @@ class Study:
         return (self.winograd or not rounds_more(config)) and runs_on(config, self.cpu)
 
     def _estimate(self, config: Config) -> float:
-        return self._estimates([config])[config]
+        return estimate(self.task.workload, config, self.cpu)
 
     def _estimates(self, configs: Iterable[Config]) -> dict[Config, float]:
-        listed = list(configs)
-        return dict(zip(listed, self.ranking.seconds(self.task.workload, listed, self.cpu)))
+        return {config: self._estimate(config) for config in configs}
 
     @staticmethod
     def _own(candidates: list[Candidate]) -> list[Candidate]:

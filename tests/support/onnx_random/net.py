@@ -10,7 +10,7 @@ from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tests.support.special_values import with_special_values
-from tvm_graph_tuner_ext.verification.mending import mend
+from tvm_graph_tuner_ext.verify.mending import mend
 
 MICROSOFT = "com.microsoft"
 RECIPES = {}  # by domain and op: a function of a Net that adds that op

@@ -9,12 +9,12 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ...core.configs import Candidate, Config, Cpu, Kernel
 from ...core.errors import warn
 from ...core.files import PathLike
-from ...core.layouts import Transform
-from ...core.workloads import Workload
 from ...graph.graph import Graph
+from ...graph.layouts import Transform
+from ...graph.workloads import Workload
+from ...kernels.spec import Candidate, Config, Cpu, Kernel
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, link
@@ -30,6 +30,7 @@ from .toolchain import tvm_target
 
 __all__ = ["bind", "check_op_names", "evaluate", "load_model", "load_tracer", "read", "write"]
 
+version = tvm.__version__
 untuned_slowdown = 60.0
 export = link
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tvm
 
-from ..toolchain import find_nvcc
+from ...core.compilers import find_nvcc
 
 
 def gpu_arch() -> str | None:

@@ -9,10 +9,10 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.tirx.build import tir_to_runtime
 
-from ...core.configs import Kernel
 from ...kernels import families
-from ...kernels.builder import Array, Builder, Expr, Stmt
+from ...kernels.emit.builder import Array, Builder, Expr, Stmt
 from ...kernels.packing import check_arguments, signature
+from ...kernels.spec import Kernel
 
 _OPAQUE = 8  # the operator pattern that fusion leaves alone
 

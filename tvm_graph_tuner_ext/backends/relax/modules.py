@@ -8,8 +8,8 @@ import tvm
 from tvm import relax, tirx
 
 from ...core.errors import TunerError, one_line
-from ...core.layouts import Shape
 from ...graph.constants import parameter
+from ...graph.layouts import Shape
 from ...graph.trees import joined, shaped
 from ..size import check_inlined_size
 

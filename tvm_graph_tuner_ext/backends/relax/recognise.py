@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import tirx, topi
 from tvm.relax.utils import gen_call_tir_inputs
 
-from ...core.layouts import PLAIN, Shape, block_of, blocked, logical_shape
+from ...graph.layouts import PLAIN, Shape, block_of, blocked, logical_shape
 from ...graph.ops.spec import Attrs
 from .modules import type_tree
 

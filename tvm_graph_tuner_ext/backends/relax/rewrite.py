@@ -11,9 +11,9 @@ import tvm
 from tvm import relax, s_tir, tirx
 
 from ...core.errors import TunerError
-from ...core.layouts import Transform, logical_shape
 from ...core.targets import TargetInfo
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
+from ...graph.layouts import Transform, logical_shape
 from ...graph.ops.spec import OpCall
 from ...graph.trees import joined, leaves, parts, shaped
 from . import kernels, modules, ops

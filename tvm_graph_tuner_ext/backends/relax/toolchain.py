@@ -10,8 +10,8 @@ import numpy as np
 import tvm
 
 from ...core.files import PathLike
-from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
+from ...kernels.transforms.trials import ScheduledTransform
 from ..toolchain import code_generators_of, compile_one, link
 from .cuda_driver import compiling_cuda, gpu_arch
 from .transforms import transform_func

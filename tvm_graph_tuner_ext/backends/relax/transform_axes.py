@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ...core.layouts import Transform
+from ...graph.layouts import Transform
 
 
 class TransformWriter:

@@ -9,10 +9,17 @@ from typing import Any
 
 from tvm import tirx
 
-from ...core.cpu_tiling import LONGEST_VECTOR, SERIAL_BYTES, TASK_BYTES, Cut, floor_power, tiling_of
-from ...core.layouts import Transform
 from ...core.targets import TargetInfo
-from ...core.transform_nest import Nest, offsets, unravel
+from ...graph.layouts import Transform
+from ...kernels.transforms.cpu_tiling import (
+    LONGEST_VECTOR,
+    SERIAL_BYTES,
+    TASK_BYTES,
+    Cut,
+    floor_power,
+    tiling_of,
+)
+from ...kernels.transforms.nest import Nest, offsets, unravel
 from .transform_axes import TransformWriter
 from .transforms_cuda import cuda_func
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from tvm import tirx
 
-from ...core.cuda_grid import THREADS, Place, grid_of
-from ...core.layouts import Transform
-from ...core.samples import ScheduledTransform
+from ...graph.layouts import Transform
+from ...kernels.transforms.cuda_grid import THREADS, Place, grid_of
+from ...kernels.transforms.trials import ScheduledTransform
 from .transform_axes import TransformWriter
 
 

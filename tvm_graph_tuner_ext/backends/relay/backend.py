@@ -8,11 +8,11 @@ import tvm
 from tvm import relay
 from tvm.runtime import vm
 
-from ...core.configs import Candidate, Config, Kernel
 from ...core.files import PathLike
-from ...core.layouts import Shape, Transform, is_layout, logical_shape
-from ...core.workloads import Workload
 from ...graph.graph import Graph
+from ...graph.layouts import Shape, Transform, is_layout, logical_shape
+from ...graph.workloads import Workload
+from ...kernels.spec import Candidate, Config, Kernel
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, link
@@ -31,6 +31,7 @@ from .walk import Program, op_name
 
 __all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
 
+version = tvm.__version__
 untuned_slowdown = 3.0
 template_proposals = templates.proposals
 

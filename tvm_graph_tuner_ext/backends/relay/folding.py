@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from ...core.workloads import BYTES
+from ...graph.workloads import BYTES
 from .walk import dag_of, op_name, rebuild, sealed_nodes
 
 

@@ -8,7 +8,7 @@ import tvm
 from tvm import relay, tir
 from tvm.target import codegen
 
-from ...core.workloads import BYTES
+from ...graph.workloads import BYTES
 from .walk import Program
 
 # From LLVM 22 on these take vectors of bytes, and abort the process when given words.

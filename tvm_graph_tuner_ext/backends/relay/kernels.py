@@ -8,11 +8,11 @@ from typing import Any
 import tvm
 from tvm import relay, te, tir
 
-from ...core.configs import Config, Kernel
-from ...core.workloads import Task
+from ...graph.workloads import Task
 from ...kernels import families
-from ...kernels.builder import Array, Builder, Expr, Stmt
+from ...kernels.emit.builder import Array, Builder, Expr, Stmt
 from ...kernels.packing import check_arguments, signature
+from ...kernels.spec import Config, Kernel
 from .operators import declare
 
 OP_PREFIX = "graph_tuner.kernel."

@@ -10,10 +10,10 @@ from typing import Any
 
 import tvm
 
-from ...core.configs import Candidate, Config
 from ...core.errors import warn
 from ...core.files import PathLike, write_text
-from ...core.workloads import Workload
+from ...graph.workloads import Workload
+from ...kernels.spec import Candidate, Config
 from ...kernels.templates import CONV_INT8, config_of, legalised
 from . import tasks
 from .logs import Record, Records, stream

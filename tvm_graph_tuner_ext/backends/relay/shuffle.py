@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from ...core import arguments
 from ...core.errors import TunerError
-from ...core.layouts import PLAIN, block_of
+from ...graph.layouts import PLAIN, block_of
 from ...graph.ops import SHUFFLE
 from .operators import declare
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ...core.configs import Config
-from ...core.layouts import PLAIN
-from ...core.workloads import Workload
+from ...graph.layouts import PLAIN
+from ...graph.workloads import Workload
+from ...kernels.spec import Config
 from ...kernels.templates import DENSE_NOPACK, DENSE_PACK, DEPTHWISE, TEMPLATES, legalised
 
 _GROUPED = ("group_conv2d_nchw.x86", "group_conv2d_nchw.arm_cpu")  # only drop-in tuners meet them

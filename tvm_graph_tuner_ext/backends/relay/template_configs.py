@@ -10,8 +10,8 @@ from tvm.topi.x86.conv2d import _get_default_config
 from tvm.topi.x86.conv2d_int8 import _get_default_config_int8
 from tvm.topi.x86.dense import _default_dense_pack_config
 
-from ...core.configs import Config
-from ...core.workloads import Workload
+from ...graph.workloads import Workload
+from ...kernels.spec import Config
 from ...kernels.templates import (
     CONV_INT8,
     CONV_INT8_ARM,

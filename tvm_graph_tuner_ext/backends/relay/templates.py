@@ -14,9 +14,9 @@ from tvm import relay, te
 from tvm.autotvm.task import ConfigEntity
 from tvm.topi import arm_cpu, x86
 
-from ...core.configs import Config, Kernel
-from ...core.layouts import Shape, physical_shape, to_layout
-from ...core.workloads import Task, Workload
+from ...graph.layouts import Shape, physical_shape, to_layout
+from ...graph.workloads import Task, Workload
+from ...kernels.spec import Config, Kernel
 from ...kernels.templates import (
     CONV,
     CONV_INT8,

@@ -12,8 +12,8 @@ from tvm.driver.build_module import schedule_to_module
 
 from ...core.errors import WrongTVM
 from ...core.files import PathLike
-from ...core.samples import ScheduledTransform
 from ...core.targets import TargetInfo, describe
+from ...kernels.transforms.trials import ScheduledTransform
 from ..toolchain import code_generators_of, compile_one, link
 from . import running
 

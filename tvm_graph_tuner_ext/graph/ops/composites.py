@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core.layouts import PLAIN, Shape
-from ...core.strided import Strided
+from ..layouts import PLAIN, Shape
+from ..strided import Strided
 from .elementwise import broadcast_type
 from .spec import ELEMENTWISE, REQUIRED, Attrs, TensorType, unchanged
 from .spelled import Term, spelled

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.layouts import PLAIN, Shape, logical_shape, physical_shape
+from ..layouts import PLAIN, Shape, logical_shape, physical_shape
 from .spec import (
     FIRST,
     REQUIRED,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.layouts import PLAIN, Shape, block_of, logical_shape, physical_shape
+from ..layouts import PLAIN, Shape, block_of, logical_shape, physical_shape
 from .spec import (
     FIRST,
     REQUIRED,

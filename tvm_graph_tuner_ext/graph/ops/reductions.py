@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.layouts import PLAIN
+from ..layouts import PLAIN
 from .movement import along_axis
 from .spec import (
     FIRST,

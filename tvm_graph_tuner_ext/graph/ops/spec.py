@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.layouts import Shape, block_of
+from ..layouts import Shape, block_of
 
 Attrs = dict[str, Any]
 REQUIRED: Any = object()  # the default of an attribute that has none

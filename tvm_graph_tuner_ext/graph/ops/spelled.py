@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.layouts import Shape
-from ...core.strided import Strided
+from ..layouts import Shape
+from ..strided import Strided
 from .spec import Attrs, OpCall, OpSpec, TensorType
 
 

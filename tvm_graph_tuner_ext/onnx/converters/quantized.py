@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.workloads import BYTES
+from ...graph.workloads import BYTES
 from ..number_types import held_as, integer_range, type_name
 from ..tensors import Tensor, Unsupported, concat, where
 from . import arithmetic

@@ -3,8 +3,8 @@
 import numpy as np
 from tvm import relay
 
-from ....graph.patterns import Call, Found, Producer, matches, number
-from ....graph.rewrites.folds import SPELLED_SHUFFLE, shuffle_of
+from ....rewrites.folds import SPELLED_SHUFFLE, shuffle_of
+from ....rewrites.patterns import Call, Found, Producer, matches, number
 from ..shuffle import channel_shuffle
 from ..walk import op_name
 from .kinds import dims

@@ -7,10 +7,10 @@ from typing import Any
 import tvm
 from tvm import relay
 
+from ....codegen.lowering import lower
 from ....core.errors import TunerError
-from ....core.layouts import PLAIN, Transform
 from ....graph.graph import Graph
-from ....planning.lowering import lower
+from ....graph.layouts import PLAIN, Transform
 from ....planning.network import Network
 from ....planning.problem import LayoutProblem, Option, conversions, default_options
 from ....solvers import NotACut, solve

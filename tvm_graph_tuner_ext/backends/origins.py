@@ -1,0 +1,59 @@
+"""The file that each module from `load_model` was read from, so that builds can be checked."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core.files import PathLike, file_digest
+from ..graph.graph import Graph
+from ..onnx.files import OnnxFile, is_built_in, tensors_within
+
+
+class Origin(NamedTuple):
+    model: str  # an absolute path, or a built-in name
+    inputs: frozenset[str]
+    digests: Mapping[Path, str | None]  # of the file and its external data
+
+
+_known: dict[int, Origin] = {}
+
+
+def remember(module: Any, model: PathLike, file: OnnxFile, inputs: Iterable[str]) -> None:
+    from ..onnx.external import file_of  # and this the onnx package
+    from .hashing import structural_hash  # it needs TVM
+
+    if is_built_in(model):
+        origin = Origin(str(model), frozenset(inputs), {})
+    else:
+        path = Path(model).absolute()
+        external = (file_of(tensor, file.folder) for tensor in tensors_within(file.proto))
+        digests = {each: _digest(each) for each in {path, *filter(None, external)}}
+        origin = Origin(str(path), frozenset(inputs), digests)
+    for form in (module, module["main"]):
+        _known[structural_hash(form)] = origin
+
+
+def origin_of(module: Any, graph: Graph) -> tuple[str | None, str]:
+    """The model that a module still equals. Else None, and what changed if it came from one.
+
+    `graph` is the module as it was read with its params.
+    """
+    from .hashing import structural_hash
+
+    origin = _known.get(structural_hash(module)) if _known else None
+    if origin is None:
+        from_onnx = bool(graph.output_names)
+        return None, "the module's graph or weights are not as load_model gave them" * from_onnx
+    if replaced := sorted(origin.inputs - graph.inputs.keys()):
+        return None, f"the input {replaced[0]!r} of {origin.model} is renamed or set by params"
+    for file, digest in origin.digests.items():
+        if (now := _digest(file)) != digest:
+            return None, f"{file} was {'changed' if now else 'removed'} after load_model read it"
+    return origin.model, ""
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return file_digest(path)
+    except OSError:
+        return None

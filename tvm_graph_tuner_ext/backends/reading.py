@@ -1,0 +1,94 @@
+"""From an ONNX file to a Graph or a module, and from a module to what the planner sees."""
+
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import TunerError, one_line
+from ..core.files import PathLike
+from ..core.isolation import compile_apart
+from ..graph.graph import Graph, Node
+from ..graph.layouts import Shape
+from ..onnx import graph_of
+from ..onnx.fallback import Fallback
+from ..onnx.files import open_onnx
+from ..planning.hosts import add_workloads
+from ..planning.network import Network
+from ..rewrites import REVISION, simplify
+from ..rewrites.non_finite import in_ieee_terms
+from .backend import Params, load_backend
+from .origins import remember
+from .toolchain import TargetInfo, installed_ir, load_toolchain
+
+
+def read_graph(model: PathLike, input_shapes: Mapping[str, Shape] | None = None) -> Graph:
+    """The Graph of an ONNX file or a built-in name. It is the same under both TVMs."""
+    return graph_of(open_onnx(model), str(model), input_shapes, fallback())
+
+
+def load_model(
+    model: PathLike, input_shapes: Mapping[str, Shape] | None = None
+) -> tuple[Any, Params]:
+    """The module and params of an ONNX file or a built-in name, for the installed TVM."""
+    backend = load_backend()
+    file = open_onnx(model)
+    graph = graph_of(file, str(model), input_shapes, fallback())
+    try:
+        module = backend.write(graph, load_toolchain().target())
+    except Exception as error:  # TVM raises many types
+        raise TunerError(
+            f"TVM does not take {model} ({one_line(error)}); replace the operator that it names"
+        ) from error
+    remember(module, model, file, graph.inputs)
+    return module, {}
+
+
+def read_network(
+    mod: Any, params: Params | None, opt_out_ops: Any, revision: int = REVISION
+) -> tuple[Network, list[str]]:
+    """A module as the planner sees it, and what was changed on the way."""
+    backend = load_backend()
+    names = backend.check_op_names(opt_out_ops)
+    mod, notes = backend.prepare(mod)
+    return add_workloads(Network(simplify(backend.read(mod, params), revision), names)), notes
+
+
+def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:
+    """The module with its params as constants, for TVM's own build.
+
+    One from an ONNX file keeps that file's meaning for NaN and infinities. Any other stays as it
+    was written, so that its build owes nothing to our reading of it.
+    """
+    backend = load_backend()
+    module = backend.bind(mod, params)
+    graph = backend.read(module, None)
+    return backend.write(in_ieee_terms(graph), info) if graph.output_names else module
+
+
+def fallback() -> Fallback:
+    """TVM is imported only if the reader turns to it."""
+    return Fallback(installed_ir(), _evaluate, _convert)
+
+
+def _evaluate(node: Node, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    return load_backend().evaluate(node, arrays)
+
+
+def _convert(model: Any, if_static: bool) -> Graph | None:
+    backend = load_backend()
+    target = load_toolchain().target()
+
+    def rehearse() -> None:
+        """The converter may end its process, or give what TVM cannot compile."""
+        part = backend.import_onnx(model)
+        if not if_static or all(part.values[value].shape is not None for value in part.outputs):
+            backend.build(part, target)
+            compiled.write(b"yes")
+
+    with warnings.catch_warnings(), tempfile.TemporaryFile(buffering=0) as compiled:
+        warnings.simplefilter("ignore")  # the converter's remarks are not for our users
+        compile_apart(rehearse)
+        return backend.import_onnx(model) if compiled.tell() else None

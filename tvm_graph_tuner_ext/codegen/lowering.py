@@ -1,0 +1,226 @@
+"""A network and a choice become the graph that runs: kernels, moved ops and explicit transforms.
+
+Beside the table's ops and those that it was read with, the result holds "kernel" (ours: the
+`kernels` attribute lists them, and several write side by side as one concat) and "template"
+(TVM's: a `kernel` attribute, and the weight not yet packed).
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..graph.constants import Constants, Evaluator
+from ..graph.graph import Graph, Node, Type
+from ..graph.layouts import Shape, from_layout, physical_shape, to_layout
+from ..graph.workloads import Task, Workload
+from ..kernels import packing, space
+from ..kernels.spec import Config, Cpu, Kernel
+from ..planning.fusion import Fused, fuse, joins_in_place
+from ..planning.network import Network, Op, Use, operand_layout
+from ..planning.problem import Option, held_layout, needed_layout
+from ..rewrites.non_finite import in_ieee_terms
+
+# A kernel with its arguments, not yet in the graph: a concat may still take it in.
+_Pending = tuple[Kernel, list[int]]
+
+
+def lower(
+    net: Network, choice: Sequence[Option], cpu: Cpu | None, evaluate: Evaluator, fold: bool = True
+) -> Graph:
+    """Unless `fold`, ops and constants stay as written wherever their layout does."""
+    graph = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
+    return in_ieee_terms(graph) if fold else graph
+
+
+def lower_with_switches(
+    net: Network,
+    choice: Sequence[Option],
+    cpu: Cpu,
+    evaluate: Evaluator,
+    others: Mapping[int, Config],
+) -> Graph:
+    """The ops in `others` run both kernels, which have the same layouts.
+
+    A last input has a boolean for each, in order, which is true to take the chosen one's result.
+    """
+    lowering = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), True)
+    lowering.add_switches(others)
+    return in_ieee_terms(lowering.run())
+
+
+class _Lowering:
+    def __init__(
+        self, net: Network, choice: Sequence[Option], cpu: Cpu | None, arrays: Constants, fold: bool
+    ) -> None:
+        self.net, self.choice, self.cpu, self.arrays, self.fold = net, choice, cpu, arrays, fold
+        self.graph = net.graph.emptied()
+        self.placed: dict[int, int] = {}  # from the network's values to this graph's
+        self.pending: dict[int, _Pending] = {}
+        self.packed: dict[tuple[int, Workload, Config], int] = {}
+        self.others: dict[int, tuple[int, Config]] = {}  # a switch, and the kernel for its false
+
+    def add_switches(self, others: Mapping[int, Config]) -> None:
+        graph = self.graph
+        graph.origin, graph.inputs = None, graph.inputs.copy()
+        switches = graph.add_input("switches", ((len(others),), "bool"))
+        for place, (i, config) in enumerate(others.items()):
+            (switch,) = graph.add("take", switches, graph.add_array(np.array([place])))
+            self.others[i] = switch, config
+
+    def run(self) -> Graph:
+        net, choice = self.net, self.choice
+        if not self.fold:
+            self.graph.nodes += [node for node in net.graph.nodes if not net.graph.is_data(node)]
+        configs = {
+            i: option.candidate.config for i, option in enumerate(choice) if option.candidate
+        }
+        hosts = [i for i, config in configs.items() if not config.is_template]
+        fused = fuse(net, hosts, lambda host, i: choice[i].layout == choice[host].layout)
+        # A fused kernel stands where its last op stood, after everything that it reads.
+        endings = {group.members[-1]: group for group in fused.values()}
+        inside = {i for group in fused.values() for i in group.members}
+        for i, op in enumerate(net.ops):
+            if group := endings.get(i):
+                self._run_kernel(op.node.outputs[0], group, configs[group.members[0]])
+            elif i in configs and i not in inside:
+                self._template(op, choice[i], configs[i])
+            elif i not in inside and not self._concat_in_place(i, op):
+                self._op(op, choice[i])
+        self.graph.outputs = [self._read(use.value, use.written) for use in net.outputs]
+        return self.graph.pruned()
+
+    def _run_kernel(self, value: int, group: Fused, config: Config) -> None:
+        self.pending[value] = self._kernel(group, config)
+        if other := self.others.get(group.members[0]):
+            chosen = self._read(value, None)
+            self.pending[value] = self._kernel(group, other[1])
+            fallback = self._read(value, None)
+            (self.placed[value],) = self.graph.add("where", other[0], chosen, fallback)
+
+    def _held(self, value: int) -> str:
+        producer = self.net.producers.get(value)
+        return held_layout(self.net, value, None if producer is None else self.choice[producer])
+
+    def _type(self, value: int, layout: str | None = None) -> Type:
+        shape, dtype, _ = self.graph.values[value]
+        if value in self.net.layouts:
+            shape = physical_shape(self.net.logical_shape(value), layout or self._held(value))
+        return shape, dtype
+
+    def _read(self, value: int, layout: str | None) -> int:
+        """A value of the network, in `layout` if one is given."""
+        if value in self.pending:
+            self._emit([self.pending.pop(value)], value)
+        if value not in self.placed and self.fold and not self.graph.values[value].is_data:
+            self.placed[value] = self.graph.add_array(self.arrays[value])
+        placed = self.placed.get(value, value)
+        if layout is None or layout == self._held(value):
+            return placed
+        held = self._held(value)
+        return self.graph.add("layout_transform", placed, src_layout=held, dst_layout=layout)[0]
+
+    def _reshape(self, placed: int, shape: Shape) -> int:
+        if self.graph.shape(placed) == shape:
+            return placed
+        if placed in self.graph.constants:
+            return self.graph.add_array(self.graph.constants[placed]().reshape(shape))
+        return self.graph.add("reshape", placed, newshape=shape)[0]
+
+    def _argument(self, placed: int, shape: Shape) -> int:
+        """A single number serves for every channel."""
+        if math.prod(self.graph.shape(placed)) == 1 < math.prod(shape):
+            return self.graph.add("broadcast_to", self._reshape(placed, (1,)), shape=shape)[0]
+        return self._reshape(placed, shape)
+
+    def _operand(self, op: Op, use: Use, option: Option) -> int:
+        if use.shape is None or option.layout is None or option.candidate:
+            return self._read(use.value, needed_layout(op, use, option))
+        layout, stays = operand_layout(use, option.layout), option.layout == op.written
+        if use.is_view and (use.written or not stays):
+            return self._reshape(self._read(use.value, None), physical_shape(use.shape, layout))
+        if use.written or stays:
+            return self._read(use.value, use.written and layout)
+        written = operand_layout(use, str(op.written))
+        array = self.arrays[use.value].reshape(physical_shape(use.shape, written))
+        return self.graph.add_array(to_layout(from_layout(array, written), layout))
+
+    def _op(self, op: Op, option: Option) -> None:
+        node, inputs = op.node, [self._operand(op, use, option) for use in op.uses]
+        changes = self.net.moved_attrs(op, option.layout) if option.layout else {}
+        assert changes is not None
+        changed = tuple(dict.fromkeys([*node.changed, *changes]))
+        self._add(replace(node, attrs=node.attrs | changes, changed=changed), inputs)
+
+    def _add(self, node: Node, inputs: Sequence[int]) -> None:
+        types = [self._type(value) for value in node.outputs]
+        details = dict(origin=node.origin, name=node.name, changed=node.changed)
+        outputs = self.graph.add_node(node.op, inputs, types, node.attrs, opaque=True, **details)
+        self.placed.update(zip(node.outputs, outputs))
+
+    def _template(self, op: Op, option: Option, config: Config) -> None:
+        assert op.workload is not None
+        attrs = {"kernel": Kernel(Task(op.workload), config)}
+        node = Node("template", (), op.node.outputs, attrs, name=op.node.name)
+        rest = (self._read(use.value, None) for use in op.uses[1:])
+        self._add(node, [self._operand(op, op.uses[0], option), *rest])
+
+    def _kernel(self, group: Fused, config: Config) -> _Pending:
+        host, option = self.net.ops[group.members[0]], self.choice[group.members[0]]
+        workload, kernel = group.task.workload, Kernel(group.task, config)
+        operands = group.operands[: 1 if workload.has_weight else None]
+        args = [self._read(use.value, needed_layout(host, use, option)) for use in operands]
+        if workload.has_weight:
+            args.append(self._packed(host.uses[1].value, workload, config))
+            args += [self._read(use.value, None) for use in host.uses[2:]]  # a zero point
+        readers = {use: self.net.ops[i] for i in group.members for use in self.net.ops[i].uses}
+        for use, kind in zip(group.arguments, group.task.epilogue_arguments):
+            if kind == "channel":
+                vector = np.broadcast_to(self.arrays[use.value].ravel(), workload.channels)
+                args.append(self.graph.add_array(packing.pack_channel(workload, config, vector)))
+            else:
+                args.append(self._operand(readers[use], use, Option(option.layout)))
+        return kernel, list(map(self._argument, args, packing.argument_shapes(kernel)))
+
+    def _packed(self, weight: int, workload: Workload, config: Config) -> int:
+        """Layers that share a weight, as a recurrence's steps do, share it in the library."""
+        if (key := (weight, workload, config)) not in self.packed:
+            array = packing.pack_weight(workload, config, self.arrays[weight])
+            self.packed[key] = self.graph.add_array(array)
+        return self.packed[key]
+
+    def _emit(self, parts: Sequence[_Pending], value: int) -> None:
+        kernels, args = tuple(kernel for kernel, _ in parts), [a for _, args in parts for a in args]
+        result = packing.signature(*kernels)[-1]
+        (placed,) = self.graph.add_node("kernel", args, [result], {"kernels": kernels}, opaque=True)
+        self.placed[value] = self._reshape(placed, self._type(value)[0] or ())
+
+    def _concat_in_place(self, i: int, op: Op) -> bool:
+        """Let the kernels before a channel concat write straight into its result."""
+        layout, values = self.choice[i].layout, [use.value for use in op.uses]
+        if (
+            op.node.op != "concatenate"
+            or not layout
+            or not self.cpu
+            or not joins_in_place(self.net, op, layout)
+        ):
+            return False
+        if str(op.written)[op.node.attrs["axis"]] != "C" or not all(u.written for u in op.uses):
+            return False
+        private = [v for v in values if self.net.consumers[v] == [i] and values.count(v) == 1]
+        direct = [v for v in private if v in self.pending and self._held(v) == layout]
+        copies = {}
+        for value in (v for v in values if v not in direct):
+            shape = self.net.logical_shape(value)
+            copy = Workload("copy", shape, shape[1], dtypes=(self.graph.values[value].dtype,) * 3)
+            configs = space.proposals(copy, layout, layout, self.cpu) if direct else []
+            if not configs:
+                return False
+            copies[value] = Kernel(Task(copy), configs[0])
+        parts = [
+            self.pending.pop(v) if v in direct else (copies[v], [self._read(v, layout)])
+            for v in values
+        ]
+        self._emit(parts, op.node.outputs[0])
+        return True

@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from .core.errors import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Kernels over images: convolutions, dense layers and pools."""

@@ -1,0 +1,418 @@
+"""Direct convolution, and dense: a matrix product over the pixels of the flattened plane.
+
+A register tile is `pixels` output pixels by `vectors` vectors of output channels. Its input is read
+one float at a time from an offset per pixel, so any layout, stride and width takes the same path.
+The weights of one tile's channels form a panel.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...graph.layouts import Shape
+from ...graph.workloads import Workload
+from .. import estimates
+from ..emit.builder import LINE_FLOATS, Array, Builder, Expr, Register
+from ..emit.dots import Dot
+from ..emit.gemm import Accumulators, prefetch_share
+from ..emit.tensors import (
+    Output,
+    View,
+    ceil_div,
+    channel_block,
+    copy_floats,
+    is_channelwise,
+    share,
+    stage_rows,
+    vector_width,
+)
+from ..estimates import FROM_CACHE, Work, near_cache
+from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
+from ..product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from ..spec import Config, Cpu
+from .direct_geometry import Geometry, Span
+
+_FEW_WEIGHTS = 4096  # stay in the first cache
+_FEW_ROWS = 2
+_MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
+_INPUT_AHEAD = 32  # channels
+_MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
+
+
+class Direct(ProductFamily):
+    name = "direct"
+    ops = ("conv2d", "dense")
+    dtypes = (FLOAT32,)
+    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
+    knobs = dict(
+        lanes=LANES,
+        vectors=VECTORS,
+        pixels=PIXELS,
+        unroll=Knob(16, doubling),
+        chunks=CHUNKS,
+        splits=SPLITS,
+        gather=Knob(1, least=0),
+    )
+    prefetches = True  # the next panel of weights
+
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        if config["gather"] and not (is_pointwise(w) or _is_line(w)):
+            return "gathers only for a 1x1 conv with no padding, or along one line"
+        return super().config_refusal(w, config)
+
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        if not is_channelwise(w):  # there all but one lane of a vector would multiply zeros
+            yield from self.tilings(w, in_layout, cpu)
+
+    def tilings(
+        self, w: Workload, in_layout: str, cpu: Cpu, dot: Dot | None = None
+    ) -> Iterator[Knobs]:
+        block = channel_block(in_layout, w.shape[1])
+        rows, inputs = math.prod(w.out_shape[2:]), math.prod(w.shape[1:])
+        pointwise = is_pointwise(w)
+        # A longer step gains a little, and takes longer to compile.
+        unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
+        if has_neon(cpu):
+            unroll = 12  # a row of a first layer; `Geometry` cuts others down to one vector
+        gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
+        # Padding is otherwise staged in whole lines, which each chunk would copy again.
+        gather |= _is_line(w) and not pointwise and rows > 1
+        thinning = math.prod(w.strides) if gather and pointwise else 1
+        near, weights = near_cache(cpu), math.prod(w.weight_shape)
+        # The share of the cache for a chunk's input, and the least splits. Weights that overflow
+        # the cache are read for each chunk: so make the chunks few, or the splits fit.
+        blockings = [(2, 1), (6, 1)] + [(1, 1), (6, ceil_div(2 * weights, near))] * (weights > near)
+        for (vectors, pixels), (part, splits) in itertools.product(
+            register_tiles(w, rows, cpu, dot), blockings
+        ):
+            chunks = ceil_div(inputs * part // thinning, near)
+            for division in divisions(w, cpu, chunks, ceil_div(rows, pixels)):
+                tile = {"vectors": vectors, "pixels": pixels, "unroll": unroll}
+                if splits > 1 and division["chunks"] > 1:
+                    division["splits"] *= min(ceil_div(splits, division["splits"]), _MOST_SPLITS)
+                yield {**tile, **division, "gather": gather}
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        g, batch = Geometry(w, config), w.shape[0]
+        chunks, splits = g.chunks, g.splits
+        depth = sum(last - first + 1 for _, first, last in g.spans) * math.prod(w.weight_shape[1:])
+        depth = depth // g.panels
+        compute = batch * g.panels * g.cycles(depth)
+        compute *= 1 + 0.25 / (g.unroll * g.taps)
+        if g.tiles.size > _MOST_ADDRESSES and not is_pointwise(w):
+            compute *= 1.15
+        compute *= math.prod(g.imbalances(cpu.threads))
+        inputs, block = math.prod(w.shape), channel_block(config.in_layout, w.shape[1])
+        if config["gather"]:
+            inputs //= math.prod(w.strides) if is_pointwise(w) else 1
+            compute += 2.0 * inputs * splits / vector_width(config["lanes"], block)
+        elif block < min(LINE_FLOATS, w.shape[1]) and w.shape[1] > 4:
+            compute *= 1.03 if block >= config["lanes"] else 1.3
+        if any(w.padding):
+            compute += 0.3 * inputs * splits
+        passes = g.panels / w.groups if inputs / batch / chunks > near_cache(cpu) else splits
+        moved = FROM_CACHE * (inputs * passes + math.prod(w.out_shape))
+        moved += estimates.weights(g.panels * depth * g.width, batch * chunks, splits, cpu)
+        return Work(estimates.overlapped(compute, moved) + estimates.stores(w, config), g.items)
+
+    def variety(self, config: Config) -> Hashable:
+        return config["vectors"]
+
+    def effect(self, w: Workload, config: Config) -> Hashable:
+        g = Geometry(w, config)
+        return config["gather"], g.width, g.tiles.count, g.unroll, g.taps, g.chunks, g.splits
+
+    def weight_shape(self, w: Workload, config: Config) -> Shape:
+        g = Geometry(w, config)
+        return (g.panels, g.steps, math.prod(w.window), g.unroll, g.width)
+
+    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+        g = Geometry(w, config)
+        packed = np.zeros(self.weight_shape(w, config), weight.dtype)
+        weight = weight.reshape(w.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
+        steps, size = len(weight), w.channels // w.groups
+        for panel, (base, first, last) in enumerate(g.spans):
+            for i, group in enumerate(range(first, last + 1)):
+                low, high = max(base, group * size), min(base + g.width, (group + 1) * size)
+                part = packed[panel, i * steps : (i + 1) * steps]
+                if low < high:
+                    part[..., low - base : high - base] = weight[..., low:high]
+        return packed
+
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        g = Geometry(w, config)
+        chunks, splits = g.chunks, g.splits
+        with b.parallel(w.shape[0], splits, chunks) as (image, split, chunk):
+            first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
+            origin = b.index(data.offset(image, 0))
+            reader = w
+            if config["gather"] and not is_pointwise(w):
+                data, origin = _gather_line(b, g, data, origin, first_tile, tiles)
+                # As if a next line followed with no gap, so that no offset allows for one.
+                reader = replace(w, strides=(1, w.strides[1]))
+                data = replace(data, shape=(*data.shape[:3], w.out_shape[3] * w.strides[1]))
+            elif config["gather"]:
+                data, origin = _gather(b, g, data, origin, first_tile, tiles)
+                reader = replace(w, strides=(1, 1), shape=data.shape)
+            elif any(w.padding):
+                data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
+            source, item = Source(reader, data, origin), (image, split, first_tile, tiles)
+            multiply_chunk(
+                b, g, source, weight, out, item, lambda _, n: g.accumulators(b, n), self.prefetches
+            )
+
+
+class Streaming(Direct):
+    """For a row or two, which use each weight as it comes. Prefetches would only add loads."""
+
+    name = "direct_streaming"
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
+    prefetches = False
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        few = math.prod(w.out_shape[2:]) <= _FEW_ROWS and math.prod(w.weight_shape) > _FEW_WEIGHTS
+        return None if few else f"takes {_FEW_ROWS} pixels at most, and many weights"
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        cycles, items = super().work(w, config, cpu)
+        return Work(0.8 * cycles, items)
+
+
+class Source(NamedTuple):
+    """Where a chunk reads its input: as `reader` would, from `data` with pixel 0 at `origin`."""
+
+    reader: Workload
+    data: View
+    origin: Expr
+
+
+def multiply_chunk(
+    b: Builder,
+    g: Geometry,
+    source: Source,
+    weight: Array,
+    out: Output,
+    item: tuple[Expr, ...],
+    new_sums: Callable[[Span, int], Accumulators],
+    prefetches: bool = True,
+) -> None:
+    """`item` is the image, the split, the chunk's first tile and its number of tiles."""
+    (image, split, first_tile, tiles), lanes = item, g.config["lanes"]
+    first_panel, panels = share(b, g.panels, g.splits, split)
+    # LLVM gives registers to the deepest loops first. Where stores go lane by lane, two
+    # loops of one turn put the product deeper than those.
+    in_loops = out.channels % lanes or not out.takes_vectors(lanes)
+    once = b.hidden_zero + 1 if g.by_lane and in_loops else 1
+    with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
+        span = g.locate(b, panel)
+
+        def write(pixel: Expr, size: int) -> None:
+            if out.takes_vectors(lanes):
+                for offset in range(0, g.width, min(out.line, max(lanes, out.view.block))):
+                    out.prefetch(image, span.channel + offset, pixel, size)
+            rows = _input_offsets(b, *source, pixel, size)
+            sums = new_sums(span, size)
+            place = panel, span, tile
+
+            def multiply(group: Expr) -> None:
+                _multiply(b, g, sums, source.data, rows, weight, place, group, once, prefetches)
+
+            _each_group(b, g, span, sums, multiply)
+            for v in range(g.config["vectors"]):
+                to = out
+                if g.per_group and v == 0:
+                    to = replace(out, keep=span.first * (out.channels // g.workload.groups))
+                inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
+                store = to.store if inside else to.store_clipped
+                store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
+
+        g.tiles.visit(b, first_tile + tile, write)
+
+
+def _each_group(
+    b: Builder, g: Geometry, span: Span, sums: Accumulators, multiply: Callable[[Expr], None]
+) -> None:
+    """Multiply by the inputs of each group in a panel.
+
+    A lane has weights of zero for the other groups, which do not cancel a NaN or an infinity. So
+    each group's float sums begin afresh, and those of the groups before it wait in memory.
+    """
+    if all(each.first == each.last for each in g.spans):
+        return multiply(span.first)
+    groups = b.index(span.last + 1 - span.first)
+    if sums.dot and not sums.dot.is_float:
+        with b.loop(groups, span.first) as group:
+            return multiply(group)
+    lanes, size = sums.lanes, g.workload.channels // g.workload.groups
+    finished = b.allocate(len(sums.sums) * g.width)
+
+    def merge(group: Expr, take: Callable[[Register, int, Expr], None]) -> None:
+        """Give `take` each vector, with its lanes before the group's taken from memory."""
+        for v in range(sums.vectors):
+            lane = b.let(b.ramp(b.index(span.channel + v * lanes - group * size), 1, lanes))
+            for r, row in enumerate(sums.sums):
+                at = r * g.width + v * lanes
+                # Or LLVM would make a masked store of this, which is slow on AMD.
+                earlier = b.load(finished, at + b.hidden_zero, lanes)
+                take(row[v], at, b.tir.Select(lane >= 0, row[v].value, earlier))
+
+    def set_aside(total: Register, at: int, value: Expr) -> None:
+        b.store(finished, at, value, lanes)
+        b.assign(total, b.splat(0, lanes))
+
+    with b.loop(groups, span.first) as group:
+        multiply(group)
+        with b.when(group < span.last):
+            merge(group, set_aside)
+    with b.when(span.first < span.last):
+        merge(span.last, lambda total, _, value: b.assign(total, value))
+
+
+def is_pointwise(w: Workload) -> bool:
+    return w.window == (1, 1) and not any(w.padding)
+
+
+def _is_line(w: Workload) -> bool:
+    """Whether it is a conv1d."""
+    return w.shape[2] == w.window[0] == 1 and not w.padding[0] + w.padding[2]
+
+
+def _gather_line(
+    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
+) -> tuple[View, Expr]:
+    """Like `_gather`, for the stretch of a padded line that a chunk reads."""
+    w, lanes = g.workload, g.config["lanes"]
+    size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
+    stride, span = w.strides[1], (w.window[1] - 1) * w.dilation[1] + 1
+    most = (ceil_div(g.tiles.count, g.chunks) * g.tiles.size - 1) * stride + span
+    gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
+    first = b.index(g.tiles.start(b, first_tile) * stride)
+    count = b.index((g.tiles.start(b, first_tile + tiles) - 1) * stride + span - first)
+    with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
+        x, target = b.index(first + i - w.padding[1]), b.index(i * size + plane * data.block)
+        source = (data.array, b.index(origin + plane * data.plane + x * data.block))
+        b.branch(
+            b.within(x, w.shape[3]),
+            lambda: copy_floats(b, gathered.array, target, data.block, lanes, source),
+            lambda: copy_floats(b, gathered.array, target, data.block, lanes, 0.0),
+        )
+    return gathered, b.index(first * -size)
+
+
+def _gather(
+    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
+) -> tuple[View, Expr]:
+    """Copy the pixels that a chunk reads, as NHWC. Returns them, and where pixel 0 would be."""
+    w = g.workload
+    # An odd number of lines apart, the pixels of a tile fall in different sets of the cache.
+    size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
+    most = ceil_div(g.tiles.count, g.chunks) * g.tiles.size
+    gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
+    first = b.index(g.tiles.start(b, first_tile))
+    count = b.index(g.tiles.start(b, first_tile + tiles) - first)
+    with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
+        start, (own,) = _input_offsets(b, w, data, origin + plane * data.plane, first + i, 1)
+        target = b.index(i * size + plane * data.block)
+        source = (data.array, start + own)
+        copy_floats(b, gathered.array, target, data.block, g.config["lanes"], source)
+    return gathered, b.index(first * -size)
+
+
+def _stage(
+    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr, chunks: int
+) -> tuple[View, Expr]:
+    """Copy the rows that a chunk reads, padded. Returns them, and where row 0 would be."""
+    w = g.workload
+    out_height, out_width = w.out_shape[2:]
+    span = (w.window[0] - 1) * w.dilation[0] + 1
+    pixels = ceil_div(g.tiles.count, chunks) * g.tiles.size
+    most = min(out_height - 1, ceil_div(pixels - 1, out_width)) * w.strides[0] + span
+    shape = (1, w.shape[1], most, w.shape[3] + w.padding[1] + w.padding[3])
+    array = b.allocate(g.spare + math.prod(shape))
+    staged = View(b, Array(array.buffer, array.start + g.spare), shape, data.block)
+    top = b.index(b.div(g.tiles.start(b, first_tile), out_width) * w.strides[0])
+    last = b.div(g.tiles.start(b, first_tile + tiles) - 1, out_width)
+    rows = b.index(last * w.strides[0] + span - top)
+    with b.loop(w.shape[1] // data.block) as plane:
+        start, row = origin + plane * data.plane, top - w.padding[0]
+        stage_rows(b, data, start, staged, plane, row, rows, w.padding[1], g.config["lanes"])
+    return staged, b.index(top * (-shape[3] * data.block))
+
+
+def _input_offsets(
+    b: Builder, w: Workload, data: View, origin: Expr, pixel: Expr, size: int
+) -> tuple[Expr, list[Expr]]:
+    """Where the windows of a tile's pixels start: a common part, and each one's own."""
+    width = w.out_shape[3]
+    across, down = w.strides[1] * data.block, w.strides[0] * data.shape[3] * data.block
+    start, gap = b.index(origin + pixel * across), down - across * width
+    if gap == 0:
+        return start, [i * across for i in range(size)]
+    row = b.index(b.div(pixel, width))
+    start, column = b.index(start + row * gap), b.index(pixel - row * width)
+    if width < size:
+        wraps = [b.div(column + i, width) for i in range(1, size)]
+    else:
+        wraps = [b.tir.Cast("int32", column + i >= width) for i in range(1, size)]
+    return start, [0, *(b.index(n * gap + i * across) for i, n in enumerate(wraps, 1))]
+
+
+def _multiply(
+    b: Builder,
+    g: Geometry,
+    sums: Accumulators,
+    data: View,
+    offsets: tuple[Expr, list[Expr]],
+    weight: Array,
+    place: tuple[Expr, Span, Expr],
+    group: Expr,
+    once: Expr,
+    prefetches: bool,
+) -> None:
+    """One tile's sums over one group. Each tile of a chunk fetches a share of the next panel."""
+    w, unroll, (origin, rows), (panel, span, tile) = g.workload, g.unroll, offsets, place
+    height, width = w.window
+    steps = w.weight_shape[1] // unroll
+    first = b.index(group * steps)
+    done = b.index((group - span.first) * steps) if g.steps > steps else 0
+    taps = g.taps
+    height, width = (1 if taps > width else height), ceil_div(width, taps)
+    run = taps * unroll * g.width
+    runs = g.steps * height * width
+    start = b.index(panel * (runs * run))
+    fetch = ceil_div(run, g.tiles.count // g.chunks)
+    following = b.index(start + runs * run + tile * (runs * fetch))
+    across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
+    with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
+        at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
+        count = b.index(((done + step) * height + y) * width + x)
+        if prefetches and g.panels * runs * run > _FEW_WEIGHTS:
+            prefetch_share(b, weight, following, count, fetch)
+        base = b.index(start + count * run)
+        if w.window == (1, 1) and w.groups == 1:
+            _prefetch_input(b, data, step * unroll, origin, rows, unroll)
+        places = (divmod(tap, w.window[1]) for tap in range(taps))
+        floats = [y * down + x * across + i for y, x in places for i in range(unroll)]
+        sums.multiply(data.array, at, rows, floats, weight, base, g.spare)
+
+
+def _prefetch_input(
+    b: Builder, data: View, channel: Expr, origin: Expr, rows: list[Expr], unroll: int
+) -> None:
+    """Ask for the tile's later channels, then the next tile's, which the CPU cannot foresee."""
+    channels = data.shape[1]
+    if data.block == channels or channels < 2 * _INPUT_AHEAD or unroll < 4:
+        return
+    ahead = ceil_div(_INPUT_AHEAD, data.block) * data.block
+    wrap = rows[-1] + data.block - channels // data.block * data.plane
+    start = origin + data.offset(0, channel + ahead)
+    start = b.index(start + b.tir.Select(channel + ahead < channels, b.integer(0), b.integer(wrap)))
+    packed = isinstance(rows[-1], int) and rows[-1] < LINE_FLOATS * (len(rows) - 1)
+    for row in range(0, rows[-1] + LINE_FLOATS, LINE_FLOATS) if packed else rows:
+        b.prefetch(data.array, start + row)

@@ -1,0 +1,110 @@
+"""How a direct conv is cut into panels, tiles and chunks."""
+
+import itertools
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+from ..emit.builder import Builder, Expr
+from ..emit.gemm import largest_divisor
+from ..emit.tensors import ceil_div, channel_block
+from ..product import WorkSplit
+
+
+class Span(NamedTuple):
+    """A panel's first output channel, and the first and last group whose inputs it reads."""
+
+    channel: Expr
+    first: Expr
+    last: Expr
+
+
+class Geometry(WorkSplit):
+    @property
+    def rows(self) -> int:
+        return math.prod(self.workload.out_shape[2:])
+
+    @property
+    def blocks(self) -> int:
+        return self.panels
+
+    @cached_property
+    def panels(self) -> int:
+        return len(self.spans)
+
+    @cached_property
+    def unroll(self) -> int:
+        """The input channels of a step. They are neighbours in memory, and in one group."""
+        layout = "NHWC" if self.config["gather"] else self.config.in_layout
+        block = channel_block(layout, self.workload.shape[1])
+        neighbours, most = math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
+        if self.by_lane:  # one vector, or two that overlap
+            lanes = self.config["lanes"]
+            most = min(most, 2 * lanes - 1 if neighbours % lanes else lanes)
+        return largest_divisor(neighbours, most)
+
+    @cached_property
+    def taps(self) -> int:
+        """Of a step. With few channels in it, as in a first layer, it takes a row or them all."""
+        window, most = self.workload.window, self.config["unroll"]
+        counts = [math.prod(window), window[1]]
+        if self.by_lane:  # floats that lie apart take a load each, and many loads spill
+            block = channel_block(self.config.in_layout, self.workload.shape[1])
+            close = window[1] <= 3 or (block, self.workload.dilation[1]) == (self.unroll, 1)
+            counts = [window[1]] if close and self.unroll < self.config["lanes"] else []
+        return next((n for n in counts if n * self.unroll <= most), 1)
+
+    @property
+    def spare(self) -> int:
+        """Floats before a padded copy of the input, so that one load takes a row of three."""
+        return int(self.by_lane and any(self.workload.padding) and self.taps * self.unroll == 3)
+
+    @cached_property
+    def per_group(self) -> int:
+        """The panels of a group if each has its own, else 0. It is whichever is less work.
+
+        A group's first vector may begin in the group before, so one thread must write both.
+        """
+        w, lanes = self.workload, self.config["lanes"]
+        size, block = w.channels // w.groups, channel_block(self.config.out_layout, w.channels)
+        if block % lanes or self.config["splits"] > 1 or size < lanes:
+            return 0
+        count = max(
+            ceil_div(start % lanes + size, self.width) for start in range(0, w.channels, size)
+        )
+        shared = sum(span.last - span.first + 1 for span in self._even_spans())
+        return count if count * w.groups < shared else 0
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        if not self.per_group:
+            return self._even_spans()
+        size, lanes = self.workload.channels // self.workload.groups, self.config["lanes"]
+        panels = itertools.product(range(self.workload.groups), range(self.per_group))
+        return [Span(g * size // lanes * lanes + i * self.width, g, g) for g, i in panels]
+
+    def _even_spans(self) -> list[Span]:
+        channels = self.workload.channels
+        size = channels // self.workload.groups
+        starts = range(0, channels, self.width)
+        return [Span(c, c // size, (min(c + self.width, channels) - 1) // size) for c in starts]
+
+    def locate(self, b: Builder, panel: Expr) -> Span:
+        """An entry of `spans`, at run time."""
+        w, lanes = self.workload, self.config["lanes"]
+        size = w.channels // w.groups
+        if self.per_group:
+            group = b.index(b.div(panel, self.per_group))
+            channel = b.div(group * size, lanes) * lanes + b.mod(panel, self.per_group) * self.width
+            return Span(b.index(channel), group, group)
+        channel = b.index(panel * self.width)
+        if w.groups == 1:
+            return Span(channel, 0, 0)
+        last = b.div(b.min(channel + self.width, w.channels) - 1, size)
+        return Span(channel, b.index(b.div(channel, size)), b.index(last))
+
+    @cached_property
+    def steps(self) -> int:
+        """Of the longest panel."""
+        groups = max(span.last - span.first + 1 for span in self.spans)
+        return groups * self.workload.weight_shape[1] // self.unroll

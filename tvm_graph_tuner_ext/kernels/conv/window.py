@@ -1,0 +1,268 @@
+"""Depthwise convolution and pools: each channel is reduced over a window on its own.
+
+Vectors run over channels, with a tile of `pixels` along the row. Nothing is padded: a row's loop
+skips the window's rows outside the image, and tiles at the edges have code of their own.
+In NCHW the vectors run along the row instead, over a padded copy of one plane.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...graph.layouts import Shape
+from ...graph.workloads import BYTES, Workload
+from .. import estimates
+from ..emit.builder import Array, Builder, Expr, Register
+from ..emit.gemm import Tiles
+from ..emit.tensors import (
+    Output,
+    View,
+    ceil_div,
+    channel_block,
+    channel_lanes,
+    is_channelwise,
+    share,
+    stage_rows,
+    vector_width,
+)
+from ..estimates import Work
+from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knobs, has_neon
+from ..spec import Config, Cpu
+
+_WIDEST_UNROLLED = 9
+_MOST_NEON_PIXELS = 16  # that leave registers for a row of weights and the inputs
+_MOST_EXACT_TAPS = 256  # products of numbers up to 255, which float32 sums with no rounding
+
+
+class Window(Family):
+    name = "window"
+    ops = ("conv2d", "dense", "max_pool2d", "avg_pool2d")
+    dtypes = (
+        FLOAT32,
+        *itertools.product(BYTES, (*BYTES, "int16"), ["int32"]),
+        *((dtype, dtype, result) for dtype in BYTES for result in (dtype, "float32")),
+    )
+    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
+    knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
+    has_neon_form = True
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        if w.has_weight and not is_channelwise(w):
+            return "takes only depthwise convs"
+        if w.dtypes[0] not in BYTES:
+            return None
+        result = "int32" if w.has_weight else w.dtypes[0] if w.op == "max_pool2d" else "float32"
+        if w.dtypes[2] != result or (w.dtypes[1] == "int16" and not w.has_zero_point):
+            return f"takes no {w.op} of {w.number_types}"
+        too_large = w.has_weight and math.prod(w.window) > _MOST_EXACT_TAPS
+        return f"sums {_MOST_EXACT_TAPS} products of bytes at most" if too_large else None
+
+    def config_refusal(self, w: Workload, config: Config) -> str | None:
+        same = config.in_layout == config.out_layout
+        return None if same or w.has_weight else "keeps a pool's layout"
+
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        limits = (8, 5, 10, _MOST_NEON_PIXELS) if has_neon(cpu) else (8, 5, 10)
+        sizes = [Tiles(w.out_shape[3], limit).size for limit in limits]
+        yield from ({"pixels": size, "chunks": cpu.threads} for size in sizes)
+        yield {"pixels": sizes[0], "chunks": 1}
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        each = (0.6 * math.prod(w.window) + 1) * (1 + 1 / min(config["pixels"], w.out_shape[3]))
+        in_planes = each * (cpu.lanes if w.dtypes[0] in BYTES else 3)
+        return estimates.streaming(w, config, cpu, each, in_planes)
+
+    def suits(self, config: Config, cpu: Cpu) -> bool:
+        return not has_neon(cpu) or config["pixels"] <= _MOST_NEON_PIXELS
+
+    def weight_type(self, workload: Workload) -> str:
+        return "float32"
+
+    def weight_shape(self, w: Workload, config: Config) -> Shape:
+        block, lanes = channel_block(config.in_layout, w.channels), channel_lanes(w, config)
+        return (w.channels // block, ceil_div(block, lanes), math.prod(w.window), lanes)
+
+    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+        planes, vectors, taps, lanes = self.weight_shape(w, config)
+        weight = weight.reshape(planes, -1, taps)
+        starts = np.minimum(np.arange(vectors) * lanes, weight.shape[1] - lanes)
+        return weight[:, starts[:, None] + np.arange(lanes)].transpose(0, 1, 3, 2)
+
+    def emit(
+        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    ) -> None:
+        if data.block == out.view.block == 1 and data.dtype == "float32":
+            _emit_planes(b, w, config, data, weight, out)
+            return
+        lanes = channel_lanes(w, config)
+        planes, vectors, taps, _ = self.weight_shape(w, config)
+        height, width = w.out_shape[2:]
+        chunks = min(config["chunks"], height)
+        with b.parallel(w.shape[0], chunks, planes) as (image, chunk, plane):
+            first, rows = share(b, height, chunks, chunk)
+            with b.loop(rows, first) as y, b.loop(vectors) as vector:
+                inner = vector * lanes
+                if data.block % lanes:
+                    inner = b.min(inner, data.block - lanes)
+                channel = b.index(plane * data.block + inner)
+                origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
+                filters = (weight, b.index((plane * vectors + vector) * (taps * lanes)))
+                for start, size, count in _runs(w, config["pixels"]):
+                    with b.loop(count) as tile:
+                        x = start + tile * size
+                        values = _tile(b, w, data, origin, filters, lanes, y, x, start, size)
+                        out.store(image, channel, y * width + x, values, lanes)
+
+
+def _runs(w: Workload, pixels: int) -> list[tuple[int, int, int]]:
+    """The first column, tile size and tile count of each run of tiles that can share code."""
+    tiles = Tiles(w.out_shape[3], pixels if w.window[1] <= _WIDEST_UNROLLED else 1)
+    sizes = [tiles.size - (i >= tiles.full) for i in range(tiles.count)]
+
+    def kind(tile: tuple[int, int]) -> tuple[int, int]:
+        start, size = tile
+        left = start * w.strides[1] - w.padding[1]
+        right = left + (size - 1) * w.strides[1] + (w.window[1] - 1) * w.dilation[1]
+        shared = (left >= 0 and right < w.shape[3]) or w.window[1] > _WIDEST_UNROLLED
+        return size, -1 if shared else start
+
+    placed = zip(itertools.accumulate(sizes, initial=0), sizes)
+    runs = [list(run) for _, run in itertools.groupby(placed, kind)]
+    return [(*run[0], len(run)) for run in runs]
+
+
+def inner_taps(
+    b: Builder, w: Workload, axis: int, position: Expr, margins: tuple[int, int] = (0, 0)
+) -> tuple[Expr, Expr]:
+    """The first of a window's taps that falls in the image or its margins, and how many do."""
+    if (w.padding[axis], w.padding[axis + 2]) == margins:
+        return 0, w.window[axis]
+    start, step = position * w.strides[axis] - w.padding[axis], w.dilation[axis]
+    first = b.div(b.max(step - 1 - margins[0] - start, 0), step)
+    end = b.min(b.div(w.shape[2 + axis] + margins[1] + step - 1 - start, step), w.window[axis])
+    return first, end - first
+
+
+def _counted(b: Builder, w: Workload, axis: int, position: Expr) -> Expr:
+    """One factor of an average's divisor."""
+    margins = w.counted_padding[axis], w.counted_padding[axis + 2]
+    return b.max(inner_taps(b, w, axis, position, margins)[1], 1)
+
+
+def _identity(w: Workload) -> float:
+    return -math.inf if w.op == "max_pool2d" else 0.0
+
+
+def _reduce(b: Builder, w: Workload, total: Register, value: Expr, factor: Expr) -> None:
+    old = total.value
+    if w.op == "max_pool2d":
+        b.assign(total, b.maximum(value, old))
+    else:
+        b.assign(total, (value * factor if w.has_weight else value) + old)
+
+
+def _tile(
+    b: Builder,
+    w: Workload,
+    data: View,
+    origin: Expr,
+    filters: tuple[Array, Expr],
+    lanes: int,
+    y: Expr,
+    x: Expr,
+    like: int,
+    size: int,
+) -> list[Expr]:
+    """The results for `size` pixels from (y, x), which meet the edges as those from `like` do."""
+    (down, across), columns = w.strides, w.window[1]
+    initial, in_bytes = b.splat(_identity(w), lanes), w.dtypes[2] in BYTES
+    if in_bytes:
+        initial = b.splat(b.tir.IntImm(data.dtype, int(np.iinfo(data.dtype).min)), lanes)
+    zero = None if data.zero is None else b.let(b.splat(b.to_float(data.zero), lanes))
+    totals = [b.register(initial) for _ in range(size)]
+
+    def read(at: Expr) -> Expr:
+        value = b.load(data.array, at, lanes)
+        value = value if in_bytes else b.to_float(value, lanes)
+        return value if zero is None else value - zero
+
+    first, count = inner_taps(b, w, 0, y)
+
+    def place(i: Expr) -> Expr:
+        row = y * down - w.padding[0] + i * w.dilation[0]
+        return b.index(origin + (row * w.shape[3] + x * across - w.padding[1]) * data.block)
+
+    def factor(tap: Expr) -> Expr:
+        return b.let(b.load(filters[0], filters[1] + tap * lanes, lanes)) if w.has_weight else None
+
+    count, first = b.index(count), b.index(first)
+    if b.neon:
+        # Or LLVM moves the padding into each load's offset, which AArch64 then cannot encode.
+        top = b.wide(place(first) + b.hidden_zero)
+        filters, first = (filters[0], b.wide(filters[1] + first * (columns * lanes))), 0
+    with b.loop(count, first) as i:
+        if b.neon:
+            i = b.wide(i)
+            start = top + i * (w.dilation[0] * w.shape[3] * data.block)
+        else:
+            start = place(i)
+        if columns > _WIDEST_UNROLLED:
+            first, count = inner_taps(b, w, 1, x)
+            with b.loop(b.index(count), b.index(first)) as j:
+                value = read(start + j * (w.dilation[1] * data.block))
+                _reduce(b, w, totals[0], value, factor(i * columns + j))
+        else:
+            factors = [factor(i * columns + j) for j in range(columns)]
+            uses = sorted(
+                (p * across + j * w.dilation[1], p, j) for p in range(size) for j in range(columns)
+            )
+            for column, group in itertools.groupby(uses, lambda use: use[0]):
+                if 0 <= like * across - w.padding[1] + column < w.shape[3]:
+                    value = b.let(read(start + column * data.block))
+                    for _, p, j in group:
+                        _reduce(b, w, totals[p], value, factors[j])
+    values = [total.value for total in totals]
+    if w.op != "avg_pool2d":
+        return values
+    rows, position = b.index(_counted(b, w, 0, y)), x if columns > _WIDEST_UNROLLED else like
+    divisors = [b.to_float(b.index(rows * _counted(b, w, 1, position + p))) for p in range(size)]
+    return [value * b.splat(b.splat(1, 1) / d, lanes) for value, d in zip(values, divisors)]
+
+
+def _emit_planes(
+    b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+) -> None:
+    height, width = w.out_shape[2:]
+    lanes = vector_width(config["lanes"], width)
+    with b.parallel(w.shape[0], w.channels) as (image, channel):
+        origin = b.index(data.offset(image, channel))
+        if any(w.padding):
+            top, left, bottom, right = w.padding
+            shape = (1, 1, w.shape[2] + top + bottom, w.shape[3] + left + right)
+            staged = View(b, b.allocate(math.prod(shape)), shape, 1)
+            fill = _identity(w)
+            stage_rows(b, data, origin, staged, 0, -top, shape[2], left, config["lanes"], fill)
+            data, origin = staged, 0
+        with b.loop(height) as y, b.loop(ceil_div(width, lanes)) as vector:
+            x = b.index(b.min(vector * lanes, width - lanes))
+            start = b.index(origin + y * (w.strides[0] * data.shape[3]) + x * w.strides[1])
+            total = b.register(b.splat(_identity(w), lanes))
+            with b.loop(w.window[0]) as i, b.loop(w.window[1]) as j:
+                at = start + i * (w.dilation[0] * data.shape[3]) + j * w.dilation[1]
+                tap = (channel * w.window[0] + i) * w.window[1] + j
+                factor = b.splat(b.load(weight, tap), lanes) if w.has_weight else None
+                _reduce(b, w, total, _strided(b, data.array, at, w.strides[1], lanes), factor)
+            value = total.value
+            if w.op == "avg_pool2d":
+                value /= b.to_float(_counted(b, w, 1, b.let(b.ramp(x, 1, lanes))), lanes)
+                value /= b.splat(b.to_float(_counted(b, w, 0, y)), lanes)
+            out.store_pixels(image, channel, y * width + x, value, lanes)
+
+
+def _strided(b: Builder, array: Array, start: Expr, stride: int, lanes: int) -> Expr:
+    if stride != 2 or lanes == 1:
+        return b.load(array, b.ramp(start, stride, lanes))
+    halves = [b.load(array, start, lanes), b.load(array, start + (lanes - 1), lanes)]
+    return b.shuffle(halves, [2 * i + (2 * i >= lanes) for i in range(lanes)])

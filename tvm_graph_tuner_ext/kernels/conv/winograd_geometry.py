@@ -1,0 +1,90 @@
+"""How a Winograd conv is cut into tiles, panels and chunks."""
+
+import math
+from functools import cached_property
+
+from ...graph.layouts import Shape
+from ...graph.workloads import Workload
+from ..emit.builder import LINE_FLOATS, Builder, Expr
+from ..emit.gemm import largest_divisor
+from ..emit.tensors import ceil_div, channel_block
+from ..product import WorkSplit
+from . import cook_toom
+
+
+def unstrided_window(w: Workload) -> Shape:
+    """The window once the phases of the stride have become channels."""
+    return tuple(map(ceil_div, w.window, w.strides))
+
+
+class Geometry(WorkSplit):
+    types = "float32", "float32"  # of the transformed inputs, and of their products
+
+    @property
+    def rows(self) -> int:
+        """Each is a Winograd tile."""
+        return math.prod(self.grid)
+
+    @property
+    def blocks(self) -> int:
+        """Each is a `group` of panels."""
+        return ceil_div(self.workload.channels, self.width) // self.group
+
+    @cached_property
+    def tile(self) -> Shape:
+        return self.config["rows"], self.config["columns"]
+
+    @cached_property
+    def window(self) -> Shape:
+        return unstrided_window(self.workload)
+
+    @cached_property
+    def patch(self) -> Shape:
+        """The input of a tile, which is also the shape of its transform."""
+        return tuple(size + taps - 1 for size, taps in zip(self.tile, self.window))
+
+    @cached_property
+    def points(self) -> int:
+        return math.prod(self.patch)
+
+    @cached_property
+    def grid(self) -> Shape:
+        return tuple(map(ceil_div, self.workload.out_shape[2:], self.tile))
+
+    @cached_property
+    def inputs(self) -> int:
+        return self.workload.shape[1] * math.prod(self.workload.strides)
+
+    @cached_property
+    def staged(self) -> bool:
+        """Whether the input must be copied to get vectors over its channels."""
+        lanes, channels = self.config["lanes"], self.workload.shape[1]
+        block = channel_block(self.config.in_layout, channels)
+        return self.workload.strides != (1, 1) or not (
+            block % lanes == 0 or lanes < block == channels
+        )
+
+    @cached_property
+    def depth(self) -> int:
+        """The floats of a tile at one point."""
+        return ceil_div(self.inputs, self.config["lanes"]) * self.config["lanes"]
+
+    @cached_property
+    def group(self) -> int:
+        return largest_divisor(ceil_div(self.workload.channels, self.width), self.config["group"])
+
+    @cached_property
+    def capacity(self) -> int:
+        """The Winograd tiles of the longest chunk."""
+        return min(ceil_div(self.tiles.count, self.chunks) * self.tiles.size, self.tiles.total)
+
+    def stride(self, floats: int) -> int:
+        """From one point to the next: an odd number of lines, to spread over the cache's sets."""
+        return (ceil_div(self.capacity * floats, LINE_FLOATS) | 1) * LINE_FLOATS
+
+    def finished(self, b: Builder, value: Expr) -> Expr:
+        """A result, from what the output transform gives."""
+        return value
+
+    def matrices(self, axis: int) -> cook_toom.Matrices:
+        return cook_toom.matrices(self.tile[axis], self.window[axis])

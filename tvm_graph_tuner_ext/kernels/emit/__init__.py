@@ -1,0 +1,1 @@
+"""What every kernel is written with: the TIR builder, register tiles, epilogues and functions."""

@@ -1,0 +1,289 @@
+"""Where a kernel finds its input, and how its results reach the output.
+
+Every layout is a blocked one here: NCHW has blocks of one channel, and NHWC has a single block.
+A dense layer's matrix is an NHWC image with a pixel for each row.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...graph.layouts import PLAIN, Shape, block_of
+from ...graph.workloads import BYTES, MATRIX, Operand, Step, Workload
+from ..spec import Config
+from .builder import LINE_FLOATS, Array, Builder, Expr
+from .epilogue import apply_steps
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + (b - 1)) // b
+
+
+def channel_block(layout: str, channels: int) -> int:
+    return (
+        channels if layout in ("NHWC", MATRIX) else 1 if layout == PLAIN else block_of(layout) or 1
+    )
+
+
+def as_image(workload: Workload) -> Workload:
+    """A matrix as an image of one line, and so a dense layer as the 1x1 conv that it is."""
+    if len(workload.shape) != 2:
+        return workload
+    (rows, columns), op = workload.shape, "conv2d" if workload.op == "dense" else workload.op
+    return replace(workload, op=op, shape=(1, columns, 1, rows))
+
+
+def is_channelwise(w: Workload) -> bool:
+    """Whether each output channel of a conv reads only the input channel of its own number."""
+    return w.groups == w.shape[1] == w.channels
+
+
+def vector_width(lanes: int, size: int) -> int:
+    """The widest vector that fits in `size` floats."""
+    return min(lanes, 1 << (size.bit_length() - 1))
+
+
+def channel_lanes(w: Workload, config: Config) -> int:
+    """The channels in a vector. The last vector of a block overlaps the one before if need be."""
+    block = channel_block(config.in_layout, w.channels)
+    if block == w.channels or config.in_layout == config.out_layout:
+        return vector_width(config["lanes"], block)
+    return math.gcd(config["lanes"], block)
+
+
+def share(b: Builder, total: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
+    """The start and length of one of `parts` nearly equal runs."""
+    if total % parts == 0:
+        return b.index(part * (total // parts)), total // parts
+
+    def boundary(index: Expr) -> Expr:
+        wide = b.tir.Cast("int64", b.integer(index)) * total  # the product may pass 32 bits
+        return b.index(b.tir.Cast("int32", b.div(wide, parts)))
+
+    start = boundary(part)
+    return start, b.index(boundary(part + 1) - start)
+
+
+@dataclass(frozen=True)
+class View:
+    """An array seen as a logical NCHW tensor."""
+
+    b: Builder
+    array: Array
+    shape: Shape
+    block: int
+    zero: Expr = None  # the integer that stands for zero, if there is one
+
+    @property
+    def dtype(self) -> str:
+        return self.array.dtype
+
+    @property
+    def line(self) -> int:
+        """The elements in a cache line."""
+        return 4 * LINE_FLOATS if self.dtype in BYTES else LINE_FLOATS
+
+    @property
+    def plane(self) -> int:
+        """The floats from one block of channels to the next."""
+        return self.shape[2] * self.shape[3] * self.block
+
+    def offset(self, image: Expr, channel: Expr) -> Expr:
+        """Of the channel's first pixel. Pixels are `block` floats apart."""
+        start = image * (self.shape[1] // self.block * self.plane)
+        if self.block == self.shape[1]:
+            return start + channel
+        return (
+            start + self.b.div(channel, self.block) * self.plane + self.b.mod(channel, self.block)
+        )
+
+
+def view_of(b: Builder, array: Array, shape: Shape, layout: str) -> View:
+    return View(b, array, shape, channel_block(layout, shape[1]))
+
+
+@dataclass(frozen=True)
+class Planes:
+    """One number for each image and channel."""
+
+    array: Array
+
+
+@dataclass(frozen=True)
+class Output:
+    """Runs the epilogue, and stores to channels `first` onwards of `view`."""
+
+    b: Builder
+    view: View
+    first: int
+    channels: int
+    steps: Sequence[Step]
+    arguments: Sequence[Array | Planes | View]  # for a "channel", a "plane" and a "tensor"
+    keep: Expr = None  # channels below this one stay as they are
+
+    def store(
+        self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
+    ) -> None:
+        """Store vectors over channels, one for each pixel from `pixel` on.
+
+        `channel` is a multiple of `lanes`, or else the vector lies within one block.
+        """
+        if self.takes_vectors(lanes):
+            self._store(image, channel, pixel, values, lanes, lanes)
+        else:
+            self._store_lanes(image, channel, pixel, values, lanes, lanes)
+
+    def store_clipped(
+        self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
+    ) -> None:
+        """Like `store`, for vectors that may reach past the last channel."""
+        b, left = self.b, self.channels - channel
+
+        def store_part() -> None:
+            self._store_lanes(image, channel, pixel, values, lanes, b.min(left, lanes))
+
+        if self.takes_vectors(lanes):
+            b.branch(
+                left >= lanes,
+                lambda: self._store(image, channel, pixel, values, lanes, lanes),
+                store_part if self.channels % lanes else None,
+            )
+        else:
+            store_part()
+
+    def store_pixels(
+        self, image: Expr, channel: Expr, pixel: Expr, value: Expr, lanes: int
+    ) -> None:
+        """Store a vector over pixels, to an NCHW output."""
+        self._store(image, channel, pixel, [value], lanes, 1)
+
+    def prefetch(self, image: Expr, channel: Expr, pixel: Expr, pixels: int) -> None:
+        """Ask for the lines that `store` will touch."""
+        for view, first in [(self.view, self.first), *((a, 0) for a in self.arguments)]:
+            if isinstance(view, View):
+                start = self.b.index(view.offset(image, channel + first) + pixel * view.block)
+                for offset in range(0, pixels * view.block, max(view.line, view.block)):
+                    self.b.prefetch(view.array, start + offset)
+
+    @property
+    def line(self) -> int:
+        """The fewest elements in a cache line of a tensor that `store` touches."""
+        return min(view.line for view in (self.view, *self.arguments) if isinstance(view, View))
+
+    def takes_vectors(self, lanes: int) -> bool:
+        return self.view.block % lanes == 0 or self.view.block == self.view.shape[1]
+
+    def _store_lanes(
+        self,
+        image: Expr,
+        channel: Expr,
+        pixel: Expr,
+        values: Sequence[Expr],
+        lanes: int,
+        count: Expr,
+    ) -> None:
+        b = self.b
+        spill = b.allocate(len(values) * lanes)
+        held = "int32" if "int" in b.dtype(values[0]) else "float32"
+        for i, value in enumerate(values):
+            b.store(spill, i * lanes, b.bits(b.cast(value, held, lanes), "float32", lanes), lanes)
+        with b.loop(count) as lane, b.loop(len(values)) as i:
+            value = b.bits(b.load(spill, i * lanes + lane), held, 1)
+            self._store(image, channel + lane, pixel + i, [value], 1, 1)
+
+    def _store(
+        self,
+        image: Expr,
+        channel: Expr,
+        pixel: Expr,
+        values: Sequence[Expr],
+        lanes: int,
+        channels: int,
+    ) -> None:
+        b = self.b
+        start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.block)
+
+        def find(argument: Array | Planes | View) -> Expr:
+            """For a tensor its offset, and otherwise its value."""
+            if isinstance(argument, View):
+                return b.index(argument.offset(image, channel) + pixel * argument.block)
+            at = channel
+            if isinstance(argument, Planes):
+                argument, at = argument.array, image * self.channels + channel
+            return b.let(b.splat(b.load(argument, at, channels), lanes // channels))
+
+        known = list(map(find, self.arguments))
+        if self.keep is not None:
+            lane = b.let(b.ramp(b.index(channel - self.keep), 1, lanes))
+        for i, value in enumerate(values):
+
+            def load(operand: Operand, i: int = i) -> Expr:
+                argument, held = self.arguments[int(operand.value)], known[int(operand.value)]
+                if isinstance(argument, View):
+                    return b.let(b.load(argument.array, held + i * argument.block, lanes))
+                return held
+
+            result = b.cast(apply_steps(b, self.steps, value, lanes, load), self.view.dtype, lanes)
+            at = start + i * self.view.block
+            if self.keep is not None:
+                # Or LLVM would make a masked store of this, which is slow on AMD.
+                old = b.load(self.view.array, at + b.hidden_zero, lanes)
+                result = b.tir.Select(lane >= 0, result, old)
+            b.store(self.view.array, at, result, lanes)
+
+
+def copy_floats(
+    b: Builder,
+    target: Array,
+    start: Expr,
+    size: int,
+    lanes: int,
+    source: tuple[Array, Expr] | Expr,
+) -> None:
+    """Fill a run of `target` from an array and offset, or with a number."""
+    if size == 0:
+        return
+    lanes = vector_width(lanes, size)
+
+    def move(offset: Expr) -> None:
+        if isinstance(source, tuple):
+            value = b.load(source[0], source[1] + offset, lanes)
+        else:
+            value = b.splat(source, lanes)
+        b.store(target, start + offset, value, lanes)
+
+    with b.loop(size // lanes) as i:
+        move(i * lanes)
+    if size % lanes:
+        move(size - lanes)
+
+
+def stage_rows(
+    b: Builder,
+    source: View,
+    start: Expr,
+    target: View,
+    plane: Expr,
+    top: Expr,
+    rows: Expr,
+    left: int,
+    lanes: int,
+    fill: float = 0.0,
+) -> None:
+    """Copy `rows` rows from `top` on of the plane at `start`, with padding all round them."""
+    width, padded = source.shape[3] * source.block, target.shape[3] * source.block
+    left *= source.block
+    with b.loop(rows) as row:
+        to = b.index(plane * target.plane + row * padded)
+        origin = b.index(start + (top + row) * width)
+
+        def copy() -> None:
+            copy_floats(b, target.array, to, left, lanes, fill)
+            copy_floats(b, target.array, to + left, width, lanes, (source.array, origin))
+            copy_floats(b, target.array, to + left + width, padded - left - width, lanes, fill)
+
+        b.branch(
+            b.within(top + row, source.shape[2]),
+            copy,
+            lambda: copy_floats(b, target.array, to, padded, lanes, fill),
+        )

@@ -1,0 +1,105 @@
+"""softmax(scale * Q K, with masks and biases) V, for a block of queries at a time.
+
+Only that block's scores are ever held. They are not divided by their sums: the results are.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from ...graph.workloads import Workload
+from ..emit.builder import Array, Builder, Expr
+from ..emit.runs import LOWEST, exponentials, largest, reduced
+from ..emit.tensors import copy_floats, vector_width
+from ..estimates import Work
+from ..family import Knobs
+from ..spec import Config, Cpu
+from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
+
+_SOFTMAX_CYCLES, _ROW_CYCLES = 12.0, 60  # for a vector of scores, and for a row
+
+
+class Attention(StackFamily):
+    name = "attention"
+    ops = ("attention",)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
+
+    def products(self, w: Workload, config: Config) -> list[Product]:
+        # TVM mixes up registers that hold vectors of different widths.
+        lanes = vector_width(config["lanes"], min(w.keys, w.channels))
+        sizes = (w.shape[2], w.keys), (w.keys, w.channels)
+        return [Product(config, depth, columns, lanes, self.dot) for depth, columns in sizes]
+
+    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        return (knobs for knobs in self.tilings(w, cpu, w.keys) if knobs.pop("splits") == 1)
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        (batch, queries, _), (keys, _) = w.shape, self.products(w, config)
+        row = keys.vectors * (_SOFTMAX_CYCLES + len(w.score_steps)) + _ROW_CYCLES
+        chunks = min(config["chunks"], row_tiles(w, config).count)
+        return Work(self.cycles(w, config, cpu) + batch * queries * row, batch * chunks)
+
+    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+        (keys, values), stride = self.products(w, config), line_stride(w.keys)
+        chunks = min(config["chunks"], row_tiles(w, config).count)
+        with b.parallel(w.shape[0], chunks) as (index, chunk):
+            matrices = (Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.stacks))
+            q, k, v, scale, *operands, out = matrices
+            packed_keys, packed_values = keys.pack(b, k), values.pack(b, v)
+
+            def write(block: Block) -> None:
+                scores, factors = b.allocate(block.most * stride), b.allocate(block.most)
+
+                def store_score(i: Expr, column: Expr, value: Expr) -> None:
+                    b.store(scores, i * stride + column, value, keys.lanes)
+
+                def store_result(i: Expr, column: Expr, value: Expr) -> None:
+                    factor = b.let(b.splat(b.load(factors, i), values.lanes))
+                    b.store(out.array, out.row(block.row(i)) + column, value * factor, values.lanes)
+
+                factor = b.let(b.load(scale.array, scale.start))
+                queries = block.gather(q, keys, factor)
+                keys.multiply(b, block, queries, packed_keys, store_score)
+                with b.loop(block.tiles) as tile:
+                    # Apart, so that the CPU works on one row while it waits for another.
+                    with b.loop(block.size, tile * block.size) as i:
+                        starts = [(operand, operand.row(block.row(i))) for operand in operands]
+                        top = _largest(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
+                        b.store(factors, i, b.first_lane(top, keys.lanes))
+                    with b.loop(block.size, tile * block.size) as i:
+                        start, top = b.index(i * stride), b.splat(b.load(factors, i), keys.lanes)
+
+                        def score(offset: Expr) -> Expr:
+                            return b.load(scores, start + offset, keys.lanes)
+
+                        row = scores, start
+                        total = exponentials(b, w.keys, keys.lanes, score, b.let(top), row)
+                        total = b.let(b.first_lane(total, keys.lanes))
+                        b.store(factors, i, b.splat(1, 1) / total)
+                        if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
+                            with b.when(b.tir.Or(b.is_nan(total), total < b.splat(0.5, 1))):
+                                copy_floats(b, scores, start, w.keys, keys.lanes, 0.0)
+                                b.store(factors, i, b.splat(1, 1))
+                values.multiply(b, block, scores, packed_values, store_result)
+
+            each_block(b, w, config, chunk, write)
+
+
+def _largest(
+    b: Builder,
+    w: Workload,
+    lanes: int,
+    row: tuple[Array, Expr],
+    operands: list[tuple[Matrix, Expr]],
+) -> Expr:
+    """Mask a row of scores, and give the largest."""
+
+    def masked(offset: Expr) -> Expr:
+        value = b.load(row[0], row[1] + offset, lanes)
+        for step, (operand, start) in zip(w.score_steps, operands):
+            other = b.let(operand.load(start, offset, lanes))
+            if step == "fill":
+                value = b.tir.Select(other > b.splat(-LOWEST, lanes), value, other)
+            else:
+                value = value + other if step == "add" else b.let(value * other)
+        return value
+
+    return reduced(b, w.keys, lanes, masked, largest(b, lanes), keep=row if operands else None)

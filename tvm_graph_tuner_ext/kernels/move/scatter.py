@@ -1,0 +1,92 @@
+"""A copy of a stack, with updates at the rows that indices name.
+
+A thread makes all the updates to its own rows, in order, so later ones prevail and sums are the
+same in every run. A negative index counts from the end, and one outside the stack is passed over.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...graph.layouts import Shape
+from ...graph.workloads import NUMBERS, Workload
+from ..emit.builder import MOST_ELEMENTS, Array, Builder, Expr
+from ..emit.tensors import ceil_div, share, vector_width
+from ..estimates import FROM_CACHE, Work, words
+from ..family import BareFamily
+from ..spec import Config, Cpu
+
+_LONG_ROW = 16  # for a shorter one, passing it over takes as long as writing it
+
+
+class Scatter(BareFamily):
+    name = "scatter"
+    ops = ("scatter",)
+    dtypes = tuple((dtype, "int64", dtype) for dtype in NUMBERS)
+    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
+
+    def shape_refusal(self, w: Workload) -> str | None:
+        too_many = w.shape[0] * w.count * w.channels > MOST_ELEMENTS
+        return f"takes {MOST_ELEMENTS} updates at most" if too_many else None
+
+    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
+        w, updates = workload, (workload.shape[0], workload.count, workload.channels)
+        indices = (*updates[:2], 1) if w.scatters_rows else updates
+        return list(zip((w.shape, indices, updates), w.dtypes))
+
+    def usual_operands(self, workload: Workload, rng: np.random.Generator) -> dict[int, np.ndarray]:
+        return {1: rng.integers(workload.shape[1], size=1 << 16)}
+
+    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+        (batch, length, columns), each = w.shape, 2 * FROM_CACHE * words(w)
+        updates = w.count * (columns * 1.5 * each + 10 if w.scatters_rows else columns * 4)
+        return Work(batch * (length * columns * each + updates), batch * _pieces(w, config))
+
+    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+        (data, indices, updates, out), (batch, length, columns) = arrays, w.shape
+        ways = {"add": operator.add, "mul": operator.mul, "min": b.minimum, "max": b.maximum}
+        combine, pieces = ways.get(w.scatter_way), _pieces(w, config)
+        run, runs = (columns, 1) if w.scatters_rows else (1, columns)
+
+        def each_once(size: Expr, lanes: int, write: Callable[[Expr, int], None]) -> None:
+            with b.loop(b.div(size, lanes)) as i:
+                write(i * lanes, lanes)
+            if not isinstance(size, int) or size % lanes:
+                with b.loop(b.mod(size, lanes), b.div(size, lanes) * lanes) as i:
+                    write(i, 1)
+
+        with b.parallel(batch, pieces) as (matrix, piece):
+            first, count = share(b, length, pieces, piece)
+            own = b.index((matrix * length + first) * columns)
+
+            def copy(offset: Expr, lanes: int) -> None:
+                b.store(out, own + offset, b.load(data, own + offset, lanes), lanes)
+
+            each_once(count * columns, vector_width(config["lanes"], length * columns), copy)
+            with b.loop(w.count) as i, b.loop(runs) as column:
+                place = b.index((matrix * w.count + i) * runs + column)
+                row = b.index(_row(b, b.load(indices, place), length) - first)
+                target = b.index(own + row * columns + column)
+
+                def update(offset: Expr, lanes: int) -> None:
+                    value = b.load(updates, place * run + offset, lanes)
+                    if combine:
+                        value = combine(b.load(out, target + offset, lanes), value)
+                    b.store(out, target + offset, value, lanes)
+
+                with b.when(b.within(row, count)):
+                    each_once(run, vector_width(config["lanes"], run), update)
+
+
+def _pieces(w: Workload, config: Config) -> int:
+    """Of a matrix's rows. Each looks at all its indices."""
+    is_long = w.scatters_rows and w.channels >= _LONG_ROW
+    return min(ceil_div(config["chunks"], w.shape[0]), w.shape[1]) if is_long else 1
+
+
+def _row(b: Builder, index: Expr, length: int) -> Expr:
+    """In 32 bits. One that is outside stays outside."""
+    low, high = (b.number(end, "int64", 1) for end in (-length - 1, length))
+    row = b.index(b.cast(b.max(b.min(index, high), low), "int32", 1))
+    return b.select(row < 0, row + length, row)

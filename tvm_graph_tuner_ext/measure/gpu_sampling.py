@@ -1,0 +1,35 @@
+"""What the profile of a GPU measures."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from ..graph.layouts import PLAIN, Transform
+from ..kernels.transforms.cuda_grid import LARGE, is_tiled
+from ..kernels.transforms.trials import COLD, LAUNCHED, MEMCPY, PLAIN_SCHEDULE, ScheduledTransform
+
+# Ranges of bytes. Up to a megabyte, a transform takes little longer than an empty kernel.
+GPU_SIZES = {(2**10, 2**20): 0.25, (2**20, 2**24): 0.5, (2**24, 2**27): 0.25}
+
+# A copy of one number times a launch, and one too large for any cache the memory.
+_EMPTY = Transform((1, 1, 1, 1), PLAIN, PLAIN)
+_COPY = Transform((1, 64, 1024, 512), PLAIN, PLAIN)
+_TRANSPOSE = Transform(_COPY.shape, PLAIN, "NHWC")
+_MIDDLING = Transform(
+    (1, 64, 48, 48), PLAIN, "NHWC"
+)  # fits L2, so that any profile has each figure
+
+
+def gpu_kernels(transforms: Iterable[Transform], bundled: bool) -> Iterator[ScheduledTransform]:
+    """Only a bundle's runner can empty L2, or leave the host's launches out of a timing."""
+    yield ScheduledTransform(_EMPTY)
+    if bundled:
+        references = (_EMPTY, LAUNCHED), (_COPY, MEMCPY), (_TRANSPOSE, COLD)
+        yield from map(ScheduledTransform._make, references)
+    else:
+        yield from map(ScheduledTransform, (_COPY, _TRANSPOSE))
+    for index, transform in enumerate(chain([_MIDDLING], transforms)):
+        yield ScheduledTransform(transform)
+        if is_tiled(transform) and index % 4 == 0:
+            yield ScheduledTransform(transform, PLAIN_SCHEDULE)
+        if bundled and (index % 4 == 0 or (is_tiled(transform) and transform.nbytes >= LARGE)):
+            yield ScheduledTransform(transform, COLD)

@@ -1,0 +1,248 @@
+"""The jobs of running whole models: for their outputs and times, or for each kernel's time."""
+
+import ctypes
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.backend import Call, load_backend
+from ..backends.toolchain import load_toolchain
+from ..codegen.objects import plain_name
+from ..graph.graph import Type
+from .device import Device
+from .jobs import Job, Site, Stage, settle
+from .onnx_runtime import open_session
+from .worker import TrialFailed, Worker
+
+_FEWEST_ROUNDS = 5
+_LONG_RUN = 0.5  # seconds; one timing is enough for such a model
+_HUNG_SECONDS = 3600
+_BURST = 0.03  # seconds that a runtime runs in its turn, since its threads have slept
+_LENGTH = re.compile(r"length|(?<![a-z])(seq)?lens?(?![a-z])")
+# The range of floats, and the value of integers that are no indices.
+INPUT_STYLES = (-1.0, 1.0, None), (0.1, 1.0, 1), (0.01, 0.1, 0)
+
+
+class ModelRun(NamedTuple):
+    seconds: float  # the median
+    outputs: list[np.ndarray]
+
+
+def run_models(
+    device: Device, libraries: Sequence[Path], inputs: Mapping[str, Any], seconds: float
+) -> list[ModelRun]:
+    """Run exported models in turns, for about `seconds`. Raises TrialFailed."""
+    with _prepared(device, inputs, seconds) as (folder, seconds):
+        times = _result(device, _run, list(map(str, libraries)), list(inputs), seconds, folder)
+        runs = []
+        for index, median in enumerate(times):
+            with np.load(Path(folder, f"{index}.npz"), allow_pickle=False) as outputs:
+                runs.append(ModelRun(median, list(outputs.values())))
+    return runs
+
+
+def race_onnx_runtime(
+    device: Device,
+    library: Path,
+    model: bytes,
+    data: str,
+    inputs: Mapping[str, Any],
+    seconds: float,
+) -> tuple[float, float | None, str]:
+    """The library's seconds on this machine, and ONNX Runtime's with its name, or None and why.
+
+    `data` is the folder of the ONNX model's external data. Raises TrialFailed.
+    """
+    with _prepared(device, inputs, seconds) as (folder, seconds):
+        Path(folder, "model.onnx").write_bytes(model)
+        return _result(
+            device, _race, str(library), list(inputs), seconds, folder, data, device.threads
+        )
+
+
+@contextmanager
+def _prepared(
+    device: Device, inputs: Mapping[str, Any], seconds: float
+) -> Iterator[tuple[str, float]]:
+    """A folder with the inputs, and the seconds that are left once the device has started."""
+    started = time.monotonic()
+    device.start()
+    with tempfile.TemporaryDirectory() as folder:
+        arrays = {str(i): array for i, array in enumerate(inputs.values()) if array is not None}
+        np.savez(Path(folder, "inputs.npz"), **arrays)
+        yield folder, max(seconds - (time.monotonic() - started), seconds / 3)
+
+
+def profile_ops(device: Device, library: Path, types: Mapping[str, Type], runs: int) -> list[Call]:
+    """Each kernel that an exported model runs on this machine, in order, with its median time."""
+    rows = _result(device, _profile, str(library), types, runs)
+    return [Call(plain_name(name), *rest) for name, *rest in rows]
+
+
+def _result(device: Device, function: Callable[..., Any], *arguments: Any) -> Any:
+    (outcome,) = device.run([Job("a model", Stage(function, arguments, _HUNG_SECONDS), retries=1)])
+    if isinstance(outcome.result, TrialFailed):
+        raise outcome.result
+    return outcome.result
+
+
+def example_inputs(
+    types: Mapping[str, Type], ranges: Mapping[str, tuple[int, int]] = {}, style: int = 0
+) -> dict[str, Any]:
+    """Seeded inputs that mean something, and None for what is no tensor.
+
+    Each `style` of `INPUT_STYLES` is tamer than the one before.
+    """
+    (low, high, integers), rng = INPUT_STYLES[style], np.random.default_rng(0)
+    sizes = (n for shape, _ in types.values() for n in shape or () if n > 1)
+    length = min(sizes, default=1)  # whichever axis is time, it is at least this long
+
+    def values(name: str, shape: Any, dtype: str) -> Any:
+        if is_mask(name):
+            return np.full(shape, integers != 0)
+        if "float" in dtype:
+            return rng.uniform(low, high, shape)
+        if name in ranges:
+            return rng.integers(0, min(ranges[name][1], np.iinfo(dtype).max) + 1, shape)
+        if integers is not None:
+            return np.full(shape, integers)
+        if dtype in ("int8", "uint8"):  # pixels, or a quantized tensor
+            return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
+        return np.full(shape, length) if is_length(name) else rng.integers(0, 2, shape)
+
+    return {
+        name: np.asarray(values(name, shape or (), dtype)).astype(dtype) if dtype else None
+        for name, (shape, dtype) in types.items()
+    }
+
+
+def is_length(name: str) -> bool:
+    return bool(_LENGTH.search(name.lower()))
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+# The rest runs in a worker.
+
+
+Timer = Callable[[bool], float]  # it times a run, after another to warm up if asked
+
+
+def _run(
+    site: Site, paths: list[str], names: list[str], seconds: float, folder: str
+) -> list[float]:
+    started, timers, inputs = time.monotonic(), [], _inputs(folder, names)
+    for index, path in enumerate(paths):
+        timer, outputs = _load(site, path, inputs)
+        np.savez(Path(folder, f"{index}.npz"), *outputs)
+        timers.append(timer)
+    # On a board, sending the models may take longer than running them.
+    return _in_turns(timers, (time.monotonic() if site.session else started) + seconds)
+
+
+def _race(
+    _: Site, path: str, names: list[str], seconds: float, folder: str, data: str, threads: int
+) -> tuple[float, float | None, str]:
+    """Two runtimes' threads in one process slow each other, so ONNX Runtime gets its own."""
+    deadline = time.monotonic() + seconds
+    ours = partial(_burst, load_backend().load_model(path, _inputs(folder, names))[0])
+    with (
+        _on_one_core() if threads == 1 else nullcontext(),
+        Worker(threads, needs_tvm=False) as peer,
+    ):
+        turn = partial(peer.call, f"{__name__}:_peer_turn", folder, data, threads, *names)
+        try:
+            name = turn()[0]
+            tuned, theirs = _in_turns([lambda _: ours(), lambda _: turn()[1]], deadline)
+        except TrialFailed as error:
+            return _in_turns([lambda _: ours()], deadline)[0], None, str(error)
+    return tuned, theirs, name
+
+
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """With any child that starts meanwhile. On a shared host each core has its own neighbours."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {ctypes.CDLL(None).sched_getcpu()})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def _peer_turn(folder: str, data: str, threads: int, *names: str) -> tuple[str, float]:
+    name, run = _peer(folder, data, threads, names)
+    return name, _burst(run)
+
+
+@cache
+def _peer(folder: str, data: str, threads: int, names: Sequence[str]) -> tuple[str, Any]:
+    model = Path(folder, "model.onnx").read_bytes()
+    name, session = open_session(model, data, threads, optimised=True)
+    return name, partial(session.run, None, _inputs(folder, names))
+
+
+def _burst(run: Callable[[], Any]) -> float:
+    """The median of the runs after a first. It returns when the threads no longer spin."""
+    times = [_seconds(run)]
+    while sum(times) < _BURST or (len(times) < 2 and times[0] <= _LONG_RUN):
+        times.append(_seconds(run))
+    settle()
+    return statistics.median(times[1:] or times)
+
+
+def _in_turns(timers: Sequence[Timer], deadline: float) -> list[float]:
+    times: list[list[float]] = [[] for _ in timers]
+    while len(times[0]) < _FEWEST_ROUNDS or (time.monotonic() < deadline and len(times[0]) < 2000):
+        for timer, row in zip(timers, times):
+            if not row or row[-1] <= _LONG_RUN:
+                # The other model has had the caches; a model in service has them to itself.
+                row.append(timer(bool(row)))
+        if all(row[-1] > _LONG_RUN for row in times):
+            break
+    return list(map(statistics.median, times))
+
+
+def _inputs(folder: str, names: Sequence[str]) -> dict[str, Any]:
+    with np.load(Path(folder, "inputs.npz"), allow_pickle=False) as arrays:
+        return {name: arrays.get(str(i)) for i, name in enumerate(names)}
+
+
+def _load(site: Site, path: str, inputs: dict[str, Any]) -> tuple[Timer, list[np.ndarray]]:
+    if site.session:
+        clock, outputs = load_toolchain().start_model(site.upload(path), inputs, site.device)
+        return lambda _: clock(), outputs
+    run, outputs = load_backend().load_model(path, inputs)
+
+    def timer(warm_up: bool) -> float:
+        if warm_up:
+            run()
+        return _seconds(run)
+
+    return timer, outputs
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def _profile(_: Site, path: str, types: dict[str, Any], runs: int) -> list[Call]:
+    trace = load_backend().load_tracer(path, example_inputs(types))
+    traces = [trace() for _ in range(runs + 1)][1:]  # the first run pays for page faults
+    return [
+        calls[0]._replace(seconds=statistics.median(call.seconds for call in calls))
+        for calls in zip(*traces)
+    ]

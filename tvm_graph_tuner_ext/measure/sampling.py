@@ -1,0 +1,89 @@
+"""The transforms that a profile measures: one fixed sequence, well spread at any length."""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from ..core.targets import TargetInfo
+from ..graph.layouts import PLAIN, Shape, Transform, blocked
+from ..kernels.transforms.trials import ScheduledTransform
+from .gpu_sampling import GPU_SIZES, gpu_kernels
+
+T = TypeVar("T")
+
+_DTYPES = {"float32": 0.7, "float16": 0.15, "int8": 0.15}
+# Ranges of bytes, from a level 1 cache to main memory. The largest are slow to check, so rare.
+_SIZES = {(2**7, 2**13): 0.08, (2**13, 2**22): 0.83, (2**22, 2**24): 0.07, (2**24, 2**26): 0.02}
+_BLOCKED = "blocked"
+_LAYOUTS = {
+    (_BLOCKED, _BLOCKED): 0.44,
+    (PLAIN, _BLOCKED): 0.18,
+    (_BLOCKED, PLAIN): 0.18,
+    ("NHWC", _BLOCKED): 0.06,
+    (_BLOCKED, "NHWC"): 0.06,
+    (PLAIN, "NHWC"): 0.04,
+    ("NHWC", PLAIN): 0.04,
+}
+
+
+def profile_kernels(info: TargetInfo, bundled: bool = False) -> Iterator[ScheduledTransform]:
+    if info.kind == "cuda":
+        return gpu_kernels(sample_transforms(sizes=GPU_SIZES), bundled)
+    return map(ScheduledTransform, sample_transforms())
+
+
+def sample_transforms(
+    seed: int = 0, sizes: dict[tuple[int, int], float] = _SIZES
+) -> Iterator[Transform]:
+    """Distinct transforms, without end. Only `random()` is used, which no Python release alters."""
+    rng, seen = random.Random(seed), set()
+    while True:
+        dtype = _pick(rng, _DTYPES)
+        shape = _shape(rng, _between(rng, *_pick(rng, sizes)) / np.dtype(dtype).itemsize)
+        src, dst = (_layout(rng, kind, shape[1]) for kind in _pick(rng, _LAYOUTS))
+        transform = Transform(shape, src, dst, dtype)
+        if src != dst and transform not in seen:
+            seen.add(transform)
+            yield transform
+
+
+def _shape(rng: random.Random, elements: float) -> Shape:
+    batch = _pick(rng, {1: 0.8, 2: 0.07, 3: 0.03, 4: 0.05, 8: 0.05})
+    most = max(4.0, min(2048, elements / batch))
+    unit = _pick(rng, {32: 0.45, 16: 0.2, 8: 0.15, 4: 0.05, 1: 0.15})
+    if unit == 1:
+        channels = round(_between(rng, 2.5, min(most, 200)))
+    else:
+        channels = unit * max(1, round(_between(rng, min(24, most), most) / unit))
+    side = math.sqrt(elements / batch / channels)
+    style = _pick(rng, {"halved": 0.35, "square": 0.35, "oblong": 0.3})
+    if style == "halved" and side > 5:  # what is left of a usual image after some strides
+        base = _pick(rng, {7: 0.6, 8: 0.3, 5: 0.1})
+        side = base * 2 ** max(0, round(math.log2(side / base)))
+    stretch = _between(rng, 0.5, 2) if style == "oblong" else 1
+    return batch, channels, max(1, round(side * stretch)), max(1, round(side / stretch))
+
+
+def _layout(rng: random.Random, kind: str, channels: int) -> str:
+    if kind != _BLOCKED:
+        return kind
+    blocks = [block for block in range(1, min(channels, 1024) + 1) if channels % block == 0]
+    return blocked(_pick(rng, {block: _popularity(block) for block in blocks}))
+
+
+def _popularity(block: int) -> float:
+    """Kernels favour blocks of a vector or a few; a count of channels has many other divisors."""
+    return {8: 8, 16: 8, 32: 8, 4: 3, 64: 3, 1: 1, 2: 1}.get(block, 0.5 if block < 64 else 0.25)
+
+
+def _pick(rng: random.Random, weights: dict[T, float]) -> T:
+    totals = np.cumsum(list(weights.values()))
+    return list(weights)[int(np.searchsorted(totals, rng.random() * totals[-1]))]
+
+
+def _between(rng: random.Random, low: float, high: float) -> float:
+    """Uniform in the logarithm."""
+    return low * (high / low) ** rng.random()

@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from .onnx import *  # noqa: F403

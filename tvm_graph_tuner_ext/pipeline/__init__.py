@@ -1,0 +1,1 @@
+"""The jobs that users start, tune, build, verify and load, and their stages."""

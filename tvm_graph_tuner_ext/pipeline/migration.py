@@ -1,0 +1,97 @@
+"""Fitting a plan to a model that is now read in another way than when the plan was made."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.errors import TunerError
+from ..graph.workloads import Workload
+from ..kernels import space
+from ..kernels.families import in_float32, rounds_more
+from ..planning import checks
+from ..planning.layout_pairs import layouts_to_time
+from ..planning.network import Network
+from ..planning.parts import Layer, layers_of
+from ..planning.plan import PlanRecord
+from ..planning.problem import Option
+from .replanning import exact_kernel, replanned
+
+CURE = "pass the model, shapes and params that were tuned, or tune this model"
+NOTE = (
+    "the plan was made by a release that read models in another way: its kernels are kept, "
+    "and the layouts between them were solved again"
+)
+EXACT_NOTE = "Winograd convs whose rounding a later op could blow up became direct ones"
+_PHASES_APART = 7  # the revision from which a transposed conv may be several convs
+# In the names of ops that had no workload, and that a later reader may turn into some that do.
+_PRODUCTS = ("conv", "dense", "matmul", "einsum", "attention", "opaque")
+
+
+def fit(plan: PlanRecord, net: Network) -> None:
+    """Match by input types and by conv and dense workloads, and update the plan if need be."""
+    theirs, ours = (sorted(map(repr, t.values())) for t in (plan.inputs, net.graph.input_types()))
+    if theirs != ours:
+        raise TunerError(f"the plan was made for another graph, with other inputs; {CURE}")
+    new = layers_of(net, [Option()] * len(net.ops), {})
+    twins = _twins(plan.layers, new, plan.revision)
+    if plan.untuned:
+        return
+    kept = {i: old for i, old in twins.items() if old.kernel and old.workload == new[i].workload}
+    inexact = [i for i in net.fragile & kept.keys() if _rounds_more(kept[i])]
+    if not inexact and checks.fits_by_position(plan, net) and checks.has_its_transforms(plan, net):
+        return
+    for i in inexact:
+        kept[i] = replace(kept[i], kernel=exact_kernel(plan, kept[i]), fastest=None)
+    candidates = {i: [old.kernel] for i, old in kept.items() if old.kernel}
+    for i, pairs in layouts_to_time(net, plan.cpu.lanes).items():
+        workload = net.ops[i].workload
+        if workload and i not in twins:  # it had no kernel then, or was no layer of its own
+            candidates[i] = space.defaults(workload, pairs, in_float32(plan.cpu))
+    fastest = {i: [old.fastest] for i, old in kept.items() if old.fastest}
+    vars(plan).update(vars(replanned(plan, net, candidates, fastest)))
+    notes = [NOTE, EXACT_NOTE] if inexact else [NOTE]
+    plan.notes = [note for note in plan.notes if note not in notes] + notes
+
+
+def _rounds_more(layer: Layer) -> bool:
+    return layer.kernel is not None and rounds_more(layer.kernel.config)
+
+
+def _twins(old: Sequence[Layer], new: Sequence[Layer], revision: int) -> dict[int, Layer]:
+    """The old layer for each new one that has the same workload."""
+    before, after = _by_workload(old), _by_workload(new)
+    may_grow = any(not x.workload and any(word in x.op for word in _PRODUCTS) for x in old)
+    products = [w for w in {**before, **after} if w.has_weight]
+    lost = [w for w in products if len(after[w]) < len(before[w])]
+    gained = [w for w in products if len(after[w]) > len(before[w])]
+    if revision < _PHASES_APART:
+        pairs = [(whole, part) for whole in lost for part in gained if _is_phase(part, whole)]
+        lost = [w for w in lost if w not in dict(pairs)]
+        gained = [w for w in gained if w not in {part for _, part in pairs}]
+    for workload in lost if may_grow else lost + gained:
+        raise TunerError(
+            f"the plan was made for another graph: it has {len(before[workload])} of {workload}, "
+            f"and the model {len(after[workload])}; {CURE}"
+        )
+    return {i: old[j] for workload, row in after.items() for i, j in zip(row, before[workload])}
+
+
+def _is_phase(part: Workload, whole: Workload) -> bool:
+    """Whether one conv can be a phase of the transposed conv that another stood for."""
+    reads_the_same = (part.op, part.shape, part.groups) == ("conv2d", whole.shape, whole.groups)
+    is_unstrided = part.strides == whole.strides == (1, 1)
+    is_less = part.channels < whole.channels or part.dilation != whole.dilation
+    return reads_the_same and is_unstrided and is_less and whole.channels % part.channels == 0
+
+
+def _by_workload(layers: Sequence[Layer]) -> dict[Workload, list[int]]:
+    """Like layers go by their depth, which no reordering changes. Number types may have changed."""
+    depths: list[int] = []
+    for i, layer in enumerate(layers):
+        counts = bool(layer.workload and layer.workload.has_weight)
+        depths.append(counts + max((depths[j] for j in layer.inputs if j < i), default=0))
+    found = defaultdict(list)
+    for i in sorted(range(len(layers)), key=depths.__getitem__):
+        if workload := layers[i].workload:
+            found[replace(workload, dtypes=())].append(i)
+    return found

@@ -1,0 +1,138 @@
+"""The Plan that users hold: it can be applied, built, saved and shown."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..backends.backend import Params, load_backend, target_of
+from ..backends.reading import read_network, untuned_module
+from ..backends.toolchain import TargetInfo, load_toolchain
+from ..codegen.lowering import lower
+from ..core import arguments
+from ..core.errors import TunerError
+from ..core.files import PathLike
+from ..core.isolation import compile_apart
+from ..graph.graph import Graph
+from ..graph.indices import index_ranges
+from ..kernels.spec import Candidate, Cpu
+from ..planning import checks, plan_file
+from ..planning.network import Network
+from ..planning.parts import (
+    Prices,
+    conversions_of,
+    layers_of,
+)
+from ..planning.plan import PlanRecord
+from ..planning.problem import Solved
+from ..rewrites import REVISION
+from . import migration
+
+
+class Plan(PlanRecord):
+    """A plan's record, and what can be done with it."""
+
+    @staticmethod
+    def of(
+        net: Network,
+        solved: Solved,
+        candidates: Mapping[int, Sequence[Candidate]],
+        prices: Prices,
+        target: str,
+        cpu: Cpu,
+    ) -> "Plan":
+        return Plan(
+            fingerprint=net.graph.fingerprint(),
+            ir=load_toolchain().name,
+            target=target,
+            cpu=cpu,
+            opt_out_ops=net.opt_out_ops,
+            inputs=net.graph.input_types(),
+            layers=layers_of(net, solved.choice, candidates),
+            conversions=conversions_of(net, solved.choice, prices),
+            cost=solved.solution.cost,
+            lower_bound=solved.solution.lower_bound,
+            optimal=solved.solution.optimal,
+            method=solved.solution.method,
+            outputs=net.graph.output_names,
+            index_ranges=index_ranges(net.graph),
+            tvm_version=load_toolchain().version,
+        )
+
+    def apply(self, mod: Any, params: Params | None = None) -> Any:
+        """A new module with the plan's kernels and transforms, and the params as constants."""
+        backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
+        if self.untuned:
+            return untuned_module(mod, params, info)
+        return backend.write(self.lower(net), info)
+
+    def build(self, mod: Any, params: Params | None = None, *, check: bool = True) -> Any:
+        """What relay.build returns, or a VM executable for control flow, calls and Relax.
+
+        With `check`, the build of a module from `load_model` must agree with ONNX Runtime.
+        """
+        check = arguments.flag("check", check)
+        backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
+
+        def build() -> Any:
+            if self.untuned:
+                return backend.build_untuned(untuned_module(mod, params, info), None, info)
+            return backend.build(self.lower(net), info)
+
+        # What a build returns cannot leave its process. Only integer code has been seen to
+        # abort LLVM, so only that is worth compiling twice.
+        if any("int8" in value.dtype for value in net.graph.values):
+            compile_apart(build)
+        built = build()
+        if check:
+            from ..verify.built import check_built  # a server that loads a plan checks nothing
+
+            check_built(self, built, mod, params, net.graph)
+        return built
+
+    def as_pass(self, params: Params | None = None) -> Any:
+        """`apply` as a TVM pass, for a pipeline of one's own."""
+        arguments.params(params)
+        return load_backend().as_pass(lambda mod: self.apply(mod, params), "ApplyLayoutPlan")
+
+    def lower(self, net: Network) -> Graph:
+        """The graph that runs, for the network that the plan was made from."""
+        return lower(net, self.choice, self.cpu, load_backend().evaluate)
+
+    def target_here(self) -> TargetInfo:
+        return target_of(self)
+
+    def _network(self, mod: Any, params: Params | None) -> Network:
+        """The model as the plan sees it. A plan from another revision is first fitted to it."""
+        checks.check_alone(self)
+        arguments.params(params)
+        if self.drop_in:
+            net = load_backend().compiler_view(mod, params, self.target_here(), self.opt_out_ops)
+        else:
+            net, _ = read_network(mod, params, self.opt_out_ops, self.revision)
+        if self.revision != REVISION:
+            migration.fit(self, net)
+        elif net.graph.fingerprint() != self.fingerprint:
+            raise TunerError(f"the plan was made for another graph; {migration.CURE}")
+        if not self.untuned:
+            checks.check_against(self, net, self.target_here())
+        return net
+
+    def save(self, path: PathLike) -> None:
+        plan_file.save(self, arguments.path("path", path))
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        return plan_file.load(arguments.path("path", path), Plan)
+
+    def __repr__(self) -> str:
+        parts = f"{len(self.layers)} layers, {len(self.conversions)} transforms"
+        return f"<Plan: {parts}, {self.cost * 1e3:.3f} ms, optimal={self.optimal}>"
+
+    def __str__(self) -> str:
+        from ..report.text import describe
+
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ..report import page_of
+
+        return page_of(self, whole_page=False)

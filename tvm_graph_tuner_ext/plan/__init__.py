@@ -1,1 +1,0 @@
-"""The tuner's answer, its file, and applying it to a model."""

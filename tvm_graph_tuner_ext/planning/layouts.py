@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from ..core.layouts import *  # noqa: F403

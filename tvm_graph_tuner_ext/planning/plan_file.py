@@ -1,0 +1,50 @@
+"""plan.json."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..core.errors import TunerError
+from ..core.files import corrupt, read_document, write_document
+from ..kernels.spec import Config
+from .checks import check_alone
+from .parts import TOLERANCES
+from .plan import AnyPlan, PlanRecord
+
+VERSION = 3
+
+
+def save(plan: PlanRecord, path: Path) -> None:
+    body = asdict(plan)
+    for candidate in _candidates(body):
+        candidate["config"]["knobs"] = dict(candidate["config"]["knobs"])
+    write_document(path, "plan", VERSION, body)
+
+
+def load(path: Path, form: type[AnyPlan]) -> AnyPlan:
+    body = read_document(path, "plan", VERSION)
+    if body["version"] == 1:
+        body["revision"] = 1
+    try:
+        for candidate in _candidates(body):
+            candidate["config"] = asdict(Config.from_json(candidate["config"]))
+        plan = msgspec.convert(body, form)
+        check_alone(plan)
+        plan.tolerances = TOLERANCES | plan.tolerances
+        for name, bound in (*plan.tolerances.items(), ("its outputs", plan.tolerance or 0)):
+            if not 0 <= bound < math.inf:
+                raise ValueError(f"its tolerance for {name} is {bound}")
+    except TunerError as error:
+        raise TunerError(f"{path} is corrupt: {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = ValueError(f"no field {error}") if isinstance(error, KeyError) else error
+        raise corrupt(path, "plan", cause) from error
+    return plan
+
+
+def _candidates(body: dict[str, Any]) -> list[dict[str, Any]]:
+    """The file has their knobs as an object, and a Config has them as pairs."""
+    return [row[name] for row in body["layers"] for name in ("kernel", "fastest") if row[name]]

@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from ..backends.relax.backend import *  # noqa: F403

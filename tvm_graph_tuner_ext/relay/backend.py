@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from ..backends.relay.backend import *  # noqa: F403

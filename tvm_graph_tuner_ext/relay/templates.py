@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from ..backends.relay.templates import *  # noqa: F403

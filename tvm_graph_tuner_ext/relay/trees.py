@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from ..backends.relay.trees import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""A released import path."""
-
-from .backends.toolchain import *  # noqa: F403

@@ -1,0 +1,113 @@
+"""Comparing a model's layers one by one, in a build that shows them and has the plan's kernels."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.backend import load_backend, target_of
+from ..backends.reading import fallback, read_network, untuned_module
+from ..codegen.lowering import lower
+from ..codegen.objects import export_graph
+from ..core.compilers import find_compiler
+from ..measure.device import Device
+from ..onnx.number_types import PLAIN
+from ..onnx.reader import read
+from ..planning.network import Network
+from ..planning.plan import PlanRecord
+from ..planning.problem import LayoutProblem, Option
+from .apart import apart, outputs_of
+from .comparison import coarsest, compare, is_on_grid
+from .onnx_model import cut_name
+from .reference import Case, Reference
+
+
+class Layers(NamedTuple):
+    quantized: int  # tensors that were compared in steps
+    steps: int  # the most that one of them is off by
+    fault: str  # of the first layer that differs
+
+
+def compare_layers(
+    plan: PlanRecord, reference: Reference, case: Case, device: Device | None, every: bool
+) -> Layers:
+    """Compare `every` tensor, or only the quantized ones and the outputs. Raises TunerError.
+
+    Whatever reads a quantized tensor gets the reference's, so that roundings do not add up.
+    """
+    model, runtime, inputs = reference.model, reference.runtime, case.inputs
+    assert model and runtime
+    find_compiler(target_of(plan))
+    few = {*model.quantized, *model.outputs}
+    names = [name for name in model.layers if every or name in few]
+    (tensors,) = runtime(model.showing(names, inputs), model.folder, [inputs]).outputs
+    theirs = {
+        name: x
+        for name, x in tensors.items()
+        if isinstance(x, np.ndarray) and x.size and str(x.dtype) in PLAIN
+    }
+    cuts = [name for name in model.quantized if name in theirs]
+    inputs = inputs | {cut_name(name): theirs[name] for name in cuts}
+    with tempfile.TemporaryDirectory() as scratch:
+        proto, library = model.showing(theirs, inputs, cuts), Path(scratch, "layers.so")
+        shapes = {name: x.shape for name, x in inputs.items()}
+        apart(
+            lambda: _build(
+                plan, read(proto, shapes, model.folder, str(model.path), fallback()), library
+            )
+        )
+        outputs = outputs_of(library, inputs, device)
+
+    number_type = coarsest(
+        model.number_types - {"quantized"} | {*["bfloat16"] * bool(plan.rounded)}
+    )
+    counted, most = 0, 0
+    for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):
+        ranking = case.rankings.get(name)
+        if name in cuts and is_on_grid(wanted) and ours.shape == wanted.shape:
+            steps = int(np.abs(ours.astype("int64") - wanted).max())
+            # A step of 16 bits is finer than floats are held to.
+            finest = plan.tolerances["float32"] * np.abs(wanted.astype("int64")).max()
+            allowed = int(max(plan.tolerances["quantized_steps"], finest))
+            counted, most = counted + 1, max(most, steps)
+            fault = f"is off by {steps} steps, where {allowed} is allowed" * (steps > allowed)
+        else:
+            fault = compare(ours, wanted, plan.tolerances, number_type, ranking).fault
+        if fault:
+            fault = f"the first layer that differs is {model.label(name)}, which {fault}"
+            return Layers(counted, most, fault)
+    return Layers(counted, most, "")
+
+
+def _build(plan: PlanRecord, graph: Any, path: Path) -> None:
+    backend, info = load_backend(), target_of(plan)
+    module = backend.write(graph, info)
+    if plan.untuned:
+        backend.export(
+            backend.build_untuned(untuned_module(module, None, info), None, info), path, info
+        )
+    else:
+        net, _ = read_network(module, None, plan.opt_out_ops, plan.revision)
+        export_graph(
+            load_backend(),
+            lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate),
+            info,
+            path,
+        )
+
+
+def _choice(plan: PlanRecord, net: Network) -> Iterable[Option]:
+    """Like layers take the plan's kernels in turn, with the fewest transforms between them."""
+    kernels, candidates = defaultdict(list), {}
+    for layer in plan.layers:
+        if layer.workload:
+            kernels[layer.workload].append(layer.kernel)
+    for i, op in enumerate(net.ops):
+        row = kernels[op.workload] if op.workload else []
+        if row and (kernel := row.pop(0) if row[1:] else row[0]):
+            candidates[i] = [kernel]
+    problem = LayoutProblem.of(net, candidates)
+    return problem.solve({t: t.elements * 1e-9 for t in problem.transforms}).choice

@@ -1,0 +1,178 @@
+"""Whether a library computes what its reference does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.errors import TunerError, one_line, warn
+from ..core.scratch import blame_scratch
+from ..measure.device import Device
+from ..measure.worker import TrialFailed
+from ..planning.parts import Check
+from ..planning.plan import PlanRecord
+from .comparison import Difference, coarsest, compare
+from .inputs import Arrays
+from .reference import Case, Outputs, Reference
+
+Run = Callable[[Arrays], Outputs]  # it runs a library, and raises TrialFailed
+
+# Few runs show the noise that touches many values, and it takes more to see a rare tip.
+_SHAKEN_RUNS = 0, 2, 8
+
+
+class Mismatch(TunerError):
+    """The message says how the library differs, and has no cure yet."""
+
+    def __init__(self, message: str, case: Case) -> None:
+        super().__init__(message)
+        self.case = case
+
+
+def judge(
+    plan: PlanRecord,
+    run: Run,
+    reference: Reference,
+    device: Device | None = None,
+    locate: bool = True,
+    layers: bool = True,
+) -> Check:
+    """Check the plan's library. Raises Mismatch.
+
+    To `locate` a fault, by the first layer that differs, takes another build. So does the check
+    of quantized `layers`, which says nothing of a library that was not built from the same file.
+    """
+    if not reference.name:
+        return Check(remark=reference.remark)
+    try:
+        check = compare_outputs(plan, run, reference)
+    except Mismatch as error:
+        where = _location(plan, reference, error.case, device) if locate else ""
+        raise Mismatch(f"against {reference.name}, {error}{where}", error.case) from None
+    return _with_layers(check, plan, reference, device) if layers and check.reference else check
+
+
+def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
+    """On each of the reference's cases. Raises Mismatch."""
+    number_type = coarsest({reference.number_type, *(["bfloat16"] if plan.rounded else [])})
+    telling: list[Case] = []
+    found: list[Difference] = []
+    set_aside: list[tuple[Case, str]] = []
+    for case in reference.cases:
+        try:
+            outputs = run(case.inputs)
+        except TrialFailed as error:
+            blame_scratch(error)
+            raise Mismatch(f"it fails on the inputs {case.label} ({error})", case) from error
+        if reference.drops_nan and not case.is_given and _has_more_nan(outputs, case):
+            set_aside.append((case, "it gives NaN where TVM's own ops drop it"))
+            continue
+        differences = _compare_case(plan, outputs, case, reference, number_type)
+        if any(difference.is_noise for difference in differences):
+            set_aside.append((case, "the reference's own roundings decide an output"))
+        else:
+            telling.append(case)
+            found += differences
+    remarks = [f"on the inputs {case.label} {reason}" for case, reason in set_aside]
+    if not telling and reference.drops_nan:
+        raise Mismatch(remarks[0], set_aside[0][0])
+    if not telling:
+        return Check(remark=remarks[0])
+    widened = max((difference.widened for difference in found), default=0.0)
+    return Check(
+        reference=reference.name,
+        error=max((difference.error for difference in found), default=0.0),
+        number_type=number_type,
+        inputs="given" if telling[0].is_given else "made-up",
+        tipped=sum(difference.tipped for difference in found),
+        remark="; ".join(filter(None, [reference.remark, *remarks])),
+        allowed=widened or plan.tolerance,
+        made_up_sets=sum(not case.is_given for case in telling),
+        unexercised=tuple(_unexercised(plan, reference, telling)),
+    )
+
+
+def _compare_case(
+    plan: PlanRecord, outputs: Outputs, case: Case, reference: Reference, number_type: str
+) -> list[Difference]:
+    if len(outputs) != len(case.outputs):
+        raise Mismatch(f"it has {len(outputs)} outputs, not {len(case.outputs)}", case)
+    # A tolerance that was asked for is never widened. It is for the given inputs, if there are any.
+    is_held = plan.tolerance is not None and (case.is_given or not reference.is_given)
+    tolerances = dict(plan.tolerances)
+    if plan.tolerance is not None:
+        bound = plan.tolerance if is_held else max(plan.tolerance, tolerances[number_type])
+        tolerances |= {number_type: bound, "quantized_bulk": bound}
+    differences = []
+    for i, (ours, theirs) in enumerate(zip(outputs, case.outputs)):
+        name, ranking = case.name(i), case.rankings.get(case.name(i))
+        if not reference.runtime and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
+            theirs = theirs.astype(ours.dtype)  # a function may well compute in wider types
+        for runs in _SHAKEN_RUNS[: 1 if is_held else None]:
+            again = [] if is_held else reference.shaken_outputs(case, runs)
+            shaken = [each[i].astype(theirs.dtype) for each in again]
+            found = compare(ours, theirs, tolerances, number_type, ranking, shaken)
+            if not found.fault:
+                break
+        else:
+            model = reference.model
+            node = f" of node {model.label(name)}" if model and name in model.layers else ""
+            raise Mismatch(f"on the inputs {case.label}, output {name!r}{node} {found.fault}", case)
+        differences.append(found)
+    return differences
+
+
+def _has_more_nan(outputs: Outputs, case: Case) -> bool:
+    pairs = zip(outputs, case.outputs)
+    floats = ((a, b) for a, b in pairs if a.dtype.kind == "f" and a.shape == b.shape)
+    return any((np.isnan(ours) & ~np.isnan(theirs)).any() for ours, theirs in floats)
+
+
+def _unexercised(plan: PlanRecord, reference: Reference, cases: Sequence[Case]) -> Iterator[str]:
+    """What none of the cases put to the test."""
+    for i, arrays in enumerate(zip(*(case.outputs for case in cases))):
+        if not any(x.size for x in arrays):
+            yield f"output {cases[0].name(i)!r}, which was always empty"
+        elif arrays[0].dtype.kind == "f" and not any(np.isfinite(x).any() for x in arrays):
+            yield f"output {cases[0].name(i)!r}, which was never finite"
+    yield from (side for side in cases[0].untaken if all(side in c.untaken for c in cases))
+    if not reference.runtime and any(layer.op == "if" for layer in plan.layers):
+        yield "perhaps a side of a branch"
+
+
+def _with_layers(
+    check: Check, plan: PlanRecord, reference: Reference, device: Device | None
+) -> Check:
+    """The bound on a quantized model's outputs is loose, so its layers are checked as well."""
+    if not (reference.runtime and reference.model and reference.model.quantized):
+        return check
+    from .layers import compare_layers  # it needs the onnx package
+
+    case = reference.cases[0]
+    try:
+        layers = compare_layers(plan, reference, case, device, every=False)
+    except TunerError as error:
+        blame_scratch(error)
+        return without_layers(check, one_line(error))
+    if layers.fault:
+        raise Mismatch(f"against {reference.name}, of the quantized layers, {layers.fault}", case)
+    return replace(check, layers=layers.quantized, steps=layers.steps)
+
+
+def without_layers(check: Check, reason: str) -> Check:
+    gap = f"the quantized layers are not checked one by one ({reason})"
+    warn(gap)
+    return replace(check, remark="; ".join(filter(None, [check.remark, gap])))
+
+
+def _location(plan: PlanRecord, reference: Reference, case: Case, device: Device | None) -> str:
+    if not reference.runtime:
+        return ""
+    from .layers import compare_layers
+
+    try:
+        fault = compare_layers(plan, reference, case, device, every=True).fault
+    except TunerError as error:
+        blame_scratch(error)
+        return f"; its layers cannot be compared ({one_line(error)})"
+    return f"; {fault or 'no layer differs in a new build that keeps the layers apart'}"
