@@ -138,7 +138,9 @@ def imported(name):
     """The runtime's package."""
     if name == "openvino":
         sys.modules["openvino_telemetry"] = None  # it then falls back on a silent stub
-    return __import__(name) if name in ("onnxruntime", "openvino") else load_runtime()
+    if name in ("onnxruntime", "openvino"):
+        return __import__(name)
+    return gt.load if name.startswith(("relay", "relax")) else load_runtime()
 
 
 def load(name, path, inputs):

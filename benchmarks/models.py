@@ -168,8 +168,6 @@ class Case:
             for name in names + [PEAK]:
                 path = self.onnx if name in PEERS else self.library(name)
                 command = self.helper(name, "serve", name, path, self.onnx, self.folder / name)
-                if self.entrants.get(name, ())[:2] == ("relay", ROOT):
-                    command["env"]["TVM_USE_RUNTIME_LIB"] = "1"  # as docs/serving.md advises
                 if self.threads == 1:  # on a shared host each core has its own neighbours
                     command["args"][:0] = "taskset", "-c", str(max(os.sched_getaffinity(0)))
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)

@@ -1,123 +1,109 @@
-"""What a call through gt.load adds to a model's time.
+"""What serving a tuned folder costs, beside ONNX Runtime: starting, memory, and a call from Python.
 
-python -m benchmarks.serving [FOLDER]
+python -m benchmarks.serving FOLDER MODEL.onnx
 
-FOLDER is one that tune wrote. Without it, a small CNN is built that takes about 2 ms here. The
-model's call takes turns with TVM's own run function, on inputs that are already in place and with
-outputs that are left there, so the difference holds every check and every copy. A second figure
-leaves out one copy of the inputs, which any caller of TVM makes to align them. All three run the
-same executor, since where its memory lands changes a model's time by more than a call does.
+Each start is a new process, with the files in the page cache, and ends at the first answer. The
+contenders take turns. A call's overhead is its time less that of the Program, by the library's
+own clock in the same run.
 """
 
 import argparse
+import ctypes
+import json
+import os
+import re
 import statistics
-import tempfile
+import subprocess
+import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 import tvm_graph_tuner_ext as gt
 from tvm_graph_tuner_ext.core.hardware import this_machine
 
-WANTED_SECONDS, TRIAL_DEPTH, BURST = 2e-3, 8, 4
+START = """
+import json, sys
+import numpy as np
+folder, file, threads, types = sys.argv[1:]
+inputs = {{name: np.zeros(*type_) for name, type_ in json.loads(types).items()}}
+{}
+print(flush=True)
+sys.stdin.read()
+"""
+CONTENDERS = {
+    "NumPy alone": "",
+    "model.py": "sys.path.insert(0, folder); import model; (kept := model.load())(inputs)",
+    "gt.load": "import tvm_graph_tuner_ext as gt; (kept := gt.load(folder))(inputs)",
+    "ONNX Runtime": """
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = int(threads)
+(kept := onnxruntime.InferenceSession(file, options)).run(None, inputs)""",
+}
 
 
-def build(folder, depth, size, threads):
-    """A stem that brings an image to 28 x 28, and `depth` convs."""
-    rng, nodes, weights, x = np.random.default_rng(0), [], [], "image"
-    stride = size // 28
-    for i, shape in enumerate([(48, 3, stride, stride), *[(48, 48, 3, 3)] * depth]):
-        weight = rng.normal(0, (2 / np.prod(shape[1:])) ** 0.5, shape).astype("float32")
-        weights.append(numpy_helper.from_array(weight, f"w{i}"))
-        window = dict(pads=[1] * 4) if i else dict(strides=[stride] * 2)
-        nodes.append(helper.make_node("Conv", [x, f"w{i}"], [f"c{i}"], **window))
-        nodes.append(helper.make_node("Relu", [f"c{i}"], [x := f"r{i}"]))
-    nodes.append(helper.make_node("GlobalAveragePool", [x], ["features"]))
-    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, size, size))
-    features = helper.make_tensor_value_info("features", TensorProto.FLOAT, (1, 48, 1, 1))
-    graph = helper.make_graph(nodes, "net", [image], [features], weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
-    onnx.save(model, folder / "net.onnx")
-    gt.tune(*gt.load_model(folder / "net.onnx"), budget=0, threads=threads, output=folder)
+def megabytes(process, file, field):
+    text = Path(f"/proc/{process.pid}/{file}").read_text()
+    return int(re.search(rf"^{field}:\s*(\d+)", text, re.M)[1]) * 1024 / 1e6
 
 
-def inputs_for(model):
-    rng = np.random.default_rng(0)
-    return {
-        name: rng.random(shape).astype(dtype) if dtype.kind == "f" else np.zeros(shape, dtype)
-        for name, (shape, dtype) in model.inputs.items()
-    }
+def started(code, arguments):
+    """A process that has given its first answer, and the seconds that this took."""
+    command = [sys.executable, "-c", START.format(code), *map(str, arguments)]
+    settings = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+    before = time.perf_counter()
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=settings)
+    if not process.stdout.readline():
+        sys.exit("a contender failed")
+    return process, time.perf_counter() - before
 
 
-def seconds(run):
-    """The median of a burst, after one run that takes the caches back."""
-    times = []
-    for _ in range(BURST + 1):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+def start_costs(code, arguments):
+    """Seconds to the first answer, the peak megabytes, and those that a second process adds."""
+    first, seconds = started(code, arguments)
+    peak = megabytes(first, "status", "VmHWM")
+    second, _ = started(code, arguments)
+    with first, second:
+        own = (megabytes(second, "smaps_rollup", f"Private_{kind}") for kind in ("Clean", "Dirty"))
+        return seconds, peak, sum(own)
 
 
-def build_to_size(folder, size, threads):
-    depth = TRIAL_DEPTH
-    for _ in range(3):
-        build(folder, depth, size, threads)
-        model = gt.load(folder)
-        ratio = WANTED_SECONDS / min(seconds(partial(model, inputs_for(model))) for _ in range(20))
-        if 0.95 < ratio < 1.05:
-            break
-        depth = max(1, round(depth * ratio))
-
-
-def contenders(model):
-    inputs = inputs_for(model)
-    model(inputs)  # this also sets the thread count for plain TVM
-    ((runner, _),) = model._idle
-    pairs = list(zip(runner.inputs, inputs.values()))
-
-    def copying():
-        for memory, array in pairs:
-            memory[...] = array
-        runner.run()
-
-    return runner.run, copying, partial(model, inputs)
-
-
-def race(folder, rounds, loads):
-    """Each contender's seconds in each round."""
-    times = []
-    for _ in range(loads):
-        runs = contenders(gt.load(folder))
-        times += [list(map(seconds, runs)) for _ in range(rounds)]
-    return np.transpose(times)
+def call_overheads(model, calls):
+    """Seconds. A large model leaves nothing of Python in the caches, so its calls add more."""
+    inputs = {name: np.zeros(*type_) for name, type_ in model.inputs.items()}
+    inside = (ctypes.c_double * (1 + len(model._calls)))()
+    overheads = []
+    for _ in range(calls):
+        before = time.perf_counter()
+        dict(zip(model.outputs, model.in_order(inputs, {}, inside)))
+        overheads.append(time.perf_counter() - before - inside[0])
+    return overheads
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--size", type=int, default=112, choices=[28, 56, 112, 224], help="image")
-    parser.add_argument("--threads", type=int, default=1, help="of the small CNN")
-    parser.add_argument("--rounds", type=int, default=30, help="for each load")
-    parser.add_argument("--loads", type=int, default=10)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--calls", type=int, default=200)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if not options.folder:
-            build_to_size(Path(scratch), options.size, options.threads)
-        folder = options.folder or Path(scratch)
-        plain, copying, served = race(folder, options.rounds, options.loads)
-        model = gt.load(folder)
-    print(f"{model} under {model.plan.ir}, on {this_machine()}: {np.median(served) * 1e3:.3f} ms")
-    for name, base in ("inputs in place", plain), ("copying its inputs", copying):
-        low, median, high = np.percentile(100 * (served / base - 1), [25, 50, 75])
-        print(
-            f"over plain TVM, {name} ({np.median(base) * 1e3:.3f} ms): "
-            f"{np.median(served - base) * 1e6:+.0f} µs, {median:+.2f}% ({low:+.2f} to {high:+.2f})"
-        )
+    model = gt.load(options.folder)
+    types = {name: (shape, dtype.name) for name, (shape, dtype) in model.inputs.items()}
+    threads, overheads = model.threads, call_overheads(model, options.calls)
+    del model  # or its pages would count as shared
+    arguments = options.folder, options.model, threads, json.dumps(types)
+    rows = {name: [] for name in CONTENDERS}
+    for _ in range(options.rounds):
+        for name, code in CONTENDERS.items():
+            rows[name].append(start_costs(code, arguments))
+    print("| | to the first answer, s | peak, MB | a second process adds, MB |\n|---|---|---|---|")
+    for name, costs in rows.items():
+        print("| {} | {:.2f} | {:.0f} | {:.0f} |".format(name, *np.median(costs, axis=0)))
+    size = (options.folder / "model.so").stat().st_size / 1e6
+    print(f"\nmodel.so has {size:.0f} MB. A call adds {statistics.median(overheads) * 1e6:.1f} µs.")
+    print(f"Measured on {this_machine()}; threads: {threads}.")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,12 @@ collect_ignore = [name for name in ("relay", "relax") if name != IR] + ([] if IR
 
 @pytest.fixture(autouse=True)
 def private_store(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    # Only the compiled C runtime is shared, which no test changes.
+    (runtimes := tmp_path_factory.getbasetemp() / "runtimes").mkdir(exist_ok=True)
+    (cache / "tvm-graph-tuner").mkdir()
+    (cache / "tvm-graph-tuner/runtimes").symlink_to(runtimes)
 
 
 @pytest.fixture

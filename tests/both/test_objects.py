@@ -38,8 +38,13 @@ def test_like_layers_share_an_object_and_new_weights_compile_nothing(tmp_path, m
         build(tmp_path)
 
 
-@pytest.mark.parametrize(("batch", "width", "called"), [(1, 32, 2), (2, 32, 0), (1, 16, 0)])
-def test_a_concat_calls_its_parts_where_each_is_one_stretch(batch, width, called, tmp_path):
+@pytest.mark.parametrize(
+    ("batch", "width", "calls"),
+    [(1, 32, ["conv2d"] * 2), (1, 16, ["conv2d"] * 2), (2, 32, ["concat"])],
+)
+def test_a_concats_parts_are_called_one_by_one_where_they_are_adjacent(
+    batch, width, calls, tmp_path
+):
     rng = np.random.default_rng(0)
     weights = [rng.normal(size=(n, 8, 3, 3)).astype("float32") for n in (16, width)]
     nodes = [helper.make_node("Conv", ["image", w], [f"c{w}"], pads=[1] * 4) for w in "ab"]
@@ -49,8 +54,9 @@ def test_a_concat_calls_its_parts_where_each_is_one_stretch(batch, width, called
     file = onnx_nets.save(tmp_path / "net.onnx", nodes, arrays, batch)
     plan = gt.tune(file, budget=0, output=tmp_path / "out", threads=1)
     assert not plan.untuned and plan.check.error < 1e-4
-    kinds = [objects.plain_name(path.name.split(".")[0]) for path in kept.kept_files("objects")]
-    assert (kinds.count("concat"), kinds.count("conv2d")) == (1, called)
+    model = gt.load(tmp_path / "out")
+    trace = model.trace({"image": np.ones(*model.inputs["image"])})
+    assert [call.name for call in trace if call.name in ("conv2d", "concat")] == calls
 
 
 def test_a_damaged_object_is_compiled_again(tmp_path):

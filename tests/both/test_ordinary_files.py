@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
+from tvm_graph_tuner_ext.onnx import files
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 X = np.arange(4, dtype="float32")
@@ -83,3 +84,16 @@ def test_an_input_with_a_default_is_a_weight_unless_it_is_given(tmp_path, run):
     model = tuned(file, tmp_path, inputs=dict(x=X, w=-X))
     np.testing.assert_array_equal(model(x=X, w=X + 1)["y"], X * (X + 1))
     assert run("verify", tmp_path / "out", file)[0] == 0
+
+
+def test_a_large_files_weights_are_read_from_where_they_lie(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LARGE_FILE", 0)
+    rng = np.random.default_rng(0)
+    weights = {name: rng.normal(size=(130, 130)) for name in ("first", "second")}
+    text = "g (float[2, 130] x) => (float[2, 130] y) {h = MatMul(x, first) y = MatMul(h, second)}"
+    file = onnx_nets.saved(tmp_path, text, **weights)
+    assert files.open_onnx(file).proto.ByteSize() < 1000
+    assert gt.tune(file, budget=0, output=tmp_path / "out").check.reference.startswith("ONNX Run")
+    x = rng.random((2, 130), "float32")
+    (y,) = gt.load(tmp_path / "out")(x=x).values()
+    np.testing.assert_allclose(y, x @ weights["first"] @ weights["second"], atol=1e-3)

@@ -60,9 +60,9 @@ def test_a_quantized_plan_keeps_its_kernels(monkeypatch):
 
 
 def test_the_store_is_read_whole_and_every_timing_stays_in_use():
-    shutil.copytree(FOLDER / f"store-{IR}", cache_folder())
+    shutil.copytree(FOLDER / f"store-{IR}", cache_folder(), dirs_exist_ok=True)
     ((key, lines),) = store_admin.contents().items()
-    (file,) = cache_folder().iterdir()
+    (file,) = cache_folder().glob("*.jsonl")
     assert len(lines) == len(file.read_text().splitlines()) - 1
     name, arch, caches = key.machine
     store = Store(Machine(name, arch, 2, caches), load_toolchain().target(TARGET), key.threads)

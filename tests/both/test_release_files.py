@@ -38,7 +38,6 @@ def test_a_plan_builds_the_right_numbers_with_its_own_kernels(path, monkeypatch)
 def store():
     """The release's store under the names that it would have had on this machine."""
     machine, toolchain, entries = this_machine(), load_toolchain(), {}
-    cache_folder().mkdir(parents=True)
     for path in (FOLDER / f"store-{IR}").iterdir():
         first, *lines = path.read_text().splitlines(keepends=True)
         key = json.loads(first) | {"machine": [machine.name, machine.arch, machine.caches]}

@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tvm_graph_tuner_ext.kernels.spec import Config
 from tvm_graph_tuner_ext.measure import device, models
 from tvm_graph_tuner_ext.measure.models import ModelRun
 from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
-from tvm_graph_tuner_ext.pipeline import delivery, tuning
+from tvm_graph_tuner_ext.pipeline import delivery, folders, tuning
 from tvm_graph_tuner_ext.verify import runtimes, verdict
 
 TRIAL = 0.5
@@ -46,9 +47,10 @@ class Bench:
         monkeypatch.setattr(Worker, "launch", lambda worker: None)
         monkeypatch.setattr(Worker, "call", self.call)
         monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
-        monkeypatch.setattr(
-            delivery, "build_untuned_library", lambda *a: a[-1].write_text("untuned")
-        )
+        described = SimpleNamespace(description={"needs_tvm": ""}, digest="")
+        monkeypatch.setattr(folders, "Library", lambda path: described)
+        for builder in "build_untuned", "build_untuned_library":
+            monkeypatch.setattr(delivery, builder, lambda *args: args[-1].write_text("untuned"))
 
     def run_models(self, *args):
         self.now += args[-1]

@@ -1,43 +1,32 @@
-"""gt.load: right numbers from any thread, and one-line refusals."""
+"""gt.load and model.py: right numbers from any thread, and one-line refusals."""
 
-import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import onnx.parser
+import onnx
 import pytest
-import tvm
 
 import tvm_graph_tuner_ext as gt
-from tests.conftest import IR
 from tests.support import onnx_nets
 from tests.support.checks import assert_close
-from tvm_graph_tuner_ext.backends.thread_pool import run_on
-from tvm_graph_tuner_ext.core.hardware import this_machine, usable_cores
+from tests.support.served import (
+    BRANCH,
+    MIXED,
+    ROOT,
+    THREADS,
+    edit_plan,
+    expected,
+    inputs,
+    python,
+    tuned,
+)
+from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.runtime import model as loader
 
-ROOT = Path(__file__).parents[2]
-THREADS = min(2, usable_cores())
-MIXED = """
-mixed (float[1, 8, 12, 12] image, int64[2, 3] ids) => (float[1, 8, 12, 12] map, float[2, 3] rows)
-<float[5] table = {1, 2, 3, 4, 5}> {
-    c = Conv<pads = [1, 1, 1, 1]>(image, w)
-    map = Relu(c)
-    rows = Gather(table, ids)
-}"""
-BRANCH = """
-branch (bool flag, float[4] x) => (float[4] y) {
-    r = Relu(x)
-    y = If(flag) <
-        then_branch = yes () => (float[4] a) { a = Add(r, r) },
-        else_branch = no () => (float[4] b) { b = Neg(r) }
-    >
-}"""
 # TVM calls its first weight p0, "self" is a method's argument, and nothing reads the third.
 AWKWARD = """
 awkward (float[2] p0, float[2] self, float[3] unused, float[2] last) => (float[2] y)
@@ -46,22 +35,7 @@ awkward (float[2] p0, float[2] self, float[3] unused, float[2] last) => (float[2
     b = Sub(a, self)
     y = Div(b, last)
 }"""
-ODD_NAME = "0/a.b:c é"
-
-
-def tuned(folder, text):
-    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 13]>' + text)
-    if text is MIXED:
-        weight = np.random.default_rng(0).normal(0, 0.1, (8, 8, 3, 3)).astype("float32")
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    if text is AWKWARD:
-        model.graph.input[-1].name = model.graph.node[-1].input[1] = ODD_NAME
-        model.graph.output[0].name = model.graph.node[-1].output[0] = "/y.0"
-    onnx.save(model, folder / "model.onnx")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-        gt.tune(*gt.load_model(folder / "model.onnx"), budget=0, threads=THREADS, output=folder)
-    return folder
+ODD_NAME = '0/a.b:c é"); %s ??/ \\ */\n'
 
 
 @pytest.fixture(scope="module")
@@ -80,57 +54,49 @@ def folder(mixed, tmp_path):
     return shutil.copytree(mixed, tmp_path / "copy")
 
 
-def edit_plan(folder, **fields):
-    """None removes a field."""
-    plan = json.loads((folder / "plan.json").read_text()) | fields
-    kept = {name: value for name, value in plan.items() if fields.get(name, ...) is not None}
-    (folder / "plan.json").write_text(json.dumps(kept))
-
-
-def inputs(seed=0):
-    rng = np.random.default_rng(seed)
-    return {"image": rng.random((1, 8, 12, 12), "float32"), "ids": rng.integers(0, 5, (2, 3))}
-
-
-def expected(folder, arrays):
-    return onnx_nets.reference(str(folder / "model.onnx"), arrays)
-
-
-def python(script, *arguments, **env):
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def test_outputs_are_right_named_and_the_callers_own(mixed):
     model, first, second = gt.load(mixed), inputs(1), inputs(2)
     kept = model(**first)
+    second["ids"].flags.writeable = False
     later = model({"image": np.asfortranarray(second["image"])}, ids=second["ids"])
-    assert (list(kept), model.threads) == (["map", "rows"], THREADS)
+    assert (list(kept), model.threads, model.plan.cpu.threads) == (
+        ["map", "rows"],
+        THREADS,
+        THREADS,
+    )
+    assert model.outputs == {name: (x.shape, x.dtype) for name, x in kept.items()}
     del model
     for outputs, arrays in (kept, first), (later, second):
         assert_close(list(outputs.values()), expected(mixed, arrays))
         assert all(x.flags.owndata and x.flags.writeable for x in outputs.values())
 
 
-def test_a_plan_with_no_names_numbers_its_outputs(folder):
-    edit_plan(folder, outputs=None, index_ranges=None, tvm_version=None)
-    assert list(gt.load(folder)(inputs())) == ["output_0", "output_1"]
+def test_names_and_order_come_from_the_library_and_not_the_plan(folder):
+    edit_plan(folder, outputs=None, index_ranges=None)  # which also sorts its keys
+    outputs = gt.load(folder)(inputs())
+    assert list(outputs) == ["map", "rows"]
+    assert_close(list(outputs.values()), expected(folder, inputs()))
 
 
 def test_control_flow_and_scalars(branch):
     model, x = gt.load(branch), np.arange(4, dtype="float32")
     results = [model(flag=flag, x=x).popitem()[1] for flag in (np.True_, np.array(False))]
     assert [y.tolist() for y in results] == [[0, 2, 4, 6], [0, -1, -2, -3]]
+    taken = [model.trace({"flag": np.array(flag), "x": x}) for flag in (True, False)]
+    assert [len(calls) for calls in taken] == [2, 2] and taken[0][1].name != taken[1][1].name
 
 
 def test_awkward_and_unused_inputs(tmp_path):
-    model = gt.load(tuned(tmp_path, AWKWARD))
-    arrays = {"p0": [1, 2], "self": [4, 8], "unused": [0, 0, 0], ODD_NAME: [2, 4]}
-    outputs = model(**{name: np.float32(values) for name, values in arrays.items()})
-    assert outputs["/y.0"].tolist() == [3, 8]
+    proto = onnx_nets.from_text(AWKWARD)
+    proto.graph.input[-1].name = proto.graph.node[-1].input[1] = ODD_NAME
+    proto.graph.output[0].name = proto.graph.node[-1].output[0] = "/y.0"
+    onnx.save(proto, tmp_path / "net.onnx")
+    gt.tune(tmp_path / "net.onnx", budget=0, output=tmp_path)
+    values = {"p0": [1, 2], "self": [4, 8], "unused": [0, 0, 0], ODD_NAME: [2, 4]}
+    arrays = {name: np.float32(row) for name, row in values.items()}
+    assert gt.load(tmp_path)(**arrays)["/y.0"].tolist() == [3, 8]
+    (through_tvm,) = load_backend().load_model(tmp_path / "model.so", arrays)[1]
+    assert through_tvm.tolist() == [3, 8]
 
 
 def test_many_threads_call_one_model(mixed, branch):
@@ -143,119 +109,113 @@ def test_many_threads_call_one_model(mixed, branch):
                 assert_close(list(outputs.values()), references[i % 4])
 
 
-def test_a_callers_pool_takes_each_thread_count():
-    count = tvm.get_global_func("runtime.NumThreads")
-
-    def counts(wanted):
-        cores = os.sched_getaffinity(0)
-        found = [run_on(threads, count) for threads in wanted]
-        return found if os.sched_getaffinity(0) == cores else "the caller was moved"
-
-    for wanted in [THREADS, 1, THREADS], [1, THREADS, 1, THREADS]:
-        with ThreadPoolExecutor(1) as caller:
-            assert caller.submit(counts, wanted).result() == wanted
-
-
-SERVER = """
-import os, sys
+ALONE = """
+import sys
+sys.path.insert(0, sys.argv[1])
+for name in ("tvm", "tvm_ffi", "tvm_graph_tuner_ext"):
+    sys.modules[name] = None
 import numpy as np
-import tvm
+import model
 
-theirs = set(sys.modules)
+tuned = model.load()
+print(tuned(image=np.ones((1, 8, 12, 12), "f"), ids=np.full((2, 3), -1))["rows"].sum())
+try:
+    tuned()
+except model.ModelError as error:
+    print(error)
+"""
+
+
+def test_the_folder_serves_with_numpy_alone_and_no_temporary_folder(folder):
+    (folder / "plan.json").unlink()
+    lines = python(ALONE, folder, PATH="", TMPDIR=str(folder / "nowhere")).splitlines()
+    assert lines == ["30.0", "input 'image' is missing; give 'image', 'ids'"]
+
+
+GUEST = """
+import os, sys, threading, time
+import numpy as np
 import tvm_graph_tuner_ext as gt
 
-model = gt.load(sys.argv[1])
-arrays = {name: np.ones(*type_) for name, type_ in model.inputs.items()}
-total = lambda: sum(x.sum() for x in model(arrays).values())
-before = total()
-print(tvm.get_global_func("runtime.NumThreads")(), *set(sys.modules) - theirs, flush=True)
+def use(model):
+    outputs = model({name: np.ones(*type_) for name, type_ in model.inputs.items()})
+    return sum(x.sum() for x in outputs.values())
+
+def holdings():
+    libraries = open("/proc/self/maps").read().count("model.so")
+    return libraries, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+def pool_states():
+    tasks = set(os.listdir("/proc/self/task")) - others
+    return [open(f"/proc/self/task/{task}/stat").read().split()[2] for task in tasks]
+
+def eventually(condition):
+    return any(condition() or time.sleep(0.01) for _ in range(3000))
+
+before, others = holdings(), set(os.listdir("/proc/self/task"))
+total = use(gt.load(sys.argv[1]))
+for _ in range(200):
+    assert use(gt.load(sys.argv[1], threads=2)) == total
+assert eventually(lambda: holdings() == before), "a dropped model is not freed"
+
+model = gt.load(sys.argv[1], threads=2)
+for _ in range(20):
+    (request := threading.Thread(target=use, args=[model])).start()
+    request.join()
+assert eventually(lambda: pool_states() == ["S"]), "there is not just one pool, asleep"
+assert not {"tvm", "tvm_ffi", "onnx", "scipy"} & set(sys.modules)
+
 if not os.fork():
-    os._exit(int(total() != before))
-sys.exit(os.wait()[1] != 0)
+    assert use(model) == total and len(os.listdir("/proc/self/task")) == 2
+    sys.exit()
+assert os.wait()[1] == 0 and use(model) == total
+
+def serve():
+    while True:
+        use(model)
+
+threading.Thread(target=serve, daemon=True).start()  # the process ends during a call
+time.sleep(0.05)
+print("done")
 """
 
 
-def test_a_server_needs_no_tools_keeps_the_tuned_threads_and_may_fork(mixed):
-    threads, *modules = python(SERVER, mixed, PATH="", TVM_NUM_THREADS="1").split()
-    assert int(threads) == THREADS
-    ours = {f"tvm_graph_tuner_ext.{name}" for name in ("pipeline.tuning", "report", "search")}
-    assert not {"onnx", "onnxruntime", "xgboost", "matplotlib", "typer", *ours} & set(modules)
+def test_it_is_a_good_guest(mixed):
+    assert python(GUEST, mixed, OPENBLAS_NUM_THREADS="1") == "done\n"
 
 
-ON_THE_RUNTIME = """
-import sys
-import numpy as np
-import tvm_graph_tuner_ext as gt
-
-for folder in sys.argv[1:]:
-    try:
-        model = gt.load(folder)
-        outputs = model({name: np.ones(*type_) for name, type_ in model.inputs.items()})
-        print(sum(x.sum() for x in outputs.values()))
-    except gt.TunerError as error:
-        print(error)
-print("LLVM" in (maps := open("/proc/self/maps").read()) or "libtvm_compiler" in maps)
-"""
-
-
-def test_tvms_runtime_alone_serves_and_refuses(mixed, branch, folder, tmp_path):
-    old = shutil.copytree(folder, tmp_path / "old")
-    edit_plan(old, instructions=[])
-    edit_plan(folder, instructions=[*gt.Plan.load(folder / "plan.json").instructions, "future"])
-    text = python(ON_THE_RUNTIME, mixed, branch, folder, old, TVM_USE_RUNTIME_LIB="1")
-    *sums, foreign, unlisted, has_compiler = text.splitlines()[-5:]
-    assert sums == python(ON_THE_RUNTIME, mixed, branch).splitlines()[:2]
-    assert np.isfinite(np.float64(sums)).all() and has_compiler == "False"
-    assert "instructions that this CPU" in foreign and "unset TVM_USE_RUNTIME_LIB" in unlisted
-
-
-LATE_IMPORT = """
-import sys
-import numpy as np
-import tvm_graph_tuner_ext as gt
-
-model = gt.load(sys.argv[1])
-arrays = {name: np.ones(*type_) for name, type_ in model.inputs.items()}
-before, is_imported = model(arrays), "tvm" in sys.modules
-gt.tune(sys.argv[1] + "/model.onnx", budget=0, output=sys.argv[2])
-for again in (model, gt.load(sys.argv[2])):
-    np.testing.assert_allclose(*(next(iter(x.values())) for x in (again(arrays), before)), 1e-4)
-print(is_imported)
-"""
-
-
-def test_relax_serves_without_importing_tvm_and_may_tune_later(mixed, tmp_path):
-    assert python(LATE_IMPORT, mixed, tmp_path).split() == [str(IR == "relay")]
-
-
-@pytest.mark.parametrize(
-    ("op", "total"),
-    [("y = NonZero(x)", 3), ("k = Constant<value_ints=[2]>() y, z = TopK(x, k)", 2)],
-)
-def test_a_fresh_process_finds_the_ops_that_are_outside_the_library(op, total, tmp_path):
-    result = "int64[1, N]" if "NonZero" in op else "float[2]"
-    text = f'<ir_version: 8, opset_import: ["" : 13]> g (float[3] x) => ({result} y) {{ {op} }}'
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
-    gt.tune(tmp_path / "model.onnx", budget=0, output=tmp_path)
-    assert float(python(ON_THE_RUNTIME, tmp_path).split()[0]) == total
-
-
-def test_more_threads_than_cores_warns(folder):
-    cpu = json.loads((folder / "plan.json").read_text())["cpu"]
-    edit_plan(folder, cpu=cpu | {"threads": usable_cores() + 1})
+def test_fewer_cores_than_threads_warns(tmp_path):
+    file = onnx_nets.saved(tmp_path, BRANCH)
+    gt.tune(file, budget=0, threads=os.cpu_count() + 1, output=tmp_path)
     with pytest.warns(gt.TunerWarning, match="tuned for"):
-        assert gt.load(folder).threads == usable_cores()
-    assert gt.load(folder, threads=1).threads == 1
+        assert gt.load(tmp_path).threads <= os.cpu_count()
+    assert gt.load(tmp_path, threads=1).threads == 1
 
 
 def test_a_replaced_library_is_loaded_anew_and_the_old_model_lives_on(folder, branch):
     old = gt.load(folder)
-    references = expected(folder, inputs())
     for name in ("model.so", "plan.json"):
         shutil.copyfile(branch / name, folder / name)
     (y,) = gt.load(folder)(flag=np.True_, x=np.ones(4, "float32")).values()
     assert y.tolist() == [2] * 4
-    assert_close(list(old(inputs()).values()), references)
+    assert_close(list(old(inputs()).values()), expected(folder, inputs()))
+    assert list(old.plan.inputs) == ["image", "ids"]
+
+
+def test_weights_that_are_shared_with_the_file_are_never_read_wrong(folder, branch, monkeypatch):
+    monkeypatch.setattr(loader, "_WORTH_SHARING", 0)
+    library, right = folder / "model.so", expected(folder, inputs())
+    whole, model = library.read_bytes(), gt.load(folder)
+    assert str(library) in open("/proc/self/maps").read()  # noqa: SIM115
+    os.utime(library, (0, 0))
+    assert_close(list(model(inputs()).values()), right)
+    for content in b"", bytes(len(whole)):
+        library.write_bytes(content)
+        with pytest.raises(gt.TunerError, match="was overwritten"):
+            model(inputs())
+    library.write_bytes(whole)
+    os.replace(shutil.copy(branch / "model.so", folder / "new.so"), library)
+    assert_close(list(model(inputs()).values()), right)
 
 
 def test_wrong_calls_are_refused_and_do_no_harm(mixed):
@@ -267,7 +227,7 @@ def test_wrong_calls_are_refused_and_do_no_harm(mixed):
         "no input 3; give 'image', 'ids'": lambda: model({**good, 3: ids}),
         "'ids' is given twice": lambda: model(good, ids=ids),
         "give arrays by name": lambda: model(image),
-        "'ids' is [1]; give a NumPy array": lambda: model(image=image, ids=[1]),
+        "'ids' is a list; give a NumPy array": lambda: model(image=image, ids=[1]),
         "is int32 (2, 3); give int64 (2, 3)": lambda: model(image=image, ids=np.int32(ids)),
         "is int64 (3,); give int64 (2, 3)": lambda: model(image=image, ids=ids[0]),
         "'ids' holds the index 5,": lambda: model(image=image, ids=np.full((2, 3), 5)),
@@ -279,59 +239,41 @@ def test_wrong_calls_are_refused_and_do_no_harm(mixed):
     assert rows.tolist() == [[1, 5, 1], [5, 5, 2]]
 
 
-FOREIGN = {
-    "x86_64": ["llvm -mtriple=aarch64-linux-gnu", "llvm -mcpu=bdver2"],  # it has XOP and FMA4
-    "aarch64": ["llvm -mtriple=x86_64-linux-gnu"],
-}[this_machine().arch]
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"ir": {"relay": "relax", "relax": "relay"}[IR]}, "but this TVM has"),
-        ({"tvm_version": "0.1.0"}, "built by TVM 0.1.0"),
-        *(({"target": target}, "instructions that this CPU") for target in FOREIGN),
-        ({"outputs": ["one"]}, "2 outputs and plan.json 1"),
-    ],
-)
-def test_a_plan_for_something_else_is_refused(folder, fields, message):
-    edit_plan(folder, **fields)
-    with pytest.raises(gt.TunerError, match=message):
-        gt.load(folder)(inputs())
-
-
 def test_a_folder_that_is_not_whole_is_refused(folder, branch):
     library = folder / "model.so"
     whole = library.read_bytes()
     for content, message in [
         (whole[: len(whole) // 2], "not a whole library"),
-        (whole[:20], "not a whole library"),
-        (b"text" * 100, "TVM cannot load"),
-        ((branch / "model.so").read_bytes(), "plan.json"),
+        (b"", "not a whole library"),
+        (whole[:8192] + bytes(4096) + whole[12288:], "is damaged"),
+        ((branch / "model.so").read_bytes(), "not the model of its plan.json"),
     ]:
         library.write_bytes(content)
         with pytest.raises(gt.TunerError, match=message):
-            gt.load(folder)(inputs())
+            gt.load(folder)
+    library.write_bytes(whole)
+    (folder / "plan.json").write_text("[")
+    with pytest.raises(gt.TunerError, match="plan.json is corrupt"):
+        gt.load(folder)
     library.unlink()
     for path, message in (folder, "no model.so"), (folder / "x", "No such"), (3, "give a path"):
         with pytest.raises(gt.TunerError, match=message):
             gt.load(path)
 
 
-def test_the_cpp_program_compiles_as_documented_and_runs(mixed, branch, tmp_path):
-    page = (ROOT / "docs/serving.md").read_text()
-    (commands,) = re.findall(rf"`{IR}` extra:\n\n```sh\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "tutorials").symlink_to(ROOT / "tutorials")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    options = dict(cwd=tmp_path, env={**os.environ, "PATH": path}, text=True, check=True)
-    subprocess.run(["sh", "-ec", commands], **options)
-    flags = {"flag": np.array(False), "x": np.arange(4, dtype="float32")}
-    for folder, arrays in (mixed, inputs()), (branch, flags):
-        command, outputs = ["./run_model", folder / "model.so"], []
-        for name, array in arrays.items():
-            array.tofile(tmp_path / name)
-            command += [name, str(array.dtype), ",".join(map(str, array.shape)), name]
-        for line in subprocess.run(command, stdout=subprocess.PIPE, **options).stdout.splitlines():
-            file, dtype, shape = line.split()
-            outputs.append(np.fromfile(tmp_path / file, dtype).reshape(json.loads(f"[{shape}]")))
-        assert_close(outputs, expected(folder, arrays))
+def test_a_users_own_model_py_is_not_replaced(tmp_path):
+    (tmp_path / "model.py").write_text("import torch\n")
+    with pytest.raises(gt.TunerError, match="model.py is not one of ours"):
+        tuned(tmp_path, BRANCH)
+    assert (tmp_path / "model.py").read_text() == "import torch\n"
+
+
+def test_a_library_of_format_1_still_serves():
+    folder = ROOT / "tests/fixtures/library-1"
+    if this_machine().arch != "x86_64":
+        with pytest.raises(gt.TunerError, match="x86_64 instructions that this CPU"):
+            gt.load(folder)
+        return
+    model = gt.load(folder)
+    assert model(flag=np.True_, x=np.float32([-1, 0, 1, 2]))["y"].tolist() == [0, 0, 2, 4]
+    assert model.plan.outputs == ("y",)

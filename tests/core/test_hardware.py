@@ -108,3 +108,20 @@ def test_a_missing_cross_compiler_names_its_package(monkeypatch):
     info = TargetInfo('{"mtriple": "riscv64-linux-gnu"}', "llvm", "riscv64", 4, 16, False)
     with pytest.raises(TunerError, match=r"apt install g\+\+-riscv64-linux-gnu"):
         find_compiler(info)
+
+
+@pytest.mark.parametrize(("files", "quota"), cpus.QUOTAS.values(), ids=cpus.QUOTAS)
+def test_default_threads_are_within_the_quota(files, quota):
+    assert cpus.processor(cpus.GRAVITON_3 | files, range(16)).threads == (quota or 16)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores"), [(range(4), (0, 1)), ([1, 2, 3], (1, 2)), ([2], (2,))]
+)
+def test_default_threads_are_physical_cores(allowed, cores):
+    siblings = {
+        f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 2},{n % 2 + 2}"
+        for n in range(4)
+    }
+    processor = cpus.processor(cpus.RYZEN | siblings, allowed, "x86_64")
+    assert (processor.cores, processor.threads) == (cores, len(cores))

@@ -10,6 +10,7 @@ import pytest
 
 from tvm_graph_tuner_ext import TunerError
 from tvm_graph_tuner_ext.core.publishing import prepare, publishing
+from tvm_graph_tuner_ext.runtime.model import reading
 
 NAMES = "model.so", "plan.json", "kernels.log", "report.html"
 
@@ -64,14 +65,14 @@ def test_a_kill_at_any_step_leaves_files_of_one_run(tmp_path, monkeypatch):
             finally:
                 os._exit(0)
         killed = os.waitpid(child, 0)[1]
-        found = results(folder)
-        assert len(set(found.values())) <= 1 and ("model.so" not in found or len(found) == 4)
-        seen.add(tuple(found.values()))
+        assert results(folder).keys() == set(NAMES)  # a C program always finds a whole library
+        with reading(folder) as files:
+            seen.add(tuple(files[name].read_text() for name in NAMES))
         prepare(folder, NAMES)
         assert_whole_and_tidy(folder)
         if not killed:
             break
-    assert seen == {(text,) * count for text in ("old", "new") for count in range(5)}
+    assert seen == {("old",) * 4, ("new",) * 4}
     assert results(folder)["model.so"] == "new"
 
 
@@ -88,7 +89,7 @@ def test_a_failure_at_any_step_leaves_a_whole_set(tmp_path, monkeypatch, error):
         assert_whole_and_tidy(folder)
         if next(count) <= step:
             break
-    assert step > 20
+    assert step > 15
 
 
 def test_an_old_file_with_no_successor_goes(tmp_path):

@@ -91,7 +91,7 @@ import json, sys
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
-from tvm_graph_tuner_ext.devices import timing
+from tvm_graph_tuner_ext.measure import timing
 from tvm_graph_tuner_ext.measure.jobs import Site
 
 site, trial = Site(toolchain.target("cuda")), ScheduledTransform.from_json(json.loads(sys.argv[1]))

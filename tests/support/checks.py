@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import optimum
+from tvm_graph_tuner_ext.backends import libraries
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.reading import read_network
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
@@ -75,10 +76,20 @@ def random_plan(mod, params, seed=0, count=2, opt_out_ops=("layout_transform",),
 
 
 def run_built(built, inputs):
+    """What a TVM build returned, or the path of a library."""
+    if isinstance(built, Path):
+        return libraries.start(built, inputs)[1]
     backend = load_backend()
     with tempfile.TemporaryDirectory() as folder:
         backend.export(built, Path(folder, "model.so"), load_toolchain().target())
         return backend.load_model(Path(folder, "model.so"), inputs)[1]
+
+
+def library_of(plan, mod, params, folder):
+    """As `tune` writes it, with no check."""
+    graph, path = plan.lower(plan._network(mod, params)), Path(folder, "model.so")
+    libraries.write_tuned(graph, plan.target_here(), plan.cpu.threads, path)
+    return path
 
 
 def kernels_built(monkeypatch):
@@ -136,5 +147,9 @@ def check_plan(mod, params, built_transforms, seed=0, untuned=None, **options):
     plan, least = random_plan(mod, params, seed, **options)
     assert_optimum(plan, least)
     assert Counter(built_transforms(plan.apply(mod, params))) == Counter(plan.transforms)
-    assert_untuned_numbers(plan, mod, params, untuned=untuned)
+    inputs, expected = untuned or untuned_numbers(mod, params)
+    with tempfile.TemporaryDirectory() as folder:
+        # TVM's build of the same graph is the slower, so only some plans take that way.
+        built = library_of(plan, mod, params, folder) if seed % 4 else plan.build(mod, params)
+        assert_close(run_built(built, inputs), expected)
     return plan

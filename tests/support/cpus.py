@@ -53,3 +53,34 @@ def without(files, word):
 
 def processor(files, allowed, arch="aarch64"):
     return processor_of(lambda path: files.get(path, ""), arch, allowed)
+
+
+# The files of a process in a control group, and the cores that they allow it.
+QUOTAS = {
+    "none": ({"/proc/self/cgroup": "0::/a", "/sys/fs/cgroup/a/cpu.max": "max 100000"}, None),
+    "container": ({"/proc/self/cgroup": "0::/", "/sys/fs/cgroup/cpu.max": "150000 100000"}, 2),
+    "nested": (
+        {
+            "/proc/self/cgroup": "0::/pod/box/task",
+            "/sys/fs/cgroup/pod/cpu.max": "50000 100000",
+            "/sys/fs/cgroup/pod/box/cpu.max": "300000 100000",
+        },
+        1,
+    ),
+    "version 1": (
+        {
+            "/proc/self/cgroup": "5:memory:/other\n4:cpu,cpuacct:/docker/1f",
+            "/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000",
+            "/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+        1,
+    ),
+    "version 1 with none": (
+        {
+            "/proc/self/cgroup": "4:cpu:/",
+            "/sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+            "/sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        },
+        None,
+    ),
+}

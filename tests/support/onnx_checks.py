@@ -5,10 +5,8 @@ import onnx
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
-from tests.support.checks import run_built
-from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.backends.reading import read_graph, read_network
-from tvm_graph_tuner_ext.rewrites import simplify
+from tests.support.checks import library_of, run_built
+from tvm_graph_tuner_ext.backends.reading import read_model
 
 
 def fault(output, expected):
@@ -46,10 +44,10 @@ def faults(model, inputs, expected, folder, **saving):
 
 def built_from(model, folder, **saving):
     onnx.save(model, path := folder / "model.onnx", **saving)
-    module, backend = gt.load_model(path), load_backend()
-    plan, (net, _) = gt.tune(*module, budget=0), read_network(*module, gt.OPT_OUT_OP)
-    assert simplify(read_graph(path)).fingerprint() == plan.fingerprint
-    return backend.build(plan.lower(net), plan.target_here())
+    module = gt.load_model(path)
+    plan = gt.tune(*module, budget=0)
+    # As `tune` reads a file. The plan is refused unless that gives the same graph as the module.
+    return library_of(plan, read_model(path), None, folder)
 
 
 def faults_of(built, inputs, expected):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -16,17 +16,10 @@ from ..graph.workloads import Workload
 from ..kernels.spec import Candidate, Config, Cpu, Kernel
 from ..planning.network import Network
 from ..planning.plan import PlanRecord
+from ..runtime.model import Call
 from .toolchain import TargetInfo, load_toolchain, required_ir
 
 Params = Mapping[str, Any]
-
-
-class Call(NamedTuple):
-    """One kernel of a running model."""
-
-    name: str
-    shapes: list[list[int]]  # of its arguments, the result last
-    seconds: float
 
 
 class Backend(Compiler, Protocol):

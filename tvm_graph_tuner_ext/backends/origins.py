@@ -15,6 +15,13 @@ class Origin(NamedTuple):
     digests: Mapping[Path, str | None]  # of the file and its external data
 
 
+class OnnxGraph(NamedTuple):
+    """An ONNX model as it was read. It stands wherever a module may, and is no copy in TVM."""
+
+    graph: Graph
+    model: str  # an absolute path, or a built-in name
+
+
 _known: dict[int, Origin] = {}
 
 
@@ -38,6 +45,8 @@ def origin_of(module: Any, graph: Graph) -> tuple[str | None, str]:
 
     `graph` is the module as it was read with its params.
     """
+    if isinstance(module, OnnxGraph):
+        return module.model, ""
     from .hashing import structural_hash
 
     origin = _known.get(structural_hash(module)) if _known else None

@@ -3,10 +3,12 @@
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..codegen.checks import with_checks
 from ..core.errors import TunerError, one_line
 from ..core.files import PathLike
 from ..core.isolation import compile_apart
@@ -14,13 +16,13 @@ from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape
 from ..onnx import graph_of
 from ..onnx.fallback import Fallback
-from ..onnx.files import open_onnx
+from ..onnx.files import OnnxFile, is_built_in, open_onnx
 from ..planning.hosts import add_workloads
 from ..planning.network import Network
 from ..rewrites import REVISION, simplify
 from ..rewrites.non_finite import in_ieee_terms
 from .backend import Params, load_backend
-from .origins import remember
+from .origins import OnnxGraph, remember
 from .toolchain import TargetInfo, installed_ir, load_toolchain
 
 
@@ -33,17 +35,29 @@ def load_model(
     model: PathLike, input_shapes: Mapping[str, Shape] | None = None
 ) -> tuple[Any, Params]:
     """The module and params of an ONNX file or a built-in name, for the installed TVM."""
-    backend = load_backend()
+    load_backend()  # a missing TVM is reported before any fault of the file
+    file = open_onnx(model)
+    return _module_of(graph_of(file, str(model), input_shapes, fallback()), model, file), {}
+
+
+def read_model(model: PathLike, input_shapes: Mapping[str, Shape] | None = None) -> Any:
+    """An ONNX model as tuning takes it: an OnnxGraph, unless TVM's converters made a part of it."""
     file = open_onnx(model)
     graph = graph_of(file, str(model), input_shapes, fallback())
+    if any(node.origin for node in graph.nodes):
+        return _module_of(graph, model, file)
+    return OnnxGraph(graph, str(model if is_built_in(model) else Path(model).absolute()))
+
+
+def _module_of(graph: Graph, model: PathLike, file: OnnxFile) -> Any:
     try:
-        module = backend.write(graph, load_toolchain().target())
+        module = load_backend().write(graph, load_toolchain().target())
     except Exception as error:  # TVM raises many types
         raise TunerError(
             f"TVM does not take {model} ({one_line(error)}); replace the operator that it names"
         ) from error
     remember(module, model, file, graph.inputs)
-    return module, {}
+    return module
 
 
 def read_network(
@@ -52,8 +66,12 @@ def read_network(
     """A module as the planner sees it, and what was changed on the way."""
     backend = load_backend()
     names = backend.check_op_names(opt_out_ops)
-    mod, notes = backend.prepare(mod)
-    return add_workloads(Network(simplify(backend.read(mod, params), revision), names)), notes
+    if isinstance(mod, OnnxGraph):
+        graph, notes = mod.graph, list[str]()
+    else:
+        mod, notes = backend.prepare(mod)
+        graph = backend.read(mod, params)
+    return add_workloads(Network(simplify(graph, revision), names)), notes
 
 
 def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:
@@ -63,9 +81,24 @@ def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:
     was written, so that its build owes nothing to our reading of it.
     """
     backend = load_backend()
+    if isinstance(mod, OnnxGraph):
+        return backend.write(untuned_graph(mod, params), info)
     module = backend.bind(mod, params)
     graph = backend.read(module, None)
-    return backend.write(in_ieee_terms(graph), info) if graph.output_names else module
+    return backend.write(_guarded(graph), info) if graph.output_names else module
+
+
+def untuned_graph(mod: Any, params: Params | None) -> Graph:
+    """`untuned_module` for a Program, which no rewrite of ours has touched."""
+    if isinstance(mod, OnnxGraph):
+        return _guarded(mod.graph.pruned())
+    backend = load_backend()
+    return _guarded(backend.read(backend.bind(mod, params), None).pruned())
+
+
+def _guarded(graph: Graph) -> Graph:
+    graph = with_checks(graph)
+    return in_ieee_terms(graph) if graph.output_names else graph
 
 
 def fallback() -> Fallback:

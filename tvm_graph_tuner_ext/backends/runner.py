@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
@@ -29,6 +29,9 @@ class Runtime(Protocol):
     def load_module(self, path: str) -> Any: ...
 
     def get_global_func(self, name: str) -> Any: ...
+
+    def in_argument_order(self, library: Any, names: Sequence[str]) -> list[str]:
+        """A plan's inputs, by the library's own names for them. Raises ValueError."""
 
     def new_runner(self, library: Any, types: InputTypes) -> Runner:
         """Raises ValueError, or an error of TVM's, if the library is no model with these inputs."""

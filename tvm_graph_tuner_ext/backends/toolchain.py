@@ -156,6 +156,21 @@ def link(module: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] 
         raise TunerError(f"cannot write the library {path}: {cause}") from error
 
 
+def files_of(module: Any, info: TargetInfo, folder: Path) -> list[Path]:
+    """The object files that `link` would link, written into the folder."""
+    files: list[Path] = []
+
+    def gather(_: str, paths: Sequence[str], **options: Any) -> None:
+        # In place of code that a module lacks, TVM writes an empty C file.
+        files.extend(Path(path) for path in paths if path.endswith(".o"))
+
+    # A module with no code of its own does not know its target.
+    triple = info.options.get("mtriple") or import_tvm().target.codegen.llvm_get_system_triple()
+    gather.get_target_triple = lambda: str(triple)  # type: ignore[attr-defined]
+    module.export_library(str(folder / "unused.so"), fcompile=gather, workspace_dir=str(folder))
+    return files
+
+
 def code_generators_of(tvm: Any) -> list[str]:
     """`Toolchain.code_generators`, given the `tvm` package."""
     if not tvm.get_global_func("target.build.llvm", True):

@@ -10,7 +10,7 @@ _FIELDS = "untuned", "fallback", "timing", "check", "cost", "optimal", "spent", 
 def print_result(plan: Any, folder: Path, as_json: bool) -> None:
     import msgspec
 
-    from ..pipeline.delivery import FILES
+    from ..pipeline.folders import FILES
     from ..report.text import summary
 
     files = [name for name in FILES if (folder / name).exists()]

@@ -2,7 +2,7 @@
 
 Beside the table's ops and those that it was read with, the result holds "kernel" (ours: the
 `kernels` attribute lists them, and several write side by side as one concat) and "template"
-(TVM's: a `kernel` attribute, and the weight not yet packed).
+(TVM's: a `kernel` attribute, and the weight not yet packed), and the nodes of codegen.checks.
 """
 
 import math
@@ -21,6 +21,7 @@ from ..planning.fusion import Fused, fuse, joins_in_place
 from ..planning.network import Network, Op, Use, operand_layout
 from ..planning.problem import Option, held_layout, needed_layout
 from ..rewrites.non_finite import in_ieee_terms
+from .checks import with_checks
 
 # A kernel with its arguments, not yet in the graph: a concat may still take it in.
 _Pending = tuple[Kernel, list[int]]
@@ -31,7 +32,7 @@ def lower(
 ) -> Graph:
     """Unless `fold`, ops and constants stay as written wherever their layout does."""
     graph = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
-    return in_ieee_terms(graph) if fold else graph
+    return in_ieee_terms(with_checks(graph)) if fold else graph
 
 
 def lower_with_switches(
@@ -47,7 +48,7 @@ def lower_with_switches(
     """
     lowering = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), True)
     lowering.add_switches(others)
-    return in_ieee_terms(lowering.run())
+    return in_ieee_terms(with_checks(lowering.run()))
 
 
 class _Lowering:
@@ -186,8 +187,13 @@ class _Lowering:
     def _packed(self, weight: int, workload: Workload, config: Config) -> int:
         """Layers that share a weight, as a recurrence's steps do, share it in the library."""
         if (key := (weight, workload, config)) not in self.packed:
-            array = packing.pack_weight(workload, config, self.arrays[weight])
-            self.packed[key] = self.graph.add_array(array)
+            type_ = packing.signature(Kernel(Task(workload), config))[1]
+
+            def pack() -> np.ndarray:
+                return packing.pack_weight(workload, config, self.arrays[weight]).reshape(type_[0])
+
+            # Packed when it is written, so that all are never in memory at once.
+            self.packed[key] = self.graph.add_constant(type_, pack)
         return self.packed[key]
 
     def _emit(self, parts: Sequence[_Pending], value: int) -> None:

@@ -70,9 +70,14 @@ def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
     data = _document_bytes(path, kind)
     with _decoding(path, kind):
         document = json.loads(data)  # which, unlike msgspec, takes half a surrogate pair
+    return checked_document(document, path, kind, newest)
+
+
+def checked_document(document: Any, path: PathLike, kind: str, newest: int) -> dict[str, Any]:
+    """`read_document`, for JSON that is already parsed."""
     head = document if isinstance(document, dict) else {}
     check_format(path, kind, newest, head.get("format"), head.get("version"))
-    return document
+    return head
 
 
 def read_typed(path: PathLike, kind: str, newest: int, form: type[T]) -> T:

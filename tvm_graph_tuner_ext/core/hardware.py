@@ -3,7 +3,6 @@
 With unlike cores, it is its big ones, which TVM's pool knows by their highest frequency.
 """
 
-import math
 import os
 import platform
 from collections.abc import Callable, Collection
@@ -11,14 +10,21 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from . import arguments
+from . import arguments, quotas
 from .errors import TunerError
 
 _ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
-_CPUINFO, _QUOTA = "/proc/cpuinfo", "/sys/fs/cgroup/cpu.max"
+_CPUINFO = "/proc/cpuinfo"
+_SIBLINGS = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 _FREQUENCY = "/sys/devices/system/cpu/cpu{}/cpufreq/cpuinfo_max_freq"
 _CACHE = "/sys/devices/system/cpu/cpu{}/cache/index{}/{}"
-DESCRIBING_GLOBS = _CPUINFO, _QUOTA, _FREQUENCY.format("*"), _CACHE.format("*", "*", "*")
+DESCRIBING_GLOBS = (
+    _CPUINFO,
+    *quotas.GLOBS,
+    _SIBLINGS.format("*"),
+    _FREQUENCY.format("*"),
+    _CACHE.format("*", "*", "*"),
+)
 
 # Arm's own designs, by part number. LLVM has the same names, in lower case.
 _CORTEX = {
@@ -40,7 +46,7 @@ EMULATOR = "Emulator"  # the name of a device whose timings mean nothing
 class Machine:
     name: str
     arch: str
-    cores: int
+    cores: int  # hardware threads. It keys stored timings, so its meaning must not change
     caches: tuple[int, ...] = ()  # bytes in each data cache, level 1 first; empty if unknown
 
     def __str__(self) -> str:
@@ -82,8 +88,9 @@ class Processor:
     """The cores that run a model. Only `machine` is ever stored."""
 
     machine: Machine
-    cores: tuple[int, ...] = ()  # their numbers
+    cores: tuple[int, ...] = ()  # the number of one hardware thread of each
     flags: frozenset[str] = frozenset()  # the instruction sets that Linux lists
+    threads: int = 1  # by default: one for each core, within the CPU quota
 
 
 def canonical_arch(name: str) -> str:
@@ -91,10 +98,10 @@ def canonical_arch(name: str) -> str:
 
 
 def default_threads() -> int:
-    """TVM_NUM_THREADS if it is set, else the big cores that this process may use."""
+    """TVM_NUM_THREADS if it is set, else the big physical cores that this process may use."""
     text = os.environ.get("TVM_NUM_THREADS", "").strip()
     if not text:
-        return _read_processor().machine.cores
+        return _read_processor().threads
     if not text.isdecimal() or int(text) < 1:
         raise TunerError(f"TVM_NUM_THREADS is {text!r}; set it to a positive integer, or unset it")
     return int(text)
@@ -113,7 +120,7 @@ def allowed_cores() -> list[int]:
 
 def usable_cores() -> int:
     """The allowed cores, big and little, capped by the container's CPU quota."""
-    return _within_quota(len(allowed_cores()), _read(_QUOTA))
+    return quotas.within_quota(len(allowed_cores()), _read)
 
 
 def cores_for(threads: int) -> list[int]:
@@ -150,17 +157,19 @@ def processor_of(
         groups.setdefault(design.get(core, 0), []).append(core)
     speed = {first: max(_frequency(read, n) for n in group) for first, group in groups.items()}
     big = [first for first in groups if speed[first] > min(speed.values())] or list(groups)
-    cores = tuple(sorted(core for first in big for core in groups[first]))
+    logical = sorted(core for first in big for core in groups[first])
+    by_siblings = {read(_SIBLINGS.format(n)) or n: n for n in reversed(logical)}
+    cores = tuple(sorted(by_siblings.values()))
     first = min(big, key=speed.__getitem__)  # work is shared evenly, so the slowest sets the pace
 
     block, arch = blocks.get(first, ""), canonical_arch(arch)
-    info, count = _fields(block), _within_quota(len(cores), read(_QUOTA))
+    info, threads = _fields(block), quotas.within_quota(len(cores), read)
+    count = quotas.within_container(len(logical), read)
     if arch == "aarch64" and block and _part(info) in _QEMU_PARTS:
-        return Processor(Machine(EMULATOR, arch, count), cores)
+        return Processor(Machine(EMULATOR, arch, count), cores, threads=threads)
     flags = frozenset((info.get("flags") or info.get("Features", "")).split())
-    return Processor(
-        Machine(cpu_name(block, name), arch, count, _caches(read, first)), cores, flags
-    )
+    machine = Machine(cpu_name(block, name), arch, count, _caches(read, first))
+    return Processor(machine, cores, flags, threads)
 
 
 def cpu_name(cpuinfo: str, otherwise: str = "") -> str:
@@ -191,11 +200,6 @@ def _caches(read: Callable[[str], str], core: int) -> tuple[int, ...]:
         if kind != "Instruction" and size.removesuffix("K").isdecimal() and size != "0K":
             sizes[level] = int(size.removesuffix("K")) * 1024
     return tuple(sizes[level] for level in sorted(sizes))
-
-
-def _within_quota(cores: int, cpu_max: str) -> int:
-    quota, _, period = cpu_max.partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdecimal() else cores
 
 
 def _fields(cpuinfo: str) -> dict[str, str]:

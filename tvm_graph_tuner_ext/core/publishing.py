@@ -1,8 +1,8 @@
 """Replacing several files of a folder together.
 
 No system call swaps several ordinary files at once. So all are written in a hidden folder first,
-then the old ones go, and only then the new ones arrive. Whenever a process is killed, the files
-present are of one set, and the first name is present only if all are.
+and then replace the old ones one by one. Whenever a process is killed, each file is whole, and the
+loader finds one run's files, since it looks in the hidden folder too.
 """
 
 import fcntl
@@ -12,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..runtime.model import MOVING, WRITTEN
 from .errors import TunerError
 
-# The hidden folder's name tells how far it got.
-_WRITING, _WRITTEN, _MOVING = (f".tvm-graph-tuner-{x}" for x in ("writing", "written", "moving"))
+# The hidden folder's name tells how far it got: this one, then WRITTEN, then MOVING.
+_WRITING = ".tvm-graph-tuner-writing"
 
 
 def prepare(folder: Path, names: Sequence[str]) -> None:
@@ -35,7 +36,7 @@ def publishing(folder: Path, names: Sequence[str]) -> Iterator[Path]:
             for path in stage.iterdir():
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
-            os.rename(stage, folder / _WRITTEN)
+            os.rename(stage, folder / WRITTEN)
             _finish(folder, names)
         except BaseException:
             with suppress(OSError):
@@ -44,12 +45,12 @@ def publishing(folder: Path, names: Sequence[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Path, shared: bool = False) -> Iterator[None]:
-    """Readers share the lock, and so see the files of one set."""
+def _locked(folder: Path) -> Iterator[None]:
+    """The loader shares this lock, and so sees the files of one run."""
     claim = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # some network file systems lock no folders
-            fcntl.flock(claim, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            fcntl.flock(claim, fcntl.LOCK_EX)
         yield
     finally:
         os.close(claim)
@@ -59,7 +60,7 @@ def locked(folder: Path, shared: bool = False) -> Iterator[None]:
 def _holding(folder: Path, names: Sequence[str]) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with _locked(folder):
             for path in (folder / name for name in names):
                 if path.is_dir() and not path.is_symlink():
                     raise TunerError(f"cannot write {path}, which is a folder; move it away")
@@ -73,12 +74,13 @@ def _holding(folder: Path, names: Sequence[str]) -> Iterator[None]:
 
 def _finish(folder: Path, names: Sequence[str]) -> None:
     """Drop a set that was being written, and complete the arrival of one that was whole."""
-    writing, written, moving = folder / _WRITING, folder / _WRITTEN, folder / _MOVING
+    writing, written, moving = folder / _WRITING, folder / WRITTEN, folder / MOVING
     if writing.exists():
         shutil.rmtree(writing)
     if written.exists():
         for name in names:
-            (folder / name).unlink(missing_ok=True)
+            if not (written / name).exists():
+                (folder / name).unlink(missing_ok=True)
         os.rename(written, moving)
     if moving.exists():
         for name in reversed(names):

@@ -4,7 +4,8 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from .errors import TunerError, one_line, suggest
@@ -24,6 +25,13 @@ _FLAGS = {
     **{"dotprod": "asimddp", "fullfp16": "asimdhp", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"},
     "bf16": "bf16",
 }
+# LLVM may use these too where a CPU's name implies them. They gain our code nothing, so a library
+# goes without, and its list of instruction sets is complete.
+_UNLISTED = """
+    bmi lzcnt movbe popcnt tbm adx gfni pclmul vaes vpclmulqdq prfchw avx512cd avx512bitalg
+    avx512ifma avx512vpopcntdq avxifma avxneconvert avxvnniint8 avxvnniint16 avx10.1 avx10.2
+    egpr ndd nf ccmp cf zu push2pop2 ppx complxnum fp16fml sha3 rdm fptoint mops cssc sme
+""".split()  # noqa: SIM905
 # The dot-product instructions that come with each of Linux's flags, by a vector's lanes.
 _DOTS = {
     4: {"asimddp": "sdot", "bf16": "bfdot"},
@@ -100,6 +108,16 @@ def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> T
     native = arch == this_machine().arch and used <= _present(this_processor(), api)
     flags = " ".join(sorted(_FLAGS[name] for name in used))
     return TargetInfo(text, "llvm", arch, lanes, registers, native, flags)
+
+
+@cache
+def checkable(info: TargetInfo, api: Any) -> TargetInfo:
+    """The target with no instruction sets beyond its `flags`, for which a library tests the CPU."""
+    options = info.options
+    unlisted = sorted(_features(options, api).intersection(_UNLISTED))
+    if unlisted:
+        options["mattr"] = [*options.get("mattr", ()), *(f"-{name}" for name in unlisted)]
+    return replace(info, text=json.dumps(options, sort_keys=True))
 
 
 def _runs_on(arch: str, gpu: str | None) -> bool:

@@ -11,6 +11,7 @@ from .graph import Graph, Node, Type
 # How a backend runs one node that numpy has no counterpart for.
 Evaluator = Callable[[Node, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
+_KEPT_BYTES = 256 << 20
 # Relay ops that are outside the table, and common on weights.
 _RESHAPES = {"expand_dims", "squeeze", "nn.batch_flatten", "copy"}
 
@@ -32,12 +33,13 @@ def parameter(name: str, value: Any, type_: Type) -> Callable[[], np.ndarray]:
 
 
 class Constants:
-    """The arrays behind a graph's constant values, each computed once and when first asked for."""
+    """The arrays behind a graph's constant values, each computed when it is asked for."""
 
     def __init__(self, graph: Graph, evaluate: Evaluator) -> None:
         self._graph, self._evaluate = graph, evaluate
         self._producers = {value: node for node in graph.nodes for value in node.outputs}
         self._arrays: dict[int, np.ndarray] = {}
+        self._bytes = 0
 
     def __getitem__(self, wanted: int) -> np.ndarray:
         stack = [wanted]
@@ -46,13 +48,26 @@ class Constants:
             if value in self._arrays:
                 stack.pop()
             elif value in self._graph.constants:
-                self._arrays[value] = self._graph.constants[value]()
+                self._keep(value, self._graph.constants[value]())
             elif missing := [v for v in self._producers[value].inputs if v not in self._arrays]:
                 stack += missing
             else:
                 node = self._producers[value]
-                self._arrays.update(zip(node.outputs, map(np.asarray, self._run(node))))
-        return self._arrays[wanted]
+                for output, array in zip(node.outputs, self._run(node)):
+                    if output not in self._arrays:
+                        self._keep(output, np.asarray(array))
+        array = self._arrays[wanted]
+        self._forget_oldest()
+        return array
+
+    def _keep(self, value: int, array: np.ndarray) -> None:
+        self._bytes += array.nbytes
+        self._arrays[value] = array
+
+    def _forget_oldest(self) -> None:
+        """Or a model's folded weights would all be in memory, beside those that it came with."""
+        while self._bytes > _KEPT_BYTES:
+            self._bytes -= self._arrays.pop(next(iter(self._arrays))).nbytes
 
     def _run(self, node: Node) -> Sequence[np.ndarray]:
         args = [self._arrays[value] for value in node.inputs]

@@ -1,10 +1,7 @@
 """The table of kernel families, the check of a config, and the code of a whole function."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-
-import numpy as np
 
 from ..core.errors import TunerError, suggest
 from ..core.targets import TargetInfo
@@ -21,8 +18,6 @@ from .move import join, scatter, streams, transpose
 from .rows import doubles, norms, reduction, scan, top
 from .soundness import form_fault, workload_fault
 from .spec import Config, Cpu, Kernel
-
-_ALIGNMENT = 64  # bytes; TVM promises it of every argument
 
 FAMILIES: dict[str, Family] = {
     family.name: family
@@ -148,12 +143,11 @@ def joint_shape(kernels: Sequence[Kernel]) -> Shape:
     return (shapes[0][0], sum(shape[1] for shape in shapes), *shapes[0][2:])
 
 
-def are_stretches(kernels: Sequence[Kernel]) -> bool:
-    """Whether each of a concat's parts is a stretch of its memory, aligned as a tensor is."""
-    if len(kernels) < 2 or joint_shape(kernels)[0] > 1 or kernels[0].config.out_layout[:4] != PLAIN:
+def are_adjacent(kernels: Sequence[Kernel]) -> bool:
+    """Whether the parts of a concat lie one after another in its memory, each in one piece."""
+    if len(kernels) < 2:
         return False
-    item = np.dtype(kernels[0].task.result_type).itemsize
-    return all(item * math.prod(k.task.workload.out_shape) % _ALIGNMENT == 0 for k in kernels[:-1])
+    return joint_shape(kernels)[0] == 1 and kernels[0].config.out_layout[:4] == PLAIN
 
 
 def _check_epilogue(task: Task) -> None:
@@ -167,29 +161,15 @@ def _check_epilogue(task: Task) -> None:
             raise TunerError(f"cannot run the epilogue step {step}; tune the model again")
 
 
-def emit(
-    b: Builder,
-    kernels: Sequence[Kernel],
-    arguments: Sequence[Array],
-    out: Array,
-    parts: Sequence[str] = (),
-) -> None:
-    """Write the kernels one after another, each to its own channels of `out`.
-
-    If they `are_stretches`, `parts` may name functions that hold each one's code.
-    """
+def emit(b: Builder, kernels: Sequence[Kernel], arguments: Sequence[Array], out: Array) -> None:
+    """Write the kernels one after another, each to its own channels of `out`."""
     remaining, first = iter(arguments), 0
     total = sum(kernel.task.workload.channels for kernel in kernels)
-    for i, kernel in enumerate(kernels):
+    for kernel in kernels:
         task, config = kernel
         family = family_of(task.workload, config)
         _check_epilogue(task)
         b.neon = in_neon_form(config)
         kinds = [*family.operands(task.workload, config), *task.epilogue_arguments]
-        own = [next(remaining) for _ in kinds]
-        if parts:
-            start = first * math.prod(task.workload.out_shape[2:])
-            b.call_kernel(parts[i], [*own, out._replace(start=start)])
-        else:
-            family.write(b, kernel, own, out, range(first, total))
+        family.write(b, kernel, [next(remaining) for _ in kinds], out, range(first, total))
         first += task.workload.channels

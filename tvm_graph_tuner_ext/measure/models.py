@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.backend import Call, load_backend
+from ..backends import libraries
 from ..backends.toolchain import load_toolchain
-from ..codegen.objects import plain_name
 from ..graph.graph import Type
+from ..runtime.model import Call
 from .device import Device
 from .jobs import Job, Site, Stage, settle
 from .onnx_runtime import open_session
@@ -38,11 +38,11 @@ class ModelRun(NamedTuple):
 
 
 def run_models(
-    device: Device, libraries: Sequence[Path], inputs: Mapping[str, Any], seconds: float
+    device: Device, paths: Sequence[Path], inputs: Mapping[str, Any], seconds: float
 ) -> list[ModelRun]:
     """Run exported models in turns, for about `seconds`. Raises TrialFailed."""
     with _prepared(device, inputs, seconds) as (folder, seconds):
-        times = _result(device, _run, list(map(str, libraries)), list(inputs), seconds, folder)
+        times = _result(device, _run, list(map(str, paths)), list(inputs), seconds, folder)
         runs = []
         for index, median in enumerate(times):
             with np.load(Path(folder, f"{index}.npz"), allow_pickle=False) as outputs:
@@ -85,7 +85,7 @@ def _prepared(
 def profile_ops(device: Device, library: Path, types: Mapping[str, Type], runs: int) -> list[Call]:
     """Each kernel that an exported model runs on this machine, in order, with its median time."""
     rows = _result(device, _profile, str(library), types, runs)
-    return [Call(plain_name(name), *rest) for name, *rest in rows]
+    return [Call(*row) for row in rows]
 
 
 def _result(device: Device, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -136,7 +136,7 @@ def is_mask(name: str) -> bool:
 # The rest runs in a worker.
 
 
-Timer = Callable[[bool], float]  # it times a run, after another to warm up if asked
+Timer = Callable[[], float]  # it times a warm run
 
 
 def _run(
@@ -156,7 +156,7 @@ def _race(
 ) -> tuple[float, float | None, str]:
     """Two runtimes' threads in one process slow each other, so ONNX Runtime gets its own."""
     deadline = time.monotonic() + seconds
-    ours = partial(_burst, load_backend().load_model(path, _inputs(folder, names))[0])
+    ours = partial(_burst, libraries.start(Path(path), _inputs(folder, names))[0])
     with (
         _on_one_core() if threads == 1 else nullcontext(),
         Worker(threads, needs_tvm=False) as peer,
@@ -164,9 +164,9 @@ def _race(
         turn = partial(peer.call, f"{__name__}:_peer_turn", folder, data, threads, *names)
         try:
             name = turn()[0]
-            tuned, theirs = _in_turns([lambda _: ours(), lambda _: turn()[1]], deadline)
+            tuned, theirs = _in_turns([ours, lambda: turn()[1]], deadline)
         except TrialFailed as error:
-            return _in_turns([lambda _: ours()], deadline)[0], None, str(error)
+            return _in_turns([ours], deadline)[0], None, str(error)
     return tuned, theirs, name
 
 
@@ -194,7 +194,10 @@ def _peer(folder: str, data: str, threads: int, names: Sequence[str]) -> tuple[s
 
 
 def _burst(run: Callable[[], Any]) -> float:
-    """The median of the runs after a first. It returns when the threads no longer spin."""
+    """The median of the runs after a first, which finds another model's data in the caches.
+
+    It returns when the threads no longer spin.
+    """
     times = [_seconds(run)]
     while sum(times) < _BURST or (len(times) < 2 and times[0] <= _LONG_RUN):
         times.append(_seconds(run))
@@ -207,8 +210,7 @@ def _in_turns(timers: Sequence[Timer], deadline: float) -> list[float]:
     while len(times[0]) < _FEWEST_ROUNDS or (time.monotonic() < deadline and len(times[0]) < 2000):
         for timer, row in zip(timers, times):
             if not row or row[-1] <= _LONG_RUN:
-                # The other model has had the caches; a model in service has them to itself.
-                row.append(timer(bool(row)))
+                row.append(timer())
         if all(row[-1] > _LONG_RUN for row in times):
             break
     return list(map(statistics.median, times))
@@ -222,15 +224,9 @@ def _inputs(folder: str, names: Sequence[str]) -> dict[str, Any]:
 def _load(site: Site, path: str, inputs: dict[str, Any]) -> tuple[Timer, list[np.ndarray]]:
     if site.session:
         clock, outputs = load_toolchain().start_model(site.upload(path), inputs, site.device)
-        return lambda _: clock(), outputs
-    run, outputs = load_backend().load_model(path, inputs)
-
-    def timer(warm_up: bool) -> float:
-        if warm_up:
-            run()
-        return _seconds(run)
-
-    return timer, outputs
+        return clock, outputs
+    run, outputs = libraries.start(Path(path), inputs)
+    return partial(_burst, run), outputs
 
 
 def _seconds(run: Callable[[], Any]) -> float:
@@ -240,7 +236,7 @@ def _seconds(run: Callable[[], Any]) -> float:
 
 
 def _profile(_: Site, path: str, types: dict[str, Any], runs: int) -> list[Call]:
-    trace = load_backend().load_tracer(path, example_inputs(types))
+    trace = libraries.tracer(Path(path), example_inputs(types))
     traces = [trace() for _ in range(runs + 1)][1:]  # the first run pays for page faults
     return [
         calls[0]._replace(seconds=statistics.median(call.seconds for call in calls))

@@ -56,7 +56,7 @@ def describe(target: list[Any], threads: int | None) -> Any:
     files = {path: text.strip() for path, text in zip(texts[::2], texts[1::2])}
     allowed = list(map(int, mask.split()))
     processor = processor_of(lambda path: files.get(path, ""), arch, allowed)
-    threads = threads or (preset.isdecimal() and int(preset)) or processor.machine.cores
+    threads = threads or (preset.isdecimal() and int(preset)) or processor.threads
     for core in processor.cores if threads <= len(processor.cores) else allowed:
         _helper["choose_core"](core)
     _helper["use_threads"](threads)

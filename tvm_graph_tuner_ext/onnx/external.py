@@ -1,6 +1,7 @@
 """Weights that lie in files beside the model."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ..core.errors import TunerError
 from ..core.files import PathLike
 
+_LARGE_TENSOR = 1 << 16  # bytes
 # By the start of their names, the types whose size numpy does not tell.
 _BITS = {"BFLOAT16": 16, "FLOAT8": 8, "FLOAT4": 4, "INT4": 4, "UINT4": 4, "INT2": 2, "UINT2": 2}
 
@@ -43,6 +45,28 @@ def resolve(tensors: Iterable[Any], model: PathLike) -> str:
         for key, value in entries.items():
             tensor.external_data.add(key=key, value=value)
     return str(root)
+
+
+def left_in_file(proto: Any, model: PathLike, folder: str) -> Any:
+    """The model with its large weights as external data, which is where they lie in its own file.
+
+    Reading and checking copy a model several times, and those then copy no weights.
+    """
+    path = Path(model).resolve()
+    location = str(path.relative_to(folder))
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as memory:
+        end = 0
+        for tensor in proto.graph.initializer:
+            data = tensor.raw_data
+            if len(data) < _LARGE_TENSOR or (start := memory.find(data, end)) < 0:
+                continue
+            end = start + len(data)
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+            del tensor.external_data[:]
+            for key, value in dict(location=location, offset=start, length=len(data)).items():
+                tensor.external_data.add(key=key, value=str(value))
+    return type(proto).FromString(proto.SerializeToString())  # protobuf frees only whole messages
 
 
 def file_of(tensor: Any, folder: str) -> Path | None:

@@ -13,6 +13,7 @@ from ..graph.layouts import Shape
 from .size import check_file_size
 
 BUILT_IN = ("resnet-18", "mobilenet-v2")
+_LARGE_FILE = 256 << 20  # bytes
 _FIRST_WITH_DEFAULTS = 4  # before this IR version, every weight was listed as an input too
 _NO_NAMES = "none", "null", "unk", "unknown", "dynamic"  # what exporters call any open size
 
@@ -63,9 +64,12 @@ def open_onnx(model: PathLike) -> OnnxFile:
         ) from error
     if not proto.graph.output:
         raise TunerError(f"{model} holds no ONNX graph; export or copy it again")
-    from .external import resolve
+    from .external import left_in_file, resolve
 
-    return OnnxFile(proto, resolve(tensors_within(proto), path))
+    folder = resolve(tensors_within(proto), path)
+    if path.stat().st_size >= _LARGE_FILE:
+        proto = left_in_file(proto, path, folder)
+    return OnnxFile(proto, folder)
 
 
 def tensors_within(proto: Any) -> Iterator[Any]:

@@ -1,8 +1,7 @@
 """Building a plan's library, choosing between it and the untuned model, and publishing."""
 
-import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,15 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..backends.backend import Params, load_backend
+from ..backends.libraries import write_tuned, write_untuned
+from ..backends.reading import untuned_module
 from ..backends.toolchain import TargetInfo
-from ..codegen.objects import export_graph
-from ..core import publishing
 from ..core.errors import TunerError, one_line, warn
-from ..core.files import file_digest
-from ..core.isolation import compiling_apart
+from ..core.isolation import compile_apart, compiling_apart
 from ..core.scratch import blame_scratch
-from ..graph.workloads import Workload
-from ..kernels.spec import Config
 from ..measure import models
 from ..measure.device import Device
 from ..measure.jobs import Progress
@@ -29,11 +25,9 @@ from ..measure.worker import TrialFailed
 from ..planning.network import Network
 from ..planning.parts import Check, Conversion, Timing, layers_of
 from ..planning.problem import Option
-from ..report import FILE_NAME as REPORT
-from ..report import leave_page
 from ..report.text import untuned_time
 from ..verify.apart import outputs_of
-from ..verify.reference import UNTUNED, Reference
+from ..verify.reference import Reference
 from ..verify.untuned import build_untuned_library
 from ..verify.verdict import Mismatch, judge
 from .plan import Plan
@@ -42,16 +36,19 @@ from .retreat import step_back
 if TYPE_CHECKING:  # it needs the onnx package
     from ..verify.onnx_model import OnnxModel
 
-FILES = "model.so", "plan.json", "kernels.log", REPORT  # the library is there only with the rest
 _LEAST_TIMING = 1.0  # seconds, for an untuned model that is delivered with no budget
 
 
 def build_library(plan: Plan, net: Network, info: TargetInfo, path: Path) -> None:
     with (
-        compiling_apart([lambda: export_graph(load_backend(), plan.lower(net), info, path)]),
+        compiling_apart([lambda: write_tuned(plan.lower(net), info, plan.cpu.threads, path)]),
         suppress(Exception),
     ):
         import_module("..report.plots", __package__)  # it takes a second, and we wait anyway
+
+
+def build_untuned(plan: Plan, model: tuple[Any, Params | None], path: Path) -> None:
+    compile_apart(lambda: write_untuned(*model, plan.target_here(), plan.cpu.threads, path))
 
 
 def check_left_undone(info: TargetInfo) -> Check:
@@ -197,8 +194,10 @@ class Delivery:
         if untuned is not None and untuned < tuned:
             try:
                 self._fall_back("it was the faster")
-            except Mismatch as fault:
-                self._remark(f"the untuned model was the faster, but is wrong: {fault}")
+            except TunerError as error:
+                blame_scratch(error)
+                fate = "is wrong" if isinstance(error, Mismatch) else "fails"
+                self._remark(f"the untuned model was the faster, but {fate}: {error}")
             else:
                 self._announce_untuned()
 
@@ -207,12 +206,15 @@ class Delivery:
         warn(note)
 
     def _fall_back(self, reason: str) -> None:
-        plan, untuned = self.plan, self._untuned()
-        if self.reference.name == UNTUNED:
-            plan.check = Check(remark=f"{self.reference.remark}; {UNTUNED} was the only reference")
-        else:
-            plan.check = self._judge(replace(plan, untuned=True), untuned)
-        transforms = load_backend().untuned_transforms(*self.model, plan.target_here())
+        plan, untuned = self.plan, self.library.with_name("fallback.so")
+        self.progress("Compiling the untuned model", None)
+        with self.spending("compiling"):
+            build_untuned(plan, self.model, untuned)
+        plan.check = self._judge(replace(plan, untuned=True), untuned)
+        info = plan.target_here()
+        transforms = load_backend().untuned_transforms(
+            untuned_module(*self.model, info), None, info
+        )
         plan.untuned, plan.fallback = True, reason
         plan.layers = layers_of(self.net, [Option()] * len(self.net.ops), {})
         plan.conversions = [Conversion(t, 0.0, "default") for t in transforms]
@@ -257,25 +259,3 @@ class Delivery:
             yield
         finally:
             spent[activity] = spent.get(activity, 0.0) + time.monotonic() - started
-
-
-def publish(
-    plan: Plan,
-    library: Path,
-    model: "OnnxModel | None",
-    log: Iterable[tuple[Workload, Config, float]] | Path,
-    folder: Path,
-) -> None:
-    """`log` is the entries of kernels.log, or an earlier one to keep."""
-    info = plan.target_here()
-    plan.instructions = info.arch, *info.flags.split()
-    plan.library_digest = file_digest(library)
-    plan.model_digest = model.digest() if model else ""
-    with publishing.publishing(folder, FILES) as stage:
-        shutil.move(library, stage / "model.so")
-        plan.save(stage / "plan.json")
-        if not isinstance(log, Path):
-            load_backend().write_records(stage / "kernels.log", log, info)
-        elif log.is_file():
-            shutil.copyfile(log, stage / "kernels.log")
-        leave_page(plan, stage)

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from ..backends.backend import load_backend
+from ..backends.libraries import write_tuned
 from ..backends.toolchain import TargetInfo
 from ..codegen.lowering import lower_with_switches
-from ..codegen.objects import export_graph
 from ..core.errors import TunerError, warn
 from ..core.isolation import compile_apart
 from ..graph.ops.quantized import QUANTIZE
@@ -101,7 +101,7 @@ def _least_harmful(job: Delivery, case: Case) -> list[int]:
 
     def build() -> None:
         graph = lower_with_switches(job.net, choice, plan.cpu, backend.evaluate, exact)
-        export_graph(load_backend(), graph, info, library)
+        write_tuned(graph, info, plan.cpu.threads, library)
 
     def run(rounded: Collection[int], inputs: Arrays) -> list[np.ndarray]:
         job.progress("Measuring what each layer in bfloat16 does to the outputs", None)

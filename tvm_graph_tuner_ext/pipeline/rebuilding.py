@@ -3,8 +3,7 @@
 import time
 from pathlib import Path
 
-from ..backends.reading import load_model
-from ..core import publishing
+from ..backends.reading import read_model
 from ..core.compilers import find_compiler
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
@@ -17,8 +16,7 @@ from ..onnx.files import open_onnx
 from ..planning.parts import Check
 from ..verify.inputs import read_inputs
 from ..verify.reference import model_of, of_module
-from ..verify.untuned import build_untuned_library
-from . import delivery
+from . import delivery, folders
 from .plan import Plan
 
 NOTE = "built again from its plan: the times are those of the run that tuned it"
@@ -39,10 +37,10 @@ def rebuild(
         raise TunerError(f"{path} is a drop-in tuner's; use its Plan.build, or tune the model")
     info = plan.target_here()
     find_compiler(info)
-    publishing.prepare(folder, delivery.FILES)
+    folders.prepare(folder)
     progress("Reading the model", None)
-    mod, params = load_model(model, _tuned_shapes(plan, model))
-    net = plan._network(mod, params)
+    mod = read_model(model, _tuned_shapes(plan, model))
+    net = plan._network(mod, None)
     # Neither names nor the lengths of tables that inputs index are part of what must match.
     plan.inputs, plan.outputs = net.graph.input_types(), net.graph.output_names
     plan.index_ranges = index_ranges(net.graph)
@@ -54,7 +52,7 @@ def rebuild(
         progress("Compiling the model", None)
         library, started = Path(temp, "model.so"), time.monotonic()
         if plan.untuned:
-            build_untuned_library((mod, params), net.graph, info, library)
+            delivery.build_untuned(plan, (mod, None), library)
         else:
             delivery.build_library(plan, net, info, library)
         plan.spent = {"compiling": time.monotonic() - started}
@@ -66,12 +64,12 @@ def rebuild(
                 plan.check = Check(remark=reference.remark)
                 warn(f"the model is not checked: {reference.remark}")
             else:
-                parts = (mod, params), net, library, reference, ours, progress
+                parts = (mod, None), net, library, reference, ours, progress
                 job = delivery.Delivery(plan, *parts)
                 job.settle(None)
                 plan = job.plan
         file = reference.model if ours.runs_target else model_of(mod, net.graph)[0]
-        delivery.publish(plan, library, file, path.with_name("kernels.log"), folder)
+        folders.publish(plan, library, file, path.with_name("kernels.log"), folder)
     return plan, folder
 
 

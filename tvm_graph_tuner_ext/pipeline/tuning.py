@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.backend import Params, load_backend
-from ..backends.reading import load_model, read_network
+from ..backends.reading import load_model, read_model, read_network
 from ..backends.toolchain import TargetInfo, load_toolchain
-from ..core import arguments, publishing
+from ..core import arguments
 from ..core.compilers import find_compiler
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
@@ -34,7 +34,7 @@ from ..search.search import Candidates, Search
 from ..solvers import METHODS, Infeasible, SolverError
 from ..verify.inputs import Arrays, checked, read_inputs, shapes_of
 from ..verify.reference import model_of, of_module
-from . import delivery
+from . import delivery, folders
 from .countdown import Countdown, checking_seconds, compiling_seconds
 from .plan import Plan
 from .precision import PRECISIONS, cpu_for, keep_within_tolerance
@@ -79,7 +79,8 @@ def tune(
         opt_out_ops: The ops to look through.
         threads: Those that the model will run on. None is TVM_NUM_THREADS, else the big cores.
         winograd: Whether Winograd convs may be chosen where no later op blows their rounding up.
-        output: A folder for model.so, plan.json, report.html and, on Relay, kernels.log.
+        output: A folder for model.so, its model.py and model.h, plan.json, report.html and, on
+            Relay, kernels.log.
         progress: Called with a message and about how many seconds the job has left (or None).
         device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
         input_shapes: For an ONNX file, the shapes of its dynamic inputs, by name.
@@ -127,13 +128,13 @@ def tune(
             find_compiler(info)  # fail now, not after the search
             scratch = stack.enter_context(scratch_folder(hardware.runs_target and not device))
         if folder:
-            publishing.prepare(folder, delivery.FILES)
+            folders.prepare(folder)
 
         if budget:
             hardware.launch()
         progress("Reading the model", None)
         if isinstance(mod, str | os.PathLike):
-            mod = _load(mod, shapes, given)
+            mod = _load(mod, shapes, given, params)
         net, notes = read_network(mod, params, opt_out_ops)
         cpu = cpu_for(precision, hardware.cpu, net, info, notes)
         expected = None
@@ -211,16 +212,19 @@ def tune(
             warn("the error of the layers in bfloat16 is not measured, so nothing bounds it")
         if folder:
             file = expected.model if expected else model_of(mod, net.graph)[0]
-            delivery.publish(plan, library, file, search.log_entries(), folder)
+            folders.publish(plan, library, file, search.log_entries(), folder)
     for note in plan.notes:
         logger.info("%s", note)
     return plan
 
 
-def _load(model: PathLike, shapes: Mapping[str, Shape], given: Arrays | None) -> Any:
+def _load(
+    model: PathLike, shapes: Mapping[str, Shape], given: Arrays | None, params: Params | None
+) -> Any:
+    """Only a module can have `params` in place of some of its inputs."""
     if given is not None:
         shapes = shapes_of(given, open_onnx(model).proto) | dict(shapes)
-    return load_model(model, shapes)[0]
+    return load_model(model, shapes)[0] if params else read_model(model, shapes)
 
 
 def _check_arguments(mod: Any, params: Any, records: Any, transform_cost: Any, solver: Any) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.backend import load_backend
 from ..backends.reading import load_model, read_graph
 from ..core.errors import TunerError, warn
-from ..core.files import PathLike, file_digest
+from ..core.files import PathLike
 from ..core.scratch import scratch_folder
 from ..graph.indices import index_ranges
 from ..onnx.files import open_onnx
@@ -45,7 +45,7 @@ def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -
     if plan.revision == 1:  # its plans have none
         with suppress(TunerError):
             ranges = index_ranges(read_graph(path, shapes))
-    other = _other_origin(plan, library, model)
+    other = _other_origin(plan, model)
     if other and "quantized" in model.number_types:
         raise TunerError(
             f"{other}, and a quantized model's outputs are too coarse to show that the two "
@@ -80,10 +80,8 @@ def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -
     return plan
 
 
-def _other_origin(plan: Plan, library: Path, model: Any) -> str:
+def _other_origin(plan: Plan, model: Any) -> str:
     """Why the library is known not to have been built from the model, if it is."""
-    if plan.library_digest not in ("", file_digest(library)):
-        return "the library is not the one that was built with its plan.json"
     if plan.model_digest and plan.model_digest != model.digest():
         return f"the library was built from another model than {model.path}"
     return ""

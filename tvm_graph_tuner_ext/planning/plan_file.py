@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..core.errors import TunerError
-from ..core.files import corrupt, read_document, write_document
+from ..core.files import checked_document, corrupt, read_document, write_document
 from ..kernels.spec import Config
 from .checks import check_alone
 from .parts import TOLERANCES
@@ -25,7 +25,12 @@ def save(plan: PlanRecord, path: Path) -> None:
 
 
 def load(path: Path, form: type[AnyPlan]) -> AnyPlan:
-    body = read_document(path, "plan", VERSION)
+    return parse(read_document(path, "plan", VERSION), path, form)
+
+
+def parse(document: Any, path: Path, form: type[AnyPlan]) -> AnyPlan:
+    """`document` is the JSON of the file at `path`, and is used up."""
+    body = checked_document(document, path, "plan", VERSION)
     if body["version"] == 1:
         body["revision"] = 1
     try:

@@ -21,7 +21,7 @@ from .rewriter import rewritten
 
 # Goes up whenever the same model may come to another graph, here or in a reader. A plan of
 # another revision is then matched by its workloads, and not by its fingerprint.
-REVISION = 7
+REVISION = 8
 
 _TABLES = [
     qnn.TABLE,

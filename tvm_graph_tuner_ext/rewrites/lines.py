@@ -15,8 +15,6 @@ from .rewriter import Rewriter, Table
 from .shapes import WORTH_A_KERNEL
 from .views import views_of
 
-_WORTH_SORTING = 256  # elements; TVM's sort takes far longer for each than its other ops do
-
 
 def _is_worth_it(r: Rewriter, node: Node, least: int = WORTH_A_KERNEL) -> bool:
     x, sizes = node.inputs[0], [math.prod(r.shape(v)) for v in node.inputs + node.outputs]
@@ -48,7 +46,7 @@ def _top(r: Rewriter, node: Node, stack: Shape, count: int, largest: bool, dtype
 def _sorted(r: Rewriter, node: Node, x: int) -> list[int] | None:
     """Relay's and Relax's argsort, sort and topk."""
     attrs, shape = node.attrs, r.shape(node)
-    if not _is_worth_it(r, node, _WORTH_SORTING):
+    if not _is_worth_it(r, node, least=1):  # TVM's own sort is in its runtime
         return None
     largest = attrs.get("largest") or attrs.get("descending") or not attrs.get("is_ascend", True)
     gives = attrs.get("ret_type", "values" if node.op == "sort" else "indices")
@@ -129,7 +127,16 @@ def _scatter_nd(r: Rewriter, node: Node, x: int, indices: int, updates: int) -> 
     sizes_, strides_ = (
         r.along(r.graph.add_array(array), axis, len(r.shape(indices))) for array in (sizes, strides)
     )
-    offsets = r.make("multiply", r.make("floor_mod", indices, sizes_), strides_)
+    # A coordinate that is outside its axis gives a row that is outside the stack.
+    within = r.make("floor_mod", indices, sizes_)
+    turns = r.make("floor_divide", indices, sizes_)
+    is_inside = r.make(
+        "equal",
+        turns,
+        r.make("minimum", r.make("maximum", turns, r.scalar(-1, turns)), r.scalar(0, turns)),
+    )
+    outside = r.scalar(math.prod(shape[:depth]), indices)
+    offsets = r.make("where", is_inside, r.make("multiply", within, strides_), outside)
     rows = r.reshape(r.make("sum", offsets, axis=(axis,)), (1, count, 1))
     data = r.reshape(x, (1, math.prod(shape[:depth]), length))
     updates = r.reshape(updates, (1, count, length))

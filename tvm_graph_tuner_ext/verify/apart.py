@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec import msgpack
 
-from ..backends.backend import load_backend
+from ..backends import libraries
 from ..core.errors import TunerError, one_line
 from ..core.isolation import compile_apart
 from ..measure import models
@@ -59,4 +59,4 @@ def outputs_of(
     """Run a library on the device's boards if it has any, else here. Raises TrialFailed."""
     if device and device.board:
         return models.run_models(device, [library], inputs, 0)[0].outputs
-    return apart(lambda: load_backend().load_model(library, inputs)[1])
+    return apart(lambda: libraries.start(library, inputs)[1])

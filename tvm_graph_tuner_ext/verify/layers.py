@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.backend import load_backend, target_of
-from ..backends.reading import fallback, read_network, untuned_module
+from ..backends.libraries import write_tuned, write_untuned
+from ..backends.reading import fallback, read_network
 from ..codegen.lowering import lower
-from ..codegen.objects import export_graph
 from ..core.compilers import find_compiler
 from ..measure.device import Device
 from ..onnx.number_types import PLAIN
@@ -86,17 +86,11 @@ def _build(plan: PlanRecord, graph: Any, path: Path) -> None:
     backend, info = load_backend(), target_of(plan)
     module = backend.write(graph, info)
     if plan.untuned:
-        backend.export(
-            backend.build_untuned(untuned_module(module, None, info), None, info), path, info
-        )
+        write_untuned(module, None, info, plan.cpu.threads, path)
     else:
         net, _ = read_network(module, None, plan.opt_out_ops, plan.revision)
-        export_graph(
-            load_backend(),
-            lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate),
-            info,
-            path,
-        )
+        lowered = lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate)
+        write_tuned(lowered, info, plan.cpu.threads, path)
 
 
 def _choice(plan: PlanRecord, net: Network) -> Iterable[Option]:

@@ -1,4 +1,4 @@
-"""The untuned build of a model: the reference of last resort, and what is delivered instead."""
+"""TVM's own build of a model: the reference of last resort, and the baseline of its timing."""
 
 import hashlib
 import time
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.backend import Params, load_backend, target_of
-from ..backends.reading import untuned_module
+from ..backends.backend import Params, target_of
+from ..backends.libraries import write_tvms_own
 from ..backends.toolchain import TargetInfo, load_toolchain
 from ..core import kept
 from ..core.isolation import compile_apart
@@ -45,12 +45,7 @@ def build_untuned_library(
     if kept.fetch("untuned", name, path):
         return
     started = time.monotonic()
-    backend = load_backend()
-
-    def build() -> None:
-        backend.export(backend.build_untuned(untuned_module(*model, info), None, info), path, info)
-
-    compile_apart(build)
+    compile_apart(lambda: write_tvms_own(*model, info, path))
     if time.monotonic() - started > _WORTH_KEEPING and all(n.op != "opaque" for n in graph.nodes):
         kept.keep("untuned", name, path)
         kept.prune("untuned", _KEPT)

@@ -3,34 +3,40 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from ...codegen.compiler import CompiledOps, NeedsExecutor, as_one_call
 from ...core.errors import warn
 from ...core.files import PathLike
+from ...core.targets import checkable
 from ...graph.graph import Graph
 from ...graph.layouts import Transform
 from ...graph.workloads import Workload
 from ...kernels.spec import Candidate, Config, Cpu, Kernel
 from ...planning.network import Network
 from ..backend import Params
-from ..toolchain import TargetInfo, link
+from ..toolchain import TargetInfo, files_of, link
 from .branches import lift_branches
-from .kernels import compile_kernels
+from .kernels import SYMBOL_PREFIX, compile_kernels
 from .modules import bind, entry_name, without
+from .objects import ops_of
 from .ops import check_op_names
 from .read import read
-from .rewrite import evaluate, self_contained, write
+from .rewrite import empty_source, evaluate, self_contained, write
 from .running import load_model, load_tracer
-from .schedules import DefaultSchedules
+from .schedules import DefaultSchedules, plain_lowering
 from .toolchain import tvm_target
 
 __all__ = ["bind", "check_op_names", "evaluate", "load_model", "load_tracer", "read", "write"]
 
 version = tvm.__version__
+symbol_prefix = SYMBOL_PREFIX
+c_options = ("-DTVM_FFI",)
 untuned_slowdown = 60.0
 export = link
 
@@ -81,10 +87,35 @@ def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> 
     return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
 
 
-def write_kernels(
-    kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path, parts: Sequence[str]
-) -> None:
-    compile_kernels(kernels, tvm_target(info), symbol, parts).write_to_file(str(path))
+def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
+    target = tvm_target(checkable(info, tvm.target))
+    compile_kernels(kernels, target, symbol).write_to_file(str(path))
+
+
+def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> CompiledOps:
+    source = empty_source(graph)
+    if graph.origin:  # an op may call one of its module's other functions
+        helpers = without(graph.origin.module, entry_name(graph.origin.module))
+        helpers["main"] = source.module["main"]
+        source = source._replace(module=helpers)
+    module = write(replace(graph, origin=source), info)
+    target = tvm_target(checkable(info, tvm.target))
+    with target:
+        module = (DefaultSchedules(info) if tuned else plain_lowering())(module)
+    return ops_of(module, graph, target, folder)
+
+
+def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
+    if graph.origin:
+        module, entry = graph.origin.module, entry_name(graph.origin.module)
+        for name, function in module.functions_items():
+            is_public = isinstance(function, relax.Function) and "global_symbol" in function.attrs
+            if is_public and name.name_hint != entry:
+                raise NeedsExecutor(f"its module also offers the function {name.name_hint}")
+        alone = tvm.IRModule({entry: module[entry]}, module.attrs, module.global_infos)
+        graph = replace(graph, origin=graph.origin._replace(module=alone))
+    built = relax.build(_with_main(write(as_one_call(graph), info)), tvm_target(info))
+    return files_of(built, info, folder)
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:

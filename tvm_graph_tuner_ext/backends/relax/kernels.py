@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.tirx.build import tir_to_runtime
 
@@ -14,6 +15,7 @@ from ...kernels.emit.builder import Array, Builder, Expr, Stmt
 from ...kernels.packing import check_arguments, signature
 from ...kernels.spec import Kernel
 
+SYMBOL_PREFIX = "__tvm_ffi_"  # of a function's name to the linker
 _OPAQUE = 8  # the operator pattern that fusion leaves alone
 
 
@@ -40,56 +42,54 @@ class _Builder(Builder):
     def _string(self, text: str) -> Expr:
         return tvm.ir.StringImm(text)
 
-    def _call(self, symbol: str, tensors: Sequence[Expr]) -> Expr:
-        return tirx.call_cpacked(f"__tvm_ffi_{symbol}", *tensors)  # its name to the linker
 
-
-def prim_func(kernels: Sequence[Kernel], parts: Sequence[str] = ()) -> tirx.PrimFunc:
+def prim_func(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
     arrays = signature(*kernels)
     buffers = [tirx.decl_buffer(*array, f"arg{i}") for i, array in enumerate(arrays)]
     flat = [tirx.decl_buffer((math.prod(shape),), dtype) for shape, dtype in arrays]
     views = [tirx.DeclBuffer(v, data=tirx.buffer_data(whole)) for v, whole in zip(flat, buffers)]
     *arguments, out = map(Array, flat)
     builder = _Builder(tirx)
-    families.emit(builder, kernels, arguments, out, parts)
+    families.emit(builder, kernels, arguments, out)
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE, "s_tir": True}
     # Relax's analyses expect a root block.
     root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*views, builder.finish()))
     return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr(attrs)
 
 
+@tirx.transform.prim_func_pass(opt_level=0)
+def unaligned(function: Any, *_: Any) -> Any:
+    """MakePackedAPI assumes that arguments lie on multiples of 64 bytes, and a caller's do not."""
+
+    def without_alignment(statement: Any) -> Any:
+        return statement.body if statement.attr_key == "storage_alignment" else statement
+
+    return function.with_body(
+        tvm_ffi.structural_map(function.body, (tirx.AttrStmt, without_alignment))
+    )
+
+
 def compile_kernels(
-    kernels: Sequence[Kernel],
-    target: tvm.target.Target,
-    symbol: str = "main",
-    parts: Sequence[str] = (),
+    kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
-    function, target, passes = prim_func(kernels, parts), target.with_host(target), tirx.transform
+    function, target, passes = prim_func(kernels), target.with_host(target), tirx.transform
     function = function.with_body(function.body.block.body).with_attr("global_symbol", symbol)
     # The code is low-level already, so it skips nearly all of the lowering.
     steps = [passes.BindTarget(target), passes.StmtSimplify(), passes.MakePackedAPI()]
-    steps += [passes.LowerTVMBuiltin(), passes.LowerIntrin()]
+    steps += [unaligned, passes.LowerTVMBuiltin(), passes.LowerIntrin()]
     with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
         module = tvm.transform.Sequential(steps)(tvm.IRModule({symbol: function}))
         return tir_to_runtime(module, {}, target)
 
 
 def call(
-    builder: relax.BlockBuilder,
-    kernels: Sequence[Kernel],
-    args: Sequence[relax.Expr],
-    symbol: str = "",
+    builder: relax.BlockBuilder, kernels: Sequence[Kernel], args: Sequence[relax.Expr]
 ) -> relax.Var:
-    """Run the kernels, with their results side by side along the channels.
-
-    With a `symbol` their code is left out, and must be linked in.
-    """
+    """Run the kernels, with their results side by side along the channels."""
     args = [builder.normalize(arg) for arg in args]
     check_arguments(kernels, [tuple(map(int, arg.ty.shape)) for arg in args])
     result = relax.TensorType(*signature(*kernels)[-1])
-    if symbol:
-        return builder.emit(relax.call_dps_packed(symbol, args, result))
     function = builder.add_func(
         prim_func(kernels), f"graph_tuner_{families.function_name(kernels)}"
     )

@@ -1,17 +1,19 @@
 """From a Graph back to a Relax module."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax, s_tir, tirx
 
+from ...codegen.checks import CHECK
+from ...codegen.compiler import EXTERN
 from ...core.errors import TunerError
 from ...core.targets import TargetInfo
+from ...graph.branches import TOP, Branch, nodes_by_branch
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.layouts import Transform, logical_shape
 from ...graph.ops.spec import OpCall
@@ -26,7 +28,7 @@ from .transforms import transform_func
 LAYOUTS = "graph_tuner.layouts"
 
 
-def _empty_source(graph: Graph) -> Source:
+def empty_source(graph: Graph) -> Source:
     """For a graph that was read from no module."""
     types = graph.input_types()
     variables = [(relax.Var(n, relax.TensorType(*types[n])), v) for n, v in graph.inputs.items()]
@@ -39,7 +41,7 @@ def _empty_source(graph: Graph) -> Source:
 
 def write(graph: Graph, info: TargetInfo) -> Any:
     """A module with the graph as its entry, and the other functions of any it was read from."""
-    source: Source = graph.origin or _empty_source(graph)
+    source: Source = graph.origin or empty_source(graph)
     name = modules.entry_name(source.module)
     entry, variables = source.module[name], [var for var, _ in source.variables]
     own = source.module.get_global_var(name)
@@ -108,44 +110,10 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     return arrays_of(machine["main"]())
 
 
-class _Branch(NamedTuple):
-    depth: int
-    owner: int  # the index of its "if" node
-    side: int
-
-
-_TOP = _Branch(0, -1, 0)
-
-
-def _branches(graph: Graph) -> dict[_Branch, list[int]]:
-    """The nodes of each branch: a node lies in the innermost that holds all its users."""
-    needed = dict.fromkeys(graph.outputs, _TOP)
-    homes: dict[int, _Branch] = {}
-
-    def common(a: _Branch, b: _Branch) -> _Branch:
-        while a != b:
-            a, b = (homes[a.owner], b) if a.depth >= b.depth else (a, homes[b.owner])
-        return a
-
-    for i, node in reversed(list(enumerate(graph.nodes))):
-        home, *others = (needed[value] for value in node.outputs if value in needed)
-        for other in others:
-            home = common(home, other)
-        homes[i] = home
-        for k, value in enumerate(node.inputs):
-            inside = node.op == "if" and k > 0
-            use = _Branch(home.depth + 1, i, (k - 1) // len(node.outputs)) if inside else home
-            needed[value] = common(needed.get(value, use), use)
-    members = defaultdict(list)
-    for i in range(len(graph.nodes)):
-        members[homes[i]].append(i)
-    return members
-
-
 class _Writer:
     def __init__(self, graph: Graph, builder: Any, info: TargetInfo) -> None:
         self.graph, self.builder, self.info = graph, builder, info
-        self.members = _branches(graph)
+        self.members = nodes_by_branch(graph)
         self.exprs: dict[int, Any] = {}
         self.made: dict[Any, Any] = {}
         self.defined: set[Any] = set()  # the variables of the old function that the new one has
@@ -155,7 +123,7 @@ class _Writer:
         for var, tree in source.variables:
             self.exprs.update(zip(leaves(tree), self._parts(var, tree)))
             self.defined.add(var)
-        stack = [self._branch(_TOP)]  # nested branches need no deep Python stack
+        stack = [self._branch(TOP)]  # nested branches need no deep Python stack
         while stack:
             if inner := next(stack[-1], None):
                 stack.append(self._branch(inner))
@@ -176,7 +144,7 @@ class _Writer:
     def _parts(self, var: Any, tree: Any) -> list[Any]:
         return parts(var, tree, lambda whole, i: self.builder.emit(relax.TupleGetItem(whole, i)))
 
-    def _branch(self, branch: _Branch) -> Iterator[_Branch]:
+    def _branch(self, branch: Branch) -> Iterator[Branch]:
         """Emit a branch's nodes. It yields each inner branch when that is due."""
         for i in self.members[branch]:
             node, count = self.graph.nodes[i], len(self.graph.nodes[i].outputs)
@@ -186,7 +154,7 @@ class _Writer:
             tree, sides = list(node.outputs) if count > 1 else node.outputs[0], []
             for side in (0, 1):
                 self.builder._begin_binding_block()
-                yield _Branch(branch.depth + 1, i, side)
+                yield Branch(branch.depth + 1, i, side)
                 sides.append(self._close(tree, node.inputs[1 + side * count :][:count]))
             result = self.builder.emit(relax.If(self._expr(node.inputs[0]), *sides))
             self.exprs.update(zip(node.outputs, self._parts(result, tree)))
@@ -197,10 +165,12 @@ class _Writer:
         if origin and any(isinstance(leaf, tirx.PrimFunc) for leaf in leaves(origin.operands)):
             operands = shaped(origin.operands, list(map(self._named, leaves(origin.operands))))
             node = replace(node, origin=origin._replace(operands=operands))
+        if node.op == CHECK:
+            return args
+        if node.op == EXTERN:
+            return self._linked(node, args)
         if node.op == "kernel":
-            return [
-                kernels.call(builder, node.attrs["kernels"], args, node.attrs.get("symbol", ""))
-            ]
+            return [kernels.call(builder, node.attrs["kernels"], args)]
         if node.op == "layout_transform":
             return [self._transform(node, args[0])]
         if origin and origin.variables is not None:
@@ -218,6 +188,14 @@ class _Writer:
             return self._parts(result, list(node.outputs)) if node.outputs[1:] else [result]
         # The last of a node's further outputs is the token, which has no expression.
         return [*self._parts(result, origin.result), *args, None]
+
+    def _linked(self, node: Node, args: Sequence[Any]) -> list[Any]:
+        types = [relax.TensorType(*self.graph.static_type(value)) for value in node.outputs]
+        call = relax.call_dps_packed(
+            node.attrs["symbol"], relax.Tuple(args), types if len(types) > 1 else types[0]
+        )
+        result = self.builder.emit(call)
+        return self._parts(result, list(node.outputs)) if len(types) > 1 else [result]
 
     def _named(self, operand: Any) -> Any:
         is_function = isinstance(operand, tirx.PrimFunc)

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from ...core.files import PathLike
-from ..backend import Call
+from ...runtime.model import Call
 from .serving import arrays_of, nested
 
 Inputs = Mapping[str, np.ndarray]

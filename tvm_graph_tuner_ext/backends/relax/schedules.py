@@ -28,6 +28,17 @@ _LARGEST_COPY = 64  # nodes of an expression that inlining may repeat
 _SCALAR_ONLY = {"tirx.sinh", "tirx.cosh"}  # TVM cannot lower them on vectors
 
 
+def plain_lowering() -> Any:
+    """The pass that gives each operator a function, as TVM's default build does."""
+    steps = [
+        relax.transform.LambdaLift(),
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        relax.transform.LegalizeOps(),
+    ]
+    return tvm.transform.Sequential(steps)
+
+
 def DefaultSchedules(target: Any = None) -> Any:
     """The pass that lowers, fuses and schedules every operator that is left, for a CPU."""
     info = resolve_target(target)
@@ -40,10 +51,7 @@ def DefaultSchedules(target: Any = None) -> Any:
         return module
 
     steps = [
-        relax.transform.LambdaLift(),
-        relax.backend.DispatchSampling(),
-        relax.backend.DispatchSortScan(),
-        relax.transform.LegalizeOps(),
+        plain_lowering(),
         relax.transform.AnnotateTIROpPattern(),
         relax.transform.FuseOps(),
         tvm.transform.module_pass(_release_empty_groups, opt_level=0),

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 import tvm_ffi
-from tvm_ffi import get_global_func, load_module
+from tvm_ffi import get_global_func
 
 from ..runner import InputTypes, Runner, view
 from ..toolchain import import_tvm
 
-__all__ = ["get_global_func", "load_module"]
+__all__ = ["get_global_func"]
 
 FIELD = ", field "  # in the name of an input that is part of a tuple
 _TENSOR, _shared = tvm_ffi.Tensor, np.from_dlpack  # with cold caches, each look-up counts
@@ -41,12 +41,31 @@ def _load_libraries() -> str:
 version = _load_libraries()
 
 
+def load_module(path: str) -> Any:
+    return tvm_ffi.load_module(path, keep_module_alive=False)  # or it would never be freed
+
+
+def in_argument_order(library: Any, names: Sequence[str]) -> list[str]:
+    machine = _machine(library)
+    count = machine["get_function_arity"]("main")
+    parameters = [machine["get_function_param_name"]("main", i) for i in range(count)]
+
+    def position(name: str) -> tuple[int, ...]:
+        """A name that was taken has gained a prime."""
+        if name in parameters:
+            return (parameters.index(name),)
+        base, *fields = name.rstrip("'").split(FIELD)
+        places = [i for i, parameter in enumerate(parameters) if parameter == base]
+        primes = len(name) - len(name.rstrip("'"))
+        if primes >= len(places):
+            raise ValueError(f"it takes {', '.join(parameters)}")
+        return places[primes], *map(int, fields)
+
+    return sorted(names, key=position)
+
+
 def new_runner(library: Any, types: InputTypes) -> Runner:
-    try:
-        machine = _machine(library)
-    except RuntimeError:
-        import_tvm()  # a few ops, such as unique, are written in its Python
-        machine = _machine(library)
+    machine = _machine(library)
     empty = get_global_func("runtime.TVMTensorAllocWithScope")
     tensors = [
         empty(tvm_ffi.Shape(s), tvm_ffi.dtype(str(t)), _CPU, None) for s, t in types.values()
@@ -59,9 +78,16 @@ def new_runner(library: Any, types: InputTypes) -> Runner:
 
 
 def _machine(library: Any) -> Any:
-    machine = library["vm_load_executable"]()
-    machine["vm_initialization"](_CPU.dlpack_device_type(), _CPU.index, _POOLED)
-    return machine
+    def started() -> Any:
+        machine = library["vm_load_executable"]()
+        machine["vm_initialization"](_CPU.dlpack_device_type(), _CPU.index, _POOLED)
+        return machine
+
+    try:
+        return started()
+    except RuntimeError:
+        import_tvm()  # a few ops, such as unique, are written in its Python
+        return started()
 
 
 def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The `Backend` of TVM 0.19."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,22 @@ import tvm
 from tvm import relay
 from tvm.runtime import vm
 
+from ...codegen.compiler import CompiledOps, NeedsExecutor, as_one_call
 from ...core.files import PathLike
+from ...core.targets import checkable
 from ...graph.graph import Graph
 from ...graph.layouts import Shape, Transform, is_layout, logical_shape
 from ...graph.workloads import Workload
 from ...kernels.spec import Candidate, Config, Kernel
 from ...planning.network import Network
 from ..backend import Params
-from ..toolchain import TargetInfo, link
+from ..toolchain import TargetInfo, files_of, link
 from . import passes, records, rewrite, templates
 from .context import offline, pass_context
 from .inference import typed
 from .intrinsics import may_saturate
 from .kernels import compile_kernels
+from .objects import ops_of
 from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, check_operator_count, read
 from .rewrite import evaluate
@@ -32,6 +36,8 @@ from .walk import Program, op_name
 __all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
 
 version = tvm.__version__
+symbol_prefix = ""
+c_options = ()
 untuned_slowdown = 3.0
 template_proposals = templates.proposals
 
@@ -66,11 +72,32 @@ def as_pass(rewrite: Callable[[Any], Any], name: str) -> Any:
 
 
 def build(graph: Graph, info: TargetInfo) -> Any:
+    needs_vm = rewrite.source_of(graph).needs_vm
+    return _compile(write(graph, info), needs_vm, info, _passes_left_out(graph))
+
+
+def _passes_left_out(graph: Graph) -> list[str]:
     # TVM's schedules for int8 convs work only once its own layout pass has blocked them.
     convs = (node for node in graph.nodes if node.op in ("nn.conv2d", "qnn.conv2d"))
     has_int8 = any("int8" in graph.values[node.inputs[0]].dtype for node in convs)
-    disabled = [name for name in _DISABLED if not (has_int8 and name == "AlterOpLayout")]
-    return _compile(write(graph, info), rewrite.source_of(graph).needs_vm, info, disabled)
+    return [name for name in _DISABLED if not (has_int8 and name == "AlterOpLayout")]
+
+
+def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> CompiledOps:
+    if any(node.op == "opaque" for node in graph.nodes):
+        raise NeedsExecutor("it has recursion, closures, references or data types of its own")
+    module, info = write(replace(graph, origin=None), info), checkable(info, tvm.target)
+    if tuned:
+        built = _compile(module, False, info, _passes_left_out(graph), bare=True)
+    else:
+        built = _compile_untuned(module, False, info, bare=True)
+    return ops_of(built, graph, folder)
+
+
+def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
+    # Its users load a model with control flow as a VM executable, and any other as a graph.
+    outer = replace(as_one_call(graph), origin=rewrite.source_of(graph))
+    return files_of(_exportable(build(outer, info)), info, folder)
 
 
 def bind(module: Any, params: Params | None) -> Any:
@@ -85,11 +112,15 @@ def bind(module: Any, params: Params | None) -> Any:
 
 
 def build_untuned(module: Any, params: Params | None, info: TargetInfo) -> Any:
-    needs_vm = read(bind(module, params)).origin.needs_vm
+    module = bind(module, params)
+    return _compile_untuned(module, read(module).origin.needs_vm, info)
+
+
+def _compile_untuned(module: Any, needs_vm: bool, info: TargetInfo, bare: bool = False) -> Any:
     try:
-        return _compile(bind(module, params), needs_vm, info, [])
+        return _compile(bind(module, None), needs_vm, info, [], bare)
     except tvm.TVMError:  # its own layout pass fails on some graphs, such as a conv after an If
-        return _compile(bind(module, params), needs_vm, info, ["AlterOpLayout"])
+        return _compile(bind(module, None), needs_vm, info, ["AlterOpLayout"], bare)
 
 
 def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
@@ -117,21 +148,25 @@ def transforms_in(module: Any) -> list[Transform]:
     return found
 
 
-def _compile(module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str]) -> Any:
+def _compile(
+    module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str], bare: bool = False
+) -> Any:
     relay.backend.te_compiler.get().clear()
     exact = info.arch == "x86_64" and may_saturate(module)
-    with offline(), pass_context(disabled, "AlterOpLayout" not in disabled, exact):
+    with offline(), pass_context(disabled, "AlterOpLayout" not in disabled, exact, bare):
         return (relay.vm.compile if needs_vm else relay.build)(module, tvm_target(info))
 
 
 def export(built: Any, path: PathLike, info: TargetInfo, objects: Sequence[Path] = ()) -> None:
-    link(built.mod if isinstance(built, vm.Executable) else built, path, info, objects)
+    link(_exportable(built), path, info, objects)
 
 
-def write_kernels(
-    kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path, parts: Sequence[str]
-) -> None:
-    compile_kernels(kernels, tvm_target(info), symbol, parts).save(str(path))
+def _exportable(built: Any) -> Any:
+    return built.mod if isinstance(built, vm.Executable) else built
+
+
+def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
+    compile_kernels(kernels, tvm_target(checkable(info, tvm.target)), symbol).save(str(path))
 
 
 def compile_template(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:

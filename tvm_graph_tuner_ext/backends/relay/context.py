@@ -17,17 +17,41 @@ from .intrinsics import exact_sums, lowering_passes
 build_options = cache(te_compiler.libinfo)
 
 
+@tvm.tir.transform.prim_func_pass(opt_level=0)
+def unaligned(function: Any, *_: Any) -> Any:
+    """TVM assumes that arguments lie on multiples of 64 bytes, and a caller's arrays do not."""
+    buffers = {
+        var: tvm.tir.decl_buffer(
+            old.shape,
+            old.dtype,
+            old.name,
+            old.data,
+            old.strides,
+            old.elem_offset,
+            data_alignment=(tvm.DataType(old.dtype).bits + 7) // 8,
+            offset_factor=old.offset_factor,
+        )
+        for var, old in function.buffer_map.items()
+    }
+    return tvm.tir.PrimFunc(
+        function.params, function.body, function.ret_type, buffers, function.attrs
+    )
+
+
 def pass_context(
-    disabled: Sequence[str] = (), folds: bool = False, exact: bool = False
+    disabled: Sequence[str] = (), folds: bool = False, exact: bool = False, bare: bool = False
 ) -> tvm.transform.PassContext:
     """`folds` is for a module whose weights are not yet folded and packed.
 
     `exact` slows TVM's int8 schedules for x86 without VNNI, so that their sums do not saturate.
+    `bare` is for functions that a Program calls: they check nothing, and assume no alignment.
     """
     # LLVM merges common subexpressions by itself, and LLVM 22 rejects the debug information that
     # TVM's own merging leaves on vectors and floats (as in a linear resize2d).
     passes = lowering_passes() + [exact_sums()] * exact
-    config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": passes}
+    if bare:
+        passes.append((3, unaligned))
+    config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": passes, "tir.disable_assert": bare}
     return tvm.transform.PassContext(
         opt_level=3,
         disabled_pass=list(disabled),

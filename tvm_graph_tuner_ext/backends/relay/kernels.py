@@ -13,6 +13,7 @@ from ...kernels import families
 from ...kernels.emit.builder import Array, Builder, Expr, Stmt
 from ...kernels.packing import check_arguments, signature
 from ...kernels.spec import Config, Kernel
+from .context import unaligned
 from .operators import declare
 
 OP_PREFIX = "graph_tuner.kernel."
@@ -54,35 +55,26 @@ class _Builder(Builder):
     def _string(self, text: str) -> Expr:
         return tir.StringImm(text)
 
-    def _call(self, symbol: str, tensors: Sequence[Expr]) -> Expr:
-        no_context = tir.reinterpret("handle", tir.const(0, "uint64"))
-        return tir.call_cpacked(symbol, *tensors, no_context)
 
-
-def _body(
-    kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer], parts: Sequence[str] = ()
-) -> tir.Stmt:
+def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
     builder = _Builder()
     *arguments, out = (Array(buffer.get_flattened_buffer()) for buffer in buffers)
-    families.emit(builder, kernels, arguments, out, parts)
+    families.emit(builder, kernels, arguments, out)
     return builder.finish()
 
 
-def prim_func(kernels: Sequence[Kernel], parts: Sequence[str] = ()) -> tir.PrimFunc:
+def prim_func(kernels: Sequence[Kernel]) -> tir.PrimFunc:
     buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(*kernels))]
-    return tir.PrimFunc(buffers, _body(kernels, buffers, parts))
+    return tir.PrimFunc(buffers, _body(kernels, buffers))
 
 
 def compile_kernels(
-    kernels: Sequence[Kernel],
-    target: tvm.target.Target,
-    symbol: str = "main",
-    parts: Sequence[str] = (),
+    kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
-    function = prim_func(kernels, parts).with_attr({"global_symbol": symbol, "tir.noalias": True})
+    function = prim_func(kernels).with_attr({"global_symbol": symbol, "tir.noalias": True})
     # The code is low-level already, so it skips nearly all of the lowering.
-    module = tir.transform.Simplify()(tvm.IRModule({symbol: function}))
+    module = unaligned(tir.transform.Simplify()(tvm.IRModule({symbol: function})))
     target = tvm.target.Target(target, target.host or target)
     with tvm.transform.PassContext(config={"tir.disable_assert": True}):
         return tvm.get_global_func("driver.tir_to_runtime")({target: module}, target.host)
@@ -95,14 +87,6 @@ def call(kernels: Sequence[Kernel], args: Sequence[relay.Expr]) -> relay.Expr:
     text = json.dumps([[task.to_json(), config.to_json()] for task, config in kernels])
     attrs = tvm.ir.make_node("DictAttrs", kernels=text)
     return relay.Call(_operator(families.function_name(kernels)), [relay.Tuple(list(args))], attrs)
-
-
-def declaration(kernels: Sequence[Kernel]) -> relay.Function:
-    """For `compile_kernels`' function, which is linked in. Relay checks calls and compiles none."""
-    *arguments, result = signature(*kernels)
-    variables = [relay.var("argument", relay.TensorType(*argument)) for argument in arguments]
-    function = relay.Function(variables, relay.zeros(*result), relay.TensorType(*result))
-    return function.with_attr("Extern", 1)
 
 
 def kernels_of(attrs: tvm.ir.DictAttrs) -> list[Kernel]:

@@ -8,6 +8,8 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from ...codegen.checks import CHECK
+from ...codegen.compiler import EXTERN
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.ops.spec import OpCall
 from . import kernels, shuffle, templates  # noqa: F401 (shuffle declares its op)
@@ -45,26 +47,43 @@ def write(graph: Graph) -> Any:
             )
         return exprs[value]
 
-    linked = {
-        n.attrs["symbol"]: n.attrs["kernels"]
-        for n in graph.nodes
-        if n.op == "kernel" and "symbol" in n.attrs
-    }
-    names = {symbol: relay.GlobalVar(symbol) for symbol in linked}
+    linked: dict[str, tuple[Any, Any]] = {}  # each function's name in the module, and declaration
     for node in graph.nodes:
         args, types = list(map(expr_of, node.inputs)), [graph.values[v] for v in node.inputs]
-        name = names.get(node.attrs.get("symbol"))
-        exprs.update(zip(node.outputs, [name(*args)] if name else _emit(node, args, types)))
+        if node.op == EXTERN:
+            symbol = node.attrs["symbol"]
+            if symbol not in linked:
+                linked[symbol] = relay.GlobalVar(symbol), _declaration(graph, node)
+            results = unpack(linked[symbol][0](*args), _tree_of(node))
+        else:
+            results = _emit(node, args, types)
+        exprs.update(zip(node.outputs, results))
     body = pack(shaped(source.result, [expr_of(value) for value in graph.outputs]))
     old = source.module
     main = relay.Function([var for var, _ in source.variables], body, attrs=old["main"].attrs)
     if graph.output_names:
         main = main.with_attr(OUTPUT_NAMES, json.dumps(graph.output_names))
     others = {name: f for name, f in old.functions.items() if name.name_hint != "main"}
-    others |= {names[symbol]: kernels.declaration(linked[symbol]) for symbol in linked}
+    others.update(linked.values())
     # A new name for main, since type inference writes the new signature into it.
     module = tvm.IRModule({**others, relay.GlobalVar("main"): main}, old.type_definitions)
     return relay.transform.InferType()(relay.transform.RemoveUnusedFunctions()(module))
+
+
+def _tree_of(node: Node) -> Any:
+    return list(node.outputs) if len(node.outputs) > 1 else node.outputs[0]
+
+
+def _declaration(graph: Graph, node: Node) -> Any:
+    """Of a function that is linked in. Relay checks its calls, and compiles nothing."""
+    variables = [
+        relay.var("argument", relay.TensorType(*graph.static_type(v))) for v in node.inputs
+    ]
+    zeros = [relay.zeros(*graph.static_type(value)) for value in node.outputs]
+    types = [relay.TensorType(*graph.static_type(value)) for value in node.outputs]
+    result = relay.TupleType(types) if len(types) > 1 else types[0]
+    body = pack(shaped(_tree_of(node), zeros))
+    return relay.Function(variables, body, result).with_attr("Extern", 1)
 
 
 def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -84,10 +103,11 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
     """`types` have each argument's shape and dtype."""
     origin: Origin | None = node.origin
     if node.op == "if":
-        count = len(node.outputs)
-        tree = list(node.outputs) if count > 1 else node.outputs[0]
+        count, tree = len(node.outputs), _tree_of(node)
         true, false = (pack(shaped(tree, args[start:])) for start in (1, 1 + count))
         return unpack(relay.If(args[0], true, false), tree)
+    if node.op == CHECK:
+        return args
     if node.op == "kernel":
         return [kernels.call(node.attrs["kernels"], args)]
     if node.op == "template":

@@ -12,7 +12,7 @@ from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime import profiler_vm, vm
 
 from ...core.files import PathLike
-from ..backend import Call
+from ...runtime.model import Call
 from .serving import arrays_of, is_vm
 
 Inputs = Mapping[str, np.ndarray]  # in the order of the library's arguments

@@ -1,6 +1,7 @@
 """A `Runner` of an exported model, by the graph executor or the VM."""
 
 import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,24 @@ version, load_module, get_global_func = (
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
     return (_vm_runner if is_vm(library) else _graph_runner)(library, types)
+
+
+def in_argument_order(library: Any, names: Sequence[str]) -> list[str]:
+    if is_vm(library):
+        count = library["get_function_arity"]("main")
+        parameters = [library["get_function_param_name"]("main", i) for i in range(count)]
+    else:
+        graph = json.loads(library["get_graph_json"]())
+        parameters = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
+    # A name that was taken has gained a prime.
+    distinct: list[str] = []
+    for name in parameters[: len(names)]:
+        while name in distinct:
+            name += "'"
+        distinct.append(name)
+    if set(distinct) != set(names):
+        raise ValueError(f"it takes {', '.join(distinct)}")
+    return distinct
 
 
 def is_vm(library: Any) -> bool:

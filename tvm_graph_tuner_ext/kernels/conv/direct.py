@@ -41,6 +41,7 @@ _FEW_ROWS = 2
 _MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
 _INPUT_AHEAD = 32  # channels
 _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
+_LANES_WITH_MASKS = 16
 
 
 class Direct(ProductFamily):
@@ -241,7 +242,8 @@ def _each_group(
     """Multiply by the inputs of each group in a panel.
 
     A lane has weights of zero for the other groups, which do not cancel a NaN or an infinity. So
-    each group's float sums begin afresh, and those of the groups before it wait in memory.
+    AVX-512 masks those lanes, which costs it nothing. Elsewhere each group's float sums begin
+    afresh, and those of the groups before it wait in memory.
     """
     if all(each.first == each.last for each in g.spans):
         return multiply(span.first)
@@ -250,12 +252,22 @@ def _each_group(
         with b.loop(groups, span.first) as group:
             return multiply(group)
     lanes, size = sums.lanes, g.workload.channels // g.workload.groups
+
+    def places(group: Expr, vector: int) -> Expr:
+        """Of a vector's lanes among the group's channels."""
+        return b.let(b.ramp(b.index(span.channel + vector * lanes - group * size), 1, lanes))
+
+    if lanes == _LANES_WITH_MASKS:
+        with b.loop(groups, span.first) as group:
+            unsigned = (b.bits(places(group, v), "uint32", lanes) for v in range(sums.vectors))
+            sums.masks = [place < b.number(size, "uint32", lanes) for place in unsigned]
+            return multiply(group)
     finished = b.allocate(len(sums.sums) * g.width)
 
     def merge(group: Expr, take: Callable[[Register, int, Expr], None]) -> None:
         """Give `take` each vector, with its lanes before the group's taken from memory."""
         for v in range(sums.vectors):
-            lane = b.let(b.ramp(b.index(span.channel + v * lanes - group * size), 1, lanes))
+            lane = places(group, v)
             for r, row in enumerate(sums.sums):
                 at = r * g.width + v * lanes
                 # Or LLVM would make a masked store of this, which is slow on AMD.

@@ -68,9 +68,6 @@ class Builder(ABC):
     @abstractmethod
     def _string(self, text: str) -> Expr: ...
 
-    @abstractmethod
-    def _call(self, symbol: str, tensors: Sequence[Expr]) -> Expr: ...
-
     def finish(self) -> Stmt:
         """Close the innermost block."""
         rest: list[Stmt] = []
@@ -166,13 +163,6 @@ class Builder(ABC):
         """Call a function in LLVM's language, inside `parallel`. `text` follows its name."""
         self._imports[name] = f"define {result} @graph_tuner_{name}{text}"
         return self.tir.call_pure_extern(dtype, f"graph_tuner_{name}", *arguments)
-
-    def call_kernel(self, symbol: str, arrays: Sequence[Array]) -> None:
-        """Call a kernel that is linked in. It reads nothing of a tensor but its address."""
-        tir, zero, one = self.tir, self._zero, self.integer(1)
-        places = ((tir.address_of(self.load(x, 0)), tir.tvm_stack_make_shape(one)) for x in arrays)
-        tensors = [tir.tvm_stack_make_array(*place, zero, one, zero, zero) for place in places]
-        self._emit(tir.Evaluate(self._call(symbol, tensors)))
 
     def bits(self, value: Expr, element: str, lanes: int) -> Expr:
         """The same bits as another type."""

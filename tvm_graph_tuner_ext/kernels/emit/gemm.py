@@ -72,12 +72,19 @@ class Accumulators:
         self.b, self.vectors, self.lanes, self.by_lane, self.dot = b, vectors, lanes, by_lane, dot
         zero = b.splat(b.integer(0) if dot and not dot.is_float else 0, lanes)
         self.sums = [list(map(b.register, starts or [zero] * vectors)) for _ in range(rows)]
+        self.masks: Sequence[Expr] = ()  # if any, the lanes of each vector that are added to
 
-    def _add(self, total: Register, inputs: Expr, weights: Expr) -> None:
+    def _add(self, row: Sequence[Register], vector: int, inputs: Expr, weights: Expr) -> None:
+        total = row[vector]
         if self.dot:
-            self.b.assign(total, self.dot.add(self.b, total.value, inputs, weights, self.lanes))
+            added = self.dot.add(self.b, total.value, inputs, weights, self.lanes)
         else:
-            self.b.assign(total, inputs * weights + total.value)
+            added = inputs * weights + total.value
+        if self.masks:
+            added = _fenced(
+                self.b, self.b.tir.Select(self.masks[vector], added, total.value), self.lanes
+            )
+        self.b.assign(total, added)
 
     def multiply(
         self,
@@ -112,7 +119,7 @@ class Accumulators:
                         b.assign(sums[v], self.dot.add(b, sums[v].value, held, factor, lanes, lane))
                         continue
                     value = b.shuffle([held], [lane] * lanes) if lanes > 1 else held
-                    self._add(sums[v], value, factor)
+                    self._add(sums, v, value, factor)
 
     def update(self, data: Array, rows: Sequence[Expr], weight: Array, start: Expr) -> None:
         """Add the outer product of the floats at `rows` and the vectors from `start` on."""
@@ -128,10 +135,18 @@ class Accumulators:
                 vectors[v] = b.let(b.load(weight, start + v * lanes, lanes))
             if r not in scalars:
                 scalars[r] = b.let(b.splat(b.load(data, rows[r]), lanes))
-            self._add(self.sums[r][v], scalars[r], vectors[v])
+            self._add(self.sums[r], v, scalars[r], vectors[v])
 
     def column(self, vector: int) -> list[Expr]:
         return [row[vector].value for row in self.sums]
+
+
+def _fenced(b: Builder, value: Expr, lanes: int) -> Expr:
+    """LLVM would merge a run of masked steps into the last, and keep the first sums until then."""
+    floats = f"<{lanes} x float>"
+    call = f"call {floats} @llvm.arithmetic.fence.v{lanes}f32({floats} %x)"
+    text = f"({floats} %x) {{\n%r = {call}\nret {floats} %r\n}}"
+    return b.call_llvm(f"fence_{lanes}", floats, text, b.dtype(value), value)
 
 
 def _loads(offsets: Sequence[int], low: int, lanes: int) -> Iterator[tuple[int, int, list[int]]]:

@@ -80,20 +80,6 @@ def _shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
     return where(y < -lambd, y + bias, where(y > lambd, y - bias, 0)).astype(x.dtype)
 
 
-def _divisor(b: Tensor) -> Tensor:
-    """An integer division by 0, or of the least integer by -1, would end the process."""
-    if b.is_float:
-        return b
-    return where(b.equals(0) if b.dtype.startswith("u") else b.equals(0) | b.equals(-1), 1, b)
-
-
-def _divide(a: Tensor, b: Tensor) -> Tensor:
-    quotient = a / _divisor(b)
-    if not b.dtype.startswith("i") or (b.array is not None and -1 not in b.array):
-        return quotient
-    return where(b.equals(-1), -quotient, quotient)
-
-
 def _sign(x: Tensor) -> Tensor:
     return x.apply("sign") if x.is_float else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
@@ -114,7 +100,7 @@ add_converters(
         "Add": lambda a, b: a + b,
         "Sub": lambda a, b: a - b,
         "Mul": lambda a, b: a * b,
-        "Div": _divide,
+        "Div": lambda a, b: a / b,
         "Sum": lambda *xs: reduce(operator.add, xs),
         "Mean": lambda *xs: reduce(operator.add, xs) / len(xs),
         "Max": lambda *xs: reduce(Tensor.maximum, xs),
@@ -189,7 +175,6 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
 
 @converts("Mod")
 def _mod(a: Tensor, b: Tensor, fmod: int) -> Tensor:
-    b = _divisor(b)
     rest = a.apply("mod", b)
     if choose("fmod", fmod, {0: False, 1: True}) or a.dtype.startswith("u"):
         return rest

@@ -9,8 +9,8 @@ from ..tensors import Tensor, integers, where
 from .table import NodeView, choose, converts
 
 
-def _wrapped(indices: Tensor, size: int) -> Tensor:
-    """By a lookup, from which a plan learns the range of an input."""
+def wrapped(indices: Tensor, size: int) -> Tensor:
+    """By a lookup, which a library checks, and from which a plan learns an input's range."""
     return indices.draft.constant(np.arange(size)).take(indices, 0)
 
 
@@ -33,7 +33,7 @@ def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     others = sum(
         place * stride for i, (place, stride) in enumerate(zip(places, strides)) if i != axis
     )
-    return _wrapped(indices, x.shape[axis]) * strides[axis] + others
+    return wrapped(indices, x.shape[axis]) * strides[axis] + others
 
 
 @converts("GatherElements")
@@ -46,7 +46,7 @@ def _row_numbers(sizes: Sequence[int], indices: Tensor) -> Tensor:
     total = indices.draft.constant(np.zeros(indices.shape[:-1], "int64"))
     columns = indices.unstack(-1) if sizes else []
     for column, size, stride in zip(columns, sizes, _strides(sizes)):
-        total += _wrapped(column, size) * stride
+        total += wrapped(column, size) * stride
     return total
 
 
@@ -95,7 +95,7 @@ def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none"
 ) -> Tensor:
     if _spans(x, updates, axis := x.axis(axis)) and indices.shape == updates.shape:
-        return _scatter_along(x, _wrapped(indices, x.shape[axis]), updates, axis, reduction)
+        return _scatter_along(x, wrapped(indices, x.shape[axis]), updates, axis, reduction)
     return scatter(x, _element_offsets(x, indices, axis), updates, reduction)
 
 
@@ -115,11 +115,12 @@ def _update_cache(
     axis: int = -2,
     mode: str = "linear",
 ) -> Tensor:
-    choose("mode", mode, dict.fromkeys(("linear", "circular")))  # the same for valid starts
+    is_circular = choose("mode", mode, {"linear": False, "circular": True})
     if not _spans(cache, update, axis := cache.axis(axis)):
         raise ValueError(f"an update of shape {update.shape} does not suit {cache.shape}")
     first = cache.draft.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
-    places = (first + np.indices(update.shape, sparse=True)[axis]) % cache.shape[axis]
+    places = first + np.indices(update.shape, sparse=True)[axis]
+    places = places % cache.shape[axis] if is_circular else wrapped(places, cache.shape[axis])
     return _scatter_along(cache, places, update, axis, "none")
 
 

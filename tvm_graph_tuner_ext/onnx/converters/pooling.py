@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..tensors import Tensor, integers
-from .indexing import gather_elements, scatter
+from .indexing import gather_elements, scatter, wrapped
 from .reductions import position_of
 from .table import NodeView, add_converters, converts
 from .windows import Sizes, Window, planar, windows
@@ -125,7 +125,7 @@ def _max_unpool(
     axes = windows(x.shape[2:], kernel_shape, strides, None, pads)
     sizes = [(w.size - 1) * w.stride + w.taps - w.before - w.after for w in axes]
     blank = x.like(np.zeros(integers(output_shape) if output_shape else (*x.shape[:2], *sizes)))
-    return scatter(blank, indices.clip(0, blank.size - 1), x)
+    return scatter(blank, wrapped(indices, blank.size), x)
 
 
 def global_average_pool(x: Tensor) -> Tensor:

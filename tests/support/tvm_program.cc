@@ -1,7 +1,7 @@
-// Runs a model.so that tvm-graph-tuner wrote, with TVM's runtime and no Python.
+// Runs a model.so as a TVM module, with no Python.
 //
-//   run_model tuned/model.so  NAME DTYPE SHAPE FILE  [NAME DTYPE SHAPE FILE ...]
-//   run_model tuned/model.so  image float32 1,3,224,224 image.bin
+//   program tuned/model.so  NAME DTYPE SHAPE FILE  [NAME DTYPE SHAPE FILE ...]
+//   program tuned/model.so  image float32 1,3,224,224 image.bin
 //
 // Give the inputs in the order of "inputs" in plan.json. A FILE holds raw numbers, as NumPy's
 // tofile writes them. Each output goes to output_N.bin, and its dtype and shape are printed.
@@ -137,7 +137,7 @@ void write_output(const Tensor& tensor, const std::string& path) {
 }
 
 int main(int argc, char** argv) try {
-  if (argc % 4 != 2) throw std::runtime_error("usage: run_model MODEL.so [NAME DTYPE SHAPE FILE]...");
+  if (argc % 4 != 2) throw std::runtime_error("usage: program MODEL.so [NAME DTYPE SHAPE FILE]...");
   Inputs inputs;
   for (char** word = argv + 2; *word; word += 4) {
     inputs.emplace_back(word[0], read_input(word[1], word[2], word[3]));

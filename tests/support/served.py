@@ -1,0 +1,68 @@
+"""Small tuned folders, and fresh processes that serve them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tvm_graph_tuner_ext as gt
+from tests.support import onnx_nets
+from tvm_graph_tuner_ext.core.hardware import usable_cores
+
+ROOT = Path(__file__).parents[2]
+THREADS = min(2, usable_cores())
+MIXED = """
+mixed (float[1, 8, 12, 12] image, int64[2, 3] ids) => (float[1, 8, 12, 12] map, float[2, 3] rows)
+<float[5] table = {1, 2, 3, 4, 5}> {
+    c = Conv<pads = [1, 1, 1, 1]>(image, w)
+    map = Relu(c)
+    rows = Gather(table, ids)
+}"""
+BRANCH = """
+branch (bool flag, float[4] x) => (float[4] y) {
+    r = Relu(x)
+    y = If(flag) <
+        then_branch = yes () => (float[4] a) { a = Add(r, r) },
+        else_branch = no () => (float[4] b) { b = Neg(r) }
+    >
+}"""
+
+
+def tuned(folder, text, target=None, **weights):
+    """The folder also holds the model, as net.onnx."""
+    if text is MIXED:
+        weights["w"] = np.random.default_rng(0).normal(0, 0.1, (8, 8, 3, 3))
+    file = onnx_nets.saved(folder, text, **weights)
+    with pytest.MonkeyPatch.context() as patch:  # a module's fixture comes before private_store
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        gt.tune(file, target=target, budget=0, threads=THREADS, output=folder)
+    return folder
+
+
+def inputs(seed=0):
+    """For MIXED."""
+    rng = np.random.default_rng(seed)
+    return {"image": rng.random((1, 8, 12, 12), "float32"), "ids": rng.integers(0, 5, (2, 3))}
+
+
+def expected(folder, arrays):
+    return onnx_nets.reference(str(folder / "net.onnx"), arrays)
+
+
+def edit_plan(folder, **fields):
+    """None removes a field."""
+    plan = json.loads((folder / "plan.json").read_text()) | fields
+    kept = {name: value for name, value in plan.items() if fields.get(name, ...) is not None}
+    (folder / "plan.json").write_text(json.dumps(kept, sort_keys=True))
+
+
+def python(script, *arguments, **env):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,74 @@
+"""A model's library: writing it under the installed TVM, and running it whichever kind it is."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..codegen.compiler import NeedsExecutor
+from ..codegen.description import describe_module
+from ..codegen.library import write_for_executor, write_program
+from ..core.targets import TargetInfo
+from ..graph.graph import Graph
+from ..runtime.model import Call, Library, Model
+from .backend import Params, load_backend
+from .reading import untuned_graph, untuned_module
+
+Inputs = Mapping[str, np.ndarray]  # in the order of the library's, whatever their names
+
+
+def write_tuned(graph: Graph, info: TargetInfo, threads: int, path: Path) -> None:
+    """Of a lowered graph."""
+    backend = load_backend()
+    try:
+        write_program(backend, graph, info, threads, path)
+    except NeedsExecutor as reason:
+        write_for_executor(backend, graph, info, path)
+        describe_module(path, graph, info, threads, str(reason))
+
+
+def write_untuned(
+    mod: Any, params: Params | None, info: TargetInfo, threads: int, path: Path
+) -> None:
+    """With TVM's own code for every op."""
+    graph = untuned_graph(mod, params)
+    try:
+        write_program(load_backend(), graph, info, threads, path, tuned=False)
+    except NeedsExecutor as reason:
+        write_tvms_own(mod, params, info, path)
+        describe_module(path, graph, info, threads, str(reason))
+
+
+def write_tvms_own(mod: Any, params: Params | None, info: TargetInfo, path: Path) -> None:
+    """What TVM builds without this package."""
+    backend = load_backend()
+    backend.export(backend.build_untuned(untuned_module(mod, params, info), None, info), path, info)
+
+
+def start(path: Path, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    """A function that runs a library on `inputs`, and its outputs."""
+    if not (model := _program_in(path)):
+        return load_backend().load_model(path, inputs)
+    run = partial(model.in_order, dict(zip(model.inputs, inputs.values(), strict=True)), {})
+    return run, run()
+
+
+def tracer(path: Path, inputs: Inputs) -> Callable[[], list[Call]]:
+    """A function that runs a library once, and times each kernel in it."""
+    if model := _program_in(path):
+        return partial(model.trace, dict(zip(model.inputs, inputs.values(), strict=True)))
+    trace = load_backend().load_tracer(path, inputs)
+    return lambda: [call._replace(name=_kind_of(call.name)) for call in trace()]
+
+
+def _program_in(path: Path) -> Model | None:
+    library = Library(path)
+    return Model(library) if library.description and not library.description["needs_tvm"] else None
+
+
+def _kind_of(function: str) -> str:
+    """Of one of our kernels, without the rest of its symbol."""
+    return re.sub(r"^graph_tuner_|_[0-9a-f]{20}$", "", function)

@@ -1,0 +1,114 @@
+"""A Program: a model as buffers and a flat list of steps. It prints, and is rendered as C."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from ..graph.layouts import Shape
+
+Kind = Literal["input", "output", "weight", "temporary"]
+
+
+def bytes_of(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Buffer:
+    kind: Kind
+    number: int  # among those of its kind
+    bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.number}"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Several may lie in one buffer: a reshape beside its source, or the parts of a concat."""
+
+    buffer: Buffer
+    shape: Shape
+    dtype: str
+    offset: int = 0  # in bytes
+
+    @property
+    def bytes(self) -> int:
+        return bytes_of(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        place = f"{self.buffer}+{self.offset}" if self.offset else str(self.buffer)
+        return f"{place}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Step:
+    tensors: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Call(Step):
+    """Of a compiled function. Its results come last."""
+
+    symbol: str
+    name: str  # for people
+
+
+@dataclass(frozen=True)
+class Copy(Step):
+    """From the first tensor to the second."""
+
+
+@dataclass(frozen=True)
+class CheckDivisors(Step):
+    subject: str  # how an error begins, such as "input 'n' holds"
+
+
+@dataclass(frozen=True)
+class CheckIndices(Step):
+    """Each `period` indices in a row point into one of the `axes`, which take turns."""
+
+    subject: str
+    axes: Shape
+    period: int
+
+
+@dataclass(frozen=True)
+class If(Step):
+    """The steps up to its Else run if the tensor is true, and otherwise those up to its End."""
+
+
+@dataclass(frozen=True)
+class Else(Step):
+    pass
+
+
+@dataclass(frozen=True)
+class End(Step):
+    pass
+
+
+@dataclass
+class Program:
+    inputs: list[tuple[str, Tensor]] = field(default_factory=list)
+    outputs: list[tuple[str, Tensor]] = field(default_factory=list)
+    weights: dict[Buffer, Callable[[], np.ndarray]] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]
+
+    def __str__(self) -> str:
+        lines = [f"{tensor}  # {name!r}" for name, tensor in self.inputs + self.outputs]
+        depth = 0
+        for step in self.steps:
+            depth -= isinstance(step, Else | End)
+            name = step.name if isinstance(step, Call) else type(step).__name__
+            operands = f"({', '.join(map(str, step.tensors))})" if step.tensors else ""
+            lines.append(f"{'  ' * depth}{name}{operands}")
+            depth += isinstance(step, If | Else)
+        return "\n".join(lines)

@@ -1,0 +1,346 @@
+"""Written by tvm-graph-tuner: it runs the model.so beside it, and needs only NumPy.
+
+    import model
+
+    tuned = model.load()
+    outputs = tuned(input_ids=array)
+
+A library ends with its description in JSON, and then a footer with a checksum of the whole file.
+"""
+
+import ctypes
+import difflib
+import fcntl
+import json
+import mmap
+import os
+import platform
+import struct
+import warnings
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FORMAT = "tvm-graph-tuner/library"
+VERSION = 1
+MAGIC = b"graph-tuner\n"
+FOOTER = struct.Struct("<QI12s")  # the description's length, the CRC-32 of all before, and MAGIC
+# The hidden folders from which new files replace the old ones: before the first moves, and after.
+WRITTEN = ".tvm-graph-tuner-written"
+MOVING = ".tvm-graph-tuner-moving"
+COPY_AGAIN = "copy the whole folder that tune wrote, or tune again"
+
+_WORTH_SHARING = 4 << 20  # bytes of weights; fewer are copied
+_FILE_HAS_CHANGED = -2
+_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer first
+_ARRAY = np.ndarray
+
+TensorType = tuple[tuple[int, ...], np.dtype]
+
+
+class ModelError(ValueError):
+    """A folder that cannot be loaded, or a call that the model cannot take."""
+
+
+class Call(NamedTuple):
+    """One kernel of a running model."""
+
+    name: str
+    shapes: list[list[int]]  # of its arguments, the results last
+    seconds: float
+
+
+class Library:
+    """An open model.so. If it has a `description`, it matches its checksum."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.file).atexit = False
+        self.status = os.fstat(self.file)
+        self.description: dict[str, Any] | None = None
+        self.digest = ""
+        if self.status.st_size < FOOTER.size:
+            return
+        self.memory = mmap.mmap(self.file, 0, access=mmap.ACCESS_READ)
+        length, self._checksum, magic = FOOTER.unpack(self.memory[-FOOTER.size :])
+        if magic != MAGIC:
+            return
+        if not self.is_whole():
+            raise ModelError(f"{path} is damaged; {COPY_AGAIN}")
+        self.description = description = json.loads(
+            self.memory[-FOOTER.size - length : -FOOTER.size]
+        )
+        self.digest = f"{len(self.memory)}-{self._checksum:08x}"
+        if description["version"] > VERSION:
+            raise ModelError(
+                f"{path} has library format version {description['version']}, and this loader "
+                f"reads up to {VERSION}; upgrade tvm-graph-tuner-ext, or use its own model.py"
+            )
+
+    def is_whole(self) -> bool:
+        """Whether the file is still what it was when it was written."""
+        self.status = os.fstat(self.file)
+        if self.status.st_size != len(self.memory):
+            return False
+        return bool(zlib.crc32(memoryview(self.memory)[: -FOOTER.size]) == self._checksum)
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[dict[str, Path]]:
+    """A folder's files by name. They are of one run, even if another is at work or was killed."""
+    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with suppress(OSError):  # some network file systems lock no folders
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        places = [folder / WRITTEN] if (folder / WRITTEN).is_dir() else [folder, folder / MOVING]
+        yield {path.name: path for place in places if place.is_dir() for path in place.iterdir()}
+    finally:
+        os.close(lock)
+
+
+def open_folder(folder: Path, files: Mapping[str, Path]) -> tuple[Library, Any]:
+    """The library, and the content of the plan.json that goes with it, if there is one."""
+    if "model.so" not in files:
+        raise ModelError(f"{folder} has no model.so; give a whole folder that tune wrote")
+    library = Library(files["model.so"])
+    if "plan.json" not in files:
+        return library, None
+    try:
+        plan = json.loads(files["plan.json"].read_bytes())
+        digest = plan.get("library_digest", "")
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise ModelError(f"{files['plan.json']} is corrupt ({error}); {COPY_AGAIN}") from None
+    if digest and not library.description:
+        raise ModelError(f"{library.path} is not a whole library; {COPY_AGAIN}")
+    if digest != library.digest:
+        raise ModelError(f"{library.path} is not the model of its plan.json; {COPY_AGAIN}")
+    return library, plan
+
+
+def tensor_types(tensors: Sequence[Mapping[str, Any]]) -> list[tuple[str, TensorType]]:
+    """Of a description's inputs or outputs, with their names."""
+    return [(x["name"], (tuple(x["shape"]), np.dtype(x["type"]))) for x in tensors]
+
+
+class Inputs:
+    """Turns a call's arguments into the model's inputs, or raises `error`."""
+
+    def __init__(self, types: Mapping[str, TensorType], error: type[Exception]) -> None:
+        self._slots = [(name, shape, dtype) for name, (shape, dtype) in types.items()]
+        self._names = list(types)
+        self._error = error
+
+    def in_order(self, inputs: Any, named: Mapping[str, Any]) -> list[np.ndarray]:
+        """Each lies in row-major order. Only one that did not is a copy."""
+        # A model empties the caches, so every step here costs microseconds.
+        if inputs is not None:
+            named = inputs if type(inputs) is dict and not named else self._merged(inputs, named)
+        if len(named) != len(self._slots):
+            raise self._wrong_names(named)
+        arrays = []
+        for name, shape, dtype in self._slots:
+            array = named.get(name)
+            if not (
+                type(array) is _ARRAY
+                and array.dtype is dtype
+                and array.shape == shape
+                and array.flags.carray
+            ):
+                array = self._unusual(named, name, shape, dtype)
+            arrays.append(array)
+        return arrays
+
+    def _unusual(
+        self, named: Mapping[str, Any], name: str, shape: tuple[int, ...], dtype: np.dtype
+    ) -> np.ndarray:
+        if name not in named:
+            raise self._wrong_names(named)
+        array = named[name]
+        if not isinstance(array, np.ndarray | np.generic):
+            raise self._error(
+                f"input {name!r} is a {type(array).__name__}; give a NumPy array of {dtype} {shape}"
+            )
+        if array.shape != shape or array.dtype != dtype:
+            raise self._error(
+                f"input {name!r} is {array.dtype} {array.shape}; give {dtype} {shape}"
+            )
+        return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+    def _merged(self, inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
+            raise self._error(
+                f"the argument is a {type(inputs).__name__}; give arrays by name, in a dict or as "
+                "keywords"
+            )
+        for name in named:
+            if name in inputs:
+                raise self._error(f"input {name!r} is given twice; give it once")
+        return {**inputs, **named}
+
+    def _wrong_names(self, given: Mapping[str, Any]) -> Exception:
+        wanted = ", ".join(map(repr, self._names)) or "no inputs"
+        missing = [name for name in self._names if name not in given]
+        for name in given:
+            if name not in self._names:
+                nearest = difflib.get_close_matches(str(name), missing, n=1)
+                cure = f"did you mean {nearest[0]!r}?" if nearest else f"give {wanted}"
+                return self._error(f"the model has no input {name!r}; {cure}")
+        return self._error(f"input {missing[0]!r} is missing; give {wanted}")
+
+
+class Model:
+    """A tuned model. Any number of threads may call it at once.
+
+    Attributes:
+        inputs: Each input's shape and dtype, by name.
+        outputs: The same for the outputs.
+        threads: Those that one call runs on.
+    """
+
+    error: type[Exception] = ModelError  # what a call raises
+
+    def __init__(self, library: Library, threads: int | None = None) -> None:
+        description = _runnable(library)
+        outputs = tensor_types(description["outputs"])
+        self.inputs = dict(tensor_types(description["inputs"]))
+        self.outputs = dict(outputs)
+        self.tuned_threads: int = description["threads"]
+        self._inputs = Inputs(self.inputs, self.error)
+        self._output_names = [name for name, _ in outputs]
+        self._output_types = [type_ for _, type_ in outputs]
+        self._calls = description["calls"]
+        self._pack = struct.Struct(f"{len(self.inputs) + len(outputs)}P").pack
+        with ExitStack() as undo:
+            start, size = description["weights"]
+            self._open(library, threads or 0, start, size, undo)
+            # At exit a thread may still be in a call, and the system frees everything anyway.
+            weakref.finalize(self, undo.pop_all().close).atexit = False
+
+    def _open(self, library: Library, threads: int, start: int, size: int, undo: ExitStack) -> None:
+        is_shared = size >= _WORTH_SHARING
+        self._code = code = _load_code(library, start if is_shared else len(library.memory), undo)
+        weights = np.frombuffer(library.memory, np.uint8).ctypes.data + start if is_shared else None
+        self._instance = ctypes.c_void_p(code.model_python_open(threads, weights))
+        if not self._instance:
+            raise ModelError(self._last_error())
+        undo.callback(code.model_destroy, self._instance)
+        self.threads: int = code.model_threads(self._instance)
+        self._run = code.model_python_run
+        self._shared = library if is_shared else None
+        self._watch()
+
+    def __call__(
+        self, inputs: Mapping[str, np.ndarray] | None = None, /, **named: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """The outputs by name, as new arrays. Give inputs in a dict, as keywords, or both."""
+        return dict(zip(self._output_names, self.in_order(inputs, named)))
+
+    def in_order(
+        self, inputs: Any, named: Mapping[str, np.ndarray], seconds: Any = None
+    ) -> list[np.ndarray]:
+        """Outputs as a list. `seconds` is a C array for the run's time, then each kernel's."""
+        arrays = self._inputs.in_order(inputs, named)
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
+        addresses = self._pack(*map(id, arrays), *map(id, outputs))
+        while status := self._run(self._instance, addresses, _DATA_FIELD, seconds):
+            self._recover(status)
+        return outputs
+
+    def trace(self, inputs: Mapping[str, np.ndarray]) -> list[Call]:
+        """Call the model, and time each kernel that runs."""
+        seconds = (ctypes.c_double * (1 + len(self._calls)))(0, *[-1.0] * len(self._calls))
+        self.in_order(inputs, {}, seconds)
+        timed = zip(self._calls, seconds[1:])
+        return [Call(name, shapes, time) for (name, shapes), time in timed if time >= 0]
+
+    def _recover(self, status: int) -> None:
+        """Raises, unless the library's file was only touched."""
+        if status != _FILE_HAS_CHANGED or not self._shared:
+            raise self.error(self._last_error())
+        if not self._shared.is_whole():
+            raise self.error(
+                f"{self._shared.path} was overwritten while its weights were in use; load it "
+                "again, and replace such a file by renaming a new one over it"
+            )
+        self._watch()
+
+    def _watch(self) -> None:
+        if library := self._shared:
+            stamp = library.status.st_size, library.status.st_mtime_ns
+            self._code.model_python_watch(self._instance, library.file, *stamp)
+
+    def _last_error(self) -> str:
+        return str(self._code.model_last_error().decode(errors="replace"))
+
+    def __repr__(self) -> str:
+        inputs = (f"{name}: {dtype} {shape}" for name, (shape, dtype) in self.inputs.items())
+        return f"<Model({', '.join(inputs)}), threads={self.threads}>"
+
+
+def _runnable(library: Library) -> dict[str, Any]:
+    description = library.description
+    if description is None:
+        raise ModelError(f"{library.path} is not a whole library; {COPY_AGAIN}")
+    if description["needs_tvm"]:
+        raise ModelError(
+            f"{library.path} runs on TVM's executor, as {description['needs_tvm']}; "
+            "load it with tvm_graph_tuner_ext.load"
+        )
+    if description["arch"] != platform.machine() and description["arch"] in ("x86_64", "aarch64"):
+        raise ModelError(
+            f"{library.path} has {description['arch']} instructions that this CPU "
+            f"({platform.machine()}) lacks; tune again for this CPU"
+        )
+    return description
+
+
+def _load_code(library: Library, length: int, undo: ExitStack) -> ctypes.CDLL:
+    """Load a private copy of the file's first bytes.
+
+    dlopen answers a path that it has seen with the old library, and code that is overwritten
+    crashes its process. The copy stays open, so that no later one gets its name.
+    """
+    copy = os.memfd_create("model.so")
+    undo.callback(os.close, copy)
+    with open(copy, "wb", closefd=False) as file:
+        file.write(memoryview(library.memory)[:length])
+        file.truncate(len(library.memory))
+    try:
+        code = ctypes.CDLL(f"/proc/self/fd/{copy}")
+    except OSError as error:
+        raise ModelError(f"cannot load {library.path} ({error}); tune again here") from None
+    undo.callback(ctypes.CDLL(None).dlclose, ctypes.c_void_p(code._handle))
+    pointer, integer, wide = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+    code.model_python_open.argtypes = integer, pointer
+    code.model_python_open.restype = pointer
+    code.model_python_watch.argtypes = pointer, integer, wide, wide
+    code.model_last_error.restype = ctypes.c_char_p
+    return code
+
+
+def lack_of_cores(tuned: int, threads: int) -> str:
+    return f"the model was tuned for {tuned} threads and runs on the {threads} available here"
+
+
+def load(folder: str | os.PathLike[str] | None = None, *, threads: int | None = None) -> Model:
+    """The model in a folder that `tune` wrote, by default the one that holds this file.
+
+    `threads` are those that one call runs on. None is as many as it was tuned for.
+    """
+    if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
+        raise ModelError(f"threads is {threads!r}; give a positive integer")
+    folder = Path(__file__).parent if folder is None else Path(folder)
+    try:
+        with reading(folder) as files:
+            model = Model(open_folder(folder, files)[0], threads)
+    except OSError as error:
+        raise ModelError(f"cannot load {error.filename or folder}: {error.strerror}") from error
+    if threads is None and model.threads < model.tuned_threads:
+        warnings.warn(lack_of_cores(model.tuned_threads, model.threads), stacklevel=2)
+    return model

@@ -1,0 +1,109 @@
+/* The steps that a Program is made of. */
+#include <inttypes.h>
+
+static char *address_of(const struct run *run, const struct operand *operand) {
+  switch (operand->place) {
+    case IN_ARENA:
+      return run->arena + operand->offset;
+    case IN_WEIGHTS:
+      return (char *)run->weights + operand->offset;
+    default:
+      return (char *)run->tensors[operand->tensor] + operand->offset;
+  }
+}
+
+static int64_t elements_of(const struct operand *operand) {
+  int64_t count = 1;
+  for (int axis = 0; axis < operand->rank; axis++) count *= the_program.sizes[operand->shape + axis];
+  return count;
+}
+
+static int call_compiled(tvm_function *function, struct dl_tensor *tensors, int count) {
+  struct tvm_value arguments[count], result;
+  memset(arguments, 0, sizeof arguments);
+  memset(&result, 0, sizeof result);
+  for (int i = 0; i < count; i++) arguments[i].pointer = &tensors[i];
+#ifdef TVM_FFI
+  for (int i = 0; i < count; i++) arguments[i].type = IS_TENSOR_POINTER;
+  return function(NULL, arguments, count, &result);
+#else
+  int32_t types[count], result_type = 0;
+  for (int i = 0; i < count; i++) types[i] = IS_TENSOR_POINTER;
+  return function(arguments, types, count, &result, &result_type, NULL);
+#endif
+}
+
+int step_call(const struct run *run, int number, compiled *function, const struct operand *operands,
+              int count) {
+  struct dl_tensor tensors[count];
+  for (int i = 0; i < count; i++) {
+    const struct operand *operand = &operands[i];
+    tensors[i] = (struct dl_tensor){
+        .data = address_of(run, operand),
+        .device_type = DEVICE_CPU,
+        .rank = operand->rank,
+        .kind = operand->kind,
+        .bits = operand->bits,
+        .lanes = 1,
+        .shape = &the_program.sizes[operand->shape],
+    };
+  }
+  double start = run->seconds ? seconds_now() : 0;
+  /* Compiled code checks nothing, so it fails only for want of scratch. */
+  if (call_compiled((tvm_function *)function, tensors, count)) return fail_for_memory();
+  if (run->seconds) run->seconds[1 + number] = seconds_now() - start;
+  return 0;
+}
+
+void step_copy(const struct run *run, const struct operand *from_and_to) {
+  const struct operand *from = &from_and_to[0], *to = &from_and_to[1];
+  memcpy(address_of(run, to), address_of(run, from), (size_t)elements_of(to) * (to->bits / 8));
+}
+
+/* A uint64 that does not fit comes out as the greatest int64. */
+static int64_t integer_at(const void *data, const struct operand *operand, int64_t i) {
+  bool is_signed = operand->kind == SIGNED;
+  switch (operand->bits) {
+    case 8:
+      return is_signed ? (int64_t)((const int8_t *)data)[i] : ((const uint8_t *)data)[i];
+    case 16:
+      return is_signed ? (int64_t)((const int16_t *)data)[i] : ((const uint16_t *)data)[i];
+    case 32:
+      return is_signed ? (int64_t)((const int32_t *)data)[i] : ((const uint32_t *)data)[i];
+    default: {
+      int64_t value = ((const int64_t *)data)[i];
+      return is_signed || value >= 0 ? value : INT64_MAX;
+    }
+  }
+}
+
+int step_check_divisors(const struct run *run, const struct operand *divisors, const char *subject) {
+  const void *data = address_of(run, divisors);
+  for (int64_t i = 0, count = elements_of(divisors); i < count; i++) {
+    if (integer_at(data, divisors, i) == 0) {
+      return fail("%s the divisor 0, and integers cannot be divided by it", subject);
+    }
+  }
+  return 0;
+}
+
+int step_check_indices(const struct run *run, const struct operand *indices, const int64_t *axes,
+                       int count, int64_t period, const char *subject) {
+  const void *data = address_of(run, indices);
+  int64_t total = elements_of(indices);
+  for (int64_t start = 0; start < total; start += period) {
+    int64_t size = axes[start / period % count];
+    for (int64_t i = start; i < start + period; i++) {
+      int64_t index = integer_at(data, indices, i);
+      if (index < -size || index >= size) {
+        return fail("%s the index %" PRId64 ", which is outside its table; it takes values from "
+                    "%" PRId64 " to %" PRId64, subject, index, -size, size - 1);
+      }
+    }
+  }
+  return 0;
+}
+
+bool step_is_true(const struct run *run, const struct operand *condition) {
+  return integer_at(address_of(run, condition), condition, 0) != 0;
+}
