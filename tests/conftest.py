@@ -22,9 +22,11 @@ collect_ignore = [name for name in ("relay", "relax") if name != IR] + ([] if IR
 
 
 @pytest.fixture(autouse=True)
-def private_store(tmp_path_factory, monkeypatch):
+def private_store(tmp_path_factory, monkeypatch, request):
     cache = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    if request.path.parent.name == "core":  # these build no model
+        return
     # Only the compiled C runtime is shared, which no test changes.
     (runtimes := tmp_path_factory.getbasetemp() / "runtimes").mkdir(exist_ok=True)
     (cache / "tvm-graph-tuner").mkdir()

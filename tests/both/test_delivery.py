@@ -12,39 +12,43 @@ import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
+from tvm_graph_tuner_ext.backends import libraries
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core import kept
-from tvm_graph_tuner_ext.verify import untuned
+from tvm_graph_tuner_ext.pipeline import delivery
+from tvm_graph_tuner_ext.verify import layers, untuned
 from tvm_graph_tuner_ext.verify.apart import outputs_of
 
 IMAGE = np.random.default_rng(0).normal(size=(1, 8, 12, 12)).astype("float32")
 
 
+def double_weights(monkeypatch, chosen):
+    """From now on, in each lowered graph, the constants that `chosen` gives for it."""
+
+    def write(graph, *others, real=libraries.write_tuned):
+        for value in list(chosen(graph)):
+            weight = graph.constants[value]()
+            graph.constants[value] = lambda weight=weight: weight * np.float32(2)
+        return real(graph, *others)
+
+    for module in delivery, layers:
+        monkeypatch.setattr(module, "write_tuned", write)
+
+
 def spoil(monkeypatch, is_at_fault):
-    """From now on, such kernels get twice their weights."""
-    backend = load_backend()
+    def weights(graph):
+        nodes = (node for node in graph.nodes if node.op == "kernel")
+        return (node.inputs[1] for node in nodes if is_at_fault(node.attrs["kernels"][0]))
 
-    def build(graph, info, real=backend.build):
-        for node in graph.nodes:
-            if node.op == "kernel" and is_at_fault(node.attrs["kernels"][0]):
-                weight = graph.constants[node.inputs[1]]()
-                graph.constants[node.inputs[1]] = lambda weight=weight: weight * np.float32(2)
-        return real(graph, info)
-
-    monkeypatch.setattr(backend, "build", build)
+    double_weights(monkeypatch, weights)
 
 
 def spoil_every_plan(monkeypatch):
-    backend = load_backend()
+    def weights(graph):
+        return (value for value, load in graph.constants.items() if load().size > 100)
 
-    def build(graph, info, real=backend.build):
-        for value, load in graph.constants.items():
-            if load().size > 100:
-                graph.constants[value] = lambda load=load: load() * np.float32(2)
-        return real(graph, info)
-
-    monkeypatch.setattr(backend, "build", build)
+    double_weights(monkeypatch, weights)
 
 
 def assert_computes(folder, file):
@@ -126,7 +130,7 @@ def test_a_temporary_folder_that_fills_up_is_named(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     file = onnx_nets.conv_net(tmp_path / "net.onnx", (4,))
-    monkeypatch.setattr(load_backend(), "load_model", fail)
+    monkeypatch.setattr(libraries, "start", fail)
     with pytest.raises(gt.TunerError, match="^the temporary folder .* is full; set TMPDIR"):
         gt.tune(file, budget=0, output=tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))

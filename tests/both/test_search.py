@@ -210,7 +210,7 @@ def test_a_failure_to_write_leaves_the_earlier_results(bench, tune, tmp_path, mo
     tune(widths=(16,), budget=0, output=out)
     (out / "model.so").write_text("earlier")
     before = {path.name: path.read_bytes() for path in out.iterdir()}
-    assert before.keys() - {"kernels.log"} == {"model.so", "plan.json", "report.html"}
+    assert before.keys() - {"kernels.log"} == set(folders.FILES) - {"kernels.log"}
     monkeypatch.setattr(load_backend(), "write_records", lambda *_: os.stat(out / "missing"))
     with pytest.raises(gt.TunerError, match="cannot write to .*out: No such file"):
         tune(budget=0, output=out)

@@ -166,6 +166,7 @@ def test_an_unwritable_cache_warns_once_and_remembers(tmp_path, monkeypatch):
 def test_each_version_opens(version, name, seconds):
     text = (FIXTURES / f"store-v{version}.jsonl").read_text()
     assert json.loads(text.splitlines()[0])["version"] == version
+    stores.cache_folder().mkdir(parents=True)
     (stores.cache_folder() / f"{name}.jsonl").write_text(text)
     store = opened()
     assert store.transforms[T] == seconds

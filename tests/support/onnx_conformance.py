@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
-from tests.support.checks import run_built
+from tests.support.checks import library_of, run_built
 from tvm_graph_tuner_ext.onnx.number_types import PLAIN, type_name
 
 # Not inference on tensors: training, random numbers, and decoding.
@@ -86,7 +86,7 @@ def verdict(path):
             module = gt.load_model(file, {name: array.shape for name, array in feed.items()})
         except gt.TunerError as error:
             return "refused", str(error).partition(".onnx")[2]
-    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), feed)
+        outputs = run_built(library_of(gt.tune(*module, budget=0), *module, scratch), feed)
     if agree(outputs, expected):
         return "right", ""
     try:

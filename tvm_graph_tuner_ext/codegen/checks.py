@@ -105,7 +105,8 @@ def _checked_indices(graph: Graph, node: Node, indices: _Indices) -> int:
     elif len(sizes) == 1:
         sizes = sizes.reshape(())
     known = _known(graph, value)
-    if known is not None and ((known >= 0) & (known < sizes)).all():
+    least = -sizes if indices.is_safe else 0
+    if known is not None and ((known >= least) & (known < sizes)).all():
         return value
     if len(indices.axes) == 1:
         period = math.prod(shape)

@@ -91,7 +91,7 @@ def clear(match: str = "") -> None:
     paths = [p for row in _files(match).values() for p in row] if match else _timing_files()
     for path in paths:
         path.unlink(missing_ok=True)
-    for kept in () if match else ("untuned", "objects"):
+    for kept in () if match else ("untuned", "objects", "runtimes"):
         shutil.rmtree(cache_folder() / kept, ignore_errors=True)
 
 

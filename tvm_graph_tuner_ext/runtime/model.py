@@ -219,8 +219,9 @@ class Model:
         with ExitStack() as undo:
             start, size = description["weights"]
             self._open(library, threads or 0, start, size, undo)
+            # A shallow copy of the model shares `_inputs`, and so keeps the library open.
             # At exit a thread may still be in a call, and the system frees everything anyway.
-            weakref.finalize(self, undo.pop_all().close).atexit = False
+            weakref.finalize(self._inputs, undo.pop_all().close).atexit = False
 
     def _open(self, library: Library, threads: int, start: int, size: int, undo: ExitStack) -> None:
         is_shared = size >= _WORTH_SHARING

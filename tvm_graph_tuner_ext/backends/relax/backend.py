@@ -101,7 +101,10 @@ def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> Co
     module = write(replace(graph, origin=source), info)
     target = tvm_target(checkable(info, tvm.target))
     with target:
-        module = (DefaultSchedules(info) if tuned else plain_lowering())(module)
+        if tuned:
+            module = DefaultSchedules(info)(module)
+        else:
+            module = relax.transform.RewriteDataflowReshape()(plain_lowering()(module))
     return ops_of(module, graph, target, folder)
 
 
