@@ -12,7 +12,7 @@ from tests.support import onnx_conformance, onnx_nets, zoo
 from tests.support.checks import run_built
 from tests.support.onnx_cases import CASES
 from tests.support.onnx_checks import against_onnx_runtime, fault, faults
-from tvm_graph_tuner_ext.backends.reading import read_graph, read_network
+from tvm_graph_tuner_ext.backends.reading import read_graph, read_model, read_network
 from tvm_graph_tuner_ext.rewrites import REVISION, simplify
 
 
@@ -241,3 +241,22 @@ def test_one_line_lists_all_that_cannot_be_read(tmp_path):
 )
 def test_a_model_that_is_not_valid(text, words, tmp_path):
     assert words in refusal(parsed(text), tmp_path)
+
+
+def test_the_order_of_a_files_nodes_does_not_change_its_graph(tmp_path):
+    def branch(name):
+        return f"""
+            {name}w = DequantizeLinear (w{name}, scale)
+            {name}c = Conv <auto_pad = "SAME_UPPER"> (d, {name}w)
+            {name}q = QuantizeLinear ({name}c, scale)  {name} = DequantizeLinear ({name}q, scale)"""
+
+    weights = dict(wa=np.ones((8, 8, 1, 1), "int8"), wb=np.ones((8, 8, 3, 3), "int8"))
+    fingerprints = set()
+    for order in "ab", "ba":
+        text = f"""g (uint8[1, 8, 16, 16] x) => (uint8[1, 8, 16, 16] y) {{
+            d = DequantizeLinear (x, scale) {" ".join(map(branch, order))}
+            sum = Add (a, b)  y = QuantizeLinear (sum, scale) }}"""
+        file = onnx_nets.saved(tmp_path, text, scale=0.1, **weights)
+        for model in read_model(file), gt.load_model(file)[0]:
+            fingerprints.add(read_network(model, None, ())[0].graph.fingerprint())
+    assert len(fingerprints) == 1

@@ -35,6 +35,9 @@ class Backend(Compiler, Protocol):
     def check_op_names(self, ops: Collection[Any]) -> tuple[str, ...]:
         """The Graph's names for a user's ops. An unknown one is an error."""
 
+    def may_prepare(self, graph: Graph) -> bool:
+        """Whether `prepare` may change the module of a graph from ONNX."""
+
     def prepare(self, module: Any) -> tuple[Any, list[str]]:
         """The module after the passes that clear the way, and a line for each that changed it."""
 

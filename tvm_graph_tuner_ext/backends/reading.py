@@ -41,10 +41,10 @@ def load_model(
 
 
 def read_model(model: PathLike, input_shapes: Mapping[str, Shape] | None = None) -> Any:
-    """An ONNX model as tuning takes it: an OnnxGraph, unless TVM's converters made a part of it."""
+    """An ONNX model as tuning takes it: an OnnxGraph, unless TVM has a part in reading it."""
     file = open_onnx(model)
     graph = graph_of(file, str(model), input_shapes, fallback())
-    if any(node.origin for node in graph.nodes):
+    if any(node.origin for node in graph.nodes) or load_backend().may_prepare(graph):
         return _module_of(graph, model, file)
     return OnnxGraph(graph, str(model if is_built_in(model) else Path(model).absolute()))
 

@@ -50,7 +50,8 @@ _SINCE = {
 
 def simplify(graph: Graph, revision: int = REVISION) -> Graph:
     """An equivalent graph in canonical form."""
-    graph = graph.pruned()
+    # Some rewrites go by which operand comes later, and a file and its module differ in that.
+    graph = graph.pruned().in_depth_first_order()
     later = [table for first, tables in _SINCE.items() if revision < first for table in tables]
     for table in _TABLES:
         if table not in later:

@@ -49,6 +49,10 @@ def import_onnx(model: Any) -> Graph:
     return self_contained(read(module))
 
 
+def may_prepare(graph: Graph) -> bool:
+    return False
+
+
 def prepare(module: Any) -> tuple[Any, list[str]]:
     return module, []  # the reader does it all
 

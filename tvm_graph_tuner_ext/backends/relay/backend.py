@@ -51,6 +51,10 @@ def import_onnx(model: Any) -> Graph:
         return read(relay.frontend.from_onnx(model, freeze_params=True)[0])
 
 
+def may_prepare(graph: Graph) -> bool:
+    return passes.may_name_scopes(node.name for node in graph.nodes)
+
+
 def prepare(module: Any) -> tuple[Any, list[str]]:
     module = as_module(module)
     check_operator_count(module)

@@ -4,7 +4,7 @@ Each is an ordinary module pass. It returns a type-checked module, leaves the on
 it was, and changes nothing when run again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
@@ -95,6 +95,13 @@ class MinimizeLayoutTransforms:
 
     def transform_module(self, mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
         return minimize_layout_transforms(Program(infer(mod)), self.weigh).mod
+
+
+def may_name_scopes(names: Iterable[str]) -> bool:
+    """False if no rule can apply to ops of these names."""
+    text = "\n".join(names).lower()
+    scopes = (scope for rule in _RULES.values() for scope in (rule.name, *rule.aliases))
+    return any(scope.split("/")[0].lower() in text for scope in scopes)
 
 
 def prepare(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
