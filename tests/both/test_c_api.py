@@ -24,16 +24,6 @@ STRICT = "-Wall", "-Wextra", "-Werror"
 ARM = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
 
 
-@pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("mixed"), MIXED)
-
-
-@pytest.fixture(scope="module")
-def branch(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("branch"), BRANCH)
-
-
 def run_example(folder, arrays, compiler="cc", launcher=()):
     """The outputs of tutorials/run_model.c, or what it stopped with."""
     source = ROOT / "tutorials/run_model.c"

@@ -14,7 +14,6 @@ from tests.support import onnx_nets
 from tests.support.checks import assert_close
 from tests.support.served import (
     BRANCH,
-    MIXED,
     ROOT,
     THREADS,
     edit_plan,
@@ -36,16 +35,6 @@ awkward (float[2] p0, float[2] self, float[3] unused, float[2] last) => (float[2
     y = Div(b, last)
 }"""
 ODD_NAME = '0/a.b:c é"); %s ??/ \\ */\n'
-
-
-@pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("mixed"), MIXED)
-
-
-@pytest.fixture(scope="module")
-def branch(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("branch"), BRANCH)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..graph.branches import TOP, Branch, nodes_by_branch
+from ..graph.branches import Branch, nodes_by_branch, walk_branches
 from ..graph.graph import Graph, Node
 from ..kernels import packing
 from ..kernels.families import are_adjacent, function_name
@@ -73,12 +73,7 @@ class _Sequencer:
                 copied.append((value, output))
             else:  # it is computed straight into the caller's memory
                 self.buffers[source] = output.buffer
-        stack = [self._branch(TOP)]  # nested branches need no deep Python stack
-        while stack:
-            if inner := next(stack[-1], None):
-                stack.append(self._branch(inner))
-            else:
-                stack.pop()
+        walk_branches(self._branch)
         for value, output in copied:
             self._copy(self._tensor(value), output)
         return program

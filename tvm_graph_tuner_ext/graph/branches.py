@@ -1,6 +1,7 @@
 """Which side of which "if" each node of a graph runs in."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .graph import Graph
@@ -38,3 +39,16 @@ def nodes_by_branch(graph: Graph) -> dict[Branch, list[int]]:
     for i in range(len(graph.nodes)):
         members[homes[i]].append(i)
     return members
+
+
+def walk_branches(visit: Callable[[Branch], Iterator[Branch]]) -> None:
+    """`visit` goes through a branch, and yields each inner one when that is due.
+
+    So nested branches need no deep Python stack.
+    """
+    stack = [visit(TOP)]
+    while stack:
+        if inner := next(stack[-1], None):
+            stack.append(visit(inner))
+        else:
+            stack.pop()

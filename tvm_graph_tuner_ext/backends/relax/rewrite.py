@@ -13,7 +13,7 @@ from ...codegen.checks import CHECK
 from ...codegen.compiler import EXTERN
 from ...core.errors import TunerError
 from ...core.targets import TargetInfo
-from ...graph.branches import TOP, Branch, nodes_by_branch
+from ...graph.branches import Branch, nodes_by_branch, walk_branches
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.layouts import Transform, logical_shape
 from ...graph.ops.spec import OpCall
@@ -123,12 +123,7 @@ class _Writer:
         for var, tree in source.variables:
             self.exprs.update(zip(leaves(tree), self._parts(var, tree)))
             self.defined.add(var)
-        stack = [self._branch(TOP)]  # nested branches need no deep Python stack
-        while stack:
-            if inner := next(stack[-1], None):
-                stack.append(self._branch(inner))
-            else:
-                stack.pop()
+        walk_branches(self._branch)
         return self._close(source.result, self.graph.outputs)
 
     def _close(self, tree: Any, values: Sequence[int]) -> Any:
