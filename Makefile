@@ -5,6 +5,13 @@ RELAX := .venv-relax/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 BYTECODE := -m compileall -q tvm_graph_tuner_ext
+# These are slow, and test code that is the same under both TVMs. They run under Relax alone.
+UNDER_RELAX_ALONE := \
+	tests/both/test_mutants.py \
+	tests/both/test_cli.py::test_a_killed_run_resumes_and_delivers \
+	tests/both/test_plan_checks.py::test_a_mutated_plan_is_refused_or_right \
+	tests/both/test_profile.py::test_a_killed_job_resumes \
+	tests/both/test_profile.py::test_boards_share_the_job_and_one_may_drop_out
 
 .PHONY: demo test lint test-relay test-relax tools
 
@@ -21,7 +28,7 @@ lint: .venv-relay/installed-test
 
 test-relay: .venv-relay/installed-test tools
 	$(RELAY)/python $(BYTECODE)
-	$(RELAY)/python $(PYTEST)
+	$(RELAY)/python $(PYTEST) $(addprefix --deselect ,$(UNDER_RELAX_ALONE))
 
 # Only the older onnx of the Relay environment ships ONNX's test cases.
 test-relax: .venv-relax/installed-test tools

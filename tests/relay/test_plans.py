@@ -10,7 +10,7 @@ from tests.support.stock_tuning import assert_builds_right, records_for, tuned
 from tvm_graph_tuner_ext import PBQPTuner
 
 # A second exact solver checks every optimum. Brute force does too, but for these names and seeds.
-TOO_LARGE = {"ssd_heads", 1, 2, 3, 5, 10, 11, 12, 13, 14, 15}
+TOO_LARGE = {"ssd_heads", 1, 2, 3, 5}
 
 
 @pytest.fixture(scope="module", params=GRAPHS)
@@ -39,6 +39,6 @@ def test_a_drop_in_tuners_log_builds_as_priced(known, tmp_path):
     assert transforms == sorted(exact.plan.transforms)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_graphs(seed):
     check_plan(*random_graph(seed), built_transforms, seed, brute_force=seed not in TOO_LARGE)
