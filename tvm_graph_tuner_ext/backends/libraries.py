@@ -66,7 +66,7 @@ def tracer(path: Path, inputs: Inputs) -> Callable[[], list[Call]]:
 
 def _program_in(path: Path) -> Model | None:
     library = Library(path)
-    return Model(library) if library.description and not library.description["needs_tvm"] else None
+    return None if library.needs_tvm else Model(library)
 
 
 def _kind_of(function: str) -> str:

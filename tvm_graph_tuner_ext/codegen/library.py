@@ -11,7 +11,6 @@ from ..core.isolation import compiling_apart
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
 from ..kernels import packing
-from ..kernels.families import function_name
 from ..kernels.spec import Kernel
 from . import linking
 from .compiler import EXTERN, Compiler, NeedsExecutor
@@ -83,14 +82,14 @@ def _require_plain_tensors(graph: Graph) -> None:
 
 def write_for_executor(compiler: Compiler, graph: Graph, info: TargetInfo, path: Path) -> None:
     """Write the library of a lowered graph that a Program cannot express."""
-    functions = [node.attrs["kernels"] for node in graph.nodes if node.op == "kernel"]
+    functions = []
     nodes = []
     for node in graph.nodes:
         if node.op == "kernel":
             kernels = node.attrs["kernels"]
             packing.check_arguments(kernels, [graph.shape(value) for value in node.inputs])
-            attrs = {"symbol": symbol_of(compiler, kernels, info)}
-            node = replace(node, op=EXTERN, attrs=attrs, name=function_name(kernels))
+            functions.append(kernels)
+            node = replace(node, op=EXTERN, attrs={"symbol": symbol_of(compiler, kernels, info)})
         nodes.append(node)
     with tempfile.TemporaryDirectory() as scratch:
         with compiling_kernels(compiler, functions, info, Path(scratch)) as objects:

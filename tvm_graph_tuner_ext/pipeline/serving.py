@@ -57,7 +57,7 @@ def load(folder: PathLike, *, threads: int | None = None) -> "Model | ExecutorMo
 def _open(folder: Path, threads: int | None) -> "Model | ExecutorModel":
     with loader.reading(folder) as files:
         library, document = loader.open_folder(folder, files)
-        if library.description and not library.description["needs_tvm"]:
+        if not library.needs_tvm:
             return Model(library, threads, folder, document)
         from .executor import ExecutorModel
 

@@ -25,12 +25,15 @@ def save(plan: PlanRecord, path: Path) -> None:
 
 
 def load(path: Path, form: type[AnyPlan]) -> AnyPlan:
-    return parse(read_document(path, "plan", VERSION), path, form)
+    return _plan_of(read_document(path, "plan", VERSION), path, form)
 
 
 def parse(document: Any, path: Path, form: type[AnyPlan]) -> AnyPlan:
     """`document` is the JSON of the file at `path`, and is used up."""
-    body = checked_document(document, path, "plan", VERSION)
+    return _plan_of(checked_document(document, path, "plan", VERSION), path, form)
+
+
+def _plan_of(body: dict[str, Any], path: Path, form: type[AnyPlan]) -> AnyPlan:
     if body["version"] == 1:
         body["revision"] = 1
     try:

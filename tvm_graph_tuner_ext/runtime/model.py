@@ -83,6 +83,11 @@ class Library:
                 f"reads up to {VERSION}; upgrade tvm-graph-tuner-ext, or use its own model.py"
             )
 
+    @property
+    def needs_tvm(self) -> bool:
+        """Whether it runs on TVM's executor, as one with no description does."""
+        return self.description is None or bool(self.description["needs_tvm"])
+
     def is_whole(self) -> bool:
         """Whether the file is still what it was when it was written."""
         self.status = os.fstat(self.file)
