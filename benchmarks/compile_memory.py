@@ -25,7 +25,9 @@ WIDTH = 2048
 
 def write_model(folder, layers, inside):
     """Its weights lie in a file of their own, as those of over 2 GB must, or else `inside`."""
-    rng, nodes, weights = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    nodes = []
+    weights = []
     with open(folder / "weights", "wb") as file:
         for i in range(layers):
             data = (rng.standard_normal((WIDTH, WIDTH), "float32") / WIDTH**0.5).tobytes()
@@ -67,7 +69,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         write_model(Path(scratch), layers, options.inside)
         arguments = "tune", f"{scratch}/model.onnx", "-o", f"{scratch}/out", "--budget", "0"
-        started, peak = time.monotonic(), 0
+        started = time.monotonic()
+        peak = 0
         with subprocess.Popen([sys.executable, "-m", "tvm_graph_tuner_ext", *arguments]) as process:
             while process.poll() is None:
                 peak = max(peak, bytes_of_family(process.pid))

@@ -15,37 +15,46 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.serving import seconds
+from tests.support.workloads import (
+    attention_of,
+    matmul_of,
+    transpose_of,
+)
 from tvm_graph_tuner_ext.backends.backend import load_backend
+from tvm_graph_tuner_ext.backends.runner import load_runtime
 from tvm_graph_tuner_ext.backends.thread_pool import configure
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.codegen.objects import link_kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.graph.epilogues import Task
 from tvm_graph_tuner_ext.graph.strided import Strided
-from tvm_graph_tuner_ext.graph.workloads import MATRIX, Task, Workload
-from tvm_graph_tuner_ext.kernels.packing import signature
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Workload
+from tvm_graph_tuner_ext.kernels.arguments import signature
 from tvm_graph_tuner_ext.kernels.space import proposals
 from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
-PROPOSALS, ROUNDS = 4, 11
+PROPOSALS = 4
+ROUNDS = 11
 HEADS = (3, 197, 64), (12, 128, 32), (6, 1500, 64), (8, 49, 32), (4, 1024, 16)
 MATMULS = (512, 512, 512), (1024, 64, 16), (64, 4096, 64), (4096, 256, 8)
 DENSES = (512, 196, 256), (768, 196, 384), (1024, 64, 64), (256, 1024, 1024), (3136, 32, 32)
 
 
 def runs(workload, layouts=(MATRIX, MATRIX)):
-    toolchain, found = load_toolchain(), []
+    toolchain = load_toolchain()
+    found = []
     info = toolchain.target()
     for config in proposals(workload, *layouts, Cpu(info.lanes, info.registers, 1))[:PROPOSALS]:
         kernel = Kernel(Task(workload), config)
         with tempfile.TemporaryDirectory() as folder:
             library, name = link_kernel(load_backend(), kernel, info, Path(folder))
-            function = toolchain.load_module(library)[name]
+            function = load_runtime().load_module(str(library))[name]
         found.append(partial(function, *(toolchain.tensor(np.ones(*t)) for t in signature(kernel))))
     return found
 
 
 def ratio(in_place, plain, moves):
-    copies = [runs(Workload.of_transpose(*move, "float32")) for move in moves]
+    copies = [runs(transpose_of(*move, "float32")) for move in moves]
     sides = in_place, plain, *copies
     times = np.array([[min(map(seconds, side)) for side in sides] for _ in range(ROUNDS)])
     return np.median(times[:, 0] / times[:, 1:].sum(1))
@@ -53,14 +62,14 @@ def ratio(in_place, plain, moves):
 
 def through_views(workload, moves):
     """`moves` gives the shape that an operand is held in and its transpose, by its place."""
-    whole = [Strided.whole(math.prod(shape)) for shape in workload.stacks]
+    whole = [Strided.whole(math.prod(shape)) for shape in workload.tensor_shapes]
     views = [view.transposed(*moves[i]) if i in moves else view for i, view in enumerate(whole)]
     sides = (runs(replace(workload, views=tuple(each))) for each in (views, whole))
     return ratio(*sides, moves.values())
 
 
 def attention(from_tokens, heads, tokens, depth):
-    workload = Workload.of_attention((heads, tokens, depth, tokens, depth), (), (), False)
+    workload = attention_of(heads, tokens, depth, tokens, depth)
     if not from_tokens:
         return through_views(workload, dict.fromkeys((0, 2), ((heads, depth, tokens), (0, 2, 1))))
     orders = enumerate([(1, 0, 2), (1, 2, 0), (1, 0, 2)])
@@ -69,7 +78,7 @@ def attention(from_tokens, heads, tokens, depth):
 
 def matmul(place, *sizes):
     held = sizes[place : place + 2][::-1]
-    return through_views(Workload.of_matmul((1, *sizes), ()), {place: (held, (1, 0))})
+    return through_views(matmul_of(1, *sizes), {place: (held, (1, 0))})
 
 
 def dense(before, rows, inputs, outputs):

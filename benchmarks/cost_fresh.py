@@ -22,7 +22,8 @@ from tvm_graph_tuner_ext.measure.sampling import sample_transforms
 from tvm_graph_tuner_ext.search.draft import ProfileDraft
 from tvm_graph_tuner_ext.search.profile import fill_profile
 
-SEED, BUDGET = 7, 50
+SEED = 7
+BUDGET = 50
 TOOLS = load_toolchain()
 
 
@@ -46,8 +47,10 @@ def main(folder, threads):
             ProfileDraft(folder, BUDGET, None, lambda *_: None) as draft,
         ):
             fill_profile(draft, device, map(ScheduledTransform, sample_transforms(SEED)))
-    fresh, model = Samples.load(folder), nearest_model(info, threads, TOOLS.name)
-    measured, seen = fresh.timings(), model.samples.timings()
+    fresh = Samples.load(folder)
+    model = nearest_model(info, threads, TOOLS.name)
+    measured = fresh.timings()
+    seen = model.samples.timings()
     asked = [t for t in measured if t not in seen]
     print(f"Measured on  {fresh.setup}\nModel of     {model.setup}")
     for label, some in ("all", asked), ("usual", list(filter(is_usual, asked))):
@@ -63,7 +66,8 @@ def main(folder, threads):
     )
 
     # The profile of the other thread count stands in for another CPU's.
-    other, scaled = nearest_model(info, 1 if threads > 1 else 2, TOOLS.name), []
+    other = nearest_model(info, 1 if threads > 1 else 2, TOOLS.name)
+    scaled = []
     for draw in range(20):
         few = random.Random(draw).sample(asked, 6)
         rest = [t for t in asked if t not in few]

@@ -32,13 +32,15 @@ from tvm_graph_tuner_ext.search.draft import ProfileDraft
 from tvm_graph_tuner_ext.search.profile import fill_profile
 
 MODELS = "resnet50", "squeezenet", "inception_v1", "shufflenet"
-INFO, BACKEND = load_toolchain().target(), load_backend()
+INFO = load_toolchain().target()
+BACKEND = load_backend()
 FLOPS = 8e10  # of the synthetic kernels at their best, which is about one Zen 3 core's
 
 
 def synthetic_entries(workloads):
     """For each conv, a kernel between each pair of its two widest blocks up to 16."""
-    rng, cpu = random.Random(0), Cpu(INFO.lanes, INFO.registers, 1)
+    rng = random.Random(0)
+    cpu = Cpu(INFO.lanes, INFO.registers, 1)
 
     def layouts(channels):
         return [blocked(block) for block in (16, 8, 4, 3, 2, 1) if channels % block == 0][:2]
@@ -54,9 +56,11 @@ def planner(name, folder):
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(zoo.load(name), file := folder / f"{name}.onnx")
     mod, params = gt.load_model(file)
-    log, origin = Path(__file__).parent / f"logs/{name}.znver3.log", "measured"
+    log = Path(__file__).parent / f"logs/{name}.znver3.log"
+    origin = "measured"
     if not log.exists():
-        log, origin = folder / f"{name}.synthetic.log", "synthetic"
+        log = folder / f"{name}.synthetic.log"
+        origin = "synthetic"
         workloads = {op.workload for op in read_network(mod, params, gt.OPT_OUT_OP)[0].ops}
         BACKEND.write_records(log, synthetic_entries(workloads), INFO)
     return lambda cost: gt.tune(mod, params, INFO, log, 0, cost, threads=1), origin
@@ -85,7 +89,8 @@ def main(folder, names):
         plan_with(lambda transform, asked=asked: asked.add(transform) or 0)
         measured = measure(asked, folder)
         errors = [abs(s / measured[t] - 1) for t, s in zip(asked, model.predict(asked))]
-        best, guess = plan_with(measured.__getitem__), plan_with(model)
+        best = plan_with(measured.__getitem__)
+        guess = plan_with(model)
         cost = guess.cost - guess.transform_seconds + math.fsum(map(measured.get, guess.transforms))
         cells = name, origin, len(asked), f"{best.cost * 1e3:.3f} ms", f"{cost * 1e3:.3f} ms"
         error = "{:.1%}, {:.1%}".format(*np.percentile(errors, [50, 90]))

@@ -13,7 +13,8 @@ from dataclasses import replace
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.graph.workloads import MATRIX, Operand, Step, Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Operand, Step, Task
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Workload
 from tvm_graph_tuner_ext.kernels.families import in_float32
 from tvm_graph_tuner_ext.kernels.space import proposals
 from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
@@ -30,7 +31,8 @@ REQUANTIZE = (
 
 
 def conv(inputs, size, outputs, window=1, stride=1, groups=1):
-    shape, padding = (1, inputs, size, size), (window // 2,) * 4
+    shape = (1, inputs, size, size)
+    padding = (window // 2,) * 4
     return Workload("conv2d", shape, outputs, (window,) * 2, (stride,) * 2, padding, groups=groups)
 
 
@@ -70,7 +72,7 @@ def main():
         for w in WORKLOADS:
             task = Task(w, BIAS_RELU)
             if options.type == "int8":
-                w = replace(w, dtypes=("uint8", "int8", "int32"), extra=(1,))
+                w = replace(w, dtypes=("uint8", "int8", "int32"), has_zero_point=True)
                 task = Task(w, REQUANTIZE)
             configs = proposals(w, layout(w, w.shape[1]), layout(w, w.channels), cpu)
             kernels = [Kernel(task, config) for config in configs[: options.proposals]]

@@ -24,7 +24,8 @@ LOG = Path(__file__).parent / "logs" / "resnet50.znver3.log"
 
 
 def write(path, lines):
-    rng, forms = random.Random(0), []
+    rng = random.Random(0)
+    forms = []
     for row in map(json.loads, LOG.read_text().splitlines()):
         row["result"][0] = ["SECONDS"]
         forms.append(json.dumps(row).split('"SECONDS"'))
@@ -43,9 +44,11 @@ def main(lines=1_000_000):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "long.log"
         write(path, lines)
-        before, start = peak_megabytes(), time.monotonic()
+        before = peak_megabytes()
+        start = time.monotonic()
         found = read_candidates(path, target, workloads)
-        seconds, size = time.monotonic() - start, path.stat().st_size / 2**20
+        seconds = time.monotonic() - start
+        size = path.stat().st_size / 2**20
     print(this_machine())
     print(f"{lines:,} lines ({size:.0f} MB) for {len(found)} workloads in {seconds:.1f} s")
     print(f"peak memory grew by {peak_megabytes() - before:.0f} MB")

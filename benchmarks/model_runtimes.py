@@ -30,7 +30,8 @@ def export(model, path):
     """Write the model, and its inputs and first output beside it."""
     from tests.support import zoo
 
-    given, inputs = Path(model).with_suffix(".inputs.npz"), Path(path).with_suffix(".inputs.npz")
+    given = Path(model).with_suffix(".inputs.npz")
+    inputs = Path(path).with_suffix(".inputs.npz")
     proto = load_onnx(model) if model in BUILT_IN or model.endswith(".onnx") else zoo.load(model)
     if given.exists():
         np.savez(inputs, **np.load(given))
@@ -62,8 +63,10 @@ def build(kind, model, library, *logs):
     from tvm_graph_tuner_ext.backends.reading import read_network
     from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 
-    toolchain, (mod, params) = load_toolchain(), load_model(model)
-    info, net = toolchain.target(), read_network(mod, params, OPT_OUT_OP)[0]
+    toolchain = load_toolchain()
+    mod, params = load_model(model)
+    info = toolchain.target()
+    net = read_network(mod, params, OPT_OUT_OP)[0]
     if kind == "untuned":
         backend = load_backend()
         return backend.export(backend.build_untuned(mod, params, info), Path(library), info)
@@ -92,7 +95,8 @@ def stock_choice(mod, net, records, target):
     pricer = Pricer(None, load_toolchain().target(), default_threads())
     with tempfile.TemporaryDirectory() as scratch:
         # It refuses a conv with no record, so give those TVM's default schedule.
-        backend, info = load_backend(), load_toolchain().target()
+        backend = load_backend()
+        info = load_toolchain().target()
         convs = {op.workload for op in net.ops if op.workload and op.workload.op == "conv2d"}
         missing = convs - backend.read_records(records, info, convs).keys()
         defaults = [
@@ -126,7 +130,8 @@ def spinner():
     """A function that keeps one core's multiply-add pipes full, and the operations that it does."""
     from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 
-    lanes, source = load_toolchain().target().lanes, Path(__file__).with_name("peak.c")
+    lanes = load_toolchain().target().lanes
+    source = Path(__file__).with_name("peak.c")
     with tempfile.TemporaryDirectory() as scratch:
         flags = "-O2", "-march=native", "-ffp-contract=fast", "-shared", f"-DLANES={lanes}"
         subprocess.run(["cc", *flags, source, "-o", f"{scratch}/peak.so"], check=True)
@@ -145,14 +150,16 @@ def imported(name):
 
 def load(name, path, inputs):
     """A function that runs the model, and its output."""
-    threads, runtime = int(os.environ["TVM_NUM_THREADS"]), imported(name)
+    threads = int(os.environ["TVM_NUM_THREADS"])
+    runtime = imported(name)
     if name == "peak":
         return spinner()
     if name == "onnxruntime":
         onnxruntime = runtime
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
         if threads > 1:  # as TVM and OpenVINO do; left free, two threads may share one core
             first, *others = sorted(os.sched_getaffinity(0))[:threads]
             cores = ";".join(str(core + 1) for core in others)
@@ -172,7 +179,7 @@ def load(name, path, inputs):
     if Path(path).with_name("plan.json").exists():  # as a user would serve it
         model = gt.load(Path(path).parent)
         return lambda: model(inputs), next(iter(model(inputs).values()))
-    run, outputs = load_backend().load_model(path, inputs)
+    run, outputs = load_backend().start_library(path, inputs)
     return run, outputs[0]
 
 
@@ -192,7 +199,8 @@ def serve(name, path, model, output_file):
     run()
     print(json.dumps([megabytes("VmHWM") - before, megabytes("VmHWM")]), flush=True)
     for _ in sys.stdin:
-        started, times = time.perf_counter(), []
+        started = time.perf_counter()
+        times = []
         run()
         least = 3 if time.perf_counter() - started < ROUND_SECONDS else 1
         while len(times) < least or sum(times) < ROUND_SECONDS:

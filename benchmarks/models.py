@@ -33,7 +33,8 @@ from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.planning.parts import TOLERANCES
 
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
-OURS, PEERS = ["relay", "relax"], ["onnxruntime", "openvino"]
+OURS = ["relay", "relax"]
+PEERS = ["onnxruntime", "openvino"]
 BASELINES = ["untuned", "kernel-only", "stock"]
 PEAK = "peak"  # no model, but one core's multiply-adds
 ROOT = Path(__file__).resolve().parents[1]
@@ -72,13 +73,16 @@ class Case:
     """One model at one thread count."""
 
     def __init__(self, options, model, threads):
-        self.options, self.model, self.threads = options, Path(model).stem, threads
+        self.options = options
+        self.model = Path(model).stem
+        self.threads = threads
         self.source = os.path.abspath(model) if model.endswith(".onnx") else model
         self.memory = {}  # megabytes by runtime: what the model adds, and the whole process
         self.errors = {}  # the largest by runtime, as a share of the output's range
         self.entrants = entrants(options)
         self.home = options.folder.resolve() / self.model
-        self.folder, self.onnx = self.home / str(threads), self.home / "model.onnx"
+        self.folder = self.home / str(threads)
+        self.onnx = self.home / "model.onnx"
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def process(self, name, module, *arguments):
@@ -124,7 +128,8 @@ class Case:
         entrant = self.entrants[name]
         (self.home / entrant.store).mkdir(exist_ok=True)
         if entrant.starts_from:
-            theirs, ours = self.home / entrant.starts_from, self.home / entrant.store
+            theirs = self.home / entrant.starts_from
+            ours = self.home / entrant.store
             shutil.copytree(theirs, ours, dirs_exist_ok=True)
         cost = self.tuning_cost(name, self.onnx, self.folder / name)
         if self.options.again:
@@ -141,7 +146,8 @@ class Case:
             inputs = self.onnx.with_suffix(".inputs.npz")
             arguments += "--inputs", inputs, "--baseline", "onnxruntime"
             arguments += "--precision", self.options.precision
-        command, started = self.process(name, "tvm_graph_tuner_ext", *arguments), time.monotonic()
+        command = self.process(name, "tvm_graph_tuner_ext", *arguments)
+        started = time.monotonic()
         process = subprocess.Popen(**command, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -211,7 +217,8 @@ def quartiles(values, digits=2):
 
 def report_against(results, other_tree):
     """This tree's time over the other's, round by round."""
-    rows, medians = [], []
+    rows = []
+    medians = []
     for (case, times), tvm in itertools.product(results.items(), OURS):
         if times.keys() >= set(case.names(tvm)):
             other, this = case.names(tvm)
@@ -248,7 +255,8 @@ def report(results, ours):
         for case in results
     ]
     print_table(["largest error", "threads", *names], errors)
-    rows, running = [], []
+    rows = []
+    running = []
     for (case, times), name in itertools.product(results.items(), ours):
         if name in times and case.entrants[name].tree == ROOT:
             plan = Plan.load(case.folder / name / "plan.json")

@@ -29,7 +29,8 @@ def outcome(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="of the names of the cases to run")
-    pattern, counts = parser.parse_args().pattern, Counter()
+    pattern = parser.parse_args().pattern
+    counts = Counter()
     cases = [path for path in onnx_conformance.cases() if re.search(pattern, path.name)]
     onnx_conformance.verdict(onnx_conformance.folder() / "test_relu")  # loads what all of them need
     for path in cases:

@@ -17,7 +17,8 @@ from tvm_graph_tuner_ext.core.hardware import this_machine
 
 def network(nodes):
     """Blocks of ten nodes: a conv, attention, and a reshape to a computed shape."""
-    n, x = Net(17), "x"
+    n = Net(17)
+    x = "x"
     for _ in range(nodes // 10):
         y = n.op("Relu", n.conv(x, k=3, pads=[1] * 4))
         scores = n.op("Softmax", n.op("MatMul", y, n.op("Transpose", y, perm=[0, 1, 3, 2])))

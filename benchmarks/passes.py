@@ -37,7 +37,8 @@ def chain(step, nodes_per_step, nodes):
 
 def large_cases(nodes):
     """For each pass, a graph in which it has work at every step."""
-    f, pair = relay.GlobalVar("f"), relay.var("pair", tuple_of(IMAGE, IMAGE))
+    f = relay.GlobalVar("f")
+    pair = relay.var("pair", tuple_of(IMAGE, IMAGE))
     functions = {f: relay.Function([pair], at(pair, 0) + at(pair, 1), IMAGE)}
 
     def detour(x, _):
@@ -64,7 +65,8 @@ def size(nodes):
 
 
 def twin(budget):
-    runs, transforms = [], []
+    runs = []
+    transforms = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         nets = {style: written_as(style, channels=64, size=56) for style in STYLES}
@@ -75,7 +77,7 @@ def twin(budget):
             shape = mod["main"].params[0].checked_type.concrete_shape
             data = np.random.default_rng(0).random(shape, "float32")
             library = Path(scratch, style, "model.so")
-            runs.append(load_backend().load_model(library, {"data": data})[0])
+            runs.append(load_backend().start_library(library, {"data": data})[0])
             transforms.append([f"{t.src} -> {t.dst}" for t in plan.transforms])
     times = [[] for _ in runs]
     for _ in range(200):

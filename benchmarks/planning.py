@@ -30,7 +30,8 @@ def timed(work):
 
 
 def residual_network(blocks):
-    net, x = Net(), data(32)
+    net = Net()
+    x = data(32)
     for _ in range(blocks):
         x = net.conv(net.block(x, 32, 32), 32, 32) + x
     return net.finish(x)

@@ -25,7 +25,8 @@ def main():
     if not browser.CHROMIUM:
         parser.error("chromium is not on PATH; run .ci/browser")
     with tempfile.TemporaryDirectory() as scratch:
-        page, shot = Path(scratch, "page.html"), Path(scratch, "shot.png")
+        page = Path(scratch, "page.html")
+        shot = Path(scratch, "shot.png")
         html = page_of(Plan.load(args.plan)).replace("</head>", UP_TO_THE_GRAPH)
         page.write_text(html, encoding="utf-8")
         flags = f"--screenshot={shot}", "--window-size=1220,2400", "--disable-lcd-text"

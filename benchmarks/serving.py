@@ -91,7 +91,8 @@ def main():
     options = parser.parse_args()
     model = gt.load(options.folder)
     types = {name: (shape, dtype.name) for name, (shape, dtype) in model.inputs.items()}
-    threads, overheads = model.threads, call_overheads(model, options.calls)
+    threads = model.threads
+    overheads = call_overheads(model, options.calls)
     del model  # or its pages would count as shared
     arguments = options.folder, options.model, threads, json.dumps(types)
     rows = {name: [] for name in CONTENDERS}

@@ -21,8 +21,11 @@ import tvm_graph_tuner_ext as gt
 from tvm_graph_tuner_ext.backends.thread_pool import run_on
 from tvm_graph_tuner_ext.core.hardware import this_machine
 
-X, LONG, IMAGE = "float[256,1024] x", "float[4,50000] x", "float[1,64,56,56] x"
-WIDE, WHOLE = "double[256,1024] x", "int64[256,1024] x"
+X = "float[256,1024] x"
+LONG = "float[4,50000] x"
+IMAGE = "float[1,64,56,56] x"
+WIDE = "double[256,1024] x"
+WHOLE = "int64[256,1024] x"
 # Inputs, then nodes in ONNX's text, where <1,2> is a constant. Integers lie from 0 to 255.
 OPS = {
     "cumsum along rows": (X, "y = CumSum(x, <1>)"),
@@ -88,11 +91,13 @@ def model_of(inputs, nodes):
 
 
 def inputs_for(model):
-    rng, arrays = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    arrays = {}
     for value in model.graph.input:
         shape = [size.dim_value for size in value.type.tensor_type.shape.dim]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        is_float, most = dtype.kind == "f", 2 if dtype.kind == "b" else 256
+        is_float = dtype.kind == "f"
+        most = 2 if dtype.kind == "b" else 256
         array = rng.normal(size=shape) if is_float else rng.integers(most, size=shape)
         arrays[value.name] = array.astype(dtype)
     return arrays
@@ -109,7 +114,8 @@ def seconds(run):
 
 def race(model, folder, threads, rounds):
     """ONNX Runtime's seconds, and our time over them."""
-    path, inputs = folder / "op.onnx", inputs_for(model)
+    path = folder / "op.onnx"
+    inputs = inputs_for(model)
     onnx.save(model, path)
     gt.tune(path, inputs=inputs, budget=0, threads=threads, output=folder)
     ours = gt.load(folder)

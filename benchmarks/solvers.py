@@ -24,8 +24,11 @@ from tvm_graph_tuner_ext.solvers import Problem, solve
 
 OURS = ("auto", "pbqp", "milp")
 STOCK = ("DPTuner", "PBQPTuner")
-TARGET_SECONDS, DENSE_BLOCK_SECONDS, TARGET_MB = 1, 10, 500
-MEMORY_LIMIT, SETUP_LIMIT = 4 << 30, 120
+TARGET_SECONDS = 1
+DENSE_BLOCK_SECONDS = 10
+TARGET_MB = 500
+MEMORY_LIMIT = 4 << 30
+SETUP_LIMIT = 120
 PICOSECONDS = 1e12  # toulbar2 counts in integers
 
 

@@ -116,7 +116,8 @@ def test_a_cpp_program_on_tvms_runtime_compiles_as_documented_and_runs(mixed, br
     subprocess.run(["sh", "-ec", commands], **options)
     flags = {"flag": np.array(False), "x": np.arange(4, dtype="float32")}
     for folder, arrays in (mixed, inputs()), (branch, flags):
-        command, outputs = ["./program", folder / "model.so"], []
+        command = ["./program", folder / "model.so"]
+        outputs = []
         for name, array in arrays.items():
             array.tofile(tmp_path / name)
             command += [name, str(array.dtype), ",".join(map(str, array.shape)), name]

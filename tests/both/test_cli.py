@@ -94,7 +94,8 @@ def test_a_killed_run_resumes_and_delivers(tmp_path, run):
 
 
 def test_a_retrained_model_is_built_from_its_plan(tmp_path, run):
-    model, folder = onnx_nets.conv_net(tmp_path / "net.onnx", (16,), "n"), tmp_path / "out"
+    model = onnx_nets.conv_net(tmp_path / "net.onnx", (16,), "n")
+    folder = tmp_path / "out"
     options = "--input-shape", "image=2,8,12,12", "--budget", "0", "--json", "--quiet"
     status, printed = run("tune", model, "-o", folder, *options)
     tuned = json.loads(printed)

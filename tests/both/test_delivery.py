@@ -16,7 +16,7 @@ from tvm_graph_tuner_ext.backends import libraries
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core import kept
-from tvm_graph_tuner_ext.pipeline import delivery
+from tvm_graph_tuner_ext.pipeline import job
 from tvm_graph_tuner_ext.verify import layers, untuned
 from tvm_graph_tuner_ext.verify.apart import outputs_of
 
@@ -32,7 +32,7 @@ def double_weights(monkeypatch, chosen):
             graph.constants[value] = lambda weight=weight: weight * np.float32(2)
         return real(graph, *others)
 
-    for module in delivery, layers:
+    for module in job, layers:
         monkeypatch.setattr(module, "write_tuned", write)
 
 
@@ -52,10 +52,8 @@ def spoil_every_plan(monkeypatch):
 
 
 def assert_computes(folder, file):
-    (expected,), (output,) = (
-        onnx_nets.reference(file, {"image": IMAGE}),
-        gt.load(folder)(image=IMAGE).values(),
-    )
+    (expected,) = onnx_nets.reference(file, {"image": IMAGE})
+    (output,) = gt.load(folder)(image=IMAGE).values()
     np.testing.assert_allclose(output, expected, atol=1e-4)
 
 
@@ -89,7 +87,8 @@ def test_the_untuned_model_is_delivered_with_its_own_time(tmp_path, monkeypatch,
     file = onnx_nets.conv_net(tmp_path / "net.onnx", (4, 4))
     spoil_every_plan(monkeypatch)
     status, printed = run("tune", file, "-o", tmp_path, "--budget", 0, "--json")
-    result, plan = json.loads(printed), gt.Plan.load(tmp_path / "plan.json")
+    result = json.loads(printed)
+    plan = gt.Plan.load(tmp_path / "plan.json")
     assert not status and result["untuned"] and not result["optimal"]
     assert result["cost"] == result["timing"]["untuned"] > 0 and result["timing"]["tuned"] is None
     time = f"{plan.timing.untuned * 1e3:.3f} ms"
@@ -104,7 +103,8 @@ def test_the_untuned_model_is_delivered_with_its_own_time(tmp_path, monkeypatch,
 def test_a_damaged_untuned_build_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(untuned, "_WORTH_KEEPING", 0)
     file = onnx_nets.conv_net(tmp_path / "net.onnx", (4,))
-    model, info = gt.load_model(file), load_toolchain().target()
+    model = gt.load_model(file)
+    info = load_toolchain().target()
     graph = load_backend().read(*model)
     untuned.build_untuned_library(model, graph, info, tmp_path / "first.so")
     (place,) = kept.kept_files("untuned")

@@ -15,7 +15,8 @@ from tests.support.profiles import wait_until
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.core.hardware import this_machine
-from tvm_graph_tuner_ext.graph.workloads import Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.workloads import Workload
 from tvm_graph_tuner_ext.kernels import space
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.measure.boards import Boards
@@ -78,7 +79,9 @@ def test_it_checks_and_times_transforms(device):
 
 
 def test_it_runs_models_and_hands_back_their_outputs(device, tmp_path):
-    backend, libraries, expected = load_backend(), [], []
+    backend = load_backend()
+    libraries = []
+    expected = []
     for width in 8, 4:
         file = onnx_nets.conv_net(tmp_path / f"{width}.onnx", (width,))
         libraries.append(tmp_path / f"{width}.so")
@@ -107,7 +110,8 @@ def test_it_runs_a_model_that_needs_relays_vm(device, tmp_path):
 @pytest.mark.filterwarnings("ignore:a board")
 def test_a_crash_or_a_hang_costs_one_job(device):
     fine = Stage(trials.at_site, ("add", 1, 2), 60)
-    crash, hang = Stage(trials.at_site, ("crash",), 60), Stage(trials.in_library, ("pause()",), 1)
+    crash = Stage(trials.at_site, ("crash",), 60)
+    hang = Stage(trials.in_library, ("pause()",), 1)
     batch = [Job("crash", fine, crash, code=1), Job("hang", hang), Job("fine", fine)]
     results = {job.subject: result for job, result, _ in device.run(batch)}
     assert isinstance(results["crash"], BuildFailed) and "Segmentation" in str(results["crash"])
@@ -141,5 +145,5 @@ def test_tuning_on_boards_outlives_one_of_them(tmp_path, monkeypatch):
     assert plan.timing.machine == str(this_machine()) and "wrong" not in plan.fallback
     assert plan.check.reference.startswith("ONNX Runtime") and plan.check.error < 1e-4
     inputs = example_inputs(IMAGE)
-    outputs = load_backend().load_model(tmp_path / "out/model.so", inputs)[1]
+    outputs = load_backend().start_library(tmp_path / "out/model.so", inputs)[1]
     assert_close(outputs, onnx_nets.reference(file, inputs))

@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def built_by_tvm(tmp_path_factory):
         plan = gt.tune(*module, budget=0, threads=THREADS)
     info = plan.target_here()
     load_backend().export(plan.build(*module, check=False), folder / "model.so", info)
-    plan.instructions = info.arch, *info.flags.split()
+    plan = replace(plan, instructions=(info.arch, *info.flags.split()))
     plan.save(folder / "plan.json")
     return folder
 

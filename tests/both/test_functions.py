@@ -7,16 +7,11 @@ import pytest
 
 from tests.support.kernel_reference import STEPS
 from tests.support.kernel_runs import run_alone, run_in_model
-from tvm_graph_tuner_ext.graph.workloads import (
-    FLOAT64_FUNCTIONS,
-    LIBRARY_OPS,
-    MATRIX,
-    STEP_OPS,
-    Operand,
-    Step,
-    Task,
-    Workload,
+from tests.support.workloads import (
+    lines_of,
 )
+from tvm_graph_tuner_ext.graph.epilogues import LIBRARY_OPS, STEP_OPS, Operand, Step, Task
+from tvm_graph_tuner_ext.graph.workloads import FLOAT64_FUNCTIONS, MATRIX, Workload
 from tvm_graph_tuner_ext.kernels.space import proposals
 from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
@@ -58,8 +53,10 @@ def test_a_function_is_accurate_over_the_whole_range(op):
 
 
 def test_every_function_survives_the_passes_of_a_model_build():
-    x, calls = np.linspace(0.1, 0.9, 24, dtype="float32")[None], []
-    w, ops = Workload("map", x.shape, x.size), [op for op in LIBRARY_OPS if op != "power"]
+    x = np.linspace(0.1, 0.9, 24, dtype="float32")[None]
+    calls = []
+    w = Workload("map", x.shape, x.size)
+    ops = [op for op in LIBRARY_OPS if op != "power"]
     for op in ops:
         task = Task(w, (Step(op, (Operand("step", 0),)),))
         calls.append(([Kernel(task, proposals(w, MATRIX, MATRIX, Cpu(8, 16, 1))[0])], [x]))
@@ -75,7 +72,8 @@ def test_one_huge_angle_among_others_is_reduced_in_full(lanes):
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_a_power_is_rounded_once(lanes):
-    rng, special = np.random.default_rng(0), np.r_[SPECIAL, np.negative(SPECIAL)]
+    rng = np.random.default_rng(0)
+    special = np.r_[SPECIAL, np.negative(SPECIAL)]
     corners = np.array(list(itertools.product(special, special))).T
     x = np.r_[corners[0], np.geomspace(1e-44, 3e38, 999), rng.uniform(0.5, 2, 999)]
     y = np.r_[corners[1], rng.normal(0, 1, 999), rng.normal(0, 90, 999)]
@@ -102,13 +100,14 @@ def test_an_activation_is_accurate_over_the_whole_range(op, operands):
 
 
 def in_float64(op, x, lanes=8):
-    w = Workload.of_lines(op, (1, 1, len(x)), "float64")
+    w = lines_of(op, (1, 1, len(x)), "float64")
     return Kernel(Task(w), proposals(w, MATRIX, MATRIX, Cpu(lanes, 16, 2))[0]), [x[None, None]]
 
 
 @pytest.mark.parametrize("op", FLOAT64_FUNCTIONS)
 def test_a_function_is_accurate_over_all_of_float64(op):
-    near_one, wide = np.geomspace(1e-16, 1, 200), np.geomspace(5e-324, 1.7e308, 3000)
+    near_one = np.geomspace(1e-16, 1, 200)
+    wide = np.geomspace(5e-324, 1.7e308, 3000)
     sizes = np.r_[SIZES, wide, np.linspace(0, 760, 3000), np.linspace(0, 7, 3000)]
     sizes = np.r_[sizes, np.linspace(1e5, 2e6, 500), 1 + near_one, 1 - near_one]
     x = np.r_[sizes, -sizes]

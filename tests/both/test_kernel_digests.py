@@ -1,9 +1,12 @@
 """A kernel family's code changes only together with its version."""
 
+import json
+
 import pytest
 
 from tests.conftest import IR
 from tests.support.kernel_digests import PAIRS, SAMPLES, digest_of, read, version_of
+from tvm_graph_tuner_ext.graph.epilogues import Task
 from tvm_graph_tuner_ext.kernels.emit import epilogue
 
 PINNED = read()
@@ -26,3 +29,9 @@ def test_other_code_has_another_digest(monkeypatch):
     entry = PINNED["lookup avx2"]
     monkeypatch.setitem(epilogue._STEPS, "add", epilogue._STEPS["subtract"])
     assert entry[IR] != digest_of("lookup", entry["knobs"])
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_each_kind_of_workload_is_stored_and_read_back(sample):
+    task = Task(*SAMPLES[sample][:2])
+    assert Task.from_json(json.loads(json.dumps(task.to_json()))) == task

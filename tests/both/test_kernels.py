@@ -13,25 +13,30 @@ from tests.conftest import IR
 from tests.support.kernel_reference import example, laid_out
 from tests.support.kernel_runs import run_alone, run_in_model
 from tests.support.special_values import with_special_values
+from tests.support.workloads import (
+    attention_of,
+    depth_to_space_of,
+    keeping_channels,
+    lookup_of,
+    matmul_of,
+)
+from tvm_graph_tuner_ext.graph.epilogues import Operand, Step, Task
 from tvm_graph_tuner_ext.graph.strided import Strided
 from tvm_graph_tuner_ext.graph.workloads import (
     COORDINATES,
     MATRIX,
-    ON_STACKS,
     REDUCTIONS,
-    RESAMPLING,
     SCORE_STEPS,
-    Operand,
-    Step,
-    Task,
+    Resize,
     Workload,
 )
-from tvm_graph_tuner_ext.kernels.conv.direct import Geometry
+from tvm_graph_tuner_ext.kernels.conv.direct_geometry import DirectGeometry
 from tvm_graph_tuner_ext.kernels.families import config_fault
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 CPUS = [Cpu(8, 16, 1), Cpu(8, 16, 2), Cpu(16, 32, 2), Cpu(4, 32, 3), Cpu(4, 16, 1)]
+PRODUCTS = "matmul", "attention"
 AVX2 = CPUS[1]
 SEEDS = int(os.environ.get("KERNEL_SEEDS", 4))
 
@@ -79,11 +84,12 @@ def random_view(rng, shape, kind):
 def random_stacks(rng, kind):
     sizes = rng.choice([1, 3]), *(rng.choice([2, 7, 16, 21, 50]) for _ in range(4))
     steps = tuple(rng.sample(SCORE_STEPS, rng.randrange(4)))
-    w = Workload.of_attention(sizes, (), steps, rng.random() < 0.5)
+    w = attention_of(*sizes, steps, rng.random() < 0.5)
     kinds = ["operand"] * 3 + ["result"] + ["mask"] * len(steps) + ["result"]
     if kind == "matmul":
-        w, kinds = Workload.of_matmul(sizes[:4], ()), ["operand", "operand", "result"]
-    return replace(w, views=tuple(random_view(rng, *pair) for pair in zip(w.stacks, kinds)))
+        w = matmul_of(*sizes[:4])
+        kinds = ["operand", "operand", "result"]
+    return replace(w, views=tuple(random_view(rng, *pair) for pair in zip(w.tensor_shapes, kinds)))
 
 
 def random_stream(rng, kind, channels):
@@ -91,30 +97,31 @@ def random_stream(rng, kind, channels):
     rows = rng.choice([1, 7]), rng.choice([channels, 301])
     if kind == "rows":
         op = rng.choice(["softmax", "log_softmax", "layer_norm", "rms_norm"])
-        return Workload(op, rows, rows[1]) if "softmax" in op else Workload.of_norm(op, rows, 0.1)
+        return Workload(op, rows, rows[1]) if "softmax" in op else keeping_channels(op, rows, 0.1)
     if kind == "group_norm":
         groups = rng.choice([g for g in range(1, channels + 1) if channels % g == 0])
-        return Workload.of_norm(kind, image, 0.1, groups)
+        return keeping_channels(kind, image, 0.1, groups)
     if kind == "reduction":
         columns = rng.choice([1, channels])
         return Workload(rng.choice(REDUCTIONS), (*rows, columns), columns)
     if kind == "lookup":
-        return Workload.of_lookup(rows[0], (11, rows[1]), rng.choice(["int32", "int64"]))
+        return lookup_of(rows[0], (11, rows[1]), rng.choice(["int32", "int64"]))
     if kind == "resize":
-        op, plane = rng.choice(RESAMPLING[1:]), (rng.randint(1, 20), rng.randint(1, 20))
-        return Workload.of_resize(op, image, plane, rng.choice(COORDINATES))
+        op = rng.choice(Resize.ops)
+        plane = (rng.randint(1, 20), rng.randint(1, 20))
+        return keeping_channels(op, image, plane, rng.choice(COORDINATES))
     if kind == "depth_to_space":
         block = rng.choice([(2, 2), (1, 3)])
         plane = image[2] * block[0], image[3] * block[1] - 2
         shape = image[0], channels * math.prod(block), *image[2:]
-        return Workload.of_depth_to_space(shape, block, (0, 1), plane)
+        return depth_to_space_of(shape, block, (0, 1), plane)
     shape = rng.choice([image, image, rows])
     return Workload("map", shape, shape[1])
 
 
 def random_workload(rng, kind):
     channels = rng.choice([1, 3, 8, 12, 16, 17, 24, 32, 48])
-    if kind in ON_STACKS:
+    if kind in PRODUCTS:
         return random_stacks(rng, kind)
     if kind in STREAMS:
         return random_stream(rng, kind, channels)
@@ -125,41 +132,60 @@ def random_workload(rng, kind):
     if kind in ("lrn", "channel_shuffle", "copy"):
         groups = rng.choice([g for g in (1, 2, 3, 4, 4, 8) if channels % g == 0])
         lrn = (rng.choice([3, 5]), 2.0, 0.7, rng.choice([0.5, 0.75, 1.0, 0.6]))
-        fields = {"lrn": {"extra": lrn}, "channel_shuffle": {"groups": groups}, "copy": {}}[kind]
-        return Workload(kind, (batch, channels, *size), channels, **fields)
+        fields = {"lrn": lrn, "channel_shuffle": (groups,), "copy": ()}[kind]
+        return Workload(kind, (batch, channels, *size), channels, *fields)
     window = tuple(rng.choice([1, 2, 3, 3, 5, 7, 11]) for _ in range(2))
     strides = tuple(rng.choice([1, 1, 2, 3]) for _ in range(2))
     dilation = tuple(rng.choice([1, 1, 1, 2]) for _ in range(2))
     if kind == "winograd":
         window = rng.choice([(3, 3), (3, 3), (5, 5), (1, 7), (3, 1), (7, 7)])
-        strides, dilation = rng.choice([(1, 1), (1, 1), (2, 2)]), (1, 1)
+        strides = rng.choice([(1, 1), (1, 1), (2, 2)])
+        dilation = (1, 1)
     if kind == "pointwise":
         window = (1, 1)
     if kind == "conv1d":
-        size, window, dilation = [1, rng.choice([9, 70])], (1, window[1]), (1, dilation[1])
+        size = [1, rng.choice([9, 70])]
+        window = (1, window[1])
+        dilation = (1, dilation[1])
     if kind == "wide":
         window = (window[0], rng.choice([5, 7, 13, 31]))
     padding = tuple(rng.randint(0, window[i % 2] // 2) for i in range(4))
     size = [max(s, (k - 1) * d + 1) for s, k, d in zip(size, window, dilation)]
-    op, groups, outputs, extra = "conv2d", 1, rng.choice([1, 5, 16, 24, 34, 64]), ()
+    op = "conv2d"
+    groups = 1
+    outputs = rng.choice([1, 5, 16, 24, 34, 64])
+    extra = ()
     if kind.endswith("pool2d"):
-        op, outputs = kind, channels
-        extra = tuple(rng.randint(0, p) for p in padding) if kind == "avg_pool2d" else ()
+        op = kind
+        outputs = channels
+        extra = [tuple(rng.randint(0, p) for p in padding)] if kind == "avg_pool2d" else ()
     elif kind == "depthwise":
-        groups, outputs = channels, channels * rng.choice([1, 1, 1, 2])
+        groups = channels
+        outputs = channels * rng.choice([1, 1, 1, 2])
     elif kind == "wide":
         groups = outputs = channels
     elif kind == "grouped":
         groups = rng.choice([2, 3, 4])
-        channels, outputs = groups * rng.choice([2, 6, 8]), groups * rng.choice([1, 6, 16, 34])
+        channels = groups * rng.choice([2, 6, 8])
+        outputs = groups * rng.choice([1, 6, 16, 34])
     shape = (batch, channels, *size)
-    return Workload(op, shape, outputs, window, strides, padding, dilation, groups, extra=extra)
+    return Workload(
+        op,
+        shape,
+        outputs,
+        window,
+        strides,
+        padding,
+        dilation,
+        *(extra if op != "conv2d" else [groups]),
+    )
 
 
 def random_kernel(kind, seed):
     rng = random.Random(f"{kind} {seed}")
     while True:
-        w, cpu = random_workload(rng, kind), rng.choice(CPUS)
+        w = random_workload(rng, kind)
+        cpu = rng.choice(CPUS)
         layouts = [random_layout(rng, w.shape[1]), random_layout(rng, w.channels)]
         if w.op != "conv2d" or (kind == "depthwise" and rng.random() < 0.5):
             layouts = [MATRIX if len(w.shape) < 4 else layouts[kind == "depth_to_space"]] * 2
@@ -178,7 +204,7 @@ def random_kernel(kind, seed):
 KINDS = ["conv2d", "pointwise", "grouped", "depthwise", "dense", "winograd"]
 KINDS += ["max_pool2d", "avg_pool2d", "lrn", "channel_shuffle", "copy"]
 STREAMS = ["rows", "reduction", "group_norm", "lookup", "resize", "depth_to_space", "map"]
-KINDS += ["conv1d", "wide", *ON_STACKS, *STREAMS]
+KINDS += ["conv1d", "wide", *PRODUCTS, *STREAMS]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -231,7 +257,7 @@ def test_groups_that_end_inside_a_vector(size, vectors, layout):
     w = Workload("conv2d", (1, 24, 5, 5), 4 * size, groups=4)
     knobs = dict(lanes=8, vectors=vectors, pixels=2, unroll=4, chunks=2, splits=1, gather=0)
     kernel = Kernel(Task(w, RESIDUAL), Config("direct", layout, layout, tuple(knobs.items())))
-    assert Geometry(w, kernel.config).per_group
+    assert DirectGeometry(w, kernel.config).per_group
     arguments, expected = example(kernel, np.random.default_rng(0))
     assert_close(run_in_model([([kernel], arguments)])[0], expected, layout)
     assert_keeps_special_values(kernel, 0)
@@ -247,10 +273,10 @@ def test_winograd_error_is_small_over_many_channels(tile):
 
 
 @pytest.mark.parametrize("way", COORDINATES)
-@pytest.mark.parametrize("op", RESAMPLING[1:])
+@pytest.mark.parametrize("op", Resize.ops)
 def test_planes_are_resized_up_and_down(op, way):
     for size in [(23, 37), (3, 5), (7, 1)]:
-        w = Workload.of_resize(op, (2, 3, 7, 9), size, way)
+        w = keeping_channels(op, (2, 3, 7, 9), size, way)
         kernel = Kernel(Task(w, RESIDUAL), proposals(w, "NCHW", "NCHW", AVX2)[0])
         arguments, expected = example(kernel, np.random.default_rng(0))
         assert_close(run_alone(kernel, arguments), expected, "NCHW")
@@ -280,8 +306,8 @@ def test_a_row_or_two_stream_their_weights(rows, first):
 
 @pytest.mark.parametrize("columns", [1, 3, 5, 40])
 def test_a_transposed_left_operand_is_turned_whatever_the_width_of_the_product(columns):
-    w = Workload.of_matmul((2, 45, 21, columns), ())
-    left, *others = (Strided.whole(math.prod(shape)) for shape in w.stacks)
+    w = matmul_of(2, 45, 21, columns)
+    left, *others = (Strided.whole(math.prod(shape)) for shape in w.tensor_shapes)
     w = replace(w, views=(left.transposed((2, 21, 45), (0, 2, 1)), *others))
     kernel = Kernel(Task(w), proposals(w, MATRIX, MATRIX, AVX2)[0])
     arguments, expected = example(kernel, np.random.default_rng(0))
@@ -289,8 +315,7 @@ def test_a_transposed_left_operand_is_turned_whatever_the_width_of_the_product(c
 
 
 def test_attention_over_fewer_keys_than_a_vector_has_lanes():
-    w = Workload.of_attention((1, 5, 8, 3, 16), (), (), False)
-    w = replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))
+    w = attention_of(1, 5, 8, 3, 16)
     kernel = Kernel(Task(w), proposals(w, MATRIX, MATRIX, AVX2)[0])
     arguments, expected = example(kernel, np.random.default_rng(0))
     assert_close(run_in_model([([kernel], arguments)])[0], expected, MATRIX)
@@ -340,7 +365,8 @@ def test_concat_and_like_convs_in_one_model(layout, executor):
     task = parts[0].task
     twins = [Kernel(task, c) for c in proposals(task.workload, layout, layout, AVX2)[:2]]
     rng = np.random.default_rng(0)
-    calls, expected = [], []
+    calls = []
+    expected = []
     for kernels in [parts, twins[:1], twins[1:]]:
         examples = [example(kernel, rng) for kernel in kernels]
         calls.append((kernels, [array for arguments, _ in examples for array in arguments]))

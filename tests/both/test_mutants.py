@@ -8,8 +8,8 @@ from onnx import numpy_helper
 import tvm_graph_tuner_ext as gt
 from tests.support import quantized_nets
 from tests.support.onnx_nets import from_text
+from tvm_graph_tuner_ext.graph.builder import where
 from tvm_graph_tuner_ext.onnx import reader
-from tvm_graph_tuner_ext.onnx.tensors import where
 from tvm_graph_tuner_ext.pipeline.verifying import verify_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::tvm_graph_tuner_ext.TunerWarning")

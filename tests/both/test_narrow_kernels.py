@@ -31,9 +31,10 @@ from tests.support.kernel_assembly import (
 from tests.support.kernel_reference import example, laid_out, operator
 from tests.support.kernel_runs import compile_kernel, run_alone, run_in_model
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, TENSORS, Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import TENSORS, Task
+from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, Workload
+from tvm_graph_tuner_ext.kernels.arguments import pack_weight
 from tvm_graph_tuner_ext.kernels.families import config_fault
-from tvm_graph_tuner_ext.kernels.packing import pack_weight
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
@@ -60,11 +61,11 @@ def requantized(rng, scale):
 def on_bytes(rng, w, dot):
     """The workload in a narrow type, with an epilogue for it."""
     byte = rng.choice(BYTES)
-    if w.views:
+    if w.op in ("matmul", "attention"):
         return replace(w, dtypes=("int16", "int16", "int32")), ()
     if w.has_weight:
         weight = "int8" if dot in ("vpdpbusd", "sdot") else rng.choice([*BYTES, "int16"])
-        w = replace(w, dtypes=(byte, weight, "int32"), extra=(1,))
+        w = replace(w, dtypes=(byte, weight, "int32"), has_zero_point=True)
         return w, rng.choice([(), RELU, requantized(rng, 1e-3), requantized(rng, 1e-3)])
     if w.op == "map":
         dtypes = rng.choice(list(TENSORS.values())), "float32", "float32"
@@ -78,11 +79,9 @@ def random_kernel(kind, dot, seed):
     rng = random.Random(f"{kind} {dot} {seed}")
     family = kind if kind == "winograd" else ""
     while True:
-        w, cpu = (
-            random_workload(rng, kind),
-            replace(rng.choice(CPUS[dot or "pmaddwd"]), dots=(dot,)),
-        )
-        steps = () if w.views else rng.choice([(), RESIDUAL])
+        w = random_workload(rng, kind)
+        cpu = replace(rng.choice(CPUS[dot or "pmaddwd"]), dots=(dot,))
+        steps = () if w.op in ("matmul", "attention") else rng.choice([(), RESIDUAL])
         w, steps = (w, steps) if dot in FLOAT_DOTS else on_bytes(rng, w, dot)
         layouts = [random_layout(rng, w.shape[1]), random_layout(rng, w.channels)]
         if w.op != "conv2d":
@@ -100,7 +99,8 @@ def random_kernel(kind, dot, seed):
 
 
 def assert_right(kernel, actual, expected):
-    layout, dtype = kernel.config.out_layout, kernel.task.result_type
+    layout = kernel.config.out_layout
+    dtype = kernel.task.result_type
     assert actual.dtype == dtype
     if dtype == "float32":
         # An attention rounds its shares too.
@@ -135,7 +135,7 @@ def test_random_kernel_matches_numpy(kind, dot, seed, monkeypatch):
 @pytest.mark.parametrize("dot", ["vpdpbusd", "sdot", "pmaddwd", "int16"])
 @pytest.mark.parametrize("dtype, x, zero", [("uint8", 255, 0), ("int8", -128, 127)])
 def test_no_sum_of_extreme_values_saturates(dot, dtype, x, zero, monkeypatch):
-    w = Workload("dense", (3, 8192), 32, dtypes=(dtype, "int8", "int32"), extra=(1,))
+    w = Workload("dense", (3, 8192), 32, dtypes=(dtype, "int8", "int32"), has_zero_point=True)
     cpu = replace(CPUS[dot][0], dots=(dot,))
     config = next(c for c in proposals(w, MATRIX, MATRIX, cpu) if c.kernel.endswith(dot))
     stand_in(monkeypatch, cpu.lanes)
@@ -152,7 +152,8 @@ def test_winograd_is_exact_on_extreme_values_up_to_the_depth_that_it_takes(tile,
     config = Config("winograd_int16", "NHWC", "NHWC", tuple(knobs.items()))
     dtypes = "uint8", weight, "int32"
     sizes = (
-        Workload("conv2d", (1, c, 6, 12), 4, (3, 3), dtypes=dtypes, extra=(1,)) for c in count(1)
+        Workload("conv2d", (1, c, 6, 12), 4, (3, 3), dtypes=dtypes, has_zero_point=True)
+        for c in count(1)
     )
     *_, w = takewhile(lambda w: not config_fault(w, config), sizes)
     low, high = (-255, 255) if weight == "int16" else (np.iinfo(weight).min, np.iinfo(weight).max)
@@ -174,7 +175,7 @@ def x86(core):
 
 
 FLOATS = conv(256, 12, 64)
-INTEGERS = replace(FLOATS, dtypes=("uint8", "int8", "int32"), extra=(1,))
+INTEGERS = replace(FLOATS, dtypes=("uint8", "int8", "int32"), has_zero_point=True)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,8 @@ INTEGERS = replace(FLOATS, dtypes=("uint8", "int8", "int32"), extra=(1,))
     ids=lambda value: value["mcpu"] if isinstance(value, dict) else str(value),
 )
 def test_a_target_gets_its_own_instruction(target, w, instruction):
-    info, layout = load_toolchain().target(target), MATRIX if w.views else "NHWC"
+    info = load_toolchain().target(target)
+    layout = MATRIX if w.op in ("matmul", "attention") else "NHWC"
     config = proposals(w, layout, layout, Cpu(info.lanes, info.registers, 1, dots=info.dots))[0]
     module = compile_kernel(Kernel(Task(w), config), tvm.target.Target(target))
     text = module.get_source("asm") if IR == "relay" else module.inspect_source("asm")

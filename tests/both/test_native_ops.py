@@ -25,7 +25,8 @@ def weight(*shape):
 def in_relay():
     from tvm import relay
 
-    nn, inputs = relay.nn, [relay.var(name, shape=SHAPES[name]) for name in ("tokens", "image")]
+    nn = relay.nn
+    inputs = [relay.var(name, shape=SHAPES[name]) for name in ("tokens", "image")]
     tokens, image = inputs
     rows = relay.reshape(tokens, (18, 16))
     results = [
@@ -46,7 +47,9 @@ def in_relax():
     from tvm import relax
 
     inputs = [relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in SHAPES.items()]
-    (tokens, image, heads, few), nn, builder = inputs, relax.op.nn, relax.BlockBuilder()
+    tokens, image, heads, few = inputs
+    nn = relax.op.nn
+    builder = relax.BlockBuilder()
     with builder.function("main", inputs):
         results = [
             nn.layer_norm(image, weight(5, 6), weight(5, 6), axes=[2, 3]),
@@ -111,7 +114,9 @@ def lines_in_relax():
     from tvm import relax
 
     inputs = [relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in LINES.items()]
-    (x, updates), op, builder = inputs, relax.op, relax.BlockBuilder()
+    x, updates = inputs
+    op = relax.op
+    builder = relax.BlockBuilder()
     with builder.function("main", inputs):
         both = builder.emit(op.topk(x, 5, largest=False))
         results = [

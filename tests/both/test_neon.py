@@ -1,6 +1,5 @@
 """AArch64 code: its inner loops on the disassembly, and whole models under qemu."""
 
-import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +18,10 @@ from tests.support.kernel_assembly import (
     multiply_adds,
     stack_accesses,
 )
+from tests.support.workloads import attention_of, matmul_of
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.graph.strided import Strided
-from tvm_graph_tuner_ext.graph.workloads import MATRIX, Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Workload
 from tvm_graph_tuner_ext.kernels import space
 from tvm_graph_tuner_ext.kernels.families import rounds_more
 from tvm_graph_tuner_ext.kernels.family import in_neon_form
@@ -29,20 +29,19 @@ from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 RELEASE = Path(__file__).parents[1] / "fixtures/release-0.1"
 CPU = Cpu(4, 32, 1)
-A72, A76, N1 = "cortex-a72", "cortex-a76", "neoverse-n1"
+A72 = "cortex-a72"
+A76 = "cortex-a76"
+N1 = "neoverse-n1"
 
 
 def conv(inputs, size, outputs, window=1, stride=1, groups=1):
-    shape, padding = (1, inputs, size, size), (window // 2,) * 4
+    shape = (1, inputs, size, size)
+    padding = (window // 2,) * 4
     return Workload("conv2d", shape, outputs, (window,) * 2, (stride,) * 2, padding, groups=groups)
 
 
-def plain(w):
-    return replace(w, views=tuple(Strided.whole(math.prod(shape)) for shape in w.stacks))
-
-
-MATMUL = plain(Workload.of_matmul((2, 126, 64, 96), ()))
-ATTENTION = plain(Workload.of_attention((2, 126, 64, 96, 48), (), (), False))
+MATMUL = matmul_of(2, 126, 64, 96)
+ATTENTION = attention_of(2, 126, 64, 96, 48)
 
 
 def loops_of(family, w, layouts, steps, core):
@@ -107,11 +106,11 @@ def test_a_whole_model_is_right_under_qemu(tmp_path, monkeypatch):
         str(RELEASE / "cnn.onnx"), target=arm_target(A76), budget=0, threads=2, winograd=False
     )
     convs = [x for x in plan.layers if x.kernel and x.kernel.config.kernel == "direct"]
-    layer = [x for x in convs if x.workload.window == (3, 3)][-1]
+    layer = [x for x in convs if x.op == "nn.conv2d" and x.workload.window == (3, 3)][-1]
     layouts = layer.kernel.config.in_layout, layer.kernel.config.out_layout
     winograd = next(filter(rounds_more, space.proposals(layer.workload, *layouts, plan.cpu)))
     edited = replace(layer, kernel=replace(layer.kernel, config=winograd))
-    plan.layers[plan.layers.index(layer)] = edited
+    plan = replace(plan, layers=tuple(edited if x is layer else x for x in plan.layers))
     seen = kernels_built(monkeypatch)
     assert_right_under_qemu(plan, tmp_path)
     assert all(in_neon_form(config) for w, config in seen if w.has_weight)
@@ -121,7 +120,8 @@ def test_a_whole_model_is_right_under_qemu(tmp_path, monkeypatch):
 @qemu.needs_qemu
 @pytest.mark.filterwarnings("ignore:the plan was made by")
 def test_a_released_plan_keeps_its_kernels_and_is_right_under_qemu(tmp_path, monkeypatch):
-    plan, seen = gt.Plan.load(RELEASE / f"aarch64/cnn-{IR}.plan.json"), kernels_built(monkeypatch)
+    plan = gt.Plan.load(RELEASE / f"aarch64/cnn-{IR}.plan.json")
+    seen = kernels_built(monkeypatch)
     kept = {(layer.workload, layer.kernel.config) for layer in plan.layers if layer.kernel}
     assert_right_under_qemu(plan, tmp_path)
     assert kept and set(seen) == kept

@@ -9,14 +9,16 @@ from tests.support import onnx_nets
 from tests.support.checks import assert_close, run_built
 from tests.support.kernel_runs import HOST, compile_kernel, tensor
 from tvm_graph_tuner_ext.backends.backend import load_backend
-from tvm_graph_tuner_ext.graph.workloads import Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.workloads import Workload
 from tvm_graph_tuner_ext.kernels.estimates import Work
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, refusals
 from tvm_graph_tuner_ext.kernels.family import FLOAT32, LANES, Family, Knob
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 
-INT32, CPU = ("int32",) * 3, Cpu(8, 16, 1)
+INT32 = ("int32",) * 3
+CPU = Cpu(8, 16, 1)
 
 
 class Toy(Family):
@@ -39,7 +41,8 @@ class Toy(Family):
         return Work(1 / config["boast"], cpu.threads)
 
     def emit(self, b, w, config, data, weight, out):
-        inputs, pixels = w.shape[1], w.shape[2] * w.shape[3]
+        inputs = w.shape[1]
+        pixels = w.shape[2] * w.shape[3]
         with b.parallel(w.shape[0], w.channels) as (image, channel), b.loop(pixels) as pixel:
             terms = [
                 b.load(data.array, data.offset(image, i) + pixel * data.block)

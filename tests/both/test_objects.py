@@ -14,7 +14,7 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.codegen import objects
 from tvm_graph_tuner_ext.core import kept
 from tvm_graph_tuner_ext.core.kept import cache_folder
-from tvm_graph_tuner_ext.graph.workloads import Task
+from tvm_graph_tuner_ext.graph.epilogues import Task
 from tvm_graph_tuner_ext.kernels.space import proposals
 from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 from tvm_graph_tuner_ext.measure import kernels
@@ -70,7 +70,8 @@ def test_a_damaged_object_is_compiled_again(tmp_path):
 
 @pytest.mark.parametrize("source", ["graph/strided.py", "kernels/emit/gemm.py", "core/targets.py"])
 def test_a_change_to_the_source_renames_every_object(source, tmp_path, monkeypatch):
-    info, w = load_toolchain().target(), conv(8, 4, 8)
+    info = load_toolchain().target()
+    w = conv(8, 4, 8)
     kernel = Kernel(Task(w), proposals(w, "NHWC", "NHWC", Cpu(8, 16, 1))[0])
     before = objects.symbol_of(load_backend(), [kernel], info)
     package = shutil.copytree(kept._PACKAGE, tmp_path / "package")
@@ -92,7 +93,9 @@ def test_only_the_newest_are_kept_and_none_need_be(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("hopeless, fewest, most", [(0.005, 2, 2), (np.inf, 4, 99)])
 def test_a_hopeless_trial_stops_early(hopeless, fewest, most, monkeypatch):
-    info, w, runs = load_toolchain().target(), conv(8, 4, 8), []
+    info = load_toolchain().target()
+    w = conv(8, 4, 8)
+    runs = []
     kernel = Kernel(Task(w), proposals(w, "NHWC", "NHWC", Cpu(info.lanes, info.registers, 1))[0])
     monkeypatch.setattr(kernels, "_call_overhead", lambda count: 0.0)
     monkeypatch.setattr(kernels, "_time", lambda *_: runs.append(1) or 0.01)

@@ -75,7 +75,8 @@ def test_what_follows_a_shape_that_depends_on_the_data(tmp_path):
             r = Range (one, n, one)  s = Div (one, n)  y = Mul (s, r) }"""
     )
     onnx.save(model, path := tmp_path / "model.onnx")
-    module, inputs = gt.load_model(path), {"x": np.linspace(-1, 2, 20, dtype="f").reshape(4, 5)}
+    module = gt.load_model(path)
+    inputs = {"x": np.linspace(-1, 2, 20, dtype="f").reshape(4, 5)}
     outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
     assert not fault(*outputs, *onnx_nets.reference(path, inputs))
 
@@ -98,7 +99,8 @@ def test_division_and_logic_on_their_edges(tmp_path):
             q = Div (a, b)  r = Mod (a, b)  less = Less (a, b)  more = Greater (q, b)
             same = Equal (less, more) }"""
     )
-    a, b = np.int32([[-(2**31), 7, 7, -7], [6, 6, 6, 6]]), np.int32([-1, 1, -2, 2])
+    a = np.int32([[-(2**31), 7, 7, -7], [6, 6, 6, 6]])
+    b = np.int32([-1, 1, -2, 2])
     q = np.int32([[-(2**31), 7, -3, -3], [-6, 6, -3, 3]])
     expected = dict(q=q, r=np.int32([[0, 0, -1, 1], [0] * 4]), same=(a < b) == (q > b))
     assert not faults(model, {"a": a, "b": b}, expected, tmp_path)
@@ -134,7 +136,8 @@ def test_what_release_0_1_imported_is_read_and_checked(name, tmp_path):
     onnx.save(parsed(f"g {text}", opset), path := tmp_path / "model.onnx")
     plan = gt.tune(path, budget=0, output=tmp_path)
     assert plan.check.reference.startswith("ONNX Runtime") and plan.check.error < 1e-5
-    model, x = gt.load(tmp_path), np.arange(-3, 3, dtype="float32")
+    model = gt.load(tmp_path)
+    x = np.arange(-3, 3, dtype="float32")
     if name == "old_opset":  # ONNX Runtime gets our upgrade of it, so that needs a check of its own
         rows = np.pad(np.reshape([-2, -1, 0, 2, 3, 4], (3, 2)), [(0, 0), (1, 1)])
         assert model(x=x.reshape(1, 2, 3))["q"].tolist() == rows.tolist()
@@ -160,7 +163,8 @@ def test_no_index_leads_outside_its_tensor(tmp_path):
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1]), "one"))
     onnx.save(model, path := tmp_path / "model.onnx")
-    module, ones = gt.load_model(path), np.ones((4, 2), "float32")
+    module = gt.load_model(path)
+    ones = np.ones((4, 2), "float32")
     far = np.array([[4, 2], [-5, 2**40], [-(2**62), 2**31]])
     inputs = {"x": ones, "i": far, "u": ones[:3]}
     outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)

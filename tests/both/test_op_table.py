@@ -16,7 +16,8 @@ from tvm_graph_tuner_ext.rewrites import simplify
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.uniform(0.1, 0.9, (2, 1, 8, 4, 6)).astype("float32")
-INTEGERS, SHIFTS = RNG.integers(-20, 20, 9).astype("int32"), RNG.integers(1, 5, 9).astype("int32")
+INTEGERS = RNG.integers(-20, 20, 9).astype("int32")
+SHIFTS = RNG.integers(1, 5, 9).astype("int32")
 WEIGHT = RNG.normal(size=(4, 8, 1, 1)).astype("float32")
 WINDOWS = X.reshape(1, 8, 2, 2, 3, 2)
 SHUFFLED = X.reshape(1, 2, 4, 4, 6).swapaxes(1, 2).reshape(X.shape)
@@ -77,7 +78,8 @@ CASES = [
 ]
 ROWS = X.reshape(2, 96)
 NORMED = ((ROWS.T - ROWS.mean(1)) / np.sqrt(ROWS.var(1) + 0.1)).T
-FLAT, SQUARE = Strided.whole(192), Strided.whole(128)
+FLAT = Strided.whole(192)
+SQUARE = Strided.whole(128)
 TURNED = FLAT.transposed((8, 4, 6), (0, 2, 1))
 MASK = np.array([np.inf, -1, np.inf, np.inf], "float32")
 SCORES = np.where(MASK > 0, 2 * X[0] @ Y[0].swapaxes(1, 2), MASK)
@@ -117,7 +119,8 @@ COMPOSITES += [
         np.stack([Y[0, 0, 1], X[0, 0, 1], Y[0, 0, 2], X[0, 0, 3]])[None],
     ),
 ]
-BYTES, SIGNED = (X * 280).astype("uint8"), (WEIGHT * 50).clip(-128, 127).astype("int8")
+BYTES = (X * 280).astype("uint8")
+SIGNED = (WEIGHT * 50).clip(-128, 127).astype("int8")
 ZERO = np.array([200], "int32")
 COMPOSITES += [
     (
@@ -151,7 +154,9 @@ BRANCH = ("if", [np.array(False), X, Y], {}, Y)
 
 
 def by_hand(cases):
-    graph, inputs, expected = Graph(), {}, []
+    graph = Graph()
+    inputs = {}
+    expected = []
     for op, arrays, attrs, result in cases:
         values = []
         for array in arrays:
@@ -176,7 +181,8 @@ def test_every_op_that_can_be_made_has_a_case():
 @pytest.mark.parametrize("cases", [CASES + COMPOSITES, [BRANCH]], ids=["flat", "branch"])
 def test_a_graph_made_by_hand_compiles(cases):
     graph, inputs, expected = by_hand(cases)
-    backend, info = load_backend(), load_toolchain().target()
+    backend = load_backend()
+    info = load_toolchain().target()
     outputs = run_built(backend.build(graph, info), inputs)
     assert [graph.static_type(v) for v in graph.outputs] == [(e.shape, e.dtype) for e in expected]
     assert [output.dtype for output in outputs] == [array.dtype for array in expected]

@@ -30,7 +30,8 @@ def with_external_weights(folder):
 
 
 def test_a_model_and_its_weights_may_be_links_into_a_cache(tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/main"
+    blobs = tmp_path / "blobs"
+    snapshot = tmp_path / "snapshots/main"
     blobs.mkdir()
     snapshot.mkdir(parents=True)
     with_external_weights(snapshot)

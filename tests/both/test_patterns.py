@@ -10,8 +10,7 @@ import pytest
 import tvm_graph_tuner_ext as gt
 from tests.support.onnx_checks import against_onnx_runtime
 from tvm_graph_tuner_ext.backends.reading import read_graph, read_network
-from tvm_graph_tuner_ext.planning.fusion import fuse
-from tvm_graph_tuner_ext.planning.hosts import add_workloads
+from tvm_graph_tuner_ext.planning.anchors import with_kernels
 from tvm_graph_tuner_ext.planning.network import Network
 from tvm_graph_tuner_ext.rewrites import simplify
 
@@ -209,7 +208,9 @@ FORMS = {
 
 def model_of(forms):
     """In ONNX's text, but `{2,3}` is a random weight, `<2,3>` integers, and `1.0` a scalar."""
-    rng, constants, lines = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    constants = []
+    lines = []
 
     def constant(match):
         numbers = [int(n) for n in (match[1] or match[2] or "0").split(",")]
@@ -233,14 +234,17 @@ def model_of(forms):
 def test_a_form_is_recognised(name, tmp_path):
     form, expected = FORMS[name]
     onnx.save(model_of([form]), tmp_path / "model.onnx")
-    net = add_workloads(Network(simplify(read_graph(tmp_path / "model.onnx"))))
-    groups = fuse(net, [i for i, op in enumerate(net.ops) if op.workload]).values()
+    net = with_kernels(Network(simplify(read_graph(tmp_path / "model.onnx"))))
+    groups = net.groups.values()
     inside = {i for group in groups for i in group.members}
     runs = [op.node.op for i, op in enumerate(net.ops) if i not in inside]
     for w, steps in ((group.task.workload, group.task.epilogue) for group in groups):
-        words = [w.op, *w.score_steps, *(step.op for step in steps)]
-        words += ["of rows"] * (w.op == "scatter" and w.scatters_rows)
-        runs.append(" ".join(words + ["in float64"] * (w.dtypes[0] == "float64")))
+        words = [w.op, *(w.score_steps if w.op == "attention" else ()), *(s.op for s in steps)]
+        if w.op == "scatter" and w.whole_rows:
+            words.append("of rows")
+        if w.dtypes[0] == "float64":
+            words.append("in float64")
+        runs.append(" ".join(words))
     assert Counter(op for op in runs if op != "reshape") == Counter(expected)
 
 

@@ -52,24 +52,28 @@ def mutate(body, rng):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_mutated_plan_is_refused_or_right(seed, tmp_path, monkeypatch):
-    model, rng = gt.load_model(CNN), random.Random(seed)
+    model = gt.load_model(CNN)
+    rng = random.Random(seed)
     plan, *_ = random_plan(*model, seed=seed)
     read = plan_module.read_network(*model, plan.opt_out_ops)
     monkeypatch.setattr(plan_module, "read_network", lambda *_: read)
     plan.save(path := tmp_path / "plan.json")
-    body, accepted, refusals = json.loads(path.read_text()), [], 0
+    body = json.loads(path.read_text())
+    accepted = []
+    refusals = 0
     # Edits that pass are kept, so that one build puts them all to the test.
     for _ in range(400):
         edited = json.loads(json.dumps(body))
         edits = [mutate(edited, rng) for _ in range(rng.choice([1, 1, 2]))]
         path.write_text(json.dumps(edited))
         try:
-            plan = (loaded := gt.Plan.load(path))._network(*model) and loaded
+            plan = gt.Plan.load(path).fitted(*model)
         except gt.TunerError as error:
             assert "\n" not in str(error)
             refusals += 1
         else:
-            body, accepted = edited, accepted + edits
+            body = edited
+            accepted = accepted + edits
     assert refusals > 100 and len(accepted) > 10
     inputs = inputs_of(*model)
     assert_close(run_built(plan.build(*model), inputs), onnx_nets.reference(str(CNN), inputs))
@@ -78,7 +82,7 @@ def test_a_mutated_plan_is_refused_or_right(seed, tmp_path, monkeypatch):
 def test_a_kernel_that_writes_another_layout_names_its_layer():
     model = gt.load_model(CNN)
     plan = gt.tune(*model, budget=0)
-    plan.layers[0] = replace(plan.layers[0], layout="NHWC")
+    plan = replace(plan, layers=(replace(plan.layers[0], layout="NHWC"), *plan.layers[1:]))
     with pytest.raises(gt.TunerError, match=r"layer 0 \(nn.conv2d.*its kernel writes NCHW"):
         plan.apply(*model)
 
@@ -101,13 +105,15 @@ def test_a_plan_of_another_revision_keeps_its_kernels(tmp_path, monkeypatch):
     with pytest.raises(gt.TunerError, match="another graph"):
         plan.apply(*model)
 
-    plan.revision, seen = REVISION - 1, kernels_built(monkeypatch)
+    plan = replace(plan, revision=REVISION - 1)
+    seen = kernels_built(monkeypatch)
     inputs = inputs_of(*model)
     expected = onnx_nets.reference(str(tmp_path / "other.onnx"), inputs)
     assert_close(run_built(plan.build(*model), inputs), expected)
     assert Counter(seen) == kernels
-    plan.apply(*model)
-    assert plan.notes == [migration.NOTE]
+    assert plan.notes == ()
+    plan = plan.fitted(*model).fitted(*model)
+    assert plan.notes == (migration.NOTE,)
     parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
     assert plan.cost == pytest.approx(parts)
 

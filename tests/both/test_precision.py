@@ -23,10 +23,11 @@ from tvm_graph_tuner_ext.kernels.families import is_bfloat16
 def bfloat16_is_the_faster(monkeypatch):
     """On whichever CPU the test runs."""
 
-    def seconds(workload, config, cpu):
-        return space.estimate(workload, config, cpu) / (10 if is_bfloat16(config) else 1)
+    def seconds(study, config):
+        predicted = space.estimate(study.task.workload, config, study.cpu)
+        return predicted / 10 if is_bfloat16(config) else predicted
 
-    monkeypatch.setattr("tvm_graph_tuner_ext.search.study.estimate", seconds)
+    monkeypatch.setattr("tvm_graph_tuner_ext.search.study.Study._estimate", seconds)
 
 
 @pytest.fixture
@@ -58,7 +59,8 @@ def precisions(plan):
 
 
 def test_it_is_used_only_when_asked_for(with_bfloat16, tmp_path):
-    path, folder = onnx_nets.conv_net(tmp_path / "net.onnx", (32, 32)), tmp_path / "out"
+    path = onnx_nets.conv_net(tmp_path / "net.onnx", (32, 32))
+    folder = tmp_path / "out"
     assert not gt.tune(path, budget=0).rounded
     plan = gt.tune(path, budget=0, precision="bfloat16", output=folder)
     assert plan.rounded and plan.check.number_type == "bfloat16" and 1e-4 < plan.check.error < 0.02
@@ -107,7 +109,8 @@ def test_a_quantized_model_rounds_nowhere_else(with_bfloat16, tmp_path):
 def test_a_plan_cannot_be_edited_to_an_instruction_that_its_target_lacks(touchy):
     with pytest.warns(UserWarning, match="is not measured"):
         plan = gt.tune(touchy, target=arm_target("neoverse-v1"), budget=0, precision="bfloat16")
-    model, older = gt.load_model(touchy), load_toolchain().target(arm_target("cortex-a76")).text
+    model = gt.load_model(touchy)
+    older = load_toolchain().target(arm_target("cortex-a76")).text
     with pytest.raises(gt.TunerError, match="has no instruction for 'direct_bfdot"):
         replace(plan, cpu=replace(plan.cpu, dots=())).build(*model)
     with pytest.raises(gt.TunerError, match="has instructions that .* lacks"):

@@ -93,7 +93,8 @@ def export(folder, target, count, threads=None):
 
 
 def test_a_bundle_runs_alone_resumes_and_catches_a_wrong_result(tmp_path, monkeypatch):
-    numbered, wrong = bundle.numbered, some_transforms(2)[1]
+    numbered = bundle.numbered
+    wrong = some_transforms(2)[1]
     monkeypatch.setattr(bundle, "numbered", lambda t: numbered(t)[:: -1 if t == wrong else 1])
     export(tmp_path / "here", None, 3, threads=2)
     there = (tmp_path / "here").rename(tmp_path / "there")

@@ -81,7 +81,7 @@ def test_a_computed_index_or_divisor_fails_the_call_and_the_next_works(checked, 
 
 def test_tvms_executor_reports_the_error_and_a_built_module_does_not_crash(checked):
     with pytest.raises(Exception, match="the divisor 0"):
-        load_backend().load_model(checked / "model.so", arguments(3, 7))
+        load_backend().start_library(checked / "model.so", arguments(3, 7))
     plan = gt.Plan.load(checked / "plan.json")
     built = plan.build(*gt.load_model(checked / "net.onnx"), check=False)
     assert run_built(built, arguments(3, 7))[3].tolist() == [-29, 15]
@@ -92,7 +92,8 @@ def indexing_module():
     if IR == "relay":
         from tvm import relay
 
-        x, i = relay.var("x", shape=(4, 3)), relay.var("i", shape=(2,), dtype="int64")
+        x = relay.var("x", shape=(4, 3))
+        i = relay.var("i", shape=(2,), dtype="int64")
         j = relay.var("j", shape=(2, 2), dtype="int64")
         pairs = relay.gather_nd(x, relay.transpose(j))
         return relay.Function([x, i, j], relay.Tuple([relay.take(x, i, 0, mode="fast"), pairs]))
@@ -109,7 +110,8 @@ def indexing_module():
 
 def test_the_indices_of_a_module_are_checked_too(tmp_path):
     gt.tune(indexing_module(), budget=0, output=tmp_path)
-    model, x = gt.load(tmp_path), np.arange(12, dtype="float32").reshape(4, 3)
+    model = gt.load(tmp_path)
+    x = np.arange(12, dtype="float32").reshape(4, 3)
     good = {"x": x, "i": np.array([-1, 0]), "j": np.array([[3, 2], [0, -1]])}
     rows, pairs = model(good).values()
     assert (rows.tolist(), pairs.tolist()) == (x[[-1, 0]].tolist(), [11, 2])

@@ -1,5 +1,7 @@
 """Quantized models run on bytes, whatever form they come in, with ONNX Runtime's numbers."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -13,8 +15,8 @@ from tests.support.onnx_checks import against_onnx_runtime, faults
 from tvm_graph_tuner_ext import rewrites
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.reading import read_graph
-from tvm_graph_tuner_ext.planning.fusion import fuse
-from tvm_graph_tuner_ext.planning.hosts import add_workloads
+from tvm_graph_tuner_ext.kernels.families import is_template
+from tvm_graph_tuner_ext.planning.anchors import with_kernels
 from tvm_graph_tuner_ext.planning.network import Network
 from tvm_graph_tuner_ext.rewrites import simplify
 from tvm_graph_tuner_ext.verify.runtimes import onnx_runtime
@@ -27,8 +29,8 @@ def saved(model, folder):
 
 def what_runs(path):
     """Each kernel with its data's type, and the ops of TVM's on tensors."""
-    net = add_workloads(Network(simplify(read_graph(path))))
-    groups = fuse(net, [i for i, op in enumerate(net.ops) if op.workload])
+    net = with_kernels(Network(simplify(read_graph(path))))
+    groups = net.groups
     inside = {i for group in groups.values() for i in group.members[1:]}
     return [
         f"{op.workload.op} {op.workload.dtypes[0]}" if op.workload else op.node.op
@@ -58,9 +60,9 @@ def test_a_cnn_stays_in_bytes_with_its_residual_add_in_a_conv(tmp_path):
 )
 def test_every_layer_is_within_a_step_of_onnx_runtime(model, kinds, products, tmp_path):
     plan = gt.tune(saved(model(**kinds), tmp_path), budget=0, output=tmp_path / "out")
-    layers = [x for x in plan.layers if x.workload and (x.workload.has_weight or x.workload.views)]
+    layers = [x for x in plan.layers if x.is_product]
     assert {x.workload.number_types for x in layers} == products
-    assert all(x.kernel and not x.kernel.config.is_template for x in layers)
+    assert all(x.kernel and not is_template(x.kernel.config) for x in layers)
     assert not plan.untuned and plan.check.layers and plan.check.steps <= 1
     assert plan.check.error < 0.03
 
@@ -120,10 +122,8 @@ def with_ties(n):
 def test_what_lies_between_two_roundings_keeps_its_value(model, tmp_path):
     n = nets.QuantizedNet((64, 80))
     y = n.quantize(model(n), like=nets.Grid("", n.constant(0.25), n.constant(127, "uint8")))
-    model, inputs = (
-        n.model(n.real(y)),
-        {"x": np.random.default_rng(0).normal(size=n.shape).astype("float32")},
-    )
+    model = n.model(n.real(y))
+    inputs = {"x": np.random.default_rng(0).normal(size=n.shape).astype("float32")}
     (expected,) = onnx_runtime(model, "", [inputs]).outputs  # optimised, it would drop a rounding
     assert not faults(model, inputs, expected, tmp_path)
 
@@ -154,10 +154,8 @@ def test_only_what_integer_sums_can_give_is_run_on_bytes(kinds, dtype, tmp_path)
 def test_floats_are_quantized_exactly_even_at_ties(tmp_path):
     n = nets.QuantizedNet((64, 80))
     x = n.quantize("x", like=nets.Grid("", n.constant(0.3), n.constant(7, "uint8")))
-    path, ties = (
-        saved(n.model(n.real(x)), tmp_path),
-        np.arange(-20, 5100, dtype="float32") % 512 / 2,
-    )
+    path = saved(n.model(n.real(x)), tmp_path)
+    ties = np.arange(-20, 5100, dtype="float32") % 512 / 2
     inputs = {"x": (ties * np.float32(0.3)).reshape(64, 80)}
     plan = gt.tune(path, budget=0)
     assert any(layer.kernel for layer in plan.layers)
@@ -168,8 +166,10 @@ def test_floats_are_quantized_exactly_even_at_ties(tmp_path):
 @qemu.needs_qemu
 @pytest.mark.parametrize("core, kernel", [("cortex-a76", "_sdot"), ("cortex-a72", "_int16")])
 def test_a_whole_model_is_right_under_qemu(core, kernel, tmp_path, monkeypatch):
-    path, seen = saved(nets.cnn(), tmp_path), kernels_built(monkeypatch)
-    plan, model = gt.tune(path, target=arm_target(core), budget=0), gt.load_model(path)
+    path = saved(nets.cnn(), tmp_path)
+    seen = kernels_built(monkeypatch)
+    plan = gt.tune(path, target=arm_target(core), budget=0)
+    model = gt.load_model(path)
     load_backend().export(plan.build(*model, check=False), tmp_path / "a.so", plan.target_here())
     x = np.random.default_rng(0).normal(size=(1, 3, 40, 40)).astype("float32")
     (expected,) = onnx_runtime(onnx.load(path), "", [{"x": x}]).outputs
@@ -183,7 +183,8 @@ def test_a_plan_from_before_integer_kernels_keeps_its_float_ones(tmp_path, monke
     with monkeypatch.context() as before:
         before.setitem(rewrites._SINCE, 99, rewrites._SINCE[4])
         plan = gt.tune(path, budget=0)
-    plan.revision, plan.fingerprint, seen = 3, "", kernels_built(monkeypatch)
+    plan = replace(plan, revision=3, fingerprint="")
+    seen = kernels_built(monkeypatch)
     plan.build(*gt.load_model(path))
     assert {w.number_types for w, _ in seen if w.has_weight} == {"float32"}
     assert plan.check.layers and plan.check.steps <= 1

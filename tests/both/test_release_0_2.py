@@ -39,12 +39,14 @@ def kernels_of(plan):
 )
 def test_a_plan_builds_the_right_numbers_with_its_own_kernels(name, replaced, monkeypatch):
     plan = gt.Plan.load(FOLDER / f"{name}-{IR}.plan.json")
-    plan.target, plan.cpu = "llvm", replace(plan.cpu, dots=())  # whatever this machine is
+    plan = replace(plan, target="llvm", cpu=replace(plan.cpu, dots=()))  # whatever this machine is
     stored = kernels_of(plan)
-    model, seen = gt.load_model(FILES[name]), kernels_built(monkeypatch)
+    model = gt.load_model(FILES[name])
+    seen = kernels_built(monkeypatch)
     inputs = inputs_of(*model)
     outputs = run_built(plan.build(*model, check=False), inputs)
     assert_close(outputs, onnx_nets.reference(str(FILES[name]), inputs))
+    plan = plan.fitted(*model)
     assert Counter(seen) == kernels_of(plan)
     changed = (w for w, _ in stored - Counter(seen) if w.op != "map")  # which follows their layouts
     gone = (str(workload).split("x", 3)[-1] for workload in changed)
@@ -54,7 +56,8 @@ def test_a_plan_builds_the_right_numbers_with_its_own_kernels(name, replaced, mo
 
 def test_a_quantized_plan_keeps_its_kernels(monkeypatch):
     plan = gt.Plan.load(FOLDER / f"quantized-{IR}.plan.json")
-    stored, seen = kernels_of(plan), kernels_built(monkeypatch)
+    stored = kernels_of(plan)
+    seen = kernels_built(monkeypatch)
     plan.build(*gt.load_model(FILES["quantized"]))  # which checks it, where AVX2 code runs
     assert Counter(seen[: stored.total()]) == stored
 
@@ -90,7 +93,8 @@ def test_a_profile_predicts_as_it_did():
 
 
 def test_a_tuned_folder_loads_and_is_verified(run):
-    folder, file = FOLDER / f"tuned-{IR}-{this_machine().arch}", FILES["images"]
+    folder = FOLDER / f"tuned-{IR}-{this_machine().arch}"
+    file = FILES["images"]
     inputs = inputs_of(*gt.load_model(file))
     outputs = gt.load(folder)(inputs)
     assert_close(list(outputs.values()), onnx_nets.reference(str(file), inputs))

@@ -10,6 +10,7 @@ from tests.support.public_api import commands, describe, resolve
 
 RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/release-0.2/api.json").read_text())
 NAMES = RELEASED["any"] | RELEASED[IR]
+WORKLOAD = NAMES.pop("kernels.spec:Workload")
 
 
 def assert_takes_the_same_calls(now, then):
@@ -28,8 +29,18 @@ def test_a_public_name(path):
             assert_takes_the_same_calls(members[name], parameters)
 
 
+def test_a_workload_takes_a_convs_parameters():
+    """The manual gives its number types by keyword alone."""
+    conv = resolve("kernels.spec:Workload")("conv2d", (1, 8, 4, 4), 8, window=(3, 3))
+    members = describe(type(conv))
+    assert members.keys() >= WORKLOAD.keys()
+    *by_position, (name, _, default) = WORKLOAD["()"]
+    assert_takes_the_same_calls(members["()"], [*by_position, [name, "KEYWORD_ONLY", default]])
+
+
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_a_command(name):
-    now, then = commands()[name], RELEASED["commands"][name]
+    now = commands()[name]
+    then = RELEASED["commands"][name]
     assert now.items() >= then.items()
     assert "required" not in [default for flag, default in now.items() if flag not in then]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,11 +26,16 @@ TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=core-avx2"
 @pytest.mark.filterwarnings("ignore:the plan was made by")
 @pytest.mark.parametrize("path", sorted(FOLDER.glob(f"*-{IR}*.json")), ids=lambda path: path.name)
 def test_a_plan_builds_the_right_numbers_with_its_own_kernels(path, monkeypatch):
-    plan, file = gt.Plan.load(path), FOLDER / f"{path.name.split('-')[0]}.onnx"
-    plan.target = "llvm"  # whatever this machine is
-    model, seen = gt.load_model(file), kernels_built(monkeypatch)
+    plan = gt.Plan.load(path)
+    file = FOLDER / f"{path.name.split('-')[0]}.onnx"
+    plan = replace(plan, target="llvm")  # whatever this machine is
+    model = gt.load_model(file)
+    seen = kernels_built(monkeypatch)
     inputs = inputs_of(*model)
     assert_close(run_built(plan.build(*model), inputs), onnx_nets.reference(str(file), inputs))
+    stored = Counter((x.workload, x.kernel.config) for x in plan.layers if x.kernel)
+    assert plan.untuned or stored <= Counter(seen)
+    plan = plan.fitted(*model)
     kept = [] if plan.untuned else [layer for layer in plan.layers if layer.kernel]
     assert Counter(seen) == Counter((layer.workload, layer.kernel.config) for layer in kept)
 
@@ -37,7 +43,9 @@ def test_a_plan_builds_the_right_numbers_with_its_own_kernels(path, monkeypatch)
 @pytest.fixture
 def store():
     """The release's store under the names that it would have had on this machine."""
-    machine, toolchain, entries = this_machine(), load_toolchain(), {}
+    machine = this_machine()
+    toolchain = load_toolchain()
+    entries = {}
     for path in (FOLDER / f"store-{IR}").iterdir():
         first, *lines = path.read_text().splitlines(keepends=True)
         key = json.loads(first) | {"machine": [machine.name, machine.arch, machine.caches]}

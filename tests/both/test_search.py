@@ -13,12 +13,12 @@ from tests.support import onnx_nets
 from tests.support.checks import assert_close, inputs_of, run_built
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
-from tvm_graph_tuner_ext.graph.workloads import Task
+from tvm_graph_tuner_ext.graph.epilogues import Task
 from tvm_graph_tuner_ext.kernels.spec import Config
 from tvm_graph_tuner_ext.measure import device, models
 from tvm_graph_tuner_ext.measure.models import ModelRun
 from tvm_graph_tuner_ext.measure.worker import TrialFailed, Worker
-from tvm_graph_tuner_ext.pipeline import delivery, folders, tuning
+from tvm_graph_tuner_ext.pipeline import folders, job, notes
 from tvm_graph_tuner_ext.verify import runtimes, verdict
 
 TRIAL = 0.5
@@ -34,23 +34,28 @@ class Bench:
     """Stands in for the worker. Each trial takes TRIAL seconds of a clock of its own."""
 
     def __init__(self, monkeypatch):
-        self.now, self.trials, self.patch = 0.0, [], monkeypatch
+        self.now = 0.0
+        self.trials = []
+        self.patch = monkeypatch
         self.crashes = lambda config: False
-        self.seconds, self.outputs = (1.0, 2.0), {"tuned": 1, "untuned": 1}
+        self.seconds = (1.0, 2.0)
+        self.outputs = {"tuned": 1, "untuned": 1}
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(device, "usable_cores", lambda: 2)
         monkeypatch.setattr(models, "run_models", self.run_models)
         monkeypatch.setattr(runtimes, "onnx_runtime", ones)
         monkeypatch.setattr(verdict, "_location", lambda *_: "")
-        monkeypatch.setattr(delivery, "outputs_of", self.outputs_of)
+        monkeypatch.setattr(job, "outputs_of", self.outputs_of)
         monkeypatch.setattr(Worker, "start", lambda worker: None)
         monkeypatch.setattr(Worker, "launch", lambda worker: None)
         monkeypatch.setattr(Worker, "call", self.call)
-        monkeypatch.setattr(delivery, "build_library", lambda *args: args[-1].write_text("tuned"))
+        monkeypatch.setattr(job.BuildJob, "compile", self.compile)
         described = SimpleNamespace(description={"needs_tvm": ""}, digest="")
         monkeypatch.setattr(folders, "Library", lambda path: described)
-        for builder in "build_untuned", "build_untuned_library":
-            monkeypatch.setattr(delivery, builder, lambda *args: args[-1].write_text("untuned"))
+        monkeypatch.setattr(job, "build_untuned_library", lambda *a: a[-1].write_text("untuned"))
+
+    def compile(self, plan, path):
+        path.write_text("untuned" if plan.untuned else "tuned")
 
     def run_models(self, *args):
         self.now += args[-1]
@@ -62,7 +67,8 @@ class Bench:
     def call(self, _, function, target, *args, timeout):
         if function.endswith("_compile"):
             return None
-        workload, config = Task.from_json(args[0]).workload, Config.from_json(args[1])
+        workload = Task.from_json(args[0]).workload
+        config = Config.from_json(args[1])
         self.now += TRIAL
         self.trials.append((workload, config))
         if self.crashes(config):
@@ -98,7 +104,8 @@ def test_the_budget_is_kept_and_goes_where_the_time_is(bench, tune):
 
 
 def test_stored_trials_count_against_the_budget(bench, tune):
-    first, count = tune(), len(set(bench.trials))
+    first = tune()
+    count = len(set(bench.trials))
     timings = len(bench.trials)
     assert tune().cost == pytest.approx(first.cost) and len(bench.trials) == timings
     assert [k.source for k in kernels(tune(budget=0))][1] == "measured"
@@ -175,7 +182,8 @@ def test_the_kernel_log_feeds_autotvm_and_a_later_run(bench, tune, tmp_path):
 def test_the_slower_or_wrong_model_is_never_delivered(
     bench, tune, tmp_path, recwarn, seconds, wrong, delivered, warning
 ):
-    bench.seconds, bench.outputs[wrong] = seconds, 1.1
+    bench.seconds = seconds
+    bench.outputs[wrong] = 1.1
     plan = tune(widths=(16,), budget=3, output=tmp_path)
     assert (tmp_path / "model.so").read_text() == delivered
     assert gt.Plan.load(tmp_path / "plan.json").untuned == plan.untuned == (delivered == "untuned")
@@ -196,8 +204,9 @@ def test_a_plan_that_lost_builds_the_untuned_model(tune, tmp_path):
 
 
 def test_a_refusal_is_noted_once_for_each_reason(tune, monkeypatch):
-    monkeypatch.setattr(tuning, "refusals", lambda w: ["too odd", f"{w.channels} is unlucky"])
-    first, second = "conv2d 1x8x12x12 -> 16 k3x3 s1", "conv2d 1x16x12x12 -> 128 k3x3 s1"
+    monkeypatch.setattr(notes, "refusals", lambda w: ["too odd", f"{w.channels} is unlucky"])
+    first = "conv2d 1x8x12x12 -> 16 k3x3 s1"
+    second = "conv2d 1x16x12x12 -> 128 k3x3 s1"
     assert [note for note in tune(budget=0).notes if "of ours" in note] == [
         f"no kernel of ours runs {first} or 1 more: too odd",
         f"no kernel of ours runs {first}: 16 is unlucky",

@@ -44,7 +44,9 @@ def folder(mixed, tmp_path):
 
 
 def test_outputs_are_right_named_and_the_callers_own(mixed):
-    model, first, second = gt.load(mixed), inputs(1), inputs(2)
+    model = gt.load(mixed)
+    first = inputs(1)
+    second = inputs(2)
     kept = model(**first)
     second["ids"].flags.writeable = False
     later = model({"image": np.asfortranarray(second["image"])}, ids=second["ids"])
@@ -68,7 +70,8 @@ def test_names_and_order_come_from_the_library_and_not_the_plan(folder):
 
 
 def test_control_flow_and_scalars(branch):
-    model, x = gt.load(branch), np.arange(4, dtype="float32")
+    model = gt.load(branch)
+    x = np.arange(4, dtype="float32")
     results = [model(flag=flag, x=x).popitem()[1] for flag in (np.True_, np.array(False))]
     assert [y.tolist() for y in results] == [[0, 2, 4, 6], [0, -1, -2, -3]]
     taken = [model.trace({"flag": np.array(flag), "x": x}) for flag in (True, False)]
@@ -84,7 +87,7 @@ def test_awkward_and_unused_inputs(tmp_path):
     values = {"p0": [1, 2], "self": [4, 8], "unused": [0, 0, 0], ODD_NAME: [2, 4]}
     arrays = {name: np.float32(row) for name, row in values.items()}
     assert gt.load(tmp_path)(**arrays)["/y.0"].tolist() == [3, 8]
-    (through_tvm,) = load_backend().load_model(tmp_path / "model.so", arrays)[1]
+    (through_tvm,) = load_backend().start_library(tmp_path / "model.so", arrays)[1]
     assert through_tvm.tolist() == [3, 8]
 
 
@@ -92,7 +95,8 @@ def test_many_threads_call_one_model(mixed, branch):
     cases = [inputs(seed) for seed in range(4)]
     flags = [{"flag": np.array(i % 2 == 0), "x": np.full(4, i, "float32")} for i in range(4)]
     for folder, rows in (mixed, cases), (branch, flags):
-        model, references = gt.load(folder), [expected(folder, arrays) for arrays in rows]
+        model = gt.load(folder)
+        references = [expected(folder, arrays) for arrays in rows]
         with ThreadPoolExecutor(4) as callers:
             for i, outputs in enumerate(callers.map(model, rows * 50)):
                 assert_close(list(outputs.values()), references[i % 4])
@@ -193,8 +197,10 @@ def test_a_replaced_library_is_loaded_anew_and_the_old_model_lives_on(folder, br
 
 def test_weights_that_are_shared_with_the_file_are_never_read_wrong(folder, branch, monkeypatch):
     monkeypatch.setattr(loader, "_WORTH_SHARING", 0)
-    library, right = folder / "model.so", expected(folder, inputs())
-    whole, model = library.read_bytes(), gt.load(folder)
+    library = folder / "model.so"
+    right = expected(folder, inputs())
+    whole = library.read_bytes()
+    model = gt.load(folder)
     assert str(library) in open("/proc/self/maps").read()  # noqa: SIM115
     os.utime(library, (0, 0))
     assert_close(list(model(inputs()).values()), right)
@@ -208,7 +214,8 @@ def test_weights_that_are_shared_with_the_file_are_never_read_wrong(folder, bran
 
 
 def test_wrong_calls_are_refused_and_do_no_harm(mixed):
-    model, good = gt.load(mixed), inputs()
+    model = gt.load(mixed)
+    good = inputs()
     image, ids = good.values()
     for message, call in {
         "input 'ids' is missing": lambda: model(image=image),

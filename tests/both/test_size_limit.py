@@ -40,7 +40,8 @@ def tuning(model):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_that_doubles_with_each_function(name, monkeypatch):
-    small, large = MODULES[name](4), MODULES[name](40)
+    small = MODULES[name](4)
+    large = MODULES[name](40)
     assert_refused(tuning(large))
     nodes = load_backend().read(small, {}).nodes
     assert [node.op for node in nodes].count("tanh") == 16

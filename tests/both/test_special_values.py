@@ -110,9 +110,11 @@ def test_one_item_of_a_batch_does_not_reach_another(tmp_path):
     shapes = dict(square=(32, 32, 3, 3), grouped=(24, 8, 1, 1), transposed=(24, 8, 3, 3))
     weights = {name: rng.normal(0, 0.05, shape) for name, shape in shapes.items()}
     model = from_text(text, tokens=[3, 32, 144], **weights)
-    built, x = built_from(model, tmp_path), rng.normal(size=(3, 32, 12, 12)).astype("float32")
+    built = built_from(model, tmp_path)
+    x = rng.normal(size=(3, 32, 12, 12)).astype("float32")
     clean = run_built(built, {"x": x})
-    x[1, 3, 5, 5], x[1, 0, 11, 11] = np.nan, np.inf
+    x[1, 3, 5, 5] = np.nan
+    x[1, 0, 11, 11] = np.inf
     for before, after in zip(clean, run_built(built, {"x": x})):
         np.testing.assert_array_equal(after[[0, 2]], before[[0, 2]])
         assert np.isnan(after[1]).any()
@@ -123,8 +125,10 @@ def test_one_item_of_a_batch_does_not_reach_another(tmp_path):
 def test_attention_gives_zeros_only_for_a_query_that_may_see_nothing(tmp_path):
     text = """net (float[1, 1, 3, 8] q, float[1, 1, 4, 8] k, bool[3, 4] mask) => (float[?] y) {
         y = Attention(q, k, k, mask) }"""
-    q, k = np.ones((1, 1, 3, 8), "float32"), np.ones((1, 1, 4, 8), "float32")
-    q[..., 1, 0], mask = np.nan, np.array([[True] * 4, [True] * 4, [False] * 4])
+    q = np.ones((1, 1, 3, 8), "float32")
+    k = np.ones((1, 1, 4, 8), "float32")
+    q[..., 1, 0] = np.nan
+    mask = np.array([[True] * 4, [True] * 4, [False] * 4])
     (y,) = run_built(built_from(from_text(text, 23), tmp_path), dict(q=q, k=k, mask=mask))
     np.testing.assert_allclose(y[0, 0, :, 0], [1, np.nan, 0], 1e-6)
 
@@ -136,7 +140,8 @@ def test_a_root_of_local_energy_is_zero_on_a_black_bar(tmp_path):
     assert not gt.tune(file, budget=0, output=tmp_path).untuned
     x = np.random.default_rng(0).normal(size=(1, 64, 28, 28)).astype("float32")
     x[:, :, 13:] = 0
-    (expected,), y = reference(str(file), {"x": x}), gt.load(tmp_path)(x=x)["y"]
+    (expected,) = reference(str(file), {"x": x})
+    y = gt.load(tmp_path)(x=x)["y"]
     np.testing.assert_allclose(y, expected, 1e-4)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support import cpus, qemu
+from tvm_graph_tuner_ext.backends.runner import load_runtime
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.cost import shipped
 from tvm_graph_tuner_ext.measure.device import Device
@@ -77,12 +78,13 @@ def test_an_exported_transform_loads_and_runs(tmp_path):
     TOOLS.export(TOOLS.compile_transform(T, info), tmp_path / "t.so", info)
     source, expected = example(T)
     result = TOOLS.tensor(np.zeros_like(expected))
-    TOOLS.load_module(tmp_path / "t.so")["transform"](TOOLS.tensor(source), result)
+    load_runtime().load_module(str(tmp_path / "t.so"))["transform"](TOOLS.tensor(source), result)
     np.testing.assert_array_equal(result.numpy(), expected)
 
 
 def test_a_wrong_kernel_is_not_timed():
-    info, square = TOOLS.target(), gt.Transform((1, 4, 4, 4), "NCHW", "NHWC")
+    info = TOOLS.target()
+    square = gt.Transform((1, 4, 4, 4), "NCHW", "NHWC")
     wrong = TOOLS.compile_transform(replace(square, dst="NWHC"), info)
     with pytest.raises(gt.TunerError, match="numpy's result"):
         time_transform(Site(info), wrong, "transform", square, 1, check=True)

@@ -48,7 +48,8 @@ def files_in(folder):
 
 
 def test_a_file_is_checked_on_given_inputs_and_verified_later(tmp_path, monkeypatch):
-    file, out = onnx_nets.conv_net(tmp_path / "net.onnx", (8,), batch="n"), tmp_path / "out"
+    file = onnx_nets.conv_net(tmp_path / "net.onnx", (8,), batch="n")
+    out = tmp_path / "out"
     np.savez(tmp_path / "in.npz", image=np.concatenate([IMAGE, -IMAGE]))
     plan = gt.tune(file, budget=0, output=out, inputs=tmp_path / "in.npz")
     assert plan.inputs["image"][0] == (2, 8, 12, 12) and gt.Plan.load(out / "plan.json") == plan
@@ -75,7 +76,8 @@ def test_a_file_is_checked_on_given_inputs_and_verified_later(tmp_path, monkeypa
 
 
 def test_a_misread_file_is_refused_by_its_first_wrong_layer(tmp_path, monkeypatch):
-    file, out = chain(tmp_path / "net.onnx", "Abs", "Tanh", "Neg"), tmp_path / "out"
+    file = chain(tmp_path / "net.onnx", "Abs", "Tanh", "Neg")
+    out = tmp_path / "out"
     out.mkdir()
     (out / "model.so").write_text("earlier")
     misread(monkeypatch, "Tanh", "Sigmoid")
@@ -121,7 +123,8 @@ def test_onnx_runtime_sums_signed_bytes_exactly(tmp_path):
 
 def test_onnx_runtime_as_the_baseline_spares_the_untuned_build(tmp_path, monkeypatch):
     monkeypatch.setattr(load_backend(), "build_untuned", None)
-    file, options = chain(tmp_path / "net.onnx", "Tanh"), dict(budget=0.5, baseline="onnxruntime")
+    file = chain(tmp_path / "net.onnx", "Tanh")
+    options = dict(budget=0.5, baseline="onnxruntime")
     plan = gt.tune(file, output=tmp_path, **options)
     assert plan.timing.untuned is None and plan.timing.reference > 0 < plan.timing.tuned
     assert gt.Plan.load(tmp_path / "plan.json").timing == plan.timing

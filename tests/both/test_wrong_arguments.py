@@ -13,7 +13,8 @@ from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.solvers import Infeasible
 
 T = gt.Transform((1, 16, 5, 7), "NCHW", "NCHW8c")
-TARGETS, THREADS = [3, "opencl", []], [0, 1.5, "2", True]
+TARGETS = [3, "opencl", []]
+THREADS = [0, 1.5, "2", True]
 DEVICES = [3, "pi4", "127.0.0.1:9190"]
 TRANSFORMS = [3, T, "NCHW", [1], None]
 PATHS = [3, b"out", ["out"]]
@@ -118,7 +119,8 @@ def sound_call(name, model):
 @pytest.mark.filterwarnings("ignore::tvm_graph_tuner_ext.TunerWarning")
 @pytest.mark.parametrize("name", WRONG)
 def test_the_error_names_the_argument(name, model):
-    call, missed = sound_call(name, model), []
+    call = sound_call(name, model)
+    missed = []
     assert WRONG[name].keys() == inspect.signature(call.func).parameters.keys() - {"kwargs"}
     for argument, values in WRONG[name].items():
         for value in values:

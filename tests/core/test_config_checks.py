@@ -7,23 +7,31 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.workloads import (
+    keeping_channels,
+)
 from tvm_graph_tuner_ext.core.targets import TargetInfo
-from tvm_graph_tuner_ext.graph.workloads import Lrn, Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.workloads import Lrn, Workload
 from tvm_graph_tuner_ext.kernels import templates
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, code_versions, config_fault, refusals
-from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.space import proposals, template_proposals
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1"
-CPU, BLOCKED, INT8 = Cpu(8, 16, 2), ("NCHW8c", "NCHW8c"), ("uint8", "int8", "int32")
+CPU = Cpu(8, 16, 2)
+BLOCKED = ("NCHW8c", "NCHW8c")
+INT8 = ("uint8", "int8", "int32")
 CONV = Workload("conv2d", (1, 16, 12, 12), 32, (3, 3), padding=(1, 1, 1, 1))
 DENSE = Workload("dense", (6, 24), 20)
-POOL = Workload.of_avg_pool(CONV.shape, (3, 3), padding=(1, 1, 1, 1), counted_padding=(1, 1, 0, 0))
-LRN = Workload.of_lrn(CONV.shape, 5, 2.0, 1e-4, 0.75)
+POOL = keeping_channels(
+    "avg_pool2d", CONV.shape, (3, 3), padding=(1, 1, 1, 1), counted_padding=(1, 1, 0, 0)
+)
+LRN = keeping_channels("lrn", CONV.shape, 5, 2.0, 1e-4, 0.75)
 DIRECT, WINOGRAD = proposals(CONV, *BLOCKED, CPU)[:2]
 WINDOW, ACROSS = (proposals(w, *BLOCKED, CPU)[0] for w in (POOL, LRN))
-TEMPLATE = templates.proposals(CONV, *BLOCKED, CPU)[0]
-PACKED = templates.proposals(DENSE, "NC", "NC", CPU)[0]
+TEMPLATE = template_proposals(CONV, *BLOCKED, CPU)[0]
+PACKED = template_proposals(DENSE, "NC", "NC", CPU)[0]
 GOOD = [(CONV, DIRECT), (CONV, WINOGRAD), (POOL, WINDOW), (LRN, ACROSS)]
 GOOD += [(CONV, TEMPLATE), (DENSE, PACKED)]
 
@@ -46,7 +54,8 @@ def released_kernels():
 def test_what_the_release_wrote_passes_and_is_written_back_the_same():
     names = set()
     for task_row, config_row in released_kernels():
-        task, config = Task.from_json(task_row), Config.from_json(config_row)
+        task = Task.from_json(task_row)
+        config = Config.from_json(config_row)
         assert config_fault(task.workload, config) is None
         assert json.dumps([task.to_json(), config.to_json()]) == json.dumps([task_row, config_row])
         names.add(config.kernel)
@@ -86,11 +95,11 @@ def test_what_the_release_wrote_passes_and_is_written_back_the_same():
         (replace(CONV, groups=3), DIRECT, "do not divide"),
         (replace(CONV, dilation=(9, 9)), DIRECT, "larger than the padded input"),
         (replace(CONV, strides=(1 << 30, 1)), DIRECT, "too large"),
-        (replace(DENSE, strides=(2, 2)), PACKED, "no window"),
+        (replace(DENSE, shape=CONV.shape), PACKED, "has 2 sizes"),
         (replace(POOL, channels=8), WINDOW, "number of channels"),
         (replace(POOL, padding=(3, 3, 3, 3)), WINDOW, "nothing but padding"),
-        (replace(POOL, extra=(2, 0, 0, 0)), WINDOW, "only padding that it has"),
-        (replace(LRN, extra=(0, 1, 1, 1)), ACROSS, "lrn needs a size"),
+        (replace(POOL, counted_padding=(2, 0, 0, 0)), WINDOW, "only padding that it has"),
+        (replace(LRN, size=0), ACROSS, ">= 1 - at `$.size`"),
     ],
 )
 def test_a_misfit_is_refused_with_its_reason(workload, config, reason):
@@ -104,23 +113,39 @@ def test_junk_anywhere_gets_a_reason_and_never_raises(workload, config):
     junk = [None, -2, 1.5, 10**5000, float("nan"), "", "x" * 99, b"", [1, 1], {}, ((),)]
     for value in junk + [(item,) * rng.randint(1, 4) for item in junk if item not in (-2, 1.5, "")]:
         edits = [(replace(workload, **{f.name: value}), config) for f in fields(workload)]
+        if value in (-2, 1.5) and workload is LRN:
+            del edits[-3:]  # they are fine as its bias, alpha and beta
         edits += [(workload, replace(config, **{f.name: value})) for f in fields(config)]
         edits += [(workload, turned(config, **{name: value})) for name, _ in config.knobs]
         assert all(isinstance(config_fault(*edit), str) for edit in edits)
 
 
 @pytest.mark.parametrize(
-    "change", [{"stride": [2, 2]}, {"channels": "32"}, {"shape": 4}, {"epilogue": [["add"]]}]
+    "workload, change, reason",
+    [
+        (CONV, {"stride": [2, 2]}, "unknown field `stride`"),
+        (CONV, {"channels": "32"}, "channels"),
+        (CONV, {"shape": 4}, "shape"),
+        (CONV, {"epilogue": [["add"]]}, "length 2"),
+        (CONV, {"op": "argsort"}, "no kernel runs argsort"),
+        (CONV, {"extra": [2]}, "cannot have the extra"),
+        (DENSE, {"strides": [2, 2]}, "cannot have the strides"),
+        (LRN, {"groups": 2}, "cannot have the groups"),
+        (LRN, {"extra": [5]}, "cannot have the parameters"),
+        (LRN, {"extra": [2.5, 1, 1, 1]}, "cannot have the extra"),
+        (LRN, {"extra": [float("inf"), 1, 1, 1]}, "cannot have the parameters"),
+    ],
 )
-def test_a_stored_task_is_read_strictly(change):
-    with pytest.raises(ValueError):
-        Task.from_json(Task(CONV).to_json() | change)
+def test_a_stored_task_is_read_strictly(workload, change, reason):
+    with pytest.raises(ValueError, match=reason):
+        Task.from_json(Task(workload).to_json() | change)
 
 
-def test_parameters_have_names_and_keep_their_stored_form():
-    assert Workload("lrn", CONV.shape, 16, extra=(5, 2.0, 1e-4, 0.75)) == LRN
-    assert LRN.lrn == Lrn(size=5, bias=2.0, alpha=1e-4, beta=0.75)
-    assert POOL.counted_padding == Task(POOL).to_json()["extra"] == (1, 1, 0, 0)
+def test_a_workload_is_of_its_ops_kind_and_has_no_other_kinds_parameters():
+    assert Workload("lrn", CONV.shape, 16, 5, 2.0, 1e-4, 0.75) == LRN
+    assert (type(LRN), LRN.size, LRN.beta) == (Lrn, 5, 0.75)
+    assert not hasattr(DENSE, "epsilon") and not hasattr(DENSE, "window")
+    assert Task(POOL).to_json()["extra"] == POOL.counted_padding == (1, 1, 0, 0)
 
 
 def test_a_new_version_touches_one_family_on_one_instruction_set(monkeypatch):
@@ -144,7 +169,6 @@ def test_a_new_version_touches_one_family_on_one_instruction_set(monkeypatch):
         (replace(CONV, dtypes=INT8), []),
         (replace(DENSE, dtypes=("float16",) * 3), ["direct takes float32, not float16"]),
         (replace(POOL, dtypes=("int8",) * 3), ["window takes no avg_pool2d of int8"]),
-        (Workload("argsort", CONV.shape, 16), ["no kernel runs argsort"]),
         (replace(CONV, groups=3), ["3 groups do not divide the channels"]),
     ],
 )

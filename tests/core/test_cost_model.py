@@ -63,7 +63,8 @@ def test_the_error_is_of_shapes_held_out():
 
 
 def test_every_small_shape_has_a_finite_price(model):
-    shapes, layouts = itertools.product((1, 5), repeat=4), ("NCHW", "NHWC", "NCHW1c")
+    shapes = itertools.product((1, 5), repeat=4)
+    layouts = ("NCHW", "NHWC", "NCHW1c")
     asked = [Transform(s, a, b) for s in shapes for a, b in itertools.permutations(layouts, 2)]
     assert np.isfinite(model.predict(asked, quiet=True)).all()
 
@@ -175,7 +176,8 @@ def test_a_few_samples_give_no_wild_prices():
     """They barely have some amounts of work, whose rates their noise must not decide."""
     seen = [t for t in some_transforms(60) if t.nbytes < 2**18]
     noise = np.random.default_rng(0).lognormal(0, 0.3, len(seen))
-    few, asked = CostModel.fit(seen, noise * list(map(made_up_seconds, seen))), some_transforms(200)
+    few = CostModel.fit(seen, noise * list(map(made_up_seconds, seen)))
+    asked = some_transforms(200)
     ratios = np.divide(few.predict(asked, quiet=True), list(map(made_up_seconds, asked)))
     assert ratios.min() > 0.05 and ratios.max() < 50
 
@@ -206,7 +208,8 @@ def test_a_shipped_profile_is_chosen_by_hardware(folder, tmp_path_factory, monke
     monkeypatch.setattr(shipped, "FOLDER", tmp_path_factory.mktemp("profiles"))
     made_up_samples(2, Machine("Abacus", "x86_64", 1)).save(shipped.FOLDER / "a")
     shutil.copytree(folder, shipped.FOLDER / "b")
-    find, ir = shipped.shipped_model, installed_ir() or "relay"
+    find = shipped.shipped_model
+    ir = installed_ir() or "relay"
     assert find(INFO, 1, ir).setup.device == this_machine()
     assert (
         find(INFO, 2, ir) is find(replace(INFO, lanes=16), 1, ir) is find(INFO, 1, "other") is None
@@ -215,7 +218,8 @@ def test_a_shipped_profile_is_chosen_by_hardware(folder, tmp_path_factory, monke
 
 def test_the_nearest_profile_has_the_schedule_then_the_threads_then_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(shipped, "FOLDER", tmp_path)
-    x86, arm = Machine("X", "x86_64", 8, (1, 2, 32)), Machine("A", "aarch64", 4, (1, 2, 2))
+    x86 = Machine("X", "x86_64", 8, (1, 2, 32))
+    arm = Machine("A", "aarch64", 4, (1, 2, 2))
     base = replace(made_up_samples(0, x86).setup, ir="relay")
     setups = {
         "one": base,

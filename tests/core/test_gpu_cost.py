@@ -64,7 +64,8 @@ def test_traffic_by_hand(transform, expected):
 
 def test_the_columns_by_hand():
     """6 blocks on 4 multiprocessors; both tensors just fill L2; a launch hides a quarter."""
-    size, sectors = 48 << 10, 1536
+    size = 48 << 10
+    sectors = 1536
     amounts, columns = Gpu(4, 2 * size, size / 4).explain([replace(LARGE, shape=(3, 64, 8, 8))])
     shown = [0.75 * work for work in (size, sectors, sectors, sectors, 2, 16)]
     assert amounts.tolist() == [[1, size, *shown, size / 2, size]]
@@ -72,7 +73,8 @@ def test_the_columns_by_hand():
 
 
 def test_each_figure_is_of_one_state_of_the_cache():
-    small, half = replace(LARGE, shape=(1, 64, 8, 8)), replace(LARGE, dtype="float16")
+    small = replace(LARGE, shape=(1, 64, 8, 8))
+    half = replace(LARGE, dtype="float16")
     untiled = replace(LARGE, src="NCHW8c", dst="NCHW16c")
     warm = {(LAUNCH,): 0.5, (COPY,): 1, (LARGE,): 2, (LARGE, "plain"): 6, (small,): 1}
     warm |= {(untiled,): 9, (untiled, "plain"): 9}

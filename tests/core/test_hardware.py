@@ -35,7 +35,9 @@ def test_a_cpu_is_known_by_its_family_and_model():
     assert cpu_name("CPU implementer: 0x41\nCPU part: 0xd08") == "CPU (implementer 0x41 part 0xd08)"
 
 
-A55, A76, V1 = "Cortex-A55", "Cortex-A76", "Neoverse-V1"
+A55 = "Cortex-A55"
+A76 = "Cortex-A76"
+V1 = "Neoverse-V1"
 PARTS = {A55: "0xd05", A76: "0xd0b", V1: "0xd40"}
 
 

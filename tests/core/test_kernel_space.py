@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from tvm_graph_tuner_ext.core.errors import TunerError
-from tvm_graph_tuner_ext.graph.workloads import Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.workloads import Workload
+from tvm_graph_tuner_ext.kernels.arguments import argument_shapes, pack_channel, pack_weight
 from tvm_graph_tuner_ext.kernels.conv import cook_toom
-from tvm_graph_tuner_ext.kernels.packing import argument_shapes, pack_channel, pack_weight
 from tvm_graph_tuner_ext.kernels.space import estimate, neighbours, proposals, relayout
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 CPU = Cpu(8, 16, 2)
 CONV = Workload("conv2d", (1, 64, 28, 28), 64, (3, 3), padding=(1, 1, 1, 1))
-POOL = replace(CONV, op="max_pool2d")
+POOL = Workload("max_pool2d", CONV.shape, 64, CONV.window, padding=CONV.padding)
 BLOCKED = ("NCHW16c", "NCHW16c")
 
 
@@ -22,7 +23,8 @@ BLOCKED = ("NCHW16c", "NCHW16c")
 def test_cook_toom_matrices_correlate(taps):
     rng = np.random.default_rng(taps)
     for outputs in range(1, cook_toom.LARGEST - taps + 2):
-        data, weight = rng.random(outputs + taps - 1), rng.random(taps)
+        data = rng.random(outputs + taps - 1)
+        weight = rng.random(taps)
         m = cook_toom.matrices(outputs, taps)
         result = m.result @ ((m.weight @ weight) * (m.data @ data))
         np.testing.assert_allclose(result, np.correlate(data, weight))

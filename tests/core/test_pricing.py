@@ -16,7 +16,8 @@ class Timer:
     runs_at_once = 1
 
     def __init__(self):
-        self.transform_seconds, self.calls = {}, 0
+        self.transform_seconds = {}
+        self.calls = 0
 
     def time_transforms(self, transforms):
         self.calls += 1
@@ -70,7 +71,8 @@ def test_many_measurements_are_fitted_alone(monkeypatch):
 
 
 def test_only_another_cpus_profile_is_calibrated_and_only_once():
-    wanted, timer = some_transforms(40), Timer()
+    wanted = some_transforms(40)
+    timer = Timer()
     Pricer(CostModel.fit([B], [1.0]), INFO, 1, timer).calibrate(wanted, math.inf)
     Pricer(None, INFO, 1, timer).calibrate(wanted, deadline=0)
     assert timer.calls == 0

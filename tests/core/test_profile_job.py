@@ -55,11 +55,16 @@ def test_the_budget_counts_earlier_runs(tmp_path):
 class Host:
     """A device whose SYNTHETIC times are a function of the kernel and of its turns so far."""
 
-    width, threads, reached, machine, info = 2, 1, "", SETUP.device, INFO
+    width = 2
+    threads = 1
+    reached = ""
+    machine = SETUP.device
+    info = INFO
     store = SimpleNamespace(add_transform=lambda *_: None)
 
     def __init__(self, seconds):
-        self.seconds, self.order = seconds, []
+        self.seconds = seconds
+        self.order = []
 
     def start(self):
         pass

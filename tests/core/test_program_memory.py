@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from tvm_graph_tuner_ext.codegen.memory import ALIGNMENT, place_temporaries, write_weights
-from tvm_graph_tuner_ext.codegen.program import Buffer, Call, Program, Tensor
+from tvm_graph_tuner_ext.codegen.program import Buffer, BufferView, KernelCall, Program
 
 
 def tensor(number, size, kind="temporary"):
-    return Tensor(Buffer(kind, number, size), (size,), "uint8")
+    return BufferView(Buffer(kind, number, size), (size,), "uint8")
 
 
 def program_of(rows):
-    return Program(steps=[Call(tuple(row), "symbol", "op") for row in rows])
+    return Program(steps=[KernelCall(tuple(row), "symbol", "op") for row in rows])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -63,7 +63,8 @@ def test_a_transform_counts_with_its_reader_when_folding_reorders_layers():
 
 
 def random_plan(rng):
-    layers, conversions = [], []
+    layers = []
+    conversions = []
     for i in range(rng.randint(1, 40)):
         inputs = tuple(rng.sample(range(max(0, i - 5), i), min(i, rng.choice([0, 1, 1, 1, 2, 3]))))
         layers.append(rng.choice([conv(*inputs), op("add", *inputs), op("concatenate", *inputs)]))

@@ -31,7 +31,8 @@ HOSTILE = (
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(html)
 
     def handle_starttag(self, tag, attrs):
@@ -170,7 +171,8 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(tmp_path):
     # The control image shows that the log catches what a page asks for.
     head = '<meta charset="utf-8"><link rel="icon" href="data:,"><img src="control.png">'
     (tmp_path / "page.html").write_text(head + plan._repr_html_(), encoding="utf-8")
-    handler, log = partial(SimpleHTTPRequestHandler, directory=tmp_path), tmp_path / "net.json"
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    log = tmp_path / "net.json"
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()
         origin = f"http://127.0.0.1:{server.server_port}"

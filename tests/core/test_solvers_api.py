@@ -24,7 +24,8 @@ every_method = pytest.mark.parametrize("method", METHODS)
 
 def pair():
     problem = Problem()
-    a, b = problem.add_variable([1.0, 2.0]), problem.add_variable([3.0, 0.5])
+    a = problem.add_variable([1.0, 2.0])
+    b = problem.add_variable([3.0, 0.5])
     problem.add_edge(a, b, [[0, INF], [1, 0]])
     return problem
 
@@ -65,7 +66,8 @@ def test_parallel_edges_add_up_in_either_direction():
 
 
 def test_arrays_are_copied_in_and_never_written():
-    costs, problem = np.array([1.0, 2.0]), Problem()
+    costs = np.array([1.0, 2.0])
+    problem = Problem()
     problem.add_variable(costs)
     costs[0] = 9
     assert solve(problem).cost == 1
@@ -133,7 +135,8 @@ def test_dp_refuses_before_it_allocates():
 
 
 def test_dp_leaves_dominated_options_out_of_its_tables():
-    problem, rng = Problem(), np.random.default_rng(0)
+    problem = Problem()
+    rng = np.random.default_rng(0)
     for v in range(9):
         problem.add_variable([100] * 18 + [0, 0])
         for u in range(v):
@@ -164,7 +167,8 @@ def test_mincut_explains_what_it_cannot_cut():
 
 @pytest.mark.parametrize("method", ["dp", "pbqp", "mincut"])
 def test_a_long_chain_round_a_hub(method):
-    problem, length = Problem(), 2000
+    problem = Problem()
+    length = 2000
     hub = problem.add_variable([0, 0])
     for v in range(1, length + 1):
         problem.add_variable([0, 1] if v > 1 else [INF, 1])

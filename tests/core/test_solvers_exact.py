@@ -87,13 +87,16 @@ def test_mincut_matches_brute_force():
 def test_mincut_sees_differences_that_int32_cannot_hold():
     for last in (1 - 2**-45, 1 + 2**-45):
         problem = Problem()
-        a, b = problem.add_variable([0, 1]), problem.add_variable([last, 0])
+        a = problem.add_variable([0, 1])
+        b = problem.add_variable([last, 0])
         problem.add_edge(a, b, [[0, INF], [INF, 0]])
         assert solve(problem, "mincut").choice == [int(last > 1)] * 2
 
 
 def test_auto_cuts_a_grid_that_dp_cannot_hold():
-    rng, problem, side = np.random.default_rng(0), Problem(), 14
+    rng = np.random.default_rng(0)
+    problem = Problem()
+    side = 14
     for v in range(side * side):
         problem.add_variable(rng.random(2))
         for u in [v - 1] * (v % side > 0) + [v - side] * (v >= side):
@@ -106,7 +109,9 @@ def test_auto_cuts_a_grid_that_dp_cannot_hold():
 def test_methods_agree_on_larger_problems():
     for seed in range(3):
         problem = clique(11, 3, seed)
-        exact, searched, guessed = solve(problem, "dp"), solve(problem, "milp"), heuristic(problem)
+        exact = solve(problem, "dp")
+        searched = solve(problem, "milp")
+        guessed = heuristic(problem)
         assert searched.optimal and searched.cost == close(exact.cost)
         assert guessed.lower_bound <= searched.cost <= guessed.cost
 
@@ -116,7 +121,8 @@ def test_nesting_keeps_the_optimum_and_the_cost_of_every_choice_that_it_allows()
     for seed in range(300):
         problem = random_demands(seed)
         nested = nest_demands(problem)
-        before, after = all_costs(problem), all_costs(nested)
+        before = all_costs(problem)
+        after = all_costs(nested)
         assert after.min() == close(before.min())
         assert np.allclose(after[after < INF], before[after < INF])
         rewired += len(nested.edges) < len(problem.edges)

@@ -11,7 +11,8 @@ import pytest
 from tvm_graph_tuner_ext import Transform, TunerWarning
 from tvm_graph_tuner_ext.core.hardware import Machine
 from tvm_graph_tuner_ext.core.targets import TargetInfo
-from tvm_graph_tuner_ext.graph.workloads import Task, Workload
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.workloads import Workload
 from tvm_graph_tuner_ext.kernels import families, space
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 from tvm_graph_tuner_ext.measure import store as stores
@@ -68,7 +69,8 @@ def test_a_timing_holds_for_its_own_version_of_the_code(one_tvm, monkeypatch):
 
 
 def test_a_transforms_best_time_stands():
-    first, second = opened(), opened()
+    first = opened()
+    second = opened()
     first.add_transform(T, 0.25)
     second.add_transform(T, 0.5)
     assert opened().transforms == {T: 0.25}
@@ -178,7 +180,8 @@ def test_an_export_serves_another_machine_once(tmp_path, monkeypatch, run):
     Store(replace(ZEN, name="Other"), INFO, 2).add_transform(T, 0.125)
     old = stores.cache_folder() / "transforms-6fe39c8a560d0093.jsonl"
     old.write_text((FIXTURES / "store-v1.jsonl").read_text())
-    before, file = opened(), tmp_path / "fleet.json"
+    before = opened()
+    file = tmp_path / "fleet.json"
     status, printed = run("store")
     assert "-mcpu=znver3; 1 thread; TVM 0.19.0: kernels 2, transforms 3" in printed
     assert status == 0 and "Other, x86_64" in printed

@@ -61,7 +61,8 @@ def test_a_hung_child_dies_with_its_killed_parent(tmp_path):
         f"print(w.call('{TRIALS}:identity')['pid'], flush=True)\n"
         f"w.call('{TRIALS}:hang', sys.argv[1])"
     )
-    command, root = [sys.executable, "-c", script, tmp_path / "hung"], Path(__file__).parents[2]
+    command = [sys.executable, "-c", script, tmp_path / "hung"]
+    root = Path(__file__).parents[2]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root) as parent:
         child = int(parent.stdout.readline())
         wait_until((tmp_path / "hung").exists)

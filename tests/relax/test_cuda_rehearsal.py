@@ -21,7 +21,11 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 INFO = toolchain.target("cuda -arch=sm_90")
 KERNELS = list(islice(profile_kernels(INFO, bundled=True), 8))
 MIDDLING = KERNELS[4].transform
-LAUNCH, START, WARM, COLD = 4e-5, 1e-5, 4e10, 1e10  # as in cuda_stub.cc
+# as in cuda_stub.cc
+LAUNCH = 4e-5
+START = 1e-5
+WARM = 4e10
+COLD = 1e10
 
 
 def call(environment, *command, **settings):

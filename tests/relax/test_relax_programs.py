@@ -31,7 +31,8 @@ def conv(x, seed=0):
 
 def program(body, *variables, builder=None, pure=True):
     """The module whose main returns `body(builder, *variables)`."""
-    builder, variables = builder or relax.BlockBuilder(), variables or (var("x", SHAPE),)
+    builder = builder or relax.BlockBuilder()
+    variables = variables or (var("x", SHAPE),)
     with builder.function("main", list(variables), pure=pure):
         builder.emit_func_output(builder.emit(body(builder, *variables)))
     return builder.get()
@@ -42,7 +43,8 @@ def tuned_convs(plan):
 
 
 def test_calls_are_inlined_and_other_functions_stay():
-    builder, pair = relax.BlockBuilder(), relax.Var("pair", relax.TupleType([IMAGE, IMAGE]))
+    builder = relax.BlockBuilder()
+    pair = relax.Var("pair", relax.TupleType([IMAGE, IMAGE]))
     with builder.function("helper", [pair]):
         helper = builder.emit_func_output(conv(pair[0]) + pair[1])
 
@@ -58,7 +60,9 @@ def test_calls_are_inlined_and_other_functions_stay():
 
 
 def test_a_local_function_is_inlined_and_recursion_stays_a_call():
-    builder, n, y = relax.BlockBuilder(), var("n", (), "int32"), var("y", SHAPE)
+    builder = relax.BlockBuilder()
+    n = var("n", (), "int32")
+    y = var("y", SHAPE)
     signature = relax.FuncType([n.ty, IMAGE], IMAGE)
     repeat = builder.add_func(relax.Function([n, y], y, IMAGE), "repeat")
     assert repeat.ty == signature
@@ -115,7 +119,8 @@ def test_depth_needs_no_deep_stack():
             inner = relax.If(p, op.cos(inner), x)
         return inner
 
-    mod, limit = program(body, var("x", (4,)), var("p", (), "bool")), sys.getrecursionlimit()
+    mod = program(body, var("x", (4,)), var("p", (), "bool"))
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(200)
     try:
         tuned = gt.tune(mod, budget=0).apply(mod)
@@ -178,11 +183,9 @@ def test_an_entry_that_cannot_be_followed_is_compiled_with_a_warning():
 
 
 def test_a_function_that_runs_within_itself_is_not_inlined():
-    builder, y, f = (
-        relax.BlockBuilder(),
-        var("y", SHAPE),
-        relax.Var("f", relax.FuncType([IMAGE], IMAGE)),
-    )
+    builder = relax.BlockBuilder()
+    y = var("y", SHAPE)
+    f = relax.Var("f", relax.FuncType([IMAGE], IMAGE))
     with builder.function("twice", [f, y]):
         twice = builder.emit_func_output(f(builder.emit(f(y))))
     with builder.function("once", [y := var("y", SHAPE)]):
@@ -210,7 +213,8 @@ def test_written_layout_transforms_are_dissolved_unless_unlisted():
 
 class Classifier(nn.Module):
     def __init__(self):
-        self.conv, self.linear = nn.Conv2D(8, 16, 3, padding=1), nn.Linear(36, 10)
+        self.conv = nn.Conv2D(8, 16, 3, padding=1)
+        self.linear = nn.Linear(36, 10)
 
     def forward(self, x):
         x = nn.reshape(nn.silu(self.conv(x)), (1, 16, 36))
@@ -237,7 +241,9 @@ def test_the_nn_frontend(options):
 
 def test_the_plan_as_a_pass_in_tvms_default_pipeline():
     mod, params = classifier()
-    before, plan, inputs = mod.script(), gt.tune(mod, params, budget=0), inputs_of(mod, params)
+    before = mod.script()
+    plan = gt.tune(mod, params, budget=0)
+    inputs = inputs_of(mod, params)
     references = run_built(plan.build(mod, params), inputs)
     for last in (relax.transform.FoldConstant(), DefaultSchedules()):
         tuned = tvm.transform.Sequential([plan.as_pass(params), last])(mod)

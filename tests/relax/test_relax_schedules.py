@@ -12,8 +12,10 @@ from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.relax.schedules import DefaultSchedules
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 
-IMAGE, ROWS = var("image", (1, 16, 32, 32)), var("rows", (4, 64, 96))
-GAMMA, KERNEL = var("gamma", (96,)), var("kernel", (16, 16, 3, 3))
+IMAGE = var("image", (1, 16, 32, 32))
+ROWS = var("rows", (4, 64, 96))
+GAMMA = var("gamma", (96,))
+KERNEL = var("kernel", (16, 16, 3, 3))
 HEADS = op.reshape(ROWS, (1, 64, 4, 96))
 
 OPS = {
@@ -45,17 +47,21 @@ def module_of(expr):
 
 def stages(function):
     """The steps and the kinds of loop around each innermost block."""
-    sch, blocks = s_tir.Schedule(function), []
+    sch = s_tir.Schedule(function)
+    blocks = []
     tvm_ffi.structural_walk(function.body, (s_tir.SBlock, blocks.append))
     for block in (block for block in blocks if block.iter_vars):
-        steps, kinds = 1, set()
+        steps = 1
+        kinds = set()
         for loop in map(sch.get, sch.get_loops(sch.get_sblock(block.name_hint))):
-            steps, kinds = steps * loop.extent.value, kinds | {loop.kind}
+            steps = steps * loop.extent.value
+            kinds = kinds | {loop.kind}
         yield block.name_hint, steps, kinds
 
 
 def assert_same_numbers(mod, scheduled):
-    info, inputs = load_toolchain().target(), inputs_of(mod, {})
+    info = load_toolchain().target()
+    inputs = inputs_of(mod, {})
     outputs = run_built(relax.build(scheduled, load_toolchain().tvm_target(info)), inputs)
     references = run_built(load_backend().build_untuned(mod, {}, info), inputs)
     assert_close(*([x.astype("float64") for x in row] for row in (outputs, references)))
@@ -94,7 +100,8 @@ def test_a_reduction_after_a_single_number_and_a_copy_of_stored_booleans():
     ],
 )
 def test_a_row_whose_parts_end_inside_vectors_is_a_plain_loop_for_each(expr, parts):
-    scheduled, loops = DefaultSchedules()(mod := module_of(expr)), []
+    scheduled = DefaultSchedules()(mod := module_of(expr))
+    loops = []
     (function,) = (f for f in scheduled.functions.values() if isinstance(f, tirx.PrimFunc))
     tvm_ffi.structural_walk(function.body, (tirx.For, loops.append))
     assert [x.extent.value for x in loops if x.kind == tirx.ForKind.SERIAL][-3:] == parts

@@ -45,7 +45,8 @@ def random_transforms(count):
 
 def test_the_axes_visit_every_element_once():
     for transform in random_transforms(500):
-        (source, expected), axes = example(transform), axes_of(transform)
+        source, expected = example(transform)
+        axes = axes_of(transform)
         assert math.prod(axis.extent for axis in axes) == transform.elements
         src, dst = offsets(axes, np.indices([axis.extent for axis in axes]))
         result = np.zeros_like(expected)
@@ -64,11 +65,13 @@ def test_the_cpu_schedule_matches_numpy(transform):
 
 def test_a_cuda_grid_moves_every_element_once():
     for transform in [*AWKWARD, *random_transforms(300)]:
-        (source, expected), grid = example(transform), grid_of(transform)
+        source, expected = example(transform)
+        grid = grid_of(transform)
         block, index = np.indices((grid.blocks, grid.steps * THREADS))
         loads, stores = (grid.place(block, index, loading) for loading in (True, False))
         loaded, stored = (np.logical_and.reduce(p.inside) for p in (loads, stores))
-        src, dst = (loads.src + 0 * block)[loaded], (stores.dst + 0 * block)[stored]
+        src = (loads.src + 0 * block)[loaded]
+        dst = (stores.dst + 0 * block)[stored]
         assert np.array_equal(np.sort([src, dst]), [range(transform.elements)] * 2), transform
         values = source.flat[src]
         if grid.slots:
@@ -95,7 +98,9 @@ def test_cuda_source_matches_numpy_when_run_on_the_cpu(tmp_path):
 
 @qemu.needs_qemu
 def test_a_model_with_a_neon_transform_runs_under_emulation(tmp_path):
-    transform, info, builder = AWKWARD[0], toolchain.target(qemu.TARGET), relax.BlockBuilder()
+    transform = AWKWARD[0]
+    info = toolchain.target(qemu.TARGET)
+    builder = relax.BlockBuilder()
     source, expected = example(transform)
     x = relax.Var("x", relax.TensorType(source.shape, "float32"))
     with builder.function("main", [x]):

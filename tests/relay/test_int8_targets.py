@@ -20,10 +20,8 @@ def quantized(net):
 
 
 def dense(net):
-    x, weight = (
-        relay.var("x", shape=(4, 32), dtype="uint8"),
-        net.param((16, 32), "w", -4, 4, "int8"),
-    )
+    x = relay.var("x", shape=(4, 32), dtype="uint8")
+    weight = net.param((16, 32), "w", -4, 4, "int8")
     return net.finish(relay.nn.dense(x, weight, out_dtype="int32"))
 
 

@@ -17,7 +17,9 @@ from tvm_graph_tuner_ext.backends.relay.walk import dag_of
 
 V = tensor(3)
 NESTED = tuple_of(V, tuple_of(V, V))
-a, b, n = relay.var("a", V), relay.var("b", V), relay.var("n", tensor())
+a = relay.var("a", V)
+b = relay.var("b", V)
+n = relay.var("n", tensor())
 ARG = relay.Tuple([a, relay.Tuple([b, a - b])])
 ONE = relay.const(1.0)
 CASES = [{"n": np.float32(value)} for value in (0, 1, 2)]
@@ -65,7 +67,9 @@ def match():
 
 
 def partial_application():
-    bound, rest, partial = relay.var("bound", NESTED), relay.var("rest", NESTED), relay.var("p")
+    bound = relay.var("bound", NESTED)
+    rest = relay.var("rest", NESTED)
+    partial = relay.var("p")
     make = relay.Function([bound], relay.Function([rest], f(bound) * f(rest)))
     body = relay.Let(partial, g(ARG), partial(relay.Tuple([b * n, ARG[1]])) + partial(ARG))
     return module(body, {f: taker(), g: make})
@@ -78,7 +82,8 @@ def passed_along():
 
 
 def looping(callee):
-    count, t = relay.var("count", tensor()), relay.var("t", NESTED)
+    count = relay.var("count", tensor())
+    t = relay.var("t", NESTED)
     again = callee(count - relay.const(1.0), relay.Tuple([at(t, 1, 0) + at(t, 0), at(t, 1)]))
     return relay.Function([count, t], relay.If(above(count, 0.5), again, t), NESTED)
 
@@ -115,7 +120,8 @@ def test_main_keeps_its_signature():
 
 def escapes():
     types, (box,) = data_type("Box", Box=[relay.FuncType([NESTED], V)])
-    inside, of = relay.var("inside"), relay.TypeVar("of")
+    inside = relay.var("inside")
+    of = relay.TypeVar("of")
     clause = relay.Clause(relay.PatternConstructor(box, [relay.PatternVar(inside)]), inside(ARG))
     x = relay.var("x", of)
     yield module(relay.Tuple([f, f(ARG)]), {f: taker()})
@@ -138,7 +144,8 @@ def test_an_escape_holds_back_no_other_function():
 
 
 def test_an_empty_argument_still_has_its_effect():
-    cell, unit = relay.var("cell"), relay.var("unit", tuple_of())
+    cell = relay.var("cell")
+    unit = relay.var("unit", tuple_of())
     read = relay.Function([unit], relay.RefRead(cell))
     mod = module(relay.Let(cell, relay.RefCreate(a), read(relay.RefWrite(cell, b))))
     flat = apply(FlattenTupleArgs(), mod)
@@ -163,7 +170,8 @@ def test_random_nestings_keep_their_results():
             picked = at(picked, index)
         return relay.Function([t], relay.Tuple([picked, t]))
 
-    functions, outputs = {}, []
+    functions = {}
+    outputs = []
     for i in range(4):
         of, value, paths = nest(3)
         name = relay.GlobalVar(f"f{i}")
@@ -176,9 +184,11 @@ def test_random_nestings_keep_their_results():
 
 
 def test_nesting_deeper_than_the_python_stack():
-    of, value = V, a
+    of = V
+    value = a
     for _ in range(1100):
-        of, value = tuple_of(of), relay.Tuple([value])
+        of = tuple_of(of)
+        value = relay.Tuple([value])
     flat = FlattenTupleArgs()(module(f(value), {f: relay.Function([relay.var("t", of)], ONE)}))
     assert [p.checked_type for p in flat["f"].params] == [V]
 

@@ -49,7 +49,8 @@ def minimized(mod, weights="bytes"):
 
 
 def test_three_transforms_become_one(monkeypatch):
-    methods, solve = [], minimize.solve
+    methods = []
+    solve = minimize.solve
     monkeypatch.setattr(minimize, "solve", lambda p, m: (methods.append(m), solve(p, m))[1])
     mod = module(lt(a) * lt(b) + lt(c))
     result = minimized(mod)
@@ -121,7 +122,11 @@ def test_a_channel_shuffle_follows_into_a_block():
 
 def random_graph(rng, layouts):
     """A module, and the cheapest cost by brute force under each kind of weight."""
-    exprs, homes, widths, reads, free = [], [], [], [], []
+    exprs = []
+    homes = []
+    widths = []
+    reads = []
+    free = []
 
     def add(expr, layout, width, operands=(), flexible=False):
         free.extend([len(exprs)] * flexible)
@@ -132,7 +137,9 @@ def random_graph(rng, layouts):
         layout = layouts[rng.integers(len(layouts))]
         add(relay.var(f"x{i}", tensor(*physical_shape((1, 4, 2, 64), layout))), layout, 64)
     for step in range(6):
-        layout, i, kind = rng.choice(layouts).item(), rng.integers(len(exprs)), rng.integers(4)
+        layout = rng.choice(layouts).item()
+        i = rng.integers(len(exprs))
+        kind = rng.integers(4)
         j = rng.choice([k for k, width in enumerate(widths) if width == widths[i]])
         x, y = (lt(exprs[k], homes[k], layout) for k in (i, j))
         salt = relay.const(float(step + 2))  # so that no two ops are one
@@ -171,11 +178,13 @@ def test_random_graphs_match_brute_force(layouts):
 
 
 def test_calls_and_signatures_stay_where_nothing_is_gained_across_them():
-    helper, spare = relay.GlobalVar("helper"), relay.GlobalVar("spare")
+    helper = relay.GlobalVar("helper")
+    spare = relay.GlobalVar("spare")
     dynamic = relay.var("dynamic", tensor(relay.Any(), 4, 2, 6))
 
     def build(detour):
-        p, q = relay.var("p", tensor(*SHAPE)), relay.var("q", tensor(*SHAPE))
+        p = relay.var("p", tensor(*SHAPE))
+        q = relay.var("q", tensor(*SHAPE))
         functions = {helper: relay.Function([p], detour(p)), spare: relay.Function([q], q)}
         return module(relay.Tuple([helper(detour(a)), detour(b), lt(dynamic)]), functions)
 
@@ -184,8 +193,10 @@ def test_calls_and_signatures_stay_where_nothing_is_gained_across_them():
 
 def test_regions_in_a_loop_with_references():
     def build(detour):
-        loop, cell = relay.var("loop"), relay.var("cell")
-        n, x = relay.var("n", tensor()), relay.var("x", tensor(*SHAPE))
+        loop = relay.var("loop")
+        cell = relay.var("cell")
+        n = relay.var("n", tensor())
+        x = relay.var("x", tensor(*SHAPE))
         again = loop(n - relay.const(1.0), detour(x + relay.RefRead(cell)))
         step = relay.Function([n, x], relay.If(relay.greater(n, flag), again, x), tensor(*SHAPE))
         return module(relay.Let(cell, relay.RefCreate(b), relay.Let(loop, step, loop(flag, a))))
@@ -198,7 +209,9 @@ def test_a_layout_carries_through_bindings_branches_and_calls():
         pair = relay.var("pair", tuple_of(*[tensor(*physical_shape(SHAPE, "NHWC"))] * 2))
         return relay.Function([pair], op(at(pair, 0), at(pair, 1)))
 
-    f, g, named = relay.GlobalVar("f"), relay.GlobalVar("g"), relay.var("named")
+    f = relay.GlobalVar("f")
+    g = relay.GlobalVar("g")
+    named = relay.var("named")
     chosen = relay.If(relay.greater(flag, relay.const(1.0)), f, g)
     body = relay.Let(named, lt(a), back(chosen(relay.Tuple([named, lt(b)]))))
     mod = module(body, {f: branch(relay.add), g: branch(relay.multiply)})

@@ -42,14 +42,18 @@ def imported(nodes, weights, shape, freeze):
 
 
 def onnx_batch_norms(vector, epsilon_is_weight, freeze=False, reciprocal="Rsqrt__7"):
-    rng, nodes, weights, data = np.random.default_rng(0), [], {}, "x"
+    rng = np.random.default_rng(0)
+    nodes = []
+    weights = {}
+    data = "x"
     epsilon = np.array(0.1, "float32")
     for scope in ("net/bn/", "net/bn_3/"):
         weights |= {scope + s: rng.uniform(0.5, 2, vector).astype("float32") for s in STATISTICS}
         if epsilon_is_weight:
             weights["net/bn/add/y"] = epsilon  # one for both, as converters merge equal constants
         else:
-            value, y = numpy_helper.from_array(epsilon), scope + "add/y"
+            value = numpy_helper.from_array(epsilon)
+            y = scope + "add/y"
             nodes.append(helper.make_node("Constant", [], [y], y, value=value))
         for op, child, *inputs in [
             ("Add", "add", "variance", "net/bn/add/y" if epsilon_is_weight else "add/y"),
@@ -117,7 +121,8 @@ def test_the_outermost_match_wins():
 
 
 def test_random_batch_norms_keep_their_results():
-    rng, y = np.random.default_rng(0), x
+    rng = np.random.default_rng(0)
+    y = x
 
     def coin():
         return rng.random() < 0.5
@@ -146,7 +151,8 @@ def test_random_batch_norms_keep_their_results():
 )
 def test_a_scope_that_fails_its_check_stays(changes, also, reason):
     made = batch_norm(x, "bn/", **changes)
-    mod, fuse = module(relay.Tuple([made[child] for child in ["add_1", *also]])), FuseScopes()
+    mod = module(relay.Tuple([made[child] for child in ["add_1", *also]]))
+    fuse = FuseScopes()
     with pytest.warns(TunerWarning, match=f"scope 'bn' stays as it is: .*{reason}"):
         assert unchanged(mod, fuse(mod))
     assert prepare(mod)[1] == [f"FuseScopes: {fuse.diagnostics[0]}"]
@@ -196,7 +202,8 @@ def test_channel_shuffle_runs_blocked():
 
 def test_a_registered_rule_with_an_op_and_an_ignored_port(monkeypatch):
     def leaky(scope, data):
-        product, top = scope.children["mul"][-1], scope.outputs[0]
+        product = scope.children["mul"][-1]
+        top = scope.outputs[0]
         alpha = product.args[1].data.numpy().item()
         if (product.op.name, top.op.name) != ("multiply", "maximum") or alpha > 1:
             raise Mismatch("it is not max(x * alpha, x)")

@@ -39,7 +39,8 @@ def inner_transforms(plan):
 
 
 def assert_builds_right(plan, mod, params, *cases):
-    built, reference = plan.build(mod, params), runner(mod)
+    built = plan.build(mod, params)
+    reference = runner(mod)
     for case in cases or [{}]:
         inputs = {k: v for k, v in inputs_for(mod).items() if k not in params} | case
         if isinstance(built, tvm.runtime.vm.Executable):
@@ -63,7 +64,8 @@ def test_the_pass_alone_leaves_transposes_at_the_ends():
 @pytest.mark.usefixtures("templates_only")
 def test_nhwc_networks_tune_like_their_twin(style):
     mod, params = written_as(style, blocks=1)
-    plan, twin = tuned(mod, params), tuned(*written_as("nchw", blocks=1))
+    plan = tuned(mod, params)
+    twin = tuned(*written_as("nchw", blocks=1))
     assert len(plan.transforms) == 2 and not inner_transforms(plan)
     kernels = [[(x.workload, x.kernel) for x in p.layers if x.kernel] for p in (plan, twin)]
     assert kernels[0] == kernels[1] and len(kernels[0]) >= 3
@@ -76,7 +78,8 @@ def combining(op):
     return relay.Function([pair], op(at(pair, 0), at(pair, 1, 0)))
 
 
-f, g = relay.GlobalVar("f"), relay.GlobalVar("g")
+f = relay.GlobalVar("f")
+g = relay.GlobalVar("g")
 POSITIVE = relay.greater(flag, relay.const(0.0))
 INDEX = relay.GlobalTypeVar("Index")
 TAGS = [relay.Constructor(name, [], INDEX) for name in ("First", "Second")]
@@ -88,7 +91,8 @@ def matched(pair):
 
 
 def closure(pair):
-    partial, rest = relay.var("partial"), relay.var("rest", tuple_of(IMAGE))
+    partial = relay.var("partial")
+    rest = relay.var("rest", tuple_of(IMAGE))
     return relay.Let(
         partial, relay.Function([rest], f(relay.Tuple([pair[0], rest]))), partial(pair[1])
     )

@@ -18,9 +18,13 @@ from tests.support.pass_checks import (
 from tvm_graph_tuner_ext import TunerError
 from tvm_graph_tuner_ext.backends.relay.passes import InsertTypeTransforms, prepare
 
-V, S, M = tensor(3), tensor(), tensor(2, 3)
+V = tensor(3)
+S = tensor()
+M = tensor(2, 3)
 a, b, c = (relay.var(name, V) for name in "abc")
-s, m, one = relay.var("s", S), relay.var("m", M), relay.var("one", tensor(1, 1))
+s = relay.var("s", S)
+m = relay.var("m", M)
+one = relay.var("one", tensor(1, 1))
 
 
 def T(*fields):
@@ -98,7 +102,8 @@ def test_a_tuple_that_only_type_inference_would_accept():
 
 
 def test_constants_convert_at_compile_time():
-    row, named = relay.Constant(tvm.nd.array(np.arange(3))), relay.var("named")
+    row = relay.Constant(tvm.nd.array(np.arange(3)))
+    named = relay.var("named")
     wide = {"dtype": "int64"}
     needs = [tensor(2, 3, **wide), tuple_of(*[tensor(**wide)] * 3), tensor(2), S]
     f = relay.GlobalVar("f")
@@ -112,11 +117,14 @@ def test_constants_convert_at_compile_time():
 
 
 def test_types_are_followed_through_mended_calls_closures_and_recursion():
-    loop, n, pair = relay.GlobalVar("loop"), relay.var("n", S), relay.var("pair", tuple_of(V, V))
+    loop = relay.GlobalVar("loop")
+    n = relay.var("n", S)
+    pair = relay.var("pair", tuple_of(V, V))
     again = loop(n - relay.const(1.0), at(pair, 1), at(pair, 0) + at(pair, 1))
     step = relay.If(relay.greater(n, relay.const(0.0)), at(echo([M])(again), 0), at(pair, 0) * m)
     step = relay.bind(step, {m: relay.ones((2, 3), "float32")})
-    local, flag = relay.var("local"), relay.greater(s, relay.const(0.0))
+    local = relay.var("local")
+    flag = relay.greater(s, relay.const(0.0))
     chosen = relay.If(flag, local, echo([tuple_of(V, V)]))
     body = relay.Let(local, echo([tuple_of(V, V)]), chosen(loop(s, a, b)))
     mod = module(body, {loop: relay.Function([n, pair], step)})
@@ -135,7 +143,8 @@ def test_random_regroupings_keep_the_leaves_in_order():
             items[start:end] = [make(*items[start:end])]
         return items
 
-    outputs, order = [], []
+    outputs = []
+    order = []
     for _ in range(40):
         chosen = [(a, b, c, s, m)[i] for i in rng.integers(5, size=rng.integers(2, 7))]
         needs = grouped([var.type_annotation for var in chosen], tuple_of)
@@ -183,7 +192,8 @@ def test_a_well_typed_module_is_left_alone():
 
 
 def test_ten_thousand_nodes():
-    f, x = relay.GlobalVar("f"), a
+    f = relay.GlobalVar("f")
+    x = a
     for i in range(5000):
         x = at(f(x, a), 0) if i % 10 == 0 else relay.negative(relay.nn.relu(x))
     mod = InsertTypeTransforms()(module(x, {f: relay.Function([m], T(relay.sum(m, 0)))}))

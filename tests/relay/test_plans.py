@@ -26,7 +26,8 @@ def test_known_structures(known):
 
 @pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
 def test_a_drop_in_tuners_log_builds_as_priced(known, tmp_path):
-    (name, model, untuned), log = known, tmp_path / "best.log"
+    name, model, untuned = known
+    log = tmp_path / "best.log"
     records = records_for(model[0])
     # Looking through a layout_transform is the one thing that TVM's build cannot do.
     exact = tuned(*model, records, opt_out_ops=[])

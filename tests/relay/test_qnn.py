@@ -10,8 +10,10 @@ from tests.support.checks import assert_untuned_numbers, run_built, untuned_numb
 from tests.support.records import TARGET, conv_records, conv_tasks
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.kernels.families import is_template
 
-qnn, const = relay.qnn.op, relay.const
+qnn = relay.qnn.op
+const = relay.const
 
 
 def grid(scale, zero):
@@ -20,13 +22,15 @@ def grid(scale, zero):
 
 def conv(net, x, zero, shape, weight_zero=0, dtype="int8", **attrs):
     weight = net.rng.randint(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)
-    zeros, scales = (const(zero), const(np.int32(weight_zero))), (const(1.0), const(1.0))
+    zeros = (const(zero), const(np.int32(weight_zero)))
+    scales = (const(1.0), const(1.0))
     attrs = dict(kernel_size=(3, 3), channels=16, padding=(1, 1)) | attrs
     return qnn.conv2d(x, const(weight), *zeros, *scales, **attrs)
 
 
 def as_tflite_writes(net):
-    x, layouts = relay.var("x", shape=(1, 16, 16, 16), dtype="uint8"), dict(data_layout="NHWC")
+    x = relay.var("x", shape=(1, 16, 16, 16), dtype="uint8")
+    layouts = dict(data_layout="NHWC")
     y = conv(net, x, 120, (3, 3, 16, 16), 131, "uint8", kernel_layout="HWIO", **layouts)
     y = relay.nn.bias_add(y, const(net.rng.randint(-9999, 9999, 16).astype("int32")), axis=3)
     y = qnn.requantize(y, *grid(2.0**-10, 0), *grid(1, 100), out_dtype="uint8")
@@ -45,7 +49,8 @@ def as_pytorch_writes(net):
 
 def products(net):
     x = relay.var("x", shape=(64, 32), dtype="int8")
-    weight, scales = const(net.rng.randint(-128, 128, (24, 32)).astype("int8")), [const(1.0)] * 2
+    weight = const(net.rng.randint(-128, 128, (24, 32)).astype("int8"))
+    scales = [const(1.0)] * 2
     y = qnn.dense(x, weight, const(-7), const(0), *scales, 24)
     y = qnn.requantize(y, *grid(2.0**-9, 0), *grid(1, 3), out_dtype="int8")
     y = relay.reshape(y, (2, 32, 24))
@@ -58,7 +63,8 @@ def products(net):
 def test_qnn_ops_are_tuned_and_within_a_step(model, step):
     net = graphs.Net()
     mod, params = net.finish(model(net))
-    plan, (inputs, (expected,)) = gt.tune(mod, params, budget=0), untuned_numbers(mod, params)
+    plan = gt.tune(mod, params, budget=0)
+    inputs, (expected,) = untuned_numbers(mod, params)
     assert not [x.op for x in plan.layers if x.op.startswith("qnn") or x.op == "nn.conv2d"]
     assert all(x.kernel for x in plan.layers if x.workload and x.workload.has_weight)
     (output,) = run_built(plan.build(mod, params), inputs)
@@ -68,7 +74,9 @@ def test_qnn_ops_are_tuned_and_within_a_step(model, step):
 
 
 def test_ties_go_as_in_tvm():
-    x, fine, coarse = graphs.data(dtype="int8"), grid(1, 0), grid(2, 1)
+    x = graphs.data(dtype="int8")
+    fine = grid(1, 0)
+    coarse = grid(2, 1)
     ties = [qnn.requantize(x, *fine, *coarse, rounding=way) for way in ("UPWARD", "TONEAREST")]
     ties += [qnn.add(x, x, *fine, *coarse, *coarse)]
     ties += [qnn.concatenate([x, x], *zip(fine, coarse), *coarse, axis=1)]
@@ -78,7 +86,8 @@ def test_ties_go_as_in_tvm():
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_plain_convs_of_any_channels_are_tuned_and_exact(dtype):
-    net, x = graphs.Net(), relay.var("x", shape=(1, 3, 14, 14), dtype=dtype)
+    net = graphs.Net()
+    x = relay.var("x", shape=(1, 3, 14, 14), dtype=dtype)
     for inputs, outputs, size, groups in [(3, 16, 3, 1), (16, 16, 3, 16), (16, 24, 1, 1)]:
         weight = net.param((outputs, inputs // groups, size, size), "w", -128, 128, "int8")
         attrs = dict(channels=outputs, groups=groups, kernel_size=(size, size), out_dtype="int32")
@@ -87,7 +96,7 @@ def test_plain_convs_of_any_channels_are_tuned_and_exact(dtype):
     model = net.finish(y)
     plan = gt.tune(*model, budget=0)
     kernels = [x.kernel.config for x in plan.layers if x.op == "nn.conv2d"]
-    assert len(kernels) == 3 and not any(config.is_template for config in kernels)
+    assert len(kernels) == 3 and not any(is_template(config) for config in kernels)
     assert_untuned_numbers(plan, *model)
 
 

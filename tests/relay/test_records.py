@@ -10,7 +10,7 @@ from tvm import autotvm
 
 from tests.support.records import TARGET
 from tvm_graph_tuner_ext import TunerError, TunerWarning
-from tvm_graph_tuner_ext.backends.relay import logs, tasks, templates
+from tvm_graph_tuner_ext.backends.relay import logs, tasks, template_configs
 from tvm_graph_tuner_ext.backends.relay.records import PER_LAYOUT_PAIR, read_candidates, write_log
 from tvm_graph_tuner_ext.graph.workloads import Workload
 from tvm_graph_tuner_ext.kernels.spec import Config
@@ -41,7 +41,8 @@ def read_lines(*lines):
 
 
 def test_every_kind_of_source(tmp_path):
-    a, b = tmp_path / "a.log", tmp_path / "b.log"
+    a = tmp_path / "a.log"
+    b = tmp_path / "b.log"
     a.write_text(line([2.0], oc=8))
     b.write_text(line([1.0], oc=16))
     both = a.read_text() + b.read_text()
@@ -94,7 +95,8 @@ def test_only_the_best_few_of_a_layout_pair_are_kept():
 
 
 def test_the_nearest_target_wins():
-    cuda, other = line([1.0], oc=2, target="cuda"), line([2.0], oc=4, target="llvm -mcpu=znver3")
+    cuda = line([1.0], oc=2, target="cuda")
+    other = line([2.0], oc=4, target="llvm -mcpu=znver3")
     old = line([3.0], target="llvm -keys=cpu -link-params=0 -mcpu=core-avx2")
     assert read_lines(cuda, other, old, other) == [(8, 3.0)]
     with pytest.warns(TunerWarning, match="znver3"):
@@ -109,14 +111,15 @@ def test_logs_of_older_tvm_versions():
 def test_written_log_serves_autotvm(tmp_path):
     depthwise = Workload("conv2d", (1, 16, 8, 8), 16, (3, 3), groups=16)
     workloads = [CONV, depthwise, Workload("dense", (1, 32), 10)]
-    entries = [(w, templates.default(w, AVX2), 0.5) for w in workloads]
+    entries = [(w, template_configs.default(w, AVX2), 0.5) for w in workloads]
     for _ in range(2):
         write_log(tmp_path / "log", [*entries, (CONV, Config("ours", "NCHW", "NCHW"), 0.1)], AVX2)
     assert len(list(autotvm.record.load_from_file(str(tmp_path / "log")))) == 3
     found = read_candidates(tmp_path / "log", AVX2, workloads)
     assert [(w, c.config, c.seconds) for w in workloads for c in found[w]] == entries
 
-    data, weight = tvm.te.placeholder(CONV.shape), tvm.te.placeholder(CONV.weight_shape)
+    data = tvm.te.placeholder(CONV.shape)
+    weight = tvm.te.placeholder(CONV.weight_shape)
     with AVX2, autotvm.apply_history_best(str(tmp_path / "log")) as history:
         out = tvm.topi.x86.conv2d_nchw(data, weight, (1, 1), (1, 1, 1, 1), (1, 1), "float32")
         assert history.query(AVX2, autotvm.task.get_workload(out)).cost == 0.5

@@ -30,7 +30,8 @@ def no_downloads(monkeypatch):
 
 
 def int8_chain(*channels):
-    n, x = Net(), data(channels[0], 2, dtype="int8")
+    n = Net()
+    x = data(channels[0], 2, dtype="int8")
     for cin, cout in itertools.pairwise(channels):
         weight = n.param((cout, cin, 1, 1), "w", -4, 4, "int8")
         x = relay.nn.conv2d(x, weight, channels=cout, kernel_size=(1, 1), out_dtype="int32")

@@ -16,7 +16,8 @@ from tvm_graph_tuner_ext._base import OPT_OUT_OP
 
 
 def nodes_of(expr, helpers=ours, ops=(CONV2D,)):
-    indices, nodes = {}, []
+    indices = {}
+    nodes = []
     helpers.expr2graph(expr, ops, indices, nodes, tvm.target.Target(TARGET))
     assert [indices[node["node"]] for node in nodes] == list(range(len(nodes)))
     return nodes
@@ -52,11 +53,13 @@ def test_node_dicts_equal_stock_on_an_untyped_graph():
 )
 def test_ancestry_equals_stock(name):
     mod, params = GRAPHS[name]()
-    inputs, nodes = list(input_shapes(mod, params)), nodes_of(mod["main"], ops=())
+    inputs = list(input_shapes(mod, params))
+    nodes = nodes_of(mod["main"], ops=())
     assert nodes == nodes_of(mod["main"], theirs, ops=())
 
     def answers(helpers):
-        visited, edges = {}, helpers.get_in_nodes(nodes, [CONV2D], inputs)
+        visited = {}
+        edges = helpers.get_in_nodes(nodes, [CONV2D], inputs)
         return [edges, helpers.get_out_nodes(edges), visited] + [
             (
                 helpers.get_direct_ancestor(nodes, visited, [CONV2D], i, inputs),
@@ -81,7 +84,8 @@ def test_ancestry_equals_stock(name):
     ],
 )
 def test_an_opt_out_op_counts_when_data_flows_through_it(operand, is_data):
-    n, x = Net(), data()
+    n = Net()
+    x = data()
     mod, _ = n.finish(n.conv(x, 16, 16) + operand(x, n.conv(x, 16, 16), n.param((1, 16, 8, 8))))
     nodes = nodes_of(mod["main"])
     add = len(nodes) - 1
@@ -120,7 +124,8 @@ def test_depth_needs_no_recursion():
 
 @pytest.mark.parametrize("name", sorted(set(ours.__all__) - {"OPT_OUT_OP"}))
 def test_a_wrong_argument_is_named(name):
-    main, helper = GRAPHS["single"]()[0]["main"], getattr(ours, name)
+    main = GRAPHS["single"]()[0]["main"]
+    helper = getattr(ours, name)
     nodes = nodes_of(main)
     sound = dict(expr=main, input_shapes={"data": (1, 16, 8, 8)}, input_dtypes="float32")
     sound |= dict(node_list=nodes, node_idx=2, node_entry=nodes[2], input_names=["data"])

@@ -50,7 +50,8 @@ class FakeRunner(Runner):
 def test_local_measurements_can_be_saved_and_given_back(tuner, tmp_path):
     tuner.benchmark_layout_transform(budget=600)
     assert sources(tuner) == {"measured"}
-    measured, cost = tuner.layout_transform_perf_records, tuner.plan.cost
+    measured = tuner.layout_transform_perf_records
+    cost = tuner.plan.cost
     assert len(measured) == 4
     log = tmp_path / "layouts.log"
     log.write_text("".join(autotvm.record.encode(*pair) + "\n" for pair in measured.values()))

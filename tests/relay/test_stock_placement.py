@@ -50,7 +50,8 @@ STEPS = [
 
 @pytest.mark.parametrize("seed", range(len(STEPS) // 3))
 def test_plan_has_the_transforms_that_tvm_places(seed):
-    rng, n = random.Random(seed), Net()
+    rng = random.Random(seed)
+    n = Net()
     values = [data()]
     values.append(n.conv(values[0], 16, 16))
     for step in [*STEPS[3 * seed : 3 * seed + 3], *rng.sample(STEPS, 3)]:
@@ -75,7 +76,8 @@ def test_no_other_records_build_a_cheaper_module():
 
 
 def test_queries_that_come_early_late_or_never():
-    n, x = Net(), data()
+    n = Net()
+    x = data()
     folded = relay.nn.dense(n.param((1, 4)), n.param((16, 4)))
     dropped = relay.TupleGetItem(relay.Tuple([n.conv(x, 16, 4), n.conv(x, 16, 8)]), 1)
     x = n.conv(dropped, 8, 16) + relay.zeros_like(n.conv(x, 16, 16, k=1))
@@ -89,7 +91,8 @@ def test_queries_that_come_early_late_or_never():
 
 
 def test_a_scale_that_is_data_reorders_the_convs():
-    n, x = Net(), data(8)
+    n = Net()
+    x = data(8)
     gate = relay.sigmoid(n.conv(relay.nn.global_avg_pool2d(x), 8, 16, k=1))
     mod, params = n.finish(n.conv(x, 8, 16) * gate)
     tuner = tuned(mod, params)
@@ -103,8 +106,11 @@ def test_a_scale_that_is_data_reorders_the_convs():
 
 
 def test_a_function_called_twice_has_one_record():
-    n, mod, helper = Net(), tvm.IRModule(), relay.GlobalVar("helper")
-    x, weight = data(name="x"), relay.var("kernel", shape=(16, 16, 3, 3))
+    n = Net()
+    mod = tvm.IRModule()
+    helper = relay.GlobalVar("helper")
+    x = data(name="x")
+    weight = relay.var("kernel", shape=(16, 16, 3, 3))
     mod[helper] = relay.Function([x, weight], n.conv(x, 16, 16, weight=weight))
     twice = helper(helper(n.conv(data(8), 8, 16), n.weight(16, 16, 3, 3)), n.weight(16, 16, 3, 3))
     tuner = tuned(*n.finish(twice, relay.transform.InferType()(mod)))

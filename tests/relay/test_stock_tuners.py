@@ -78,7 +78,8 @@ def test_inferred_times_are_the_stock_formula(records):
 
 
 def test_a_log_on_disk_and_max_sch_num(records, tmp_path):
-    kernels, best = tmp_path / "kernels.log", tmp_path / "best.log"
+    kernels = tmp_path / "kernels.log"
+    best = tmp_path / "best.log"
     kernels.write_text("".join(autotvm.record.encode(*record) + "\n" for record in records))
     mod = tvm.IRModule.from_expr(untyped_block())
     before = mod.astext()
@@ -94,7 +95,8 @@ def test_a_log_on_disk_and_max_sch_num(records, tmp_path):
 
 def test_mistakes_are_one_line_runtime_errors(tmp_path):
     mod, params = GRAPHS["diamond"]()
-    shapes, records = {"data": (1, 8, 8, 8)}, records_for(mod)
+    shapes = {"data": (1, 8, 8, 8)}
+    records = records_for(mod)
     tuner = make(mod, params, records)
     (tmp_path / "empty").touch()
     caller = GRAPHS["global_call"]()[0]["main"]

@@ -8,10 +8,13 @@ from tvm.contrib import graph_executor
 from tvm.topi.testing import conv2d_nchw_python
 
 from tests.support.records import TARGET
-from tvm_graph_tuner_ext.backends.relay import tasks, templates
+from tvm_graph_tuner_ext.backends.relay import tasks, template_configs, templates
+from tvm_graph_tuner_ext.graph.epilogues import Task
 from tvm_graph_tuner_ext.graph.layouts import from_layout, to_layout
-from tvm_graph_tuner_ext.graph.workloads import MATRIX, Task, Workload
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Workload
+from tvm_graph_tuner_ext.kernels.arguments import pack_weight, signature
 from tvm_graph_tuner_ext.kernels.families import config_fault
+from tvm_graph_tuner_ext.kernels.space import template_proposals
 from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 from tvm_graph_tuner_ext.kernels.templates import TEMPLATES, config_of
 
@@ -40,9 +43,11 @@ def operands(w):
 
 def run_kernel(w, config):
     data, weight, expected = operands(w)
-    module, arguments = templates.compile_kernel(Kernel(Task(w), config), AVX2)
+    kernel = Kernel(Task(w), config)
+    module = templates.compile_kernel(kernel, AVX2)
+    arguments = signature(kernel)
     data = data if w.op == "dense" else to_layout(data, config.in_layout)
-    arrays = [data, templates.pack_weight(w, config, weight), np.zeros(*arguments[-1])]
+    arrays = [data, pack_weight(w, config, weight), np.zeros(*arguments[-1])]
     assert [(a.shape, a.dtype.name) for a in arrays] == arguments
     arrays = [tvm.nd.array(a) for a in arrays]
     module["main"](*arrays)
@@ -52,15 +57,15 @@ def run_kernel(w, config):
 
 @pytest.mark.parametrize("kernel", CASES)
 def test_default_computes_the_workload(kernel):
-    config = templates.default(CASES[kernel], AVX2)
+    config = template_configs.default(CASES[kernel], AVX2)
     assert config.kernel == kernel
     np.testing.assert_array_equal(*run_kernel(CASES[kernel], config))
 
 
 def test_proposals_compute_the_workload():
     pointwise = Workload("conv2d", (1, 8, 6, 6), 16)
-    dense = {c.kernel: c for c in reversed(templates.proposals(DENSE, MATRIX, MATRIX, CPU))}
-    best = templates.proposals(pointwise, "NCHW4c", "NCHW16c", CPU)[0]
+    dense = {c.kernel: c for c in reversed(template_proposals(DENSE, MATRIX, MATRIX, CPU))}
+    best = template_proposals(pointwise, "NCHW4c", "NCHW16c", CPU)[0]
     assert best["tile_ow"][-1] * best["tile_oh"] == 6  # 12 accumulators of 16 registers
     for w, config in [(pointwise, best), (DENSE, dense["dense_nopack.x86"])]:
         np.testing.assert_array_equal(*run_kernel(w, config))
@@ -98,19 +103,19 @@ def test_all_of_autotvms_search_space_passes_the_check(kernel, w):
 
 def test_no_config_where_no_template_applies():
     grouped = Workload("conv2d", (1, 8, 6, 6), 16, groups=2)
-    assert templates.default(grouped, AVX2) is None
-    assert templates.proposals(grouped, "NCHW4c", "NCHW8c", CPU) == []
+    assert template_configs.default(grouped, AVX2) is None
+    assert template_proposals(grouped, "NCHW4c", "NCHW8c", CPU) == []
     for layouts in [("NCHW", "NCHW8c"), ("NCHW3c", "NCHW8c"), ("NHWC8c", "NCHW8c")]:
-        assert templates.proposals(CONV, *layouts, CPU) == []
-    assert templates.default(INT8, tvm.target.Target("llvm")).kernel == "conv2d_NCHWc.x86"
+        assert template_proposals(CONV, *layouts, CPU) == []
+    assert template_configs.default(INT8, tvm.target.Target("llvm")).kernel == "conv2d_NCHWc.x86"
 
 
 def test_like_convs_keep_their_own_configs_and_fuse():
     data, weight, expected = operands(CONV)
     x = relay.var("x", shape=(1, 1, 6, 6, 8))
     outs = []
-    for config in templates.proposals(CONV, "NCHW8c", "NCHW16c", CPU)[:2]:
-        packed = relay.const(templates.pack_weight(CONV, config, weight))
+    for config in template_proposals(CONV, "NCHW8c", "NCHW16c", CPU)[:2]:
+        packed = relay.const(pack_weight(CONV, config, weight))
         outs.append(relay.nn.relu(templates.call(CONV, config, x, packed)))
     mod = tvm.IRModule.from_expr(relay.Tuple(outs))
     with tvm.transform.PassContext(opt_level=3):

@@ -25,7 +25,10 @@ class Loops:
 
 @pytest.mark.parametrize("target", [None, "llvm -mtriple=aarch64-linux-gnu -mattr=+neon"])
 def test_a_transform_is_timed_under_the_schedule_of_a_built_model(target, monkeypatch):
-    info, built, timed, context = toolchain.target(target), [], [], tvm.transform.PassContext
+    info = toolchain.target(target)
+    built = []
+    timed = []
+    context = tvm.transform.PassContext
     x = relay.var("x", shape=T.src_shape)
     mod = tvm.IRModule.from_expr(relay.layout_transform(x, T.src, T.dst))
     relay.backend.te_compiler.get().clear()

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from tvm_graph_tuner_ext.backends.relay.backend import template_proposals, trans
 from tvm_graph_tuner_ext.graph import graph as graph_module
 from tvm_graph_tuner_ext.graph.roles import RULES
 from tvm_graph_tuner_ext.kernels import space
+from tvm_graph_tuner_ext.kernels.families import is_template
 from tvm_graph_tuner_ext.kernels.spec import Candidate, Cpu
 from tvm_graph_tuner_ext.planning import problem
 
@@ -64,7 +66,9 @@ def to_bytes(x):
 def test_a_template_pays_for_the_slow_ops_that_it_was_timed_without(activation, wins):
     net = Net()
     network, _ = read_network(*net.finish(activation(net.conv(data(), 16, 16))), ())
-    w, cpu, layouts = network.ops[0].workload, Cpu(8, 16, 1), ("NCHW8c", "NCHW8c")
+    w = network.ops[0].workload
+    cpu = Cpu(8, 16, 1)
+    layouts = ("NCHW8c", "NCHW8c")
     ours = space.defaults(w, [layouts], cpu)[0]
     bare = Candidate(template_proposals(w, *layouts, cpu)[0], ours.seconds * 0.99, "measured")
     choice = problem.LayoutProblem.of(network, {0: [ours, bare]}, cpu)
@@ -76,7 +80,8 @@ def test_a_template_pays_for_the_slow_ops_that_it_was_timed_without(activation, 
 
 @pytest.mark.usefixtures("templates_only")
 def test_a_fan_out_pays_for_one_copy():
-    net, x = Net(), data()
+    net = Net()
+    x = data()
     mod, params = net.finish(relay.Tuple([net.conv(x, 16, c) for c in (8, 16, 24, 32)]))
     assert [t.src for t in untimed(mod, params).transforms].count("NCHW") == 1
 
@@ -98,7 +103,8 @@ def test_no_transform_splits_a_conv_from_its_epilogue():
 
 def test_the_callers_module_and_params_stay_as_they_were():
     mod, params = graphs.batch_norm()
-    text, type_ = mod.astext(), mod.get_global_var("main").checked_type
+    text = mod.astext()
+    type_ = mod.get_global_var("main").checked_type
     copies = {name: value.copy() for name, value in params.items()}
     plan = untimed(mod, params)
     plan.apply(mod, params), plan.build(mod, params)
@@ -113,10 +119,11 @@ def test_batch_norm_is_folded():
 
 
 def test_a_stored_plan_still_builds():
-    plan, (mod, params) = gt.Plan.load(FIXTURES / "plan-v1-relay.json"), graphs.inception()
-    assert {x.kernel.config.is_template for x in plan.layers if x.kernel} == {True, False}
+    plan = gt.Plan.load(FIXTURES / "plan-v1-relay.json")
+    mod, params = graphs.inception()
+    assert {is_template(x.kernel.config) for x in plan.layers if x.kernel} == {True, False}
     assert Counter(built_transforms(plan.apply(mod, params))) == Counter(plan.transforms)
-    plan.target = "llvm"  # whatever this machine is
+    plan = replace(plan, target="llvm")  # whatever this machine is
     assert_untuned_numbers(plan, mod, params)
 
 
@@ -131,11 +138,13 @@ def test_a_plan_fits_other_weights_but_no_other_graph():
 
 
 def test_a_deep_network_needs_no_deep_stack():
-    net, x = Net(), data(8, 4)
+    net = Net()
+    x = data(8, 4)
     weight = net.weight(8, 8, 1, 1)
     for _ in range(400):
         x = net.block(x, 8, 8, k=1, weight=weight)
-    model, limit = net.finish(x), sys.getrecursionlimit()
+    model = net.finish(x)
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(300)
     try:
         plan = untimed(*model)
@@ -152,7 +161,7 @@ def test_a_workload_with_no_record_is_named():
     with pytest.warns(gt.TunerWarning, match="no record for conv2d 1x32x8x8 -> 24"):
         plan = tune(mod, params, records=records)
     convs = [x.kernel for x in plan.layers if x.op == "nn.conv2d"]
-    assert Counter((k.source, k.config.is_template) for k in convs) == {
+    assert Counter((k.source, is_template(k.config)) for k in convs) == {
         ("record", True): 3,
         ("default", False): 1,
     }
@@ -252,7 +261,8 @@ def test_a_listed_op_that_cannot_carry_a_layout_is_named(make):
 
 
 def conv_after_if(net):
-    x, flag = data(), relay.var("flag", shape=(), dtype="bool")
+    x = data()
+    flag = relay.var("flag", shape=(), dtype="bool")
     branches = (relay.Tuple([net.conv(x, 16, 16, k=k), relay.sum(x)]) for k in (1, 3))
     pair = relay.If(flag, *branches)
     return net.finish(net.conv(relay.TupleGetItem(pair, 0), 16, 8) + relay.TupleGetItem(pair, 1))
@@ -267,8 +277,10 @@ def squeezed_channel(net):
 
 
 def recursion(net):
-    mod, loop = tvm.IRModule(), relay.GlobalVar("loop")
-    x, n = data(name="x"), relay.var("n", shape=(), dtype="int32")
+    mod = tvm.IRModule()
+    loop = relay.GlobalVar("loop")
+    x = data(name="x")
+    n = relay.var("n", shape=(), dtype="int32")
     body = relay.If(relay.equal(n, relay.const(0)), x, loop(relay.tanh(x), n - relay.const(1)))
     mod[loop] = relay.Function([x, n], body, x.type_annotation)
     out = net.conv(loop(net.conv(data(), 16, 16), relay.const(3)), 16, 8)
@@ -276,7 +288,8 @@ def recursion(net):
 
 
 def match(net):
-    a, b = data(name="a"), data(name="b")
+    a = data(name="a")
+    b = data(name="b")
     pattern = relay.PatternTuple([relay.PatternVar(a), relay.PatternVar(b)])
     first, second = (net.conv(x, 16, 16) for x in [data()] * 2)
     pair = relay.var("pair")

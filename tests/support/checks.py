@@ -34,7 +34,8 @@ def random_price(transform, seed=0):
 
 def random_candidates(net, cpu, seed, count):
     """Synthetic times for kernels, ours and TVM's, between random layouts."""
-    rng, candidates = random.Random(seed), {}
+    rng = random.Random(seed)
+    candidates = {}
     for i, op in enumerate(net.ops):
         w = op.workload
         if w is None or (not w.has_weight and rng.random() < 0.5):
@@ -82,19 +83,21 @@ def run_built(built, inputs):
     backend = load_backend()
     with tempfile.TemporaryDirectory() as folder:
         backend.export(built, Path(folder, "model.so"), load_toolchain().target())
-        return backend.load_model(Path(folder, "model.so"), inputs)[1]
+        return backend.start_library(Path(folder, "model.so"), inputs)[1]
 
 
 def library_of(plan, mod, params, folder):
     """As `tune` writes it, with no check."""
-    graph, path = plan.lower(plan._network(mod, params)), Path(folder, "model.so")
+    graph = plan.lower(plan.with_network(mod, params)[1])
+    path = Path(folder, "model.so")
     libraries.write_tuned(graph, plan.target_here(), plan.cpu.threads, path)
     return path
 
 
 def kernels_built(monkeypatch):
     """A list that gets the workload and config of each kernel in the graphs built from now on."""
-    backend, seen = load_backend(), []
+    backend = load_backend()
+    seen = []
 
     def build(graph, info, real=backend.build):
         for node in graph.nodes:

@@ -38,7 +38,8 @@ needs_nvcc = pytest.mark.skipif(
 
 def kernels_on_cpu(trials, folder, *flags):
     """A library. Trial N is `kN(source, result)`, and `run_kN_kernel` for the stub to call."""
-    tools, parts = load_toolchain(), []
+    tools = load_toolchain()
+    parts = []
     for index, trial in enumerate(trials):
         name = f"k{index}"
         path, _ = tools.write_kernel(trial, tools.target("cuda -arch=sm_90"), folder / name)

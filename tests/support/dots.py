@@ -11,7 +11,8 @@ def widened(count, data, weight):
     """The same sums from plain arithmetic. `data` and `weight` are like "sext i16"."""
 
     def body(lanes):
-        total, lines = f"<{lanes} x i32>", []
+        total = f"<{lanes} x i32>"
+        lines = []
         for i in range(count):
             places = ", ".join(f"i32 {lane * count + i}" for lane in range(lanes))
             for x, (extend, element) in zip("aw", map(str.split, (data, weight))):
@@ -21,7 +22,8 @@ def widened(count, data, weight):
                     f"<{lanes} x i32> <{places}>",
                     f"%{x}{i} = {extend} <{lanes} x {element}> %{x}_{i} to {total}",
                 ]
-            before, after = f"%s{i or ''}", f"%s{i + 1}" if i + 1 < count else "%r"
+            before = f"%s{i or ''}"
+            after = f"%s{i + 1}" if i + 1 < count else "%r"
             lines += [f"%p{i} = mul {total} %a{i}, %w{i}"]
             lines += [f"{after} = add {total} {before}, %p{i}"]
         return "\n".join(lines)
@@ -31,7 +33,8 @@ def widened(count, data, weight):
 
 def _pairs(lanes):
     """A bfloat16 is the high half of a float32."""
-    words, floats = f"<{lanes} x i32>", f"<{lanes} x float>"
+    words = f"<{lanes} x i32>"
+    floats = f"<{lanes} x float>"
     lines = []
     for half, keep in enumerate(
         ["shl {} %{}32, splat (i32 16)", "and {} %{}32, splat (i32 -65536)"]

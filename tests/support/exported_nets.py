@@ -10,7 +10,8 @@ STYLES = ("nchw", "transposed", "native")
 
 def written_as(style, channels=16, size=8, blocks=2):
     """Residual blocks around a pool. "transposed" is NHWC with a transpose pair at every conv."""
-    net, layout = Net(), "NCHW" if style == "nchw" else "NHWC"
+    net = Net()
+    layout = "NCHW" if style == "nchw" else "NHWC"
 
     def conv(x):
         weight = net.weight(channels, channels, 3, 3)

@@ -16,7 +16,8 @@ if IR == "relay":
 
     def doubling(depth, reach):
         """`reach(f)` is an expression for the function f."""
-        functions, call = {}, relay.tanh
+        functions = {}
+        call = relay.tanh
         for name in [*(f"f{i}" for i in range(depth - 1)), "main"]:
             callee = relay.GlobalVar(name)
             functions[callee] = function(lambda x, call=call: call(call(x)))
@@ -57,7 +58,8 @@ else:
             return builder.emit_func_output(builder.emit(body(x, *more)))
 
     def doubling(depth, reach):
-        builder, call = relax.BlockBuilder(), relax.op.tanh
+        builder = relax.BlockBuilder()
+        call = relax.op.tanh
         for name in [*(f"f{i}" for i in range(depth - 1)), "main"]:
             callee = add(builder, name, lambda x, call=call: call(builder.emit(call(x))))
             call = lambda x, callee=callee: relax.Call(reach(callee), [x])  # noqa: E731

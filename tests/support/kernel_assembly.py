@@ -43,7 +43,8 @@ def inner_loops(text):
 
 def _flow(function):
     """The basic blocks, and a matrix of which may follow which."""
-    blocks, labels = [[]], {}
+    blocks = [[]]
+    labels = {}
     for line in (" ".join(line.split("//")[0].split()) for line in function.splitlines()):
         if re.fullmatch(r"\.LBB\w+:", line):
             labels[line[:-1]] = len(blocks)

@@ -15,20 +15,24 @@ from pathlib import Path
 import numpy as np
 
 from tests.conftest import IR
-from tvm_graph_tuner_ext.backends.hashing import structural_hash
-from tvm_graph_tuner_ext.graph.strided import Strided
-from tvm_graph_tuner_ext.graph.workloads import (
-    FLOAT64_FUNCTIONS,
-    MATRIX,
-    STEP_OPS,
-    Operand,
-    Step,
-    Task,
-    Workload,
+from tests.support.workloads import (
+    attention_of,
+    depth_to_space_of,
+    join_of,
+    keeping_channels,
+    lines_of,
+    lookup_of,
+    matmul_of,
+    scatter_of,
+    top_of,
+    transpose_of,
 )
+from tvm_graph_tuner_ext.backends.hashing import structural_hash
+from tvm_graph_tuner_ext.graph.epilogues import STEP_OPS, Operand, Step, Task
+from tvm_graph_tuner_ext.graph.workloads import FLOAT64_FUNCTIONS, MATRIX, Workload
+from tvm_graph_tuner_ext.kernels.arguments import pack_weight
 from tvm_graph_tuner_ext.kernels.emit.tensors import as_image
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, config_fault
-from tvm_graph_tuner_ext.kernels.packing import pack_weight
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
 
 if IR == "relay":
@@ -77,17 +81,12 @@ def _window(op, channels=16, size=3, **fields):
     return Workload(op, _IMAGE, channels, (size, size), padding=(size // 2,) * 4, **fields)
 
 
-def _in_place(workload, dtypes=("float32",) * 3):
-    views = tuple(Strided.whole(math.prod(shape)) for shape in workload.stacks)
-    return replace(workload, views=views, dtypes=dtypes)
-
-
 def _samples():
     """By name: a workload, its epilogue and its layouts."""
-    on_bytes = dict(dtypes=("uint8", "int8", "int32"), extra=(1,))
-    matmul = Workload.of_matmul((2, 4, 18, 16), ())
-    attention = Workload.of_attention((2, 4, 18, 16, 16), (), ("add", "fill"), True)
-    spread = Workload.of_depth_to_space(_IMAGE, (2, 2), (0, 0), (8, 8))
+    on_bytes = dict(dtypes=("uint8", "int8", "int32"), has_zero_point=True)
+    matmul = matmul_of(2, 4, 18, 16)
+    attention = attention_of(2, 4, 18, 16, 16, ("add", "fill"), True)
+    spread = depth_to_space_of(_IMAGE, (2, 2), (0, 0), (8, 8))
     stack = 2, 20, 20
     return {
         "conv": (_window("conv2d"), _RELU, _BLOCKED),
@@ -99,31 +98,31 @@ def _samples():
         "max pool": (_window("max_pool2d"), (), _BLOCKED),
         "max pool of planes": (_window("max_pool2d"), (), _PLAIN),
         "average pool": (_window("avg_pool2d"), (), _BLOCKED),
-        "lrn": (Workload.of_lrn(_IMAGE, 5, 2.0, 1e-4, 0.75), (), _BLOCKED),
+        "lrn": (keeping_channels("lrn", _IMAGE, 5, 2.0, 1e-4, 0.75), (), _BLOCKED),
         "shuffle": (Workload("channel_shuffle", _IMAGE, 16, groups=2), (), _BLOCKED),
         "copy": (Workload("copy", _IMAGE, 16), (), _PLAIN),
-        "matmul": (_in_place(matmul), (), _MATRICES),
-        "integer matmul": (_in_place(matmul, ("int16", "int16", "int32")), (), _MATRICES),
-        "attention": (_in_place(attention), (), _MATRICES),
+        "matmul": (matmul, (), _MATRICES),
+        "integer matmul": (replace(matmul, dtypes=("int16", "int16", "int32")), (), _MATRICES),
+        "attention": (attention, (), _MATRICES),
         "softmax": (Workload("softmax", (4, 20), 20), (), _MATRICES),
         "log-softmax": (Workload("log_softmax", (4, 20), 20), (), _MATRICES),
-        "layer norm": (Workload.of_norm("layer_norm", (4, 20), 1e-5), _RELU, _MATRICES),
-        "group norm": (Workload.of_norm("group_norm", _IMAGE, 1e-5, 2), _RELU, _BLOCKED),
-        "group norm of planes": (Workload.of_norm("group_norm", _IMAGE, 1e-5, 2), (), _PLAIN),
-        "mean": (Workload.of_lines("mean", stack, "float32"), (), _MATRICES),
-        "maximum": (Workload.of_lines("max", (2, 20, 1), "float32"), (), _MATRICES),
-        "running sum": (Workload.of_lines("cumsum", stack, "float32"), (), _MATRICES),
-        "top": (Workload.of_top(stack, "float32", 2, True, "int64"), (), _MATRICES),
-        "scatter": (Workload.of_scatter(stack, "float32", (2, 3, 1), "max"), (), _MATRICES),
-        "transpose": (Workload.of_transpose(stack, (0, 2, 1), "float32"), (), _MATRICES),
-        "join": (Workload.of_join(2, (3, 20, 17), "float32"), (), _MATRICES),
+        "layer norm": (keeping_channels("layer_norm", (4, 20), 1e-5), _RELU, _MATRICES),
+        "group norm": (keeping_channels("group_norm", _IMAGE, 1e-5, 2), _RELU, _BLOCKED),
+        "group norm of planes": (keeping_channels("group_norm", _IMAGE, 1e-5, 2), (), _PLAIN),
+        "mean": (lines_of("mean", stack, "float32"), (), _MATRICES),
+        "maximum": (lines_of("max", (2, 20, 1), "float32"), (), _MATRICES),
+        "running sum": (lines_of("cumsum", stack, "float32"), (), _MATRICES),
+        "top": (top_of(stack, "float32", 2, True, "int64"), (), _MATRICES),
+        "scatter": (scatter_of(stack, "float32", (2, 3, 1), "max"), (), _MATRICES),
+        "transpose": (transpose_of(stack, (0, 2, 1), "float32"), (), _MATRICES),
+        "join": (join_of(2, (3, 20, 17), "float32"), (), _MATRICES),
         **{
-            f"{op} of float64": (Workload.of_lines(op, (1, 1, 20), "float64"), (), _MATRICES)
+            f"{op} of float64": (lines_of(op, (1, 1, 20), "float64"), (), _MATRICES)
             for op in FLOAT64_FUNCTIONS
         },
         "every step": (Workload("map", (1, 16), 16), _every_step(), _MATRICES),
-        "lookup": (Workload.of_lookup(4, (9, 20), "int64"), _RELU, _MATRICES),
-        "resize": (Workload.of_resize("resize_linear", _IMAGE, (8, 8), "half_pixel"), (), _PLAIN),
+        "lookup": (lookup_of(4, (9, 20), "int64"), _RELU, _MATRICES),
+        "resize": (keeping_channels("resize_linear", _IMAGE, (8, 8), "half_pixel"), (), _PLAIN),
         "spread": (spread, _RELU, ("NHWC", "NHWC")),
     }
 
@@ -146,7 +145,8 @@ def _config(name, sample, knobs):
 
 def _first_knobs(name, cpu):
     """They are recorded, so that a change to the proposals is not taken for one to the code."""
-    family, found = FAMILIES[name], {}
+    family = FAMILIES[name]
+    found = {}
     for sample, (workload, _, layouts) in SAMPLES.items():
         if family.refusal(workload):
             continue
@@ -161,7 +161,8 @@ def _first_knobs(name, cpu):
 
 def _weight(workload):
     """With one tap of each filter set, so that no packing depends on the order of a sum."""
-    rng, shape = np.random.default_rng(0), workload.weight_shape
+    rng = np.random.default_rng(0)
+    shape = workload.weight_shape
     filters = np.zeros((math.prod(shape[:2]), math.prod(shape[2:])), workload.dtypes[1])
     rows = np.arange(len(filters))
     filters[rows, rows % filters.shape[1]] = rng.integers(1, 100, len(rows))
@@ -182,9 +183,12 @@ def digest_of(name, knobs_by_sample):
 
 
 def record():
-    old, new, unraised = read(), {}, []
+    old = read()
+    new = {}
+    unraised = []
     for name, instructions in PAIRS:
-        key, version = f"{name} {instructions}", version_of(name, instructions)
+        key = f"{name} {instructions}"
+        version = version_of(name, instructions)
         entry = old.get(key, {})
         if entry.get("version") != version:
             entry = {"version": version, "knobs": _first_knobs(name, CPUS[instructions])}

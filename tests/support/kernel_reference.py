@@ -3,10 +3,11 @@
 import numpy as np
 from scipy import special
 
+from tvm_graph_tuner_ext.graph.epilogues import TENSORS
 from tvm_graph_tuner_ext.graph.layouts import to_layout
-from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, REDUCTIONS, TENSORS
+from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, REDUCTIONS, BatchedProduct
+from tvm_graph_tuner_ext.kernels.arguments import pack_channel, pack_weight
 from tvm_graph_tuner_ext.kernels.families import is_bfloat16
-from tvm_graph_tuner_ext.kernels.packing import pack_channel, pack_weight
 
 _ANGLES = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 STEPS = {
@@ -73,7 +74,10 @@ def operator(w, data, weight):
         counted = _pad(counted, np.subtract(w.padding, w.counted_padding))
         return _windows(w, _pad(data, w.padding)).sum((4, 5)) / _windows(w, counted).sum((4, 5))
     if w.op == "lrn":
-        size, bias, alpha, beta = w.lrn
+        size = w.size
+        bias = w.bias
+        alpha = w.alpha
+        beta = w.beta
         squares = np.pad(data**2, [(0, 0), (size // 2, size // 2), (0, 0), (0, 0)])
         total = sum(squares[:, i : i + w.channels] for i in range(size))
         return data / (bias + alpha / size * total) ** beta
@@ -84,13 +88,14 @@ def operator(w, data, weight):
     if w.op in REDUCTIONS:
         return getattr(data, w.op)(1).ravel()
     if w.op.endswith("_norm"):
-        rows = data.reshape(len(data) * w.groups, -1)
+        rows = data.reshape(len(data) * (w.groups if w.op == "group_norm" else 1), -1)
         rows = rows if w.op == "rms_norm" else rows - rows.mean(1, keepdims=True)
         return (rows / np.sqrt((rows**2).mean(1, keepdims=True) + w.epsilon)).reshape(w.shape)
     if w.op == "depth_to_space":
-        (top, left), (n, c, height, width) = w.corner, w.out_shape
-        blocks = data.reshape(n, *w.window, c, *w.shape[2:]).transpose(0, 3, 4, 1, 5, 2)
-        whole = blocks.reshape(n, c, w.shape[2] * w.window[0], -1)
+        top, left = w.corner
+        n, c, height, width = w.out_shape
+        blocks = data.reshape(n, *w.block, c, *w.shape[2:]).transpose(0, 3, 4, 1, 5, 2)
+        whole = blocks.reshape(n, c, w.shape[2] * w.block[0], -1)
         return whole[:, :, top : top + height, left : left + width]
     for axis in (2, 3) if w.op.startswith("resize") else ():
         data = _resized(w, data, axis)
@@ -98,7 +103,8 @@ def operator(w, data, weight):
 
 
 def _resized(w, data, axis):
-    size, count = w.shape[axis], w.out_shape[axis]
+    size = w.shape[axis]
+    count = w.out_shape[axis]
     places = {
         "asymmetric": np.arange(count) * size / count,
         "half_pixel": (np.arange(count) + 0.5) * size / count - 0.5,
@@ -111,10 +117,10 @@ def _resized(w, data, axis):
 def _stack_example(w, random, narrowed, change):
     arguments = [random(view.size, w.dtypes[0]) for view in w.views[:-1]]
     arguments[0] = change(arguments[0])
-    for i, step in enumerate(w.score_steps, 4):
+    for i, step in enumerate(w.score_steps if w.op == "attention" else (), 4):
         if step == "fill":
             arguments[i] = np.select([arguments[i] > 0, arguments[i] > -1], [np.inf, -np.inf], -2.0)
-    stacks = zip(arguments, w.views, w.stacks)
+    stacks = zip(arguments, w.views, w.tensor_shapes)
     a, b, *rest = (np.broadcast_to(x[view.indices(shape)], shape) for x, view, shape in stacks)
     result = narrowed(a) @ narrowed(b)
     if w.op == "attention":
@@ -139,7 +145,8 @@ def example(kernel, rng, change=np.asarray):
 
     `change` is applied to the data, which is the first argument.
     """
-    (task, config), w = kernel, kernel.task.workload
+    task, config = kernel
+    w = kernel.task.workload
 
     def random(shape, dtype="float32"):
         if dtype == "float32":
@@ -149,20 +156,24 @@ def example(kernel, rng, change=np.asarray):
         return rng.integers(low - 128, high + 129, shape).clip(low, high).astype("float64")
 
     narrowed = in_bfloat16 if is_bfloat16(config) else np.asarray
-    if w.views:
+    if isinstance(w, BatchedProduct):
         return _stack_example(w, random, narrowed, change)
-    data, weight = random(w.shape, "float32" if w.op == "lookup" else w.dtypes[0]), None
+    data = random(w.shape, "float32" if w.op == "lookup" else w.dtypes[0])
+    weight = None
     data = change(data)
     arguments = [laid_out(data, config.in_layout, w.dtypes[0])]
     if w.op == "lookup":
-        table, rows = random((w.keys, w.channels)), rng.integers(-3 * w.keys, 3 * w.keys, len(data))
-        data, arguments = table[rows % w.keys], [rows.astype(w.dtypes[0]), table.astype("float32")]
+        table = random((w.table_rows, w.channels))
+        rows = rng.integers(-3 * w.table_rows, 3 * w.table_rows, len(data))
+        data = table[rows % w.table_rows]
+        arguments = [rows.astype(w.dtypes[0]), table.astype("float32")]
     if w.has_weight:
         weight = random(w.weight_shape, w.dtypes[1])
         weight /= np.sqrt(np.prod(w.weight_shape[1:])) if w.dtypes[1] == "float32" else 1
         arguments.append(pack_weight(w, config, weight := weight.astype(w.dtypes[1])))
-        data, weight = narrowed(data), narrowed(weight.astype("float64"))
-    if w.has_zero_point:
+        data = narrowed(data)
+        weight = narrowed(weight.astype("float64"))
+    if w.has_weight and w.has_zero_point:
         arguments.append(random(1, w.dtypes[0]).astype("int32"))
         data = data - arguments[-1]
     extras = []

@@ -7,7 +7,7 @@ import tvm
 
 from tests.conftest import IR
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.kernels.packing import signature
+from tvm_graph_tuner_ext.kernels.arguments import signature
 
 if IR == "relay":
     from tvm import relay
@@ -69,7 +69,8 @@ def run_in_model(calls, executor="graph"):
         model.run(**{f"x{i}": array for i, array in enumerate(inputs)})
         return [model.get_output(i).numpy() for i in range(len(calls))]
     params = [relax.Var("x", relax.TensorType(x.shape, str(x.dtype))) for x in inputs]
-    variables, builder = iter(params), relax.BlockBuilder()
+    variables = iter(params)
+    builder = relax.BlockBuilder()
     with builder.function("main", params):
         with builder.dataflow():
             results = [call(builder, ks, bind(args, variables, relax.const)) for ks, args in calls]

@@ -16,7 +16,10 @@ class Net:
     """Collects the nodes and seeded weights of one model, whose first input is `x`."""
 
     def __init__(self, opset=13, shape=(1, 8, 8, 8)):
-        self.opset, self.inputs, self.nodes, self.tensors = opset, {"x": shape}, [], []
+        self.opset = opset
+        self.inputs = {"x": shape}
+        self.nodes = []
+        self.tensors = []
         self.rng = np.random.default_rng(0)
 
     def const(self, value, dtype="float32"):
@@ -103,7 +106,8 @@ def softplus_large():
 
 @case
 def local_function():
-    body, opsets = [helper.make_node("Neg", ["a"], ["b"])], [helper.make_opsetid("", 13)]
+    body = [helper.make_node("Neg", ["a"], ["b"])]
+    opsets = [helper.make_opsetid("", 13)]
     function = helper.make_function("mine", "Relu", ["a"], ["b"], body, opsets)
     n = Net()
     return n.finish(n.op("Relu", n.conv(), domain="mine"), functions=[function])

@@ -25,7 +25,8 @@ def fault(output, expected):
 
 def against_onnx_runtime(model, folder, inputs=None, **saving):
     """`faults`, on normal values unless `inputs` are given."""
-    rng, given = np.random.default_rng(0), inputs or {}
+    rng = np.random.default_rng(0)
+    given = inputs or {}
     inputs = {
         x.name: rng.normal(size=[d.dim_value for d in x.type.tensor_type.shape.dim]).astype(
             onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type)

@@ -79,7 +79,8 @@ def verdict(path):
     names = [value.name for value in model.graph.input]
     model.graph.initializer.extend(map(numpy_helper.from_array, inputs[1:], names[1:]))
     del model.graph.input[1:]
-    model.ir_version, feed = max(model.ir_version, 4), dict(zip(names[:1], inputs))
+    model.ir_version = max(model.ir_version, 4)
+    feed = dict(zip(names[:1], inputs))
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(model, file := Path(scratch, "model.onnx"))
         try:

@@ -16,7 +16,10 @@ def save(path, nodes, weights=(), batch=1, opset=13):
 
 
 def conv_net(path, widths=(16, 16), batch=1, seed=0):
-    rng, nodes, weights, x = np.random.default_rng(seed), [], [], "image"
+    rng = np.random.default_rng(seed)
+    nodes = []
+    weights = []
+    x = "image"
     for i, (a, b) in enumerate(zip((8, *widths), widths)):
         weight = rng.normal(0, (9 * a) ** -0.5, (b, a, 3, 3)).astype("float32")
         weights.append(numpy_helper.from_array(weight, f"w{i}"))

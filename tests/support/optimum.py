@@ -35,7 +35,9 @@ def brute_force(net, candidates, price):
 def integer_program(net, candidates, price):
     """The least cost by HiGHS, with a yes or no for each option and each copy of a tensor."""
     options, ties = _freedom(net, candidates)
-    costs, rules = [], []  # a rule: the variables added, those subtracted, and the sum's bounds
+    # a rule: the variables added, those subtracted, and the sum's bounds
+    costs = []
+    rules = []
 
     def variable(cost):
         costs.append(cost)
@@ -76,7 +78,8 @@ def integer_program(net, candidates, price):
 def _minimise(costs, rules):
     matrix = sparse.lil_matrix((len(rules), len(costs)))
     for r, (added, subtracted, _, _) in enumerate(rules):
-        matrix[r, list(added)], matrix[r, subtracted] = 1, -1
+        matrix[r, list(added)] = 1
+        matrix[r, subtracted] = -1
     _, _, least, most = zip(*rules)
     result = optimize.milp(
         np.multiply(costs, 1e6 / (max(costs) or 1)),  # well above HiGHS's absolute tolerances
@@ -90,8 +93,7 @@ def _minimise(costs, rules):
 
 
 def _freedom(net, candidates):
-    hosts = [i for i, row in candidates.items() if row]
-    return default_options(net, candidates), fusion_ties(net, hosts)
+    return default_options(net, candidates), fusion_ties(net, candidates)
 
 
 def _grouped(layouts):

@@ -63,7 +63,8 @@ def batch_norm(data, scope, vector=(4,), swap=lambda: False, prefix=lambda: "", 
 def padded(expr, nodes):
     """`expr` under a long chain of an op that no pass touches."""
     like = relay.reverse(expr, 0)
-    op, attrs = like.op, like.attrs
+    op = like.op
+    attrs = like.attrs
     for _ in range(nodes):
         expr = relay.Call(op, [expr], attrs)
     return expr
@@ -74,7 +75,8 @@ def calls(mod, op, function="main"):
 
 
 def inputs_for(mod, seed=0):
-    rng, values = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    values = {}
     for var in mod["main"].params:
         of = var.type_annotation
         values[var.name_hint] = rng.uniform(0.5, 1.5, of.concrete_shape).astype(of.dtype)
@@ -103,7 +105,8 @@ def assert_close(actual, expected):
 
 def assert_same_results(before, after, *cases, **options):
     """Each case overrides some of the random inputs."""
-    old, new = runner(before, **options), runner(after, **options)
+    old = runner(before, **options)
+    new = runner(after, **options)
     for case in cases or [{}]:
         inputs = inputs_for(before) | case
         assert_close(new(**inputs), old(**inputs))

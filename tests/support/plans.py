@@ -7,7 +7,8 @@ from tvm_graph_tuner_ext.pipeline.plan import Plan
 from tvm_graph_tuner_ext.planning.parts import Conversion, Layer
 
 SHAPE = (1, 16, 8, 8)
-A, B = "NCHW8c", "NCHW16c"
+A = "NCHW8c"
+B = "NCHW16c"
 
 
 def kernel(reads=A, writes=A, seconds=1e-4, source="measured"):

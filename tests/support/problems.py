@@ -25,7 +25,8 @@ def draw(rng, kind, shape, forbidden=0.0):
 def random_problem(seed, variables=7, options=4):
     """With inf entries, ties, equal rows, parallel edges and disconnected parts."""
     rng = np.random.default_rng(seed)
-    kind, forbidden = KINDS[seed % len(KINDS)], rng.choice([0, 0.1, 0.3])
+    kind = KINDS[seed % len(KINDS)]
+    forbidden = rng.choice([0, 0.1, 0.3])
     problem = Problem()
     sizes = rng.integers(rng.choice([1, 2, options]), options + 1, variables)
     for size in sizes:
@@ -46,7 +47,8 @@ def random_cut(seed, variables=9):
     """A submodular two-option problem, disguised by swapped and by forbidden options."""
     rng = np.random.default_rng(seed)
     kind = KINDS[seed % len(KINDS)]
-    problem, places = Problem(), []
+    problem = Problem()
+    places = []
     for _ in range(variables):
         places.append(rng.permutation(rng.integers(2, 4)))
         problem.add_variable(np.append(draw(rng, kind, 2, 0.05), INF)[places[-1]])
@@ -74,7 +76,9 @@ def clique(variables, options, seed=0):
 def shared_transforms(inputs, layouts, options, seed=0):
     """A network in which op k reads the ops `inputs[k]`, and each conversion is paid once."""
     rng = np.random.default_rng(seed)
-    problem, reads, writes = Problem(), [], []
+    problem = Problem()
+    reads = []
+    writes = []
     for _ in inputs:
         pairs = rng.permutation(layouts**2)[:options]
         reads.append(pairs // layouts)

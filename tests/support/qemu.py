@@ -56,12 +56,15 @@ def _driver():
     if IR == "relay":
         import tvm
 
-        name, wheels, linked = "graph_driver.cc", ["xtc-tvm-python-bindings"], ["tvm_runtime"]
+        name = "graph_driver.cc"
+        wheels = ["xtc-tvm-python-bindings"]
+        linked = ["tvm_runtime"]
         includes = [Path(*tvm.__path__, part) for part in ("include", "3rdparty/dlpack/include")]
     else:
         from tvm_ffi import libinfo
 
-        name, wheels = "vm_driver.cc", ["apache-tvm", "apache-tvm-ffi"]
+        name = "vm_driver.cc"
+        wheels = ["apache-tvm", "apache-tvm-ffi"]
         linked = ["tvm_runtime", "tvm_ffi"]
         includes = [libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
     runtime = Path(sys.prefix, "aarch64-runtime", "-".join(map(version, wheels)))

@@ -18,8 +18,12 @@ class QuantizedNet:
     """`weights` is "symmetric" (int8, per channel), "shifted" (uint8 about 128) or "any"."""
 
     def __init__(self, shape, dtype="uint8", weights="symmetric", seed=0):
-        self.shape, self.dtype, self.weights = shape, dtype, weights
-        self.rng, self.nodes, self.constants = np.random.default_rng(seed), [], []
+        self.shape = shape
+        self.dtype = dtype
+        self.weights = weights
+        self.rng = np.random.default_rng(seed)
+        self.nodes = []
+        self.constants = []
 
     def constant(self, array, dtype="float32"):
         name = f"c{len(self.constants)}"
@@ -46,13 +50,12 @@ class QuantizedNet:
         """Its grid runs along the axis."""
         scale = 1 / 74 / np.sqrt(fan or np.prod(shape) / shape[axis])
         if self.weights == "symmetric":
-            scale, zero, dtype = (
-                scale * self.rng.uniform(1, 2, shape[axis]),
-                [0] * shape[axis],
-                "int8",
-            )
+            scale = scale * self.rng.uniform(1, 2, shape[axis])
+            zero = [0] * shape[axis]
+            dtype = "int8"
         else:
-            zero, dtype = 128 if self.weights == "shifted" else 121, "uint8"
+            zero = 128 if self.weights == "shifted" else 121
+            dtype = "uint8"
         data = self.rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
         return Grid(self.constant(data, dtype), self.constant(scale), self.constant(zero, dtype))
 
@@ -87,7 +90,8 @@ def cnn(**kinds):
 
 
 def operators(**kinds):
-    n, ours = QuantizedNet((1, 16, 18, 18), **kinds), {"domain": "com.microsoft"}
+    n = QuantizedNet((1, 16, 18, 18), **kinds)
+    ours = {"domain": "com.microsoft"}
 
     def op(kind, *inputs, after=(), **attrs):
         grid = n.grid()
@@ -95,7 +99,8 @@ def operators(**kinds):
             n.op(kind, *(name for x in inputs for name in x), *grid, *after, **attrs), *grid
         )
 
-    x, bias = n.quantize("x"), n.constant(n.rng.integers(-999, 999, 16), "int32")
+    x = n.quantize("x")
+    bias = n.constant(n.rng.integers(-999, 999, 16), "int32")
     y = op("QLinearConv", x, n.weight((16, 16, 3, 3)), after=[bias], pads=[1] * 4)
     x = op("QLinearAveragePool", op("QLinearAdd", x, y, **ours), kernel_shape=[3, 3], **ours)
     x = x._replace(data=n.op("Reshape", x.data, n.constant([16, 256], "int64")))

@@ -28,7 +28,8 @@ def _callee(call):
 
 def built_transforms(module):
     """The transforms left after lowering and fusion."""
-    module, found = DefaultSchedules()(module), []
+    module = DefaultSchedules()(module)
+    found = []
     for function in module.functions.values():
         for call in calls_in(function) if isinstance(function, relax.Function) else ():
             if "layout_transform" in _callee(call):

@@ -6,10 +6,23 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-Tuple, TupleGetItem, If, const = relax.Tuple, relax.TupleGetItem, relax.If, relax.const
-add, subtract, multiply, maximum, greater = op.add, op.subtract, op.multiply, op.maximum, op.greater
-sigmoid, tanh, clip, right_shift, cast = op.sigmoid, op.tanh, op.clip, op.right_shift, op.astype
-reshape, transpose, concatenate = op.reshape, op.permute_dims, op.concat
+Tuple = relax.Tuple
+TupleGetItem = relax.TupleGetItem
+If = relax.If
+const = relax.const
+add = op.add
+subtract = op.subtract
+multiply = op.multiply
+maximum = op.maximum
+greater = op.greater
+sigmoid = op.sigmoid
+tanh = op.tanh
+clip = op.clip
+right_shift = op.right_shift
+cast = op.astype
+reshape = op.reshape
+transpose = op.permute_dims
+concatenate = op.concat
 
 
 def var(name, shape, dtype="float32"):

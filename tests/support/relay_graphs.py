@@ -35,7 +35,8 @@ def random_inputs(mod, params, seed=1):
     values = {}
     for var in mod["main"].params:
         if var.name_hint not in params:
-            shape, dtype = [int(d) for d in var.checked_type.shape], var.checked_type.dtype
+            shape = [int(d) for d in var.checked_type.shape]
+            dtype = var.checked_type.dtype
             value = rng.uniform(-1, 1, shape) if "float" in dtype else rng.randint(0, 8, shape)
             values[var.name_hint] = np.asarray(value, dtype)
     return values
@@ -149,7 +150,9 @@ def dense_concat():
 def ssd_heads():
     """Ten stages with two heads each: 20 convs end in transpose + flatten + concat."""
     n = Net()
-    x, scores, boxes = data(8), [], []
+    x = data(8)
+    scores = []
+    boxes = []
     for _ in range(10):
         x = n.block(x, 8, 8)
         for heads, channels in ((scores, 12), (boxes, 16)):
@@ -288,7 +291,8 @@ def same_workload():
 def duplicate_conv():
     """The same conv of the same operands written twice; the compiler merges the two."""
     n = Net()
-    x, weight = n.block(data(), 16, 16), n.weight(16, 16, 3, 3)
+    x = n.block(data(), 16, 16)
+    weight = n.weight(16, 16, 3, 3)
     left, right = (n.conv(x, 16, 16, weight=weight) for _ in range(2))
     return n.finish(n.conv(relay.sigmoid(left) * relay.tanh(right), 16, 16))
 
@@ -335,10 +339,12 @@ def let_bindings():
 def global_call():
     """main passes a tuple to another global function, which holds a conv."""
     n = Net()
-    mod, helper = tvm.IRModule(), relay.GlobalVar("helper")
+    mod = tvm.IRModule()
+    helper = relay.GlobalVar("helper")
     pair = relay.var("pair", relay.TupleType([relay.TensorType((1, 16, 8, 8))] * 2))
     kernel = relay.var("kernel", shape=(16, 16, 3, 3))
-    first, second = relay.TupleGetItem(pair, 0), relay.TupleGetItem(pair, 1)
+    first = relay.TupleGetItem(pair, 0)
+    second = relay.TupleGetItem(pair, 1)
     mod[helper] = relay.Function([pair, kernel], n.conv(first, 16, 16, weight=kernel) + second)
     x = data(8)
     x = helper(relay.Tuple([n.block(x, 8, 16), n.block(x, 8, 16, k=1)]), n.weight(16, 16, 3, 3))

@@ -10,7 +10,8 @@ def shape_of(expr):
 
 
 def random_graph(seed, steps=9):
-    rng, net = random.Random(seed), Net()
+    rng = random.Random(seed)
+    net = Net()
     values = [relay.var("data", shape=(rng.choice([1, 1, 2]), rng.choice([3, 8, 12]), 9, 10))]
 
     def axis(index):

@@ -54,7 +54,8 @@ def _only_weights(params):
 
 def compiled_with(records, mod, params, vm=False, target=f"{TARGET} -opt-level=0"):
     """TVM's own build under these records, and the transforms that it runs."""
-    seen, build = {}, relay.vm.compile if vm else relay.build
+    seen = {}
+    build = relay.vm.compile if vm else relay.build
     relay.backend.te_compiler.get().clear()
     passes = tvm.transform.PassContext(opt_level=3, instruments=[_Spy(seen)])
     with autotvm.apply_graph_best(records) as context, passes:

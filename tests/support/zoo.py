@@ -29,7 +29,8 @@ def _weight(rng, shape, consumer, port):
 
 def load(name):
     model = onnx.load(LIGHT / f"light_{name}.onnx")
-    graph, rng = model.graph, np.random.default_rng(0)
+    graph = model.graph
+    rng = np.random.default_rng(0)
     constants = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
     user = {value: (node, port) for node in graph.node for port, value in enumerate(node.input)}
     for node in [n for n in graph.node if n.op_type == "ConstantOfShape"]:

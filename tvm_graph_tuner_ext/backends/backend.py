@@ -11,12 +11,12 @@ from ..codegen.compiler import Compiler
 from ..core.errors import WrongTVM
 from ..core.files import PathLike
 from ..graph.graph import Graph, Node
-from ..graph.layouts import Shape, Transform
+from ..graph.layouts import Transform
 from ..graph.workloads import Workload
-from ..kernels.spec import Candidate, Config, Cpu, Kernel
+from ..kernels.spec import Candidate, Config, Cpu
 from ..planning.network import Network
 from ..planning.plan import PlanRecord
-from ..runtime.model import Call
+from ..runtime.model import TimedCall
 from .toolchain import TargetInfo, load_toolchain, required_ir
 
 Params = Mapping[str, Any]
@@ -69,22 +69,17 @@ class Backend(Compiler, Protocol):
     ) -> list[Transform]:
         """The activation transforms that `build_untuned` makes."""
 
-    def load_model(
+    def start_library(
         self, path: PathLike, inputs: Mapping[str, np.ndarray]
     ) -> tuple[Callable[[], Any], list[np.ndarray]]:
         """A function that runs an exported model on `inputs`, and the flattened outputs."""
 
     def load_tracer(
         self, path: PathLike, inputs: Mapping[str, np.ndarray]
-    ) -> Callable[[], list[Call]]:
+    ) -> Callable[[], list[TimedCall]]:
         """A function that runs an exported model once, and times each kernel in it."""
 
     # Single kernels. Only Relay has templates and records.
-
-    def compile_template(
-        self, kernel: Kernel, info: TargetInfo
-    ) -> tuple[Any, list[tuple[Shape, str]]]:
-        """A module with the function "main", and the types of its arguments, the result last."""
 
     def untimed_candidates(self, workload: Workload, info: TargetInfo) -> list[Candidate]:
         """The template that TVM gives a workload with no record, if it has one."""

@@ -6,7 +6,7 @@ import tvm
 
 
 def structural_hash(module: Any) -> int:
-    """Of a module or a function, with the values of its constants."""
+    """A hash of a module or a function, with the values of its constants."""
     if hasattr(tvm.ir, "structural_hash"):
         return int(tvm.ir.structural_hash(module))
     import tvm_ffi

@@ -13,7 +13,7 @@ from ..codegen.description import describe_module
 from ..codegen.library import write_for_executor, write_program
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
-from ..runtime.model import Call, Library, Model
+from ..runtime.model import Library, Model, TimedCall
 from .backend import Params, load_backend
 from .reading import untuned_graph, untuned_module
 
@@ -21,7 +21,7 @@ Inputs = Mapping[str, np.ndarray]  # in the order of the library's, whatever the
 
 
 def write_tuned(graph: Graph, info: TargetInfo, threads: int, path: Path) -> None:
-    """Of a lowered graph."""
+    """Write the library of a lowered graph."""
     backend = load_backend()
     try:
         write_program(backend, graph, info, threads, path)
@@ -33,7 +33,7 @@ def write_tuned(graph: Graph, info: TargetInfo, threads: int, path: Path) -> Non
 def write_untuned(
     mod: Any, params: Params | None, info: TargetInfo, threads: int, path: Path
 ) -> None:
-    """With TVM's own code for every op."""
+    """Write a library with TVM's own code for every op."""
     graph = untuned_graph(mod, params)
     try:
         write_program(load_backend(), graph, info, threads, path, tuned=False)
@@ -51,12 +51,12 @@ def write_tvms_own(mod: Any, params: Params | None, info: TargetInfo, path: Path
 def start(path: Path, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
     """A function that runs a library on `inputs`, and its outputs."""
     if not (model := _program_in(path)):
-        return load_backend().load_model(path, inputs)
+        return load_backend().start_library(path, inputs)
     run = partial(model.in_order, dict(zip(model.inputs, inputs.values(), strict=True)), {})
     return run, run()
 
 
-def tracer(path: Path, inputs: Inputs) -> Callable[[], list[Call]]:
+def tracer(path: Path, inputs: Inputs) -> Callable[[], list[TimedCall]]:
     """A function that runs a library once, and times each kernel in it."""
     if model := _program_in(path):
         return partial(model.trace, dict(zip(model.inputs, inputs.values(), strict=True)))
@@ -70,5 +70,5 @@ def _program_in(path: Path) -> Model | None:
 
 
 def _kind_of(function: str) -> str:
-    """Of one of our kernels, without the rest of its symbol."""
+    """The name of one of our kernels, without the rest of its symbol."""
     return re.sub(r"^graph_tuner_|_[0-9a-f]{20}$", "", function)

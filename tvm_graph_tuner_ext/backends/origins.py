@@ -9,7 +9,7 @@ from ..graph.graph import Graph
 from ..onnx.files import OnnxFile, is_built_in, tensors_within
 
 
-class Origin(NamedTuple):
+class FileOrigin(NamedTuple):
     model: str  # an absolute path, or a built-in name
     inputs: frozenset[str]
     digests: Mapping[Path, str | None]  # of the file and its external data
@@ -22,7 +22,7 @@ class OnnxGraph(NamedTuple):
     model: str  # an absolute path, or a built-in name
 
 
-_known: dict[int, Origin] = {}
+_known: dict[int, FileOrigin] = {}
 
 
 def remember(module: Any, model: PathLike, file: OnnxFile, inputs: Iterable[str]) -> None:
@@ -30,12 +30,12 @@ def remember(module: Any, model: PathLike, file: OnnxFile, inputs: Iterable[str]
     from .hashing import structural_hash  # it needs TVM
 
     if is_built_in(model):
-        origin = Origin(str(model), frozenset(inputs), {})
+        origin = FileOrigin(str(model), frozenset(inputs), {})
     else:
         path = Path(model).absolute()
         external = (file_of(tensor, file.folder) for tensor in tensors_within(file.proto))
         digests = {each: _digest(each) for each in {path, *filter(None, external)}}
-        origin = Origin(str(path), frozenset(inputs), digests)
+        origin = FileOrigin(str(path), frozenset(inputs), digests)
     for form in (module, module["main"]):
         _known[structural_hash(form)] = origin
 
@@ -51,8 +51,9 @@ def origin_of(module: Any, graph: Graph) -> tuple[str | None, str]:
 
     origin = _known.get(structural_hash(module)) if _known else None
     if origin is None:
-        from_onnx = bool(graph.output_names)
-        return None, "the module's graph or weights are not as load_model gave them" * from_onnx
+        if not graph.output_names:  # it never came from ONNX
+            return None, ""
+        return None, "the module's graph or weights are not as load_model gave them"
     if replaced := sorted(origin.inputs - graph.inputs.keys()):
         return None, f"the input {replaced[0]!r} of {origin.model} is renamed or set by params"
     for file, digest in origin.digests.items():

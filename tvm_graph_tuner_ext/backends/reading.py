@@ -17,7 +17,7 @@ from ..graph.layouts import Shape
 from ..onnx import graph_of
 from ..onnx.fallback import Fallback
 from ..onnx.files import OnnxFile, is_built_in, open_onnx
-from ..planning.hosts import add_workloads
+from ..planning.anchors import with_kernels
 from ..planning.network import Network
 from ..rewrites import REVISION, simplify
 from ..rewrites.non_finite import in_ieee_terms
@@ -44,9 +44,14 @@ def read_model(model: PathLike, input_shapes: Mapping[str, Shape] | None = None)
     """An ONNX model as tuning takes it: an OnnxGraph, unless TVM has a part in reading it."""
     file = open_onnx(model)
     graph = graph_of(file, str(model), input_shapes, fallback())
-    if any(node.origin for node in graph.nodes) or load_backend().may_prepare(graph):
+    if needs_module(graph):
         return _module_of(graph, model, file)
     return OnnxGraph(graph, str(model if is_built_in(model) else Path(model).absolute()))
+
+
+def needs_module(graph: Graph) -> bool:
+    """Whether a graph from ONNX must be read again as a module, since TVM has a part in it."""
+    return any(node.origin for node in graph.nodes) or load_backend().may_prepare(graph)
 
 
 def _module_of(graph: Graph, model: PathLike, file: OnnxFile) -> Any:
@@ -67,11 +72,12 @@ def read_network(
     backend = load_backend()
     names = backend.check_op_names(opt_out_ops)
     if isinstance(mod, OnnxGraph):
-        graph, notes = mod.graph, list[str]()
+        graph = mod.graph
+        notes = list[str]()
     else:
         mod, notes = backend.prepare(mod)
         graph = backend.read(mod, params)
-    return add_workloads(Network(simplify(graph, revision), names)), notes
+    return with_kernels(Network(simplify(graph, revision), names)), notes
 
 
 def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from ..graph.layouts import Shape
 from .toolchain import import_tvm, required_ir
 
+FIELD = ", field "  # in the name of an input that is part of a tuple
 InputTypes = Mapping[str, tuple[Shape, np.dtype]]  # in the order of the library's arguments
 
 
@@ -30,8 +31,8 @@ class Runtime(Protocol):
 
     def get_global_func(self, name: str) -> Any: ...
 
-    def in_argument_order(self, library: Any, names: Sequence[str]) -> list[str]:
-        """A plan's inputs, by the library's own names for them. Raises ValueError."""
+    def parameter_names(self, library: Any) -> list[str]:
+        """The library's names for its arguments. Those of any weights come last."""
 
     def new_runner(self, library: Any, types: InputTypes) -> Runner:
         """Raises ValueError, or an error of TVM's, if the library is no model with these inputs."""
@@ -42,6 +43,24 @@ def load_runtime() -> Runtime:
     if (ir := required_ir()) == "relay":
         import_tvm()
     return cast(Runtime, import_module(f"{__package__}.{ir}.serving"))
+
+
+def in_argument_order(library: Any, names: Sequence[str]) -> list[str]:
+    """A plan's inputs, in the order of the library's arguments. Raises ValueError."""
+    parameters = load_runtime().parameter_names(library)[: len(names)]
+
+    def position(name: str) -> tuple[int, ...]:
+        """A name that was taken has gained a prime."""
+        if name in parameters:
+            return (parameters.index(name),)
+        base, *fields = name.rstrip("'").split(FIELD)
+        places = [i for i, parameter in enumerate(parameters) if parameter == base]
+        primes = len(name) - len(name.rstrip("'"))
+        if primes >= len(places):
+            raise ValueError(f"it takes {', '.join(parameters)}")
+        return places[primes], *map(int, fields)
+
+    return sorted(names, key=position)
 
 
 def view(tensor: Any, address: int | None, shape: Shape, dtype: np.dtype) -> np.ndarray:

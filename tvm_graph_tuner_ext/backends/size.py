@@ -15,13 +15,13 @@ from ..graph.graph import check_size
 
 
 @dataclass(eq=False)
-class _Closure:
+class _CountedClosure:
     function: Any
     scope: ChainMap
 
 
 # What matters of a value: the closures that it may be, its fields, or None if it has no function.
-_Value = frozenset[_Closure] | tuple | None
+_Value = frozenset[_CountedClosure] | tuple | None
 
 
 def check_inlined_size(module: Any, entry: Any, *, shares: bool) -> None:
@@ -36,7 +36,8 @@ def check_inlined_size(module: Any, entry: Any, *, shares: bool) -> None:
 
 class _Counter:
     def __init__(self, shares: bool) -> None:
-        self._total, self._shares = 0, shares
+        self._total = 0
+        self._shares = shares
         self._again: dict[
             Any, int
         ] = {}  # the operators that each further use of an expression adds
@@ -54,14 +55,16 @@ class _Counter:
         self._total += operators
         check_size(self._total)
 
-    def _inline(self, closure: _Closure, arguments: tuple) -> Steps[_Value]:
-        key, function = (closure, arguments), closure.function
+    def _inline(self, closure: _CountedClosure, arguments: tuple) -> Steps[_Value]:
+        key = (closure, arguments)
+        function = closure.function
         if key in self._calls or function in self._running:
             operators, result = self._calls.get(key, (1, None))  # a recursive call stays a call
             self._add(operators)
             return result
         self._running.add(function)
-        before, scope = self._total, closure.scope.new_child(dict(zip(function.params, arguments)))
+        before = self._total
+        scope = closure.scope.new_child(dict(zip(function.params, arguments)))
         result = yield self._value(function.body, scope)
         self._add(self._total == before)  # to inline nothing is work too
         self._calls[key] = self._total - before, result
@@ -111,10 +114,10 @@ class _Counter:
 
 
 def _closure(expr: Any, scope: ChainMap) -> _Value:
-    return frozenset([_Closure(expr, scope)]) if type(expr).__name__ == "Function" else None
+    return frozenset([_CountedClosure(expr, scope)]) if type(expr).__name__ == "Function" else None
 
 
-def _closures(value: _Value) -> list[_Closure]:
+def _closures(value: _Value) -> list[_CountedClosure]:
     if isinstance(value, tuple):
         return [closure for field in value for closure in _closures(field)]
     return list(value or ())

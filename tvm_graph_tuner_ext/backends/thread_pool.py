@@ -11,7 +11,9 @@ from .runner import load_runtime
 
 T = TypeVar("T")
 
-_CORE_EACH, _SHARE_CORES = -2, -3  # TVM's affinity modes that take a list of cores
+# TVM's affinity modes that take a list of cores
+_CORE_EACH = -2
+_SHARE_CORES = -3
 
 
 class _Caller(threading.local):
@@ -38,7 +40,8 @@ def run_on(threads: int, work: Callable[[], T]) -> T:
 
 def configure(threads: int, move_caller: bool = False) -> bool:
     """Put this thread's pool on the cores for that many. Whether it then has so many threads."""
-    allowed, cores = allowed_cores(), cores_for(threads)
+    allowed = allowed_cores()
+    cores = cores_for(threads)
     names = [str(core) for core in cores]
     set_pool = load_runtime().get_global_func("runtime.config_threadpool")
     set_pool(_SHARE_CORES, threads, (names * threads)[:threads])  # a new pool gets this size
@@ -53,7 +56,9 @@ def configure(threads: int, move_caller: bool = False) -> bool:
 
 def _after_fork() -> None:
     """The child has its parent's pool without the threads, and would wait for them for ever."""
-    _caller.threads, _caller.forked, _caller.stand_ins = 0, True, {}
+    _caller.threads = 0
+    _caller.forked = True
+    _caller.stand_ins = {}
 
 
 os.register_at_fork(after_in_child=_after_fork)

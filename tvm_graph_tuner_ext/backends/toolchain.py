@@ -74,14 +74,12 @@ class Toolchain(Protocol):
     def idle_function(self) -> Any:
         """A function that takes any arguments and does nothing, to time the cost of a call."""
 
-    def load_module(self, path: PathLike) -> Any: ...
-
     def connect_tracker(self, host: str, port: int) -> Any: ...
 
     def start_model(
         self, library: Any, inputs: Mapping[str, np.ndarray], device: Any
     ) -> tuple[Callable[[], float], list[np.ndarray]]:
-        """For a model loaded over RPC: a function that times a warm run, and the outputs."""
+        """Run a model over RPC. Gives a function that times a warm run, and the outputs."""
 
 
 def installed_ir() -> Literal["relay", "relax"] | None:

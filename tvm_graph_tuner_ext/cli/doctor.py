@@ -41,7 +41,8 @@ def doctor() -> None:
         return "installed"
 
     def profiles() -> str:
-        toolchain, counts = load_toolchain(), range(1, this_machine().cores + 1)
+        toolchain = load_toolchain()
+        counts = range(1, this_machine().cores + 1)
         matching = [n for n in counts if shipped_model(toolchain.target(), n, toolchain.name)]
         if not matching:
             return "none for this CPU; `tune` scales the nearest, or run `tvm-graph-tuner profile`"

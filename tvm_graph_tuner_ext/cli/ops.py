@@ -18,7 +18,8 @@ def ops(
     from ..pipeline.plan import Plan
     from ..report.text import ops_table
 
-    plan, library = Plan.load(folder / "plan.json"), folder / "model.so"
+    plan = Plan.load(folder / "plan.json")
+    library = folder / "model.so"
     if not library.is_file():
         raise TunerError(f"{folder} has no model.so; give the folder that `tune` wrote")
     with ThisMachine(plan.target_here(), plan.cpu.threads) as device:

@@ -43,7 +43,8 @@ class _Lines:
         if step == self._last and (seconds_left is None or now < self._due):
             return
         line = message if seconds_left is None else f"{message} ({_time_left(seconds_left)})"
-        self._last, self._due = step, now + _LINE_SECONDS
+        self._last = step
+        self._due = now + _LINE_SECONDS
         print(f"[{now:4.0f} s] {line}", file=sys.stderr, flush=True)
 
 
@@ -57,16 +58,21 @@ def _bar() -> Iterator[Report]:
     from rich.text import Text
 
     spinner = Spinner("dots")
-    text, since, deadline = "Starting", time.monotonic(), None
+    text = "Starting"
+    since = time.monotonic()
+    deadline = None
 
     def report(message: str, seconds_left: float | None) -> None:
         nonlocal text, since, deadline
         if deadline is None:
             since = time.monotonic()
-        text, deadline = message, None if seconds_left is None else time.monotonic() + seconds_left
+        text = message
+        deadline = None if seconds_left is None else time.monotonic() + seconds_left
 
     def render() -> Table:
-        row, now, end = Table.grid(padding=(0, 1)), time.monotonic(), deadline
+        row = Table.grid(padding=(0, 1))
+        now = time.monotonic()
+        end = deadline
         bar = [] if end is None else [ProgressBar(end - since, now - since, width=20)]
         left = [] if end is None else [_time_left(end - now)]
         row.add_row(spinner, *bar, *left, Text(text))

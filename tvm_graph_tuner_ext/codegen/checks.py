@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..graph.builder import GraphBuilder, where
 from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape
 from ..graph.ops.composites import SCATTER
-from ..kernels.packing import argument_shapes
+from ..graph.workloads import Lookup
+from ..kernels.arguments import argument_shapes
 
 CHECK = "check"  # its `axes` are the sizes that indices point into, or None for divisors
 
@@ -81,8 +83,8 @@ def _indices_of_kernels(node: Node, is_from_onnx: bool) -> list[_Indices]:
     first = 0
     for kernel in node.attrs["kernels"]:
         workload = kernel.task.workload
-        if workload.op == "lookup" and is_from_onnx:
-            found.append(_Indices(first, (workload.keys,), True))
+        if isinstance(workload, Lookup) and is_from_onnx:
+            found.append(_Indices(first, (workload.table_rows,), True))
         if workload.op == "scatter" and not is_from_onnx:
             found.append(_Indices(first + 1, workload.shape[1:2], True))
         first += len(argument_shapes(kernel))
@@ -115,8 +117,7 @@ def _checked_indices(graph: Graph, node: Node, indices: _Indices) -> int:
     value = _add_check(graph, value, node, axes=indices.axes, period=period)
     if indices.is_safe or 0 in indices.axes:
         return value
-    (wide,) = graph.add("cast", value, dtype="int64")
-    return graph.add("floor_mod", wide, graph.add_array(sizes))[0]
+    return (GraphBuilder(graph).tensor(value).astype("int64") % sizes).value
 
 
 def _add_check(graph: Graph, value: int, reader: Node, **attrs: object) -> int:
@@ -132,17 +133,15 @@ def _add_division(graph: Graph, node: Node) -> None:
         graph.nodes.append(node)
         return
 
-    def equals(number: int) -> int:
-        return graph.add("equal", divisor, graph.add_array(np.array(number, dtype)))[0]
-
-    divisor = _add_check(graph, divisor, node, axes=None)
+    builder = GraphBuilder(graph)
+    checked = builder.tensor(_add_check(graph, divisor, node, axes=None))
     is_signed = dtype.startswith("int")
-    traps = graph.add("logical_or", equals(0), equals(-1))[0] if is_signed else equals(0)
-    (safe,) = graph.add("where", traps, graph.add_array(np.array(1, dtype)), divisor)
+    traps = checked.equals(0) | checked.equals(-1) if is_signed else checked.equals(0)
+    inputs = dividend, where(traps, 1, checked).value
     if not is_signed or node.op in _REMAINDERS:
-        graph.nodes.append(replace(node, inputs=(dividend, safe)))
+        graph.nodes.append(replace(node, inputs=inputs))
         return
     types = [graph.static_type(node.outputs[0])]
-    (quotient,) = graph.add_node(node.op, (dividend, safe), types, node.attrs, origin=node.origin)
-    choices = equals(-1), graph.add("negative", quotient)[0], quotient
+    (quotient,) = graph.add_node(node.op, inputs, types, node.attrs, origin=node.origin)
+    choices = checked.equals(-1).value, (-builder.tensor(quotient)).value, quotient
     graph.nodes.append(Node("where", choices, node.outputs, {}, name=node.name))

@@ -23,7 +23,7 @@ def describe_program(
 
 
 def describe_module(path: Path, graph: Graph, info: TargetInfo, threads: int, reason: str) -> None:
-    """Of a library that runs on TVM's executor."""
+    """Describe a library that runs on TVM's executor."""
     _append(path, _common(graph, info, threads) | {"needs_tvm": reason})
 
 

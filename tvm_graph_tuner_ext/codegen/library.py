@@ -10,7 +10,7 @@ from ..core.files import replacing
 from ..core.isolation import compiling_apart
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
-from ..kernels import packing
+from ..kernels import arguments
 from ..kernels.spec import Kernel
 from . import linking
 from .compiler import EXTERN, Compiler, NeedsExecutor
@@ -87,7 +87,7 @@ def write_for_executor(compiler: Compiler, graph: Graph, info: TargetInfo, path:
     for node in graph.nodes:
         if node.op == "kernel":
             kernels = node.attrs["kernels"]
-            packing.check_arguments(kernels, [graph.shape(value) for value in node.inputs])
+            arguments.check_arguments(kernels, [graph.shape(value) for value in node.inputs])
             functions.append(kernels)
             node = replace(node, op=EXTERN, attrs={"symbol": symbol_of(compiler, kernels, info)})
         nodes.append(node)

@@ -42,7 +42,7 @@ _LAYOUT = f"""SECTIONS {{
 """
 
 
-def _run(info: TargetInfo, folder: Path, *arguments: object) -> None:
+def run_compiler(info: TargetInfo, folder: Path, *arguments: object) -> None:
     command = [find_compiler(info), *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -53,7 +53,7 @@ def _run(info: TargetInfo, folder: Path, *arguments: object) -> None:
 def compile_c(source: Path, info: TargetInfo, folder: Path, *options: str) -> Path:
     """The object file, in the folder."""
     result = folder / f"{source.stem}.o"
-    _run(info, folder, *C_OPTIONS, *options, "-x", "c", "-c", source, "-o", result)
+    run_compiler(info, folder, *C_OPTIONS, *options, "-x", "c", "-c", source, "-o", result)
     return result
 
 
@@ -86,7 +86,7 @@ def link(objects: Sequence[Path], info: TargetInfo, folder: Path, path: Path) ->
         "-Wl,-z,defs,-z,noexecstack,--as-needed",
     ]
     libraries = "-nodefaultlibs", "-lm", "-lpthread", "-lc", "-lgcc"
-    _run(info, folder, "-shared", *objects, "-o", path.absolute(), *options, *libraries)
+    run_compiler(info, folder, "-shared", *objects, "-o", path.absolute(), *options, *libraries)
 
 
 def seal(path: Path) -> int:

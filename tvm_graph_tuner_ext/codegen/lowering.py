@@ -12,14 +12,16 @@ from dataclasses import replace
 import numpy as np
 
 from ..graph.constants import Constants, Evaluator
+from ..graph.epilogues import Task
 from ..graph.graph import Graph, Node, Type
 from ..graph.layouts import Shape, from_layout, physical_shape, to_layout
-from ..graph.workloads import Task, Workload
-from ..kernels import packing, space
+from ..graph.workloads import ChannelCopy, Weighted
+from ..kernels import arguments, space
+from ..kernels.packing import Packing
 from ..kernels.spec import Config, Cpu, Kernel
-from ..planning.fusion import Fused, fuse, joins_in_place
-from ..planning.network import Network, Op, Use, operand_layout
-from ..planning.problem import Option, held_layout, needed_layout
+from ..planning.fusion import parts_in_place
+from ..planning.network import FusionGroup, Network, Op, Use, operand_layout
+from ..planning.problem import Option, chosen_groups, held_layout, needed_layout
 from ..rewrites.non_finite import in_ieee_terms
 from .checks import with_checks
 
@@ -55,30 +57,35 @@ class _Lowering:
     def __init__(
         self, net: Network, choice: Sequence[Option], cpu: Cpu | None, arrays: Constants, fold: bool
     ) -> None:
-        self.net, self.choice, self.cpu, self.arrays, self.fold = net, choice, cpu, arrays, fold
+        self.net = net
+        self.choice = choice
+        self.cpu = cpu
+        self.arrays = arrays
+        self.fold = fold
         self.graph = net.graph.emptied()
         self.placed: dict[int, int] = {}  # from the network's values to this graph's
         self.pending: dict[int, _Pending] = {}
-        self.packed: dict[tuple[int, Workload, Config], int] = {}
+        self.packed: dict[tuple[int, Packing], int] = {}
         self.others: dict[int, tuple[int, Config]] = {}  # a switch, and the kernel for its false
 
     def add_switches(self, others: Mapping[int, Config]) -> None:
         graph = self.graph
-        graph.origin, graph.inputs = None, graph.inputs.copy()
+        graph.origin = None
+        graph.inputs = graph.inputs.copy()
         switches = graph.add_input("switches", ((len(others),), "bool"))
         for place, (i, config) in enumerate(others.items()):
             (switch,) = graph.add("take", switches, graph.add_array(np.array([place])))
             self.others[i] = switch, config
 
     def run(self) -> Graph:
-        net, choice = self.net, self.choice
+        net = self.net
+        choice = self.choice
         if not self.fold:
             self.graph.nodes += [node for node in net.graph.nodes if not net.graph.is_data(node)]
         configs = {
             i: option.candidate.config for i, option in enumerate(choice) if option.candidate
         }
-        hosts = [i for i, config in configs.items() if not config.is_template]
-        fused = fuse(net, hosts, lambda host, i: choice[i].layout == choice[host].layout)
+        fused = chosen_groups(net, choice)
         # A fused kernel stands where its last op stood, after everything that it reads.
         endings = {group.members[-1]: group for group in fused.values()}
         inside = {i for group in fused.values() for i in group.members}
@@ -92,7 +99,7 @@ class _Lowering:
         self.graph.outputs = [self._read(use.value, use.written) for use in net.outputs]
         return self.graph.pruned()
 
-    def _run_kernel(self, value: int, group: Fused, config: Config) -> None:
+    def _run_kernel(self, value: int, group: FusionGroup, config: Config) -> None:
         self.pending[value] = self._kernel(group, config)
         if other := self.others.get(group.members[0]):
             chosen = self._read(value, None)
@@ -138,7 +145,8 @@ class _Lowering:
     def _operand(self, op: Op, use: Use, option: Option) -> int:
         if use.shape is None or option.layout is None or option.candidate:
             return self._read(use.value, needed_layout(op, use, option))
-        layout, stays = operand_layout(use, option.layout), option.layout == op.written
+        layout = operand_layout(use, option.layout)
+        stays = option.layout == op.written
         if use.is_view and (use.written or not stays):
             return self._reshape(self._read(use.value, None), physical_shape(use.shape, layout))
         if use.written or stays:
@@ -148,7 +156,8 @@ class _Lowering:
         return self.graph.add_array(to_layout(from_layout(array, written), layout))
 
     def _op(self, op: Op, option: Option) -> None:
-        node, inputs = op.node, [self._operand(op, use, option) for use in op.uses]
+        node = op.node
+        inputs = [self._operand(op, use, option) for use in op.uses]
         changes = self.net.moved_attrs(op, option.layout) if option.layout else {}
         assert changes is not None
         changed = tuple(dict.fromkeys([*node.changed, *changes]))
@@ -167,60 +176,58 @@ class _Lowering:
         rest = (self._read(use.value, None) for use in op.uses[1:])
         self._add(node, [self._operand(op, op.uses[0], option), *rest])
 
-    def _kernel(self, group: Fused, config: Config) -> _Pending:
-        host, option = self.net.ops[group.members[0]], self.choice[group.members[0]]
-        workload, kernel = group.task.workload, Kernel(group.task, config)
+    def _kernel(self, group: FusionGroup, config: Config) -> _Pending:
+        anchor = self.net.ops[group.members[0]]
+        option = self.choice[group.members[0]]
+        workload = group.task.workload
+        kernel = Kernel(group.task, config)
         operands = group.operands[: 1 if workload.has_weight else None]
-        args = [self._read(use.value, needed_layout(host, use, option)) for use in operands]
-        if workload.has_weight:
-            args.append(self._packed(host.uses[1].value, workload, config))
-            args += [self._read(use.value, None) for use in host.uses[2:]]  # a zero point
+        args = [self._read(use.value, needed_layout(anchor, use, option)) for use in operands]
+        if isinstance(workload, Weighted):
+            args.append(self._packed(anchor.uses[1].value, workload, config))
+            args += [self._read(use.value, None) for use in anchor.uses[2:]]  # a zero point
         readers = {use: self.net.ops[i] for i in group.members for use in self.net.ops[i].uses}
         for use, kind in zip(group.arguments, group.task.epilogue_arguments):
             if kind == "channel":
                 vector = np.broadcast_to(self.arrays[use.value].ravel(), workload.channels)
-                args.append(self.graph.add_array(packing.pack_channel(workload, config, vector)))
+                args.append(self.graph.add_array(arguments.pack_channel(workload, config, vector)))
             else:
                 args.append(self._operand(readers[use], use, Option(option.layout)))
-        return kernel, list(map(self._argument, args, packing.argument_shapes(kernel)))
+        return kernel, list(map(self._argument, args, arguments.argument_shapes(kernel)))
 
-    def _packed(self, weight: int, workload: Workload, config: Config) -> int:
-        """Layers that share a weight, as a recurrence's steps do, share it in the library."""
-        if (key := (weight, workload, config)) not in self.packed:
-            type_ = packing.signature(Kernel(Task(workload), config))[1]
-
-            def pack() -> np.ndarray:
-                return packing.pack_weight(workload, config, self.arrays[weight]).reshape(type_[0])
-
-            # Packed when it is written, so that all are never in memory at once.
-            self.packed[key] = self.graph.add_constant(type_, pack)
-        return self.packed[key]
+    def _packed(self, weight: int, workload: Weighted, config: Config) -> int:
+        """Layers that share a weight and its packing share one array in the library."""
+        packing = arguments.packing_of(workload, config)
+        if (weight, packing) not in self.packed:
+            # It is packed when it is written, so that all are never in memory at once.
+            self.packed[weight, packing] = self.graph.add_constant(
+                (packing.shape, packing.dtype),
+                lambda: arguments.pack_weight(workload, config, self.arrays[weight]),
+            )
+        return self.packed[weight, packing]
 
     def _emit(self, parts: Sequence[_Pending], value: int) -> None:
-        kernels, args = tuple(kernel for kernel, _ in parts), [a for _, args in parts for a in args]
-        result = packing.signature(*kernels)[-1]
+        kernels = tuple(kernel for kernel, _ in parts)
+        args = [a for _, args in parts for a in args]
+        result = arguments.signature(*kernels)[-1]
         (placed,) = self.graph.add_node("kernel", args, [result], {"kernels": kernels}, opaque=True)
         self.placed[value] = self._reshape(placed, self._type(value)[0] or ())
 
     def _concat_in_place(self, i: int, op: Op) -> bool:
         """Let the kernels before a channel concat write straight into its result."""
-        layout, values = self.choice[i].layout, [use.value for use in op.uses]
-        if (
-            op.node.op != "concatenate"
-            or not layout
-            or not self.cpu
-            or not joins_in_place(self.net, op, layout)
-        ):
+        layout = self.choice[i].layout
+        in_place = parts_in_place(self.net, i, layout, self.pending)
+        direct = [value for value in in_place if self._held(value) == layout]
+        if not (direct and layout and self.cpu):
             return False
-        if str(op.written)[op.node.attrs["axis"]] != "C" or not all(u.written for u in op.uses):
-            return False
-        private = [v for v in values if self.net.consumers[v] == [i] and values.count(v) == 1]
-        direct = [v for v in private if v in self.pending and self._held(v) == layout]
+        values = [use.value for use in op.uses]
         copies = {}
         for value in (v for v in values if v not in direct):
             shape = self.net.logical_shape(value)
-            copy = Workload("copy", shape, shape[1], dtypes=(self.graph.values[value].dtype,) * 3)
-            configs = space.proposals(copy, layout, layout, self.cpu) if direct else []
+            copy = ChannelCopy(
+                "copy", shape, shape[1], dtypes=(self.graph.values[value].dtype,) * 3
+            )
+            configs = space.proposals(copy, layout, layout, self.cpu)
             if not configs:
                 return False
             copies[value] = Kernel(Task(copy), configs[0])

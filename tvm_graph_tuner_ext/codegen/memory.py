@@ -45,7 +45,7 @@ def place_temporaries(program: Program) -> Placement:
 
 
 def write_weights(program: Program, path: Path) -> Placement:
-    """In the order in which they are read. Equal ones are written once."""
+    """Write the weights in the order in which they are read. Equal ones are written once."""
     offsets: dict[Buffer, int] = {}
     written: dict[bytes, int] = {}
     with open(path, "wb") as file:

@@ -2,21 +2,19 @@
 
 import hashlib
 import json
-import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from ..core import kept
-from ..core.compilers import find_compiler
-from ..core.errors import TunerError
 from ..core.hardware import usable_cores
 from ..core.isolation import compiling_apart
 from ..core.targets import TargetInfo
 from ..kernels.families import function_name
 from ..kernels.spec import Kernel
 from .compiler import Compiler
+from .linking import run_compiler
 
 _KEPT = 5000  # of a few KB each
 _MOST_COMPILERS = 8
@@ -48,10 +46,8 @@ def link_kernel(
     if not _fetch(symbol, folder):
         _compile(compiler, [kernel], symbol, info, folder)
     library = folder / f"{symbol}.so"
-    libraries = ["-nostdlib", "-lm", "-lgcc"]  # C++'s are slow to link
-    command = [find_compiler(info), "-shared", f"{symbol}.o", "-o", library.name, *libraries]
-    if (done := subprocess.run(command, cwd=folder, capture_output=True, text=True)).returncode:
-        raise TunerError(f"cannot link a kernel: {done.stderr.strip()}")
+    libraries = "-nostdlib", "-lm", "-lgcc"  # C++'s are slow to link
+    run_compiler(info, folder, "-shared", f"{symbol}.o", "-o", library.name, *libraries)
     return library, symbol
 
 

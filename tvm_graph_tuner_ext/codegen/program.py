@@ -27,7 +27,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class BufferView:
     """Several may lie in one buffer: a reshape beside its source, or the parts of a concat."""
 
     buffer: Buffer
@@ -45,30 +45,30 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Step:
-    tensors: tuple[Tensor, ...]
+class ProgramStep:
+    tensors: tuple[BufferView, ...]
 
 
 @dataclass(frozen=True)
-class Call(Step):
-    """Of a compiled function. Its results come last."""
+class KernelCall(ProgramStep):
+    """A call of a compiled function. Its results come last."""
 
     symbol: str
     name: str  # for people
 
 
 @dataclass(frozen=True)
-class Copy(Step):
-    """From the first tensor to the second."""
+class Copy(ProgramStep):
+    """A copy from the first tensor to the second."""
 
 
 @dataclass(frozen=True)
-class CheckDivisors(Step):
+class CheckDivisors(ProgramStep):
     subject: str  # how an error begins, such as "input 'n' holds"
 
 
 @dataclass(frozen=True)
-class CheckIndices(Step):
+class CheckIndices(ProgramStep):
     """Each `period` indices in a row point into one of the `axes`, which take turns."""
 
     subject: str
@@ -77,37 +77,37 @@ class CheckIndices(Step):
 
 
 @dataclass(frozen=True)
-class If(Step):
+class If(ProgramStep):
     """The steps up to its Else run if the tensor is true, and otherwise those up to its End."""
 
 
 @dataclass(frozen=True)
-class Else(Step):
+class Else(ProgramStep):
     pass
 
 
 @dataclass(frozen=True)
-class End(Step):
+class End(ProgramStep):
     pass
 
 
 @dataclass
 class Program:
-    inputs: list[tuple[str, Tensor]] = field(default_factory=list)
-    outputs: list[tuple[str, Tensor]] = field(default_factory=list)
+    inputs: list[tuple[str, BufferView]] = field(default_factory=list)
+    outputs: list[tuple[str, BufferView]] = field(default_factory=list)
     weights: dict[Buffer, Callable[[], np.ndarray]] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ProgramStep] = field(default_factory=list)
 
     @property
-    def calls(self) -> list[Call]:
-        return [step for step in self.steps if isinstance(step, Call)]
+    def calls(self) -> list[KernelCall]:
+        return [step for step in self.steps if isinstance(step, KernelCall)]
 
     def __str__(self) -> str:
         lines = [f"{tensor}  # {name!r}" for name, tensor in self.inputs + self.outputs]
         depth = 0
         for step in self.steps:
             depth -= isinstance(step, Else | End)
-            name = step.name if isinstance(step, Call) else type(step).__name__
+            name = step.name if isinstance(step, KernelCall) else type(step).__name__
             operands = f"({', '.join(map(str, step.tensors))})" if step.tensors else ""
             lines.append(f"{'  ' * depth}{name}{operands}")
             depth += isinstance(step, If | Else)

@@ -7,7 +7,17 @@ import numpy as np
 
 from ..graph.layouts import Shape
 from .memory import Placement
-from .program import Call, CheckDivisors, CheckIndices, Copy, Else, If, Program, Step, Tensor
+from .program import (
+    BufferView,
+    CheckDivisors,
+    CheckIndices,
+    Copy,
+    Else,
+    If,
+    KernelCall,
+    Program,
+    ProgramStep,
+)
 
 WEIGHTS_FILE = "weights.bin"
 WEIGHTS_SECTION = ".model_weights"
@@ -97,7 +107,7 @@ def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def _described(tensors: Sequence[tuple[str, Tensor]]) -> str:
+def _described(tensors: Sequence[tuple[str, BufferView]]) -> str:
     rows = []
     for name, tensor in tensors:
         shape = f"{{{_listed(tensor.shape or [0])}}}"
@@ -118,10 +128,10 @@ class _StepWriter:
         self.shapes: dict[Shape, int] = {}  # where each starts in `sizes`
         self.calls = 0
 
-    def statement(self, step: Step) -> str:
+    def statement(self, step: ProgramStep) -> str:
         operands = f"&operands[{len(self.operands)}]"
         self.operands += map(self._operand, step.tensors)
-        if isinstance(step, Call):
+        if isinstance(step, KernelCall):
             function = self.functions.setdefault(step.symbol, len(self.functions))
             arguments = self.calls, f"function{function}", operands, len(step.tensors)
             self.calls += 1
@@ -143,8 +153,9 @@ class _StepWriter:
             self.sizes += shape
         return self.shapes[shape]
 
-    def _operand(self, tensor: Tensor) -> str:
-        buffer, dtype = tensor.buffer, np.dtype(tensor.dtype)
+    def _operand(self, tensor: BufferView) -> str:
+        buffer = tensor.buffer
+        dtype = np.dtype(tensor.dtype)
         numbers = {"input": buffer.number, "output": self.input_count + buffer.number}
         fields = (
             _PLACES[buffer.kind],

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from ..graph.branches import Branch, nodes_by_branch, walk_branches
 from ..graph.graph import Graph, Node
-from ..kernels import packing
+from ..kernels.arguments import check_arguments, signature
 from ..kernels.families import are_adjacent, function_name
 from ..kernels.spec import Kernel
 from .checks import CHECK
 from .compiler import EXTERN
 from .program import (
     Buffer,
-    Call,
+    BufferView,
     CheckDivisors,
     CheckIndices,
     Copy,
     Else,
     End,
     If,
+    KernelCall,
     Kind,
     Program,
-    Tensor,
     bytes_of,
 )
 
@@ -32,7 +32,7 @@ SymbolOf = Callable[[Sequence[Kernel]], str]
 
 
 def functions_of(node: Node) -> list[Sequence[Kernel]]:
-    """Those that a "kernel" node calls: one for each part of a concat, where that can be."""
+    """The functions that a "kernel" node calls. A concat has one for each part, if it can."""
     kernels = node.attrs["kernels"]
     return [[kernel] for kernel in kernels] if are_adjacent(kernels) else [kernels]
 
@@ -60,13 +60,16 @@ class _Sequencer:
                 self.sources[node.outputs[0]] = self._source(node.inputs[0])
 
     def run(self) -> Program:
-        graph, program = self.graph, self.program
+        graph = self.graph
+        program = self.program
         for number, (name, value) in enumerate(graph.inputs.items()):
             self.buffers[value] = self._new_buffer("input", number, value)
             program.inputs.append((name, self._tensor(value)))
         copied = []
         for number, (name, value) in enumerate(zip(output_names(graph), graph.outputs)):
-            output = Tensor(self._new_buffer("output", number, value), *graph.static_type(value))
+            output = BufferView(
+                self._new_buffer("output", number, value), *graph.static_type(value)
+            )
             program.outputs.append((name, output))
             source = self._source(value)
             if source in self.buffers or source in graph.constants:
@@ -84,7 +87,7 @@ class _Sequencer:
     def _new_buffer(self, kind: Kind, number: int, value: int) -> Buffer:
         return Buffer(kind, number, bytes_of(*self.graph.static_type(value)))
 
-    def _tensor(self, value: int) -> Tensor:
+    def _tensor(self, value: int) -> BufferView:
         source = self._source(value)
         if source not in self.buffers:
             if load := self.graph.constants.get(source):
@@ -92,9 +95,9 @@ class _Sequencer:
                 self.program.weights[self.buffers[source]] = load
             else:
                 self.buffers[source] = self._new_buffer("temporary", next(self.temporaries), source)
-        return Tensor(self.buffers[source], *self.graph.static_type(value))
+        return BufferView(self.buffers[source], *self.graph.static_type(value))
 
-    def _copy(self, source: Tensor, target: Tensor) -> None:
+    def _copy(self, source: BufferView, target: BufferView) -> None:
         if target.bytes:
             self.program.steps.append(Copy((source, target)))
 
@@ -124,24 +127,26 @@ class _Sequencer:
         if not any(tensor.bytes for tensor in outputs):
             return
         if node.op == EXTERN:
-            self.program.steps.append(Call((*inputs, *outputs), node.attrs["symbol"], node.name))
+            self.program.steps.append(
+                KernelCall((*inputs, *outputs), node.attrs["symbol"], node.name)
+            )
         else:
             self._add_kernels(node, inputs, outputs[0])
 
-    def _add_kernels(self, node: Node, inputs: list[Tensor], output: Tensor) -> None:
-        packing.check_arguments(node.attrs["kernels"], [tensor.shape for tensor in inputs])
+    def _add_kernels(self, node: Node, inputs: list[BufferView], output: BufferView) -> None:
+        check_arguments(node.attrs["kernels"], [tensor.shape for tensor in inputs])
         remaining = iter(inputs)
         offset = 0
         for kernels in functions_of(node):
-            *arguments, (shape, _) = packing.signature(*kernels)
+            *arguments, (shape, _) = signature(*kernels)
             result = replace(output, shape=shape, offset=offset)
             tensors = (*itertools.islice(remaining, len(arguments)), result)
             self.program.steps.append(
-                Call(tensors, self.symbol_of(kernels), function_name(kernels))
+                KernelCall(tensors, self.symbol_of(kernels), function_name(kernels))
             )
             offset += result.bytes
 
-    def _add_check(self, node: Node, tensor: Tensor) -> None:
+    def _add_check(self, node: Node, tensor: BufferView) -> None:
         if tensor.buffer.kind == "input":
             subject = f"input {self.program.inputs[tensor.buffer.number][0]!r} holds"
         else:

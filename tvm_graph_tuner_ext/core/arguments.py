@@ -117,7 +117,7 @@ def records(name: str, value: Any) -> None:
 
 
 def op_names(name: str, value: Any) -> list[str]:
-    """Of one operator or several, each given as TVM's object or by its name."""
+    """The names of one operator or several, each given as TVM's object or by its name."""
     single = isinstance(value, str) or hasattr(value, "name")
     ops = [value] if single else items(name, value, "a list of operators, or of their names")
     return [str(getattr(op, "name", op)) for op in ops]

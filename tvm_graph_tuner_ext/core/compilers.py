@@ -13,10 +13,13 @@ def find_compiler(info: TargetInfo) -> str:
     host = info.options.get("host", {}) if info.kind == "cuda" else info.options
     arch = info.arch if info.kind == "llvm" else host.get("mtriple", "").split("-")[0]
     if arch in ("", this_machine().arch):
-        variable, names, package = "CXX", ["g++", "clang++", "c++"], "g++"
+        variable = "CXX"
+        names = ["g++", "clang++", "c++"]
+        package = "g++"
     else:
         prefix = "arm-linux-gnueabihf" if arch.startswith("arm") else f"{arch}-linux-gnu"
-        variable, package = "CROSS_CXX", f"g++-{prefix.replace('_', '-')}"
+        variable = "CROSS_CXX"
+        package = f"g++-{prefix.replace('_', '-')}"
         names = [f"{host['mtriple']}-g++", f"{prefix}-g++"]
     if chosen := os.environ.get(variable):
         if not (found := shutil.which(chosen)):

@@ -21,6 +21,11 @@ def warn(message: str) -> None:
     warnings.warn(message, TunerWarning, stacklevel=3)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 thread" or "2 threads"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message that offers the nearest known name, or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from . import arguments, quotas
-from .errors import TunerError
+from .errors import TunerError, counted
 
 _ARCH_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 _CPUINFO = "/proc/cpuinfo"
@@ -50,7 +50,7 @@ class Machine:
     caches: tuple[int, ...] = ()  # bytes in each data cache, level 1 first; empty if unknown
 
     def __str__(self) -> str:
-        cores = f", {self.cores} core{'s' * (self.cores > 1)}" if self.cores else ""
+        cores = f", {counted(self.cores, 'core')}" if self.cores else ""
         return f"{self.arm_design or self.name}, {self.arch}{cores}"
 
     @property
@@ -67,13 +67,13 @@ class Machine:
 
     @property
     def last_cache(self) -> int:
-        """Bytes. If Linux lists none past level 1, those usual for a small board, or a server."""
+        """Its size in bytes. If Linux lists none past level 1, a small board's or a server's."""
         usual = (2 if self.arm_design.startswith("Cortex") else 32) << 20
         return max(self.caches[1:], default=usual)
 
     @property
     def assumptions(self) -> list[str]:
-        """For the user."""
+        """What had to be assumed about it, as notes for the user."""
         note = f"the CPU lists no cache sizes, so its last is taken for {self.last_cache >> 20} MB"
         return [] if self.caches[1:] else [note]
 
@@ -162,8 +162,10 @@ def processor_of(
     cores = tuple(sorted(by_siblings.values()))
     first = min(big, key=speed.__getitem__)  # work is shared evenly, so the slowest sets the pace
 
-    block, arch = blocks.get(first, ""), canonical_arch(arch)
-    info, threads = _fields(block), quotas.within_quota(len(cores), read)
+    block = blocks.get(first, "")
+    arch = canonical_arch(arch)
+    info = _fields(block)
+    threads = quotas.within_quota(len(cores), read)
     count = quotas.within_container(len(logical), read)
     if arch == "aarch64" and block and _part(info) in _QEMU_PARTS:
         return Processor(Machine(EMULATOR, arch, count), cores, threads=threads)

@@ -21,7 +21,7 @@ def cache_folder() -> Path:
 
 @cache
 def source_digest() -> str:
-    """Of the whole package, since a change in any of its folders may reach the compiled code."""
+    """A digest of the whole package, since a change anywhere in it may reach compiled code."""
     digest = hashlib.sha256()
     for source in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.glob("runtime/*.[ch]")]):
         digest.update(source.read_bytes())

@@ -74,7 +74,9 @@ def _holding(folder: Path, names: Sequence[str]) -> Iterator[None]:
 
 def _finish(folder: Path, names: Sequence[str]) -> None:
     """Drop a set that was being written, and complete the arrival of one that was whole."""
-    writing, written, moving = folder / _WRITING, folder / WRITTEN, folder / MOVING
+    writing = folder / _WRITING
+    written = folder / WRITTEN
+    moving = folder / MOVING
     if writing.exists():
         shutil.rmtree(writing)
     if written.exists():

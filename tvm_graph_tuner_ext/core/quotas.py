@@ -23,7 +23,7 @@ def within_quota(cores: int, read: Read) -> int:
 
 
 def within_container(cores: int, read: Read) -> int:
-    """By the topmost group of version 2 alone."""
+    """The cores that the topmost cgroup of version 2 allows."""
     return _within_group(cores, _ROOT, read)
 
 

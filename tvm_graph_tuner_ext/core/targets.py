@@ -58,7 +58,7 @@ class TargetInfo:
     def dots(self) -> tuple[str, ...]:
         """The dot-product instructions that it has for whole vectors."""
         if self.lanes == 4 and self.arch != "aarch64":
-            return ("pmaddwd",) * (self.arch == "x86_64")
+            return ("pmaddwd",) if self.arch == "x86_64" else ()
         return tuple(dot for flag, dot in _DOTS[self.lanes].items() if flag in self.flags.split())
 
     def __str__(self) -> str:
@@ -99,11 +99,14 @@ def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> T
     arch = _checked_arch(options, api)
     features = _features(options, api)
     if arch != "x86_64":
-        lanes, registers = 4, 32 if arch == "aarch64" else 16
+        lanes = 4
+        registers = 32 if arch == "aarch64" else 16
     elif "avx512f" in features:
-        lanes, registers = 16, 32
+        lanes = 16
+        registers = 32
     else:
-        lanes, registers = 8 if "avx" in features else 4, 16
+        lanes = 8 if "avx" in features else 4
+        registers = 16
     used = features & set(_FLAGS)
     native = arch == this_machine().arch and used <= _present(this_processor(), api)
     flags = " ".join(sorted(_FLAGS[name] for name in used))
@@ -217,9 +220,11 @@ def _named(processor: Processor, api: Any) -> dict[str, Any]:
     """The target that LLVM has for such a CPU, which may be a board's."""
     arch = processor.machine.arch
     if processor.machine.same_design(this_machine()):
-        mcpu, triple = api.codegen.llvm_get_system_cpu(), api.codegen.llvm_get_system_triple()
+        mcpu = api.codegen.llvm_get_system_cpu()
+        triple = api.codegen.llvm_get_system_triple()
     else:
-        mcpu, triple = "x86-64" if arch == "x86_64" else "generic", f"{arch}-linux-gnu"
+        mcpu = "x86-64" if arch == "x86_64" else "generic"
+        triple = f"{arch}-linux-gnu"
     mcpu = processor.machine.arm_design.lower() or mcpu  # LLVM may have seen another core
     options = {"kind": "llvm", "mcpu": str(mcpu), "mtriple": str(triple)}
     if arch == this_machine().arch == "x86_64":  # TVM picks its ARM schedules by the triple
@@ -236,7 +241,8 @@ def _present(processor: Processor, api: Any) -> set[str]:
 def _options_for(processor: Processor, api: Any) -> dict[str, Any]:
     """A hypervisor may hide some of a CPU's features, and LLVM may not know its name."""
     options = _named(processor, api)
-    named, present = _features(options, api) & set(_FLAGS), _present(processor, api)
+    named = _features(options, api) & set(_FLAGS)
+    present = _present(processor, api)
     changes = [f"+{name}" for name in sorted(present - named)]
     changes += [f"-{name}" for name in sorted(named - present)]
     if processor.machine.arch == "aarch64":

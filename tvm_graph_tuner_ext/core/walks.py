@@ -35,7 +35,8 @@ def unwind(steps: Steps[T]) -> T:
             value = error = None
         except StopIteration as done:
             stack.pop()
-            value, error = done.value, None
+            value = done.value
+            error = None
         except Exception as raised:
             stack.pop()
             error = raised.with_traceback(None) if stack else raised

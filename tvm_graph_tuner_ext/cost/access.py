@@ -17,7 +17,8 @@ class Side:
 
     def __init__(self, shapes: np.ndarray, layouts: list[str]) -> None:
         table = np.array([_layout_row(layout) for layout in layouts])
-        order, self.block = table[:, :4], table[:, 4]
+        order = table[:, :4]
+        self.block = table[:, 4]
         width = np.maximum(self.block, 1)
         sizes = shapes.copy()
         sizes[:, _CHANNEL] //= width
@@ -42,7 +43,8 @@ class Side:
 class Access:
     def __init__(self, transforms: Sequence[Transform]) -> None:
         self.shapes = shapes = np.array([t.shape for t in transforms], dtype=np.int64)
-        self.elements, self.pixels = shapes.prod(axis=1), shapes[:, 2] * shapes[:, 3]
+        self.elements = shapes.prod(axis=1)
+        self.pixels = shapes[:, 2] * shapes[:, 3]
         self.nbytes = np.array([t.nbytes for t in transforms])
         self.item = item = self.nbytes // self.elements
         self.src = src = Side(shapes, [t.src for t in transforms])

@@ -11,7 +11,7 @@ _SETS = PAGE // LINE_BYTES
 
 
 class Caches(NamedTuple):
-    """Bytes. The defaults are for a CPU that lists none."""
+    """The caches' sizes in bytes. The defaults are for a CPU that lists none."""
 
     first: int = 32 << 10
     second: int = 1 << 20

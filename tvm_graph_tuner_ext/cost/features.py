@@ -10,7 +10,7 @@ from ..measure.samples import Setup
 from .caches import Caches
 from .relax_work import relax_work
 from .relay_work import relay_work
-from .work import Work
+from .work import TransformWork
 
 VERSION = 2  # raise it with any change to an amount or a column; older fits are then redone
 
@@ -29,10 +29,10 @@ class Platform(NamedTuple):
             return Platform()
         return Platform(Caches.of(setup.device.caches), setup.lanes, setup.threads or 1, setup.ir)
 
-    def explain(self, transforms: Sequence[Transform]) -> Work:
+    def explain(self, transforms: Sequence[Transform]) -> TransformWork:
         works = []
         if self.ir != "relax":
             works.append(relay_work(transforms, self.caches, self.threads))
         if self.ir != "relay":
             works.append(relax_work(transforms, self.caches, self.threads, self.lanes))
-        return Work(*map(np.hstack, zip(*works)))
+        return TransformWork(*map(np.hstack, zip(*works)))

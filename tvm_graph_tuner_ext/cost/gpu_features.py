@@ -31,7 +31,8 @@ class Traffic(NamedTuple):
 @lru_cache(maxsize=1 << 14)  # each fold of a cross-validation asks again
 def traffic(transform: Transform) -> Traffic:
     """Sectors are counted in a few evenly spaced blocks, and scaled by the elements moved."""
-    grid, item = grid_of(transform), transform.nbytes // transform.elements
+    grid = grid_of(transform)
+    item = transform.nbytes // transform.elements
     followed = np.linspace(0, grid.blocks - 1, min(grid.blocks, _BLOCKS_FOLLOWED), dtype=np.int64)
     block, index = np.meshgrid(followed, np.arange(grid.steps * THREADS), indexing="ij")
     warp = np.arange(block.size).reshape(block.shape) // WARP
@@ -43,7 +44,8 @@ def traffic(transform: Transform) -> Traffic:
         keys = [(sector * (groups.max() + 1) + groups)[inside] for groups in groupings]
         return [len(np.unique(key)) * transform.elements / len(key) for key in keys]
 
-    (read, fetched), (written,) = sectors(True, warp, block), sectors(False, warp)
+    read, fetched = sectors(True, warp, block)
+    (written,) = sectors(False, warp)
     fill = transform.elements / (grid.blocks * grid.steps * THREADS)
     return Traffic(grid.blocks, grid.steps, grid.slots * item, fill, read, written, fetched)
 
@@ -57,10 +59,11 @@ class Gpu(NamedTuple):
 
     @staticmethod
     def of(samples: Samples) -> "Gpu | None":
-        """None unless they are a GPU's."""
+        """The features for a GPU's samples, or None for a CPU's."""
         if samples.setup is None or not is_of_gpu(samples):
             return None
-        device, figures = samples.setup.device, gpu_figures(samples)
+        device = samples.setup.device
+        figures = gpu_figures(samples)
         included = 0 if "start_seconds" in figures else figures.get("launch_seconds", 0)
         launch = included * figures.get("copy_bandwidth", 0) / 2
         return Gpu(max(device.cores, 1), max(device.caches, default=_USUAL_L2), launch)
@@ -69,7 +72,8 @@ class Gpu(NamedTuple):
         """Amounts of work whose times add up, launch and bytes first; and columns for the trees."""
         nbytes, elements = np.array([(t.nbytes, t.elements) for t in transforms], float).T
         blocks, steps, shared, fill, *sectors = np.array(list(map(traffic, transforms)), float).T
-        per_multiprocessor, l2_share = blocks / self.multiprocessors, 2 * nbytes / self.l2_bytes
+        per_multiprocessor = blocks / self.multiprocessors
+        l2_share = 2 * nbytes / self.l2_bytes
         # The host makes the next launch while a kernel runs, so a launch hides the first bytes.
         shown = np.maximum(1 - self.launch_bytes / nbytes, 0)
         busiest = np.ceil(per_multiprocessor)

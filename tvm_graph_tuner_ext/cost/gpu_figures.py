@@ -20,7 +20,7 @@ def is_of_gpu(samples: Samples) -> bool:
 
 
 def gpu_figures(samples: Samples) -> dict[str, Any]:
-    """Those that the samples can give. A bandwidth counts the bytes read and those written.
+    """The figures that the samples give. A bandwidth counts the bytes read and written.
 
     Nothing is taken off a time: the host makes the next launch while a large kernel runs.
     """
@@ -63,7 +63,8 @@ def gpu_figures(samples: Samples) -> dict[str, Any]:
 
 
 def gpu_lines(figures: dict[str, Any]) -> list[str]:
-    lines, cache = [], f"L2 {figures.get('bandwidth_cache')}"
+    lines = []
+    cache = f"L2 {figures.get('bandwidth_cache')}"
     start = figures.get("start_seconds")
     if launch := figures.get("launch_seconds"):
         where = "predictions leave it out" if start else "predictions, for L2 warm, include it"

@@ -47,7 +47,8 @@ class CostModel:
     def __init__(self, samples: Samples, regression: Regression | None = None) -> None:
         arguments.instance("samples", samples, Samples, "Samples, or call CostModel.fit or .load")
         arguments.instance("regression", regression, Regression | None, "a Regression or None")
-        self.samples, self.setup = samples, samples.setup
+        self.samples = samples
+        self.setup = samples.setup
         self._timings = samples.timings()
         if not self._timings:
             raise TunerError("there are no timings to fit; measure for longer")
@@ -58,7 +59,8 @@ class CostModel:
         """Fit transforms with their `seconds`, or the stock tuner's layout_transform records."""
         if seconds is None:
             return cls(read_records(data))
-        transforms, samples = transform_list(data, "data"), Samples()
+        transforms = transform_list(data, "data")
+        samples = Samples()
         seconds = arguments.items("seconds", seconds, "a list with the time of each transform")
         if len(transforms) != len(seconds):
             raise TunerError(
@@ -83,11 +85,13 @@ class CostModel:
         return self._regression.predict(transforms)
 
     def out_of_range(self, transforms: Iterable[Transform]) -> list[bool]:
-        """For each, whether its size, block, dtype or kinds of layout are new to the model."""
+        """Whether each transform's size, block, dtype or kinds of layout are new to the model."""
         sizes = [t.nbytes for t in self._timings]
-        low, high = min(sizes) / _MARGIN, max(sizes) * _MARGIN
+        low = min(sizes) / _MARGIN
+        high = max(sizes) * _MARGIN
         widest = max(map(_block, self._timings)) * _MARGIN
-        dtypes, kinds = {t.dtype for t in self._timings}, set(map(_kinds, self._timings))
+        dtypes = {t.dtype for t in self._timings}
+        kinds = set(map(_kinds, self._timings))
 
         def familiar(t: Transform) -> bool:
             known = t.dtype in dtypes and _kinds(t) in kinds
@@ -141,7 +145,8 @@ class CostModel:
         """Open a profile. With no fit of its samples on today's features, they are fitted now."""
         if not arguments.path("folder", folder).is_dir():
             raise TunerError(f"{folder} is not a folder; give the one that `profile -o` wrote")
-        samples, path = Samples.load(folder), Path(folder) / FILE_NAME
+        samples = Samples.load(folder)
+        path = Path(folder) / FILE_NAME
         if not path.exists():
             return cls(samples)
         document = read_typed(path, "cost-model", FORMAT_VERSION, _Document)

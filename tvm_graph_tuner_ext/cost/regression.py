@@ -11,7 +11,7 @@ from ..graph.layouts import Transform
 from .features import Platform
 from .gpu_features import Gpu
 from .trees import Trees
-from .work import ALONE, Work
+from .work import ALONE, TransformWork
 
 Hardware = Platform | Gpu
 
@@ -46,7 +46,7 @@ class Regression:
         seconds = self.seconds(_explain(transforms, self.hardware))
         return [0.0 if t.src == t.dst else s for t, s in zip(transforms, seconds.tolist())]
 
-    def seconds(self, work: Work) -> np.ndarray:
+    def seconds(self, work: TransformWork) -> np.ndarray:
         baseline, columns = _baseline(work, np.array(self.rates))
         return baseline * np.exp(self.trees.predict(columns)) if self.trees else baseline
 
@@ -55,14 +55,14 @@ class Regression:
         return _fit(_explain(list(timings), hardware), np.array(list(timings.values())), hardware)
 
 
-def _explain(transforms: Sequence[Transform], hardware: Hardware) -> Work:
+def _explain(transforms: Sequence[Transform], hardware: Hardware) -> TransformWork:
     if isinstance(hardware, Gpu):
         amounts, columns = hardware.explain(transforms)
-        return Work(amounts, np.full(amounts.shape[1], ALONE), columns)
+        return TransformWork(amounts, np.full(amounts.shape[1], ALONE), columns)
     return hardware.explain(transforms)
 
 
-def _fit(work: Work, seconds: np.ndarray, hardware: Hardware) -> Regression:
+def _fit(work: TransformWork, seconds: np.ndarray, hardware: Hardware) -> Regression:
     rates = _one_bandwidth(work.amounts[:, 1], seconds)
     if len(seconds) < _FEW:
         return Regression(tuple(rates.tolist()), None, hardware)
@@ -74,11 +74,12 @@ def _fit(work: Work, seconds: np.ndarray, hardware: Hardware) -> Regression:
     return Regression(tuple(rates.tolist()), trees, hardware)
 
 
-def _baseline(work: Work, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Its seconds; and the trees' columns, which include its parts."""
+def _baseline(work: TransformWork, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The baseline's seconds, and the trees' columns, which include its parts."""
     alone, core, memory = work.times(rates)
     # The slower of the core and the memory hides much of the other.
-    seconds, nbytes = alone + np.hypot(core, memory), work.amounts[:, 1]
+    seconds = alone + np.hypot(core, memory)
+    nbytes = work.amounts[:, 1]
     parts = np.array(
         [core / nbytes, memory / nbytes, memory / seconds, alone / seconds], np.float32
     )
@@ -95,7 +96,7 @@ def _one_bandwidth(nbytes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     return np.exp(centres[best]) * np.array([call[best], 1])
 
 
-def _all_rates(work: Work, seconds: np.ndarray, simple: np.ndarray) -> np.ndarray:
+def _all_rates(work: TransformWork, seconds: np.ndarray, simple: np.ndarray) -> np.ndarray:
     """Non-negative rates with little relative error, near `simple` where samples are scarce."""
     from scipy.optimize import nnls
 
@@ -159,12 +160,14 @@ def cross_validate(
     shapes = sorted({t.shape for t in timings}, key=lambda shape: zlib.crc32(repr(shape).encode()))
     if len(shapes) < 2:
         return {}
-    transforms, seconds = list(timings), np.array(list(timings.values()))
+    transforms = list(timings)
+    seconds = np.array(list(timings.values()))
     fold_of = {shape: index % _FOLDS for index, shape in enumerate(shapes)}
     folds, elements = np.array([(fold_of[t.shape], t.elements) for t in transforms]).T
     work, ours, stock = _explain(transforms, hardware), *np.zeros((2, len(seconds)))
     for fold in np.unique(folds):
-        asked, seen = folds == fold, folds != fold
+        asked = folds == fold
+        seen = folds != fold
         ours[asked] = _fit(work.rows(seen), seconds[seen], hardware).seconds(work.rows(asked))
         stock[asked] = elements[asked] * seconds[seen].sum() / elements[seen].sum()
     return dict(zip(transforms, map(Predictions, ours.tolist(), stock.tolist())))

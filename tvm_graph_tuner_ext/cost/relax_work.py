@@ -19,7 +19,7 @@ from .caches import (
     resonance,
     set_loads,
 )
-from .work import Work
+from .work import TransformWork
 
 
 class _Cuts(NamedTuple):
@@ -42,8 +42,10 @@ class _Tilings:
         self.nbytes, self.elements, self.run, self.reads, self.writes, self.outer = table[:6]
         self.irregular = table[6] > 0  # neither block divides the other
         self.long, self.short = long, short = _Cuts(*table[7:14]), _Cuts(*table[14:])
-        self.item, self.vector = self.nbytes // self.elements, 4 * lanes
-        self.run_bytes, self.copy = self.run * self.item, self.run == self.elements
+        self.item = self.nbytes // self.elements
+        self.vector = 4 * lanes
+        self.run_bytes = self.run * self.item
+        self.copy = self.run == self.elements
         self.shuffled = self.reads * self.writes > 1
         self.square = self.shuffled & (self.reads == self.writes) & power_of_two(self.reads)
         self.steps = self.outer * long.tiles * short.parts * ~self.copy
@@ -70,7 +72,9 @@ class _End:
     """How the source or the result is walked: in streams, each a `piece` at a `step`, in bytes."""
 
     def __init__(self, t: _Tilings, name: str) -> None:
-        self._t, long, short = t, t.long, t.short
+        self._t = t
+        long = t.long
+        short = t.short
         along, across = (getattr(cut, name) * t.item for cut in (long, short))
         width = np.minimum(short.side * short.share, short.extent)
         self.several = (across > t.run_bytes) & ~t.copy
@@ -87,7 +91,8 @@ class _End:
         streams = np.where(t.irregular, short.extent, np.where(self.several, width, 1))
         self.footprint = self.gaps * long.extent * piece * self.fetched * streams
         crowding = np.maximum(alignment(step) / np.maximum(piece, LINE_BYTES), 1)
-        self.pressure, self.region = self.footprint * crowding, self.gaps * step * long.extent
+        self.pressure = self.footprint * crowding
+        self.region = self.gaps * step * long.extent
 
         # The vectors of a tile's rows, and the share of them that lie across two lines.
         rows, runs = (t.writes, t.reads) if name == "src" else (t.reads, t.writes)
@@ -102,11 +107,13 @@ class _End:
         self.split = np.maximum(overhang, 0) / LINE_BYTES
 
     def memory(self, caches: Caches) -> list[np.ndarray]:
-        t, (first, second, last) = self._t, caches
+        t = self._t
+        first, second, last = caches
         levels = first, second, last / 2
         missed = [t.nbytes * beyond(2 * t.own, size) for size in levels]
         visits = np.where(self.several, np.maximum(LINE_BYTES / (t.long.side * self.step), 1), 1)
-        conflicts, wasted = evicted(self.loads), t.nbytes * (self.fetched - 1)
+        conflicts = evicted(self.loads)
+        wasted = t.nbytes * (self.fetched - 1)
         prefetched = np.minimum(self.step - self.piece, 4 * LINE_BYTES) / self.piece
         starts = np.minimum(LINE_BYTES / self.piece, 1)
         of_gaps = [
@@ -138,9 +145,12 @@ class _End:
         ]
 
 
-def relax_work(transforms: Sequence[Transform], caches: Caches, threads: int, lanes: int) -> Work:
+def relax_work(
+    transforms: Sequence[Transform], caches: Caches, threads: int, lanes: int
+) -> TransformWork:
     t = _Tilings(transforms, threads, lanes)
-    source, result = _End(t, "src"), _End(t, "dst")
+    source = _End(t, "src")
+    result = _End(t, "dst")
     # Threads that share out the short axis write into each other's lines.
     contested = result.gaps * (t.outer % t.threads > 0) * (t.short.parts > 1) / t.outer
     borders = contested * LINE_BYTES / result.step
@@ -152,7 +162,7 @@ def relax_work(transforms: Sequence[Transform], caches: Caches, threads: int, la
         *result.memory(caches),
         *(t.nbytes * borders * k for k in (1, result.fetched - 1)),
     ]
-    return Work.of(
+    return TransformWork.of(
         [np.ones(len(t.nbytes)), t.nbytes, t.parallel],
         [amount * t.share for amount in core],
         [amount * t.share for amount in memory],
@@ -161,7 +171,9 @@ def relax_work(transforms: Sequence[Transform], caches: Caches, threads: int, la
 
 
 def _core(t: _Tilings) -> list[np.ndarray]:
-    long, short, odd_run = t.long, t.short, ~power_of_two(t.run)
+    long = t.long
+    short = t.short
+    odd_run = ~power_of_two(t.run)
     shuffles = t.tiles * t.square * t.reads * np.log2(t.reads)
     # LLVM makes what it can of an oblong tile, so they are told apart by the runs in them.
     oblong = t.tiles * (t.shuffled & ~t.square) * t.reads * t.writes

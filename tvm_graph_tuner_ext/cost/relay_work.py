@@ -16,18 +16,19 @@ from .caches import (
     resonance,
     set_loads,
 )
-from .work import Work
+from .work import TransformWork
 
 _TLB_PAGES = 64, 2048
 _WIDTHS = 1, 2, 4
 
 
-def relay_work(transforms: Sequence[Transform], caches: Caches, threads: int) -> Work:
+def relay_work(transforms: Sequence[Transform], caches: Caches, threads: int) -> TransformWork:
     a = Access(transforms)
     share = np.ceil(a.tasks / threads) / a.tasks  # of the busiest thread
     loads = set_loads(a.stride, a.places)
-    core, memory = _core(a), _memory(a, caches, a.nbytes * share, loads)
-    return Work.of(
+    core = _core(a)
+    memory = _memory(a, caches, a.nbytes * share, loads)
+    return TransformWork.of(
         [np.ones(len(share)), a.nbytes],
         [amount * share for amount in core],
         [amount * share for amount in memory],
@@ -36,13 +37,21 @@ def relay_work(transforms: Sequence[Transform], caches: Caches, threads: int) ->
 
 
 def _core(a: Access) -> list[np.ndarray]:
-    """Elements by the code that gathers them, and the turns of the loops around that code."""
-    src, dst, n, length, tasks = a.src, a.dst, a.elements, a.dst.last, a.tasks
-    vector, single, divides = np.minimum(length, VECTOR), length == 1, dst.run % src.run == 0
-    odd_vector, odd_run = ~power_of_two(vector), ~power_of_two(src.run)
+    """Elements by the code that gathers them, and the iterations of the loops around that code."""
+    src = a.src
+    dst = a.dst
+    n = a.elements
+    length = a.dst.last
+    tasks = a.tasks
+    vector = np.minimum(length, VECTOR)
+    single = length == 1
+    divides = dst.run % src.run == 0
+    odd_vector = ~power_of_two(vector)
+    odd_run = ~power_of_two(src.run)
     odd_rows = ~power_of_two(np.where(dst.block > 0, dst.extents[:, 2], dst.extents[:, 1]))
     batched = dst.extents[:, 0] > 1
-    loaded, singles = n * a.contiguous, n * a.strided * single
+    loaded = n * a.contiguous
+    singles = n * a.strided * single
     stepped, stepped_ragged = (n * a.strided * ~single * k for k in (~a.ragged, a.ragged))
     indexed, indexed_ragged = (n * a.irregular * k for k in (~a.ragged, a.ragged))
     return [
@@ -76,7 +85,8 @@ def _core(a: Access) -> list[np.ndarray]:
 def _memory(a: Access, caches: Caches, own: np.ndarray, loads: np.ndarray) -> list[np.ndarray]:
     first, second, last = caches
     again = a.nbytes * (a.visits - 1)  # read anew if the lines do not stay in a cache
-    conflicts, fullest = evicted(loads) * ~a.sweeps, loads.max(axis=1)
+    conflicts = evicted(loads) * ~a.sweeps
+    fullest = loads.max(axis=1)
     missed = np.maximum(beyond(a.pressure, first, 8), conflicts)
     # Pieces of whole lines still draw their neighbours in.
     wide = a.sweeps * (a.piece >= LINE_BYTES / 2) * (a.stride > a.piece)
@@ -105,7 +115,8 @@ def _memory(a: Access, caches: Caches, own: np.ndarray, loads: np.ndarray) -> li
 
 
 def _columns(a: Access) -> list[np.ndarray]:
-    src, dst = a.src, a.dst
+    src = a.src
+    dst = a.dst
     columns = [
         *(a.nbytes, a.item, a.elements, a.pixels, *a.shapes.T),
         *(a.copy, a.strided + 2 * a.irregular, a.ragged, a.shared, a.shared * a.item),

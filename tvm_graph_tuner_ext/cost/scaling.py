@@ -21,7 +21,8 @@ class ScaledModel:
         seen = list(measured)
         predicted = np.array(model.predict(seen, quiet=True))
         logs = np.log([measured[t] for t in seen] / predicted)
-        self._model, self._seen = model, _traits(seen, predicted)
+        self._model = model
+        self._seen = _traits(seen, predicted)
         self._mean = float(np.median(logs)) if seen else 0.0
         covariance = _covariance(self._seen, self._seen) + _NOISE**2 * np.eye(len(seen))
         self._weights = np.linalg.solve(covariance, logs - self._mean)

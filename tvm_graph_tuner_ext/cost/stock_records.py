@@ -21,7 +21,7 @@ Fields = tuple[str, Any, Any, int]
 
 
 def read_records(records: Any) -> Samples:
-    """From a log's path, (MeasureInput, MeasureResult) pairs, or a dict of such pairs."""
+    """Read a log's path, (MeasureInput, MeasureResult) pairs, or a dict of such pairs."""
     rows = _from_log(records) if isinstance(records, str | os.PathLike) else _from_pairs(records)
     samples = Samples()
     for name, args, costs, error_number in rows:

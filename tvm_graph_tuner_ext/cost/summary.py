@@ -8,7 +8,8 @@ from .model import CostModel
 
 
 def summarise(model: CostModel) -> tuple[dict[str, Any], list[str]]:
-    samples, error = model.samples, model.error
+    samples = model.samples
+    error = model.error
     failures = [f"{trial.transform}: {why}" for trial, why in samples.failures.items()]
     result: dict[str, Any] = {
         "setup": samples.setup and asdict(samples.setup),

@@ -38,24 +38,27 @@ class Trees:
 
     @staticmethod
     def of_xgboost(text: str | bytearray) -> "Trees":
-        """From the JSON of a model whose base score is 0."""
+        """Read the JSON of a model whose base score is 0."""
         trees = json.loads(text)["learner"]["gradient_booster"]["model"]["trees"]
         nodes = np.zeros((len(trees), max(len(tree["left_children"]) for tree in trees)), _NODE)
         nodes["column"] = _LEAF
         for row, tree in zip(nodes, trees):
             order = [0]
             for place, node in enumerate(order):  # which grows, so that siblings are neighbours
-                left, right = tree["left_children"][node], tree["right_children"][node]
+                left = tree["left_children"][node]
+                right = tree["right_children"][node]
                 split = (_LEAF, 0) if left < 0 else (tree["split_indices"][node], len(order))
                 row[place] = (*split, tree["split_conditions"][node])
-                order += [left, right] * (left >= 0)
+                if left >= 0:
+                    order += [left, right]
         return Trees(nodes)
 
     def predict(self, columns: np.ndarray) -> np.ndarray:
         """The sum of the leaves that each row reaches."""
         count, width = self.nodes.shape
         column, left, value = (self.nodes[name].ravel() for name in ("column", "left", "value"))
-        leaf, places = column == _LEAF, np.arange(count * width)
+        leaf = column == _LEAF
+        places = np.arange(count * width)
         # A leaf leads to itself.
         step = np.where(leaf, places, places // width * width + left)
         limit = np.where(leaf, np.float32(np.inf), value)
@@ -83,7 +86,8 @@ class Trees:
             raise ValueError("its trees do not unpack") from error
         nodes: np.ndarray = np.zeros(len(data) // _NODE.itemsize, _NODE)
         for name in "column", "left", "value":
-            kind, offset = _NODE[name], _NODE.fields[name][1]  # type: ignore[index]
+            assert _NODE.fields is not None
+            kind, offset, *_ = _NODE.fields[name]
             nodes[name] = np.frombuffer(data, kind, len(nodes), offset * len(nodes))
         nodes = nodes.reshape(int(count), -1)
         width = nodes.shape[1]

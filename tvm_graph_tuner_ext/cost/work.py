@@ -8,7 +8,7 @@ import numpy as np
 ALONE, CORE, MEMORY = range(3)  # the core's work and the memory's overlap; the rest does not
 
 
-class Work(NamedTuple):
+class TransformWork(NamedTuple):
     """A row for each transform."""
 
     amounts: np.ndarray  # each takes time in proportion; the first two are the call and the bytes
@@ -21,13 +21,13 @@ class Work(NamedTuple):
         core: Sequence[np.ndarray],
         memory: Sequence[np.ndarray],
         columns: Sequence[np.ndarray],
-    ) -> "Work":
+    ) -> "TransformWork":
         units = np.repeat([ALONE, CORE, MEMORY], [len(alone), len(core), len(memory)])
         amounts = np.array([*alone, *core, *memory], float).T
-        return Work(amounts, units, np.array(columns, np.float32).T)
+        return TransformWork(amounts, units, np.array(columns, np.float32).T)
 
-    def rows(self, chosen: np.ndarray) -> "Work":
-        return Work(self.amounts[chosen], self.units, self.columns[chosen])
+    def rows(self, chosen: np.ndarray) -> "TransformWork":
+        return TransformWork(self.amounts[chosen], self.units, self.columns[chosen])
 
     def times(self, rates: np.ndarray) -> np.ndarray:
         """Each unit's seconds, at those for one of each of the first amounts."""

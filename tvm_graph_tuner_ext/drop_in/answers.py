@@ -24,7 +24,8 @@ from ..planning.problem import Option
 MeasurePair = tuple[MeasureInput, MeasureResult]
 
 # The costs of records that nobody timed. Of an op's templates, TVM runs the cheapest.
-_UNTIMED, _NOT_TO_RUN = 0.0, 1e9
+_UNTIMED = 0.0
+_NOT_TO_RUN = 1e9
 
 
 class Answers:
@@ -41,7 +42,8 @@ class Answers:
         net, self._preamble, sites = view
         # Whatever asks after the last record gets its default schedule.
         needed = [i for i, site in enumerate(sites) if site.call.op.name in (CONV, *target_ops)]
-        self._sites, self._target = sites[: max(needed, default=-1) + 1], str(target)
+        self._sites = sites[: max(needed, default=-1) + 1]
+        self._target = str(target)
         asked = {query.task for site in self._sites for query in site.queries}
         found = read_logged(records, target, {tasks.workload_of(task) or task for task in asked})
         self._logged: dict[tuple, list[LoggedConfig]] = defaultdict(list)
@@ -60,7 +62,8 @@ class Answers:
         self.candidates: dict[int, list[Candidate]] = {}
         self.twins: list[list[int]] = []
         for site in sites:
-            query, ops = self._winner(site), self._ops[site.call]
+            query = self._winner(site)
+            ops = self._ops[site.call]
             chooses = site.call.op.name == CONV and CONV in target_ops
             if ops and (row := self._candidates(query)[: most if chooses else 1]):
                 self.candidates.update(dict.fromkeys(ops, row))
@@ -70,7 +73,8 @@ class Answers:
         """One for each query, in the order of asking."""
         answers = list(map(self._loser, self._preamble))
         for site in self._sites:
-            winner, ops = self._winner(site), self._ops[site.call]
+            winner = self._winner(site)
+            ops = self._ops[site.call]
             picked = choice[ops[0]].candidate if ops else None
             record = self._record(winner, picked.config if picked else None)
             if len(site.queries) == 1:
@@ -134,7 +138,7 @@ def _builds(task: tuple, target: Any) -> bool:
 
 @cache
 def _target(text: str) -> Any:
-    """None for a target with options that only an older TVM knows."""
+    """The target, or None if it has options that only an older TVM knows."""
     try:
         return tvm.target.Target(text)
     except (ValueError, tvm.TVMError):

@@ -89,7 +89,8 @@ def _leaders(net: Network, op: Op) -> list[int]:
 
 
 def _cases(net: Network, op: Op, held: dict[int, set[str]]) -> list[_Case]:
-    written, (first, *others) = str(op.written), held
+    written = str(op.written)
+    first, *others = held
     shared = set.intersection(*held.values())
     carried = sorted(a for a in shared - {written} if _carries(net, op, a))
     cases = [_Case(layout, {value: {layout} for value in held}) for layout in carried]

@@ -27,7 +27,9 @@ class RunnerTimer:
     def __init__(self, runner: Any, target: Any, n_parallel: int, build_func: Any) -> None:
         self.transform_seconds: dict[Transform, float] = {}
         self.pairs: dict[Transform, MeasurePair] = {}
-        self._runner, self._target, self._batch = runner, target, None
+        self._runner = runner
+        self._target = target
+        self._batch = None
         self._builder = autotvm.LocalBuilder(
             n_parallel=n_parallel, build_func=build_func, do_fork=n_parallel not in (None, 1)
         )
@@ -70,6 +72,8 @@ class RunnerTimer:
 
         name, *args = task_of(transform)
         task = autotvm.task.Task(name, tuple(args))
-        task.func, task.flop, task.target = as_built, -1, self._target
+        task.func = as_built
+        task.flop = -1
+        task.target = self._target
         task.config_space = autotvm.task.ConfigSpace()
         return MeasureInput(self._target, task, autotvm.task.ConfigEntity(0, None, {}, []))

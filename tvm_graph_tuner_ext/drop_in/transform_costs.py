@@ -30,7 +30,9 @@ class TransformCosts:
     def __init__(
         self, problem: LayoutProblem, target: str, info: TargetInfo, layout_records: Records
     ) -> None:
-        self._problem, self._target, self._info = problem, target, info
+        self._problem = problem
+        self._target = target
+        self._info = info
         self._given = _layout_records(layout_records, target)
         self.records: dict[tuple, MeasurePair] = {r.task: as_pair(r) for r, _ in self._given}
         times = defaultdict(list)
@@ -45,7 +47,8 @@ class TransformCosts:
 
     def infer(self) -> None:
         """Price the rest by their size, at the mean rate of the given records."""
-        total_time, total_elements = 0.0, 0
+        total_time = 0.0
+        total_elements = 0
         for record, seconds in self._given:
             total_time += seconds
             total_elements += math.prod(record.task[1][1])
@@ -91,7 +94,8 @@ class TransformCosts:
         # The stock tuner marks what it did not measure with times of -1.
         times = (price.seconds, time.time()) if price.source == "measured" else (-1, -1)
         record = Record(self._target, task_of(transform), None, ((price.seconds,), 0, *times))
-        self.prices[transform], self.records[record.task] = price, as_pair(record)
+        self.prices[transform] = price
+        self.records[record.task] = as_pair(record)
 
 
 class _AfterRecords(Pricer):
@@ -112,7 +116,8 @@ class _AfterRecords(Pricer):
 
 def _layout_records(records: Records, target: str) -> list[tuple[Record, float]]:
     """The successful ones with their seconds: for each transform, those of the nearest target."""
-    found, nearest = [], dict[tuple, int]()
+    found = []
+    nearest = dict[tuple, int]()
     for record in stream(records):
         level = match(record.target, target)
         if record.task[:1] != ("layout_transform",) or level is None or record.result[1] != 0:

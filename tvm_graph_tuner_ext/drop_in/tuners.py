@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tvm import autotvm
@@ -31,7 +32,7 @@ from .transform_costs import TransformCosts
 from .tuner_log import TunerLog
 
 
-class _Result(NamedTuple):
+class _Solution(NamedTuple):
     plan: Plan
     records: list[Record]
     pairs: list[MeasurePair]
@@ -74,7 +75,8 @@ class BaseGraphTuner:
         checks.at_least("max_sch_num", max_sch_num, 1)
         verbose = verbose is not None and arguments.flag("verbose", verbose)
         checks.log(log_file, log_level, name)
-        self._info, self._target = load_toolchain().target(target), checks.cpu_target(target)
+        self._info = load_toolchain().target(target)
+        self._target = checks.cpu_target(target)
         self._log = TunerLog(name, log_file, log_level, verbose)
 
         mod = with_inputs(graph, input_shapes, dtype)
@@ -88,7 +90,7 @@ class BaseGraphTuner:
         self._answers = Answers(view, records, self._target, targets, int(max_sch_num))
         self._problem = PropagatedProblem(view.net, self._answers.candidates, self._answers.twins)
         self._costs: TransformCosts | None = None
-        self._result: _Result | None = None
+        self._result: _Solution | None = None
 
     @as_stock_errors()
     def benchmark_layout_transform(
@@ -138,7 +140,8 @@ class BaseGraphTuner:
         else:
             boards = None
             if use_rpc and build_func == "default" and target_host is None and host:
-                boards, runner = f"{host}:{port}/{device_key}", None
+                boards = f"{host}:{port}/{device_key}"
+                runner = None
             elif use_rpc:  # only autotvm can build in the caller's own way
                 settings = dict(n_parallel=n_parallel, number=min_exec_num, repeat=1)
                 runner = autotvm.RPCRunner(device_key, host, port, timeout=timeout, **settings)
@@ -177,7 +180,7 @@ class BaseGraphTuner:
         self._log.log(logging.INFO, f"Wrote the chosen records to {record_file}.")
 
     @as_stock_errors()
-    def _solved(self) -> _Result:
+    def _solved(self) -> _Solution:
         if self._result is None:
             raise TunerError("the tuner has chosen nothing yet; call run() first")
         return self._result
@@ -188,7 +191,8 @@ class BaseGraphTuner:
             warn("benchmark_layout_transform() was not called, so transform costs are predicted")
             self.benchmark_layout_transform(budget=0)
         assert self._costs is not None
-        prices, info = self._costs.prices, self._info
+        prices = self._costs.prices
+        info = self._info
         try:
             solved = self._problem.solve(
                 {t: p.seconds for t, p in prices.items()}, method, **limits
@@ -197,9 +201,9 @@ class BaseGraphTuner:
             raise TunerError(str(error)) from error
         cpu = Cpu(info.lanes, info.registers, resolve_threads(None))
         plan = Plan.of(self._problem.net, solved, self._answers.candidates, prices, str(info), cpu)
-        plan.drop_in = True
+        plan = replace(plan, drop_in=True)
         records = self._answers.records(solved.choice)
-        self._result = _Result(plan, records, list(map(as_pair, records)))
+        self._result = _Solution(plan, records, list(map(as_pair, records)))
         proof = "optimal" if plan.optimal else f"no plan is below {plan.lower_bound * 1e3:.3f} ms"
         self._log.log(logging.INFO, f"Chose a plan of {plan.cost * 1e3:.3f} ms ({proof}).")
 

@@ -36,7 +36,8 @@ class Constants:
     """The arrays behind a graph's constant values, each computed when it is asked for."""
 
     def __init__(self, graph: Graph, evaluate: Evaluator) -> None:
-        self._graph, self._evaluate = graph, evaluate
+        self._graph = graph
+        self._evaluate = evaluate
         self._producers = {value: node for node in graph.nodes for value in node.outputs}
         self._arrays: dict[int, np.ndarray] = {}
         self._bytes = 0
@@ -65,7 +66,7 @@ class Constants:
         self._arrays[value] = array
 
     def _forget_oldest(self) -> None:
-        """Or a model's folded weights would all be in memory, beside those that it came with."""
+        """Drop old arrays, or all the folded weights would be in memory beside the model's own."""
         while self._bytes > _KEPT_BYTES:
             self._bytes -= self._arrays.pop(next(iter(self._arrays))).nbytes
 

@@ -46,7 +46,7 @@ class Fragility(enum.IntEnum):
 
 
 def fragile_values(graph: Graph) -> set[int]:
-    """Those whose errors reach an op that blows them up, with nothing to guard it."""
+    """The values whose errors reach an op that blows them up, with nothing to guard it."""
     analysis = _Analysis(graph)
     found: dict[int, Fragility] = defaultdict(lambda: Fragility.NONE)
     for node in reversed(graph.nodes):
@@ -61,7 +61,8 @@ def fragile_values(graph: Graph) -> set[int]:
 
 class _Analysis:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.margins = graph, Margins(graph)
+        self.graph = graph
+        self.margins = Margins(graph)
         self.producers = {value: node for node in graph.nodes for value in node.outputs}
 
     def averages_a_plane(self, node: Node) -> bool:
@@ -72,7 +73,8 @@ class _Analysis:
 
     def of_operand(self, node: Node, place: int) -> Fragility:
         """What the node itself does to an error in that operand."""
-        op, value = node.op, node.inputs[place]
+        op = node.op
+        value = node.inputs[place]
         if "float" not in self.graph.values[value].dtype:
             return Fragility.NONE
         if op in _RANKINGS or self._finds_an_extreme(node):
@@ -128,14 +130,18 @@ class _Analysis:
     def _sides_meet(self, choice: Node) -> bool:
         """Whether both sides of a test against a number are equal there, as those of an ELU are."""
         a, b, *sides = choice.inputs
-        tested, threshold = (b, self.margins.number(a))
+        tested = b
+        threshold = self.margins.number(a)
         if threshold is None:
-            tested, threshold = a, self.margins.number(b)
+            tested = a
+            threshold = self.margins.number(b)
         if threshold is None:
             return False
-        crossings, source = [threshold], self.producers.get(tested)
+        crossings = [threshold]
+        source = self.producers.get(tested)
         if source and source.op == "abs":
-            tested, crossings = source.inputs[0], [threshold, -threshold]
+            tested = source.inputs[0]
+            crossings = [threshold, -threshold]
         for crossing in crossings:
             known = {tested: np.array(crossing, "float64")}
             yes, no = (self._evaluate(side, known, _DEEPEST_CHOICE) for side in sides)

@@ -195,7 +195,8 @@ class Graph:
 
     def pruned(self) -> "Graph":
         """The graph without the nodes that no output needs."""
-        live, nodes = set(self.outputs), []
+        live = set(self.outputs)
+        nodes = []
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs):
                 live.update(node.inputs)
@@ -220,7 +221,8 @@ class Graph:
 
     def fingerprint(self) -> str:
         """A digest of the data path. Names and the values of constants do not enter it."""
-        digest, numbers = hashlib.sha256(), dict[int, int]()
+        digest = hashlib.sha256()
+        numbers = dict[int, int]()
 
         def describe(values: Sequence[int]) -> list[Any]:
             return [

@@ -9,7 +9,8 @@ def index_ranges(graph: Graph) -> dict[str, tuple[int, int]]:
     """The least and the greatest value, for each input that a lookup reads whole in every run."""
     if not graph.output_names:
         return {}  # only a model from ONNX promises that a wrapped index is a negative one
-    always, lengths = set(graph.outputs), dict[int, int]()
+    always = set(graph.outputs)
+    lengths = dict[int, int]()
 
     def limit(value: int, length: int) -> None:
         if "int" in graph.values[value].dtype:

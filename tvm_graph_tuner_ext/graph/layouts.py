@@ -61,9 +61,20 @@ def logical_shape(shape: Shape, layout: str) -> Shape:
     return tuple(size[axis] for axis in PLAIN)
 
 
-def as_stack(shape: Shape, axes: Sequence[int]) -> Shape:
+def transposed_axes(rank: int, axes: Sequence[int] | None) -> Shape:
+    """The order that a transpose's `axes` stand for."""
+    return tuple(axis % rank for axis in axes or reversed(range(rank)))
+
+
+def are_neighbours(axes: Sequence[int]) -> bool:
+    """Whether there are some, and no other axis lies between them. They are in order."""
+    return bool(axes) and axes[-1] - axes[0] + 1 == len(axes)
+
+
+def as_batch(shape: Shape, axes: Sequence[int]) -> Shape:
     """The sizes before some neighbouring axes, of those, and after them."""
-    first, last = axes[0] % len(shape), axes[-1] % len(shape) + 1
+    first = axes[0] % len(shape)
+    last = axes[-1] % len(shape) + 1
     return tuple(map(math.prod, (shape[:first], shape[first:last], shape[last:])))
 
 

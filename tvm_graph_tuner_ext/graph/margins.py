@@ -18,7 +18,7 @@ _NEVER_NEGATIVE = "abs", "nn.relu"
 
 
 class Margin(NamedTuple):
-    """Of a value that is never negative."""
+    """How far from zero a value stays that is never negative."""
 
     # How far it is from zero. It is infinite where an error in an operand only scales the value.
     size: float = 0.0
@@ -35,14 +35,14 @@ class Margins:
             self._found.update(dict.fromkeys(node.outputs, margin))
 
     def of(self, value: int) -> Margin | None:
-        """None if the value may be negative."""
+        """The value's margin, or None if it may be negative."""
         number = self.number(value)
         if number is None:
             return self._found.get(value)
         return Margin(number) if number >= 0 else None
 
     def number(self, value: int) -> float | None:
-        """Of a constant with one element. Larger ones are weights, which a plan does not see."""
+        """The value of a constant with one element. A plan does not see larger ones."""
         shape = self._graph.values[value].shape
         if value not in self._graph.constants or shape is None or math.prod(shape) != 1:
             return None
@@ -51,7 +51,8 @@ class Margins:
         return float(np.ravel(self._graph.constants[value]())[0])
 
     def _of_node(self, node: Node) -> Margin | None:
-        op, first = node.op, node.inputs[0]
+        op = node.op
+        first = node.inputs[0]
         if op in _POSITIVE:
             return Margin(math.inf)
         if op in _NEVER_NEGATIVE:
@@ -72,7 +73,9 @@ class Margins:
 
     def _of_pair(self, op: str, a: int, b: int) -> Margin | None:
         """If either is a number, `b` is."""
-        margin, other, number = self.of(a), self.of(b), self.number(b)
+        margin = self.of(a)
+        other = self.of(b)
+        number = self.number(b)
         if op == "maximum" and number is not None:
             return self._at_least(number, margin)
         if margin is None or other is None:

@@ -31,7 +31,8 @@ class Strided(NamedTuple):
 
     def axes(self, shape: Shape) -> list[Steps] | None:
         """The loops of each axis."""
-        rest, axes = list(self.steps), list[Steps]()
+        rest = list(self.steps)
+        axes = list[Steps]()
         for size in reversed(shape):
             own: Steps = ()
             while size > 1:
@@ -39,8 +40,10 @@ class Strided(NamedTuple):
                 taken = min(count, size)
                 if not taken or count % taken or size % taken:
                     return None
-                rest += [(count // taken, stride * taken)] * (count > taken)
-                own, size = ((taken, stride), *own), size // taken
+                if count > taken:
+                    rest.append((count // taken, stride * taken))
+                own = ((taken, stride), *own)
+                size = size // taken
             axes.insert(0, own)
         return None if rest else axes
 
@@ -77,7 +80,7 @@ class Strided(NamedTuple):
         return total
 
     def holds_matrices(self, shape: Shape, or_transposed: bool = False) -> bool:
-        """Whether a kernel can read a stack of this shape in vectors, along rows or columns."""
+        """Whether a kernel can read a batch of this shape in vectors, along rows or columns."""
         axes = self.axes(shape)
         return axes is not None and (
             is_run(axes[2]) or (is_run(axes[1]) if or_transposed else repeats(axes[2]))

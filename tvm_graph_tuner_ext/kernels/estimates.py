@@ -16,7 +16,9 @@ _FIRST_CACHE = 6 << 10
 _LAST_CACHE = 1 << 19  # one layer's share of it
 _HERTZ = 3.1e9
 _CALL = 3000  # cycles
-FROM_CACHE, _FROM_MEMORY = 0.25, 1.1  # cycles a float, from the last cache and from memory
+# The cycles that a float takes to come from the last cache, and from memory.
+FROM_CACHE = 0.25
+_FROM_MEMORY = 1.1
 
 
 class Work(NamedTuple):
@@ -62,7 +64,8 @@ def untuned_product(flops: int, cpu: Cpu) -> Work:
 
 
 def stores(w: Workload, config: Config) -> float:
-    block, lanes = channel_block(config.out_layout, w.channels), config["lanes"]
+    block = channel_block(config.out_layout, w.channels)
+    lanes = config["lanes"]
     if block % lanes == 0:
         each = 0.02 if block < LINE_FLOATS or LINE_FLOATS < block == w.channels else 0.01
     else:
@@ -81,11 +84,15 @@ def weights(size: int, passes: int, splits: int, cpu: Cpu) -> float:
 
 def streaming(w: Workload, config: Config, cpu: Cpu, each: float, in_planes: float) -> Work:
     """One pass at `each` cycles for a vector of outputs, or `in_planes` when all is NCHW."""
-    block, outputs = channel_block(config.in_layout, w.channels), math.prod(w.out_shape)
+    block = channel_block(config.in_layout, w.channels)
+    outputs = math.prod(w.out_shape)
     if block == 1 == channel_block(config.out_layout, w.channels):
-        each, lanes, storing = in_planes, vector_width(config["lanes"], w.out_shape[3]), 0.0
+        each = in_planes
+        lanes = vector_width(config["lanes"], w.out_shape[3])
+        storing = 0.0
     else:
-        lanes, storing = channel_lanes(w, config), stores(w, config)
+        lanes = channel_lanes(w, config)
+        storing = stores(w, config)
     moved = FROM_CACHE * (math.prod(w.shape) + outputs)
     return Work(overlapped(each * outputs / lanes, moved) + storing, cpu.threads)
 

@@ -1,13 +1,14 @@
-"""The table of kernel families, the check of a config, and the code of a whole function."""
+"""The tables of kernel providers, the check of a config, and the code of a whole function."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..core.errors import TunerError, suggest
 from ..core.targets import TargetInfo
+from ..graph.epilogues import STEP_OPS, Task
 from ..graph.layouts import PLAIN, Shape
-from ..graph.workloads import STEP_OPS, Task, Workload
-from . import templates
+from ..graph.workloads import Workload
 from .conv import cross_channel, direct, narrow, wide_window, window, winograd, winograd_integer
 from .emit.builder import Array, Builder
 from .emit.dots import DOTS
@@ -15,62 +16,73 @@ from .emit.tensors import as_image
 from .family import Family, in_neon_form
 from .matmul import attention, matmul
 from .move import join, scatter, streams, transpose
+from .provider import Provider
 from .rows import doubles, norms, reduction, scan, top
-from .soundness import form_fault, workload_fault
 from .spec import Config, Cpu, Kernel
+from .templates import TEMPLATES
 
-FAMILIES: dict[str, Family] = {
-    family.name: family
-    for family in [
-        direct.Direct(),
-        direct.Streaming(),
-        winograd.Winograd(),
-        window.Window(),
-        wide_window.WideWindow(),
-        cross_channel.CrossChannel(),
-        matmul.Matmul(),
-        attention.Attention(),
-        norms.Rows(),
-        norms.Groups(),
-        reduction.Reduction(),
-        scan.Scan(),
-        top.Top(),
-        scatter.Scatter(),
-        transpose.Transpose(),
-        join.Join(),
-        doubles.Doubles(),
-        streams.Map(),
-        streams.Lookup(),
-        streams.Resample(),
-        *map(narrow.Narrow, DOTS),
-        *(winograd_integer.IntegerWinograd(dot) for dot in DOTS if dot.data == "int16"),
-        *(matmul.Matmul(dot) for dot in DOTS if dot.count == 2),
-        *(attention.Attention(dot) for dot in DOTS if dot.is_float),
-    ]
-}
+_ALL: list[Family[Any]] = [
+    direct.Direct(),
+    direct.Streaming(),
+    winograd.Winograd(),
+    window.WindowFamily(),
+    wide_window.WideWindow(),
+    cross_channel.CrossChannel(),
+    matmul.MatmulFamily(),
+    attention.AttentionFamily(),
+    norms.Rows(),
+    norms.GroupNormFamily(),
+    reduction.ReductionFamily(),
+    scan.ScanFamily(),
+    top.TopFamily(),
+    scatter.ScatterFamily(),
+    transpose.TransposeFamily(),
+    join.JoinFamily(),
+    doubles.Doubles(),
+    streams.Map(),
+    streams.LookupFamily(),
+    streams.Resample(),
+    *map(narrow.Narrow, DOTS),
+    *(winograd_integer.IntegerWinograd(dot) for dot in DOTS if dot.data == "int16"),
+    *(matmul.MatmulFamily(dot) for dot in DOTS if dot.count == 2),
+    *(attention.AttentionFamily(dot) for dot in DOTS if dot.is_float),
+]
+FAMILIES = {family.name: family for family in _ALL}
 _X86_BY_LANES = {4: "sse", 8: "avx2", 16: "avx512"}
+
+
+def provider_of(config: Config) -> Provider | None:
+    return FAMILIES.get(config.kernel) or TEMPLATES.get(config.kernel)
 
 
 def config_fault(workload: Workload, config: Config) -> str | None:
     """Why the config cannot run the workload, if it cannot. It never raises, and needs no TVM."""
-    if reason := workload_fault(workload) or form_fault(config):
+    if reason := workload.fault() or config.fault():
         return reason
-    if config.kernel in templates.TEMPLATES:
-        return templates.fault(workload, config)
-    if (family := FAMILIES.get(config.kernel)) is None:
-        hint = suggest(config.kernel, [*FAMILIES, *templates.TEMPLATES])
-        return f"there is no kernel {config.kernel!r}{hint}"
-    reason = (
-        family.refusal(workload)
-        or family.layout_fault(workload, config.in_layout, config.out_layout)
-        or family.knob_fault(workload, config)
-    )
-    return reason and f"{family.name} {reason}"
+    if provider := provider_of(config):
+        return provider.fault(workload, config)
+    return f"there is no kernel {config.kernel!r}{suggest(config.kernel, [*FAMILIES, *TEMPLATES])}"
+
+
+def checked_provider(workload: Workload, config: Config) -> Provider:
+    """Raises TunerError unless the config can run the workload."""
+    if reason := config_fault(workload, config):
+        raise TunerError(f"cannot run {workload} with '{config}': {reason}; tune the model again")
+    provider = provider_of(config)
+    assert provider is not None
+    return provider
+
+
+def family_of(workload: Workload, config: Config) -> Family[Any]:
+    """As `checked_provider`, for a config that is known to be one of ours."""
+    provider = checked_provider(workload, config)
+    assert isinstance(provider, Family)
+    return provider
 
 
 def refusals(workload: Workload) -> list[str]:
     """Why none of our families can run the workload in any layout. Empty if one can."""
-    if reason := workload_fault(workload):
+    if reason := workload.fault():
         return [reason]
     families = [family for family in FAMILIES.values() if workload.op in family.ops]
     if not all(family.refusal(workload) for family in families):
@@ -81,13 +93,13 @@ def refusals(workload: Workload) -> list[str]:
     for family in nearest or families:
         if not family.dot or (family.dot.anywhere and "int" in workload.dtypes[0]):
             names.setdefault(family.refusal(workload), family.name)
-    return [f"{name} {why}" for why, name in names.items()] or [f"no kernel runs {workload.op}"]
+    return [f"{name} {why}" for why, name in names.items()]
 
 
 def code_versions(config: Config, info: TargetInfo) -> tuple[int, ...]:
-    """Those whose timings hold on a target, today's last. A kernel that does not exist has 0."""
-    owner = FAMILIES.get(config.kernel) or templates.TEMPLATES.get(config.kernel)
-    versions = owner.versions[instruction_set(info)] if owner else 0
+    """The versions whose timings hold on a target, today's last. An unknown kernel has 0."""
+    provider = provider_of(config)
+    versions = provider.versions[instruction_set(info)] if provider else 0
     return versions if isinstance(versions, tuple) else (versions,)
 
 
@@ -95,37 +107,34 @@ def instruction_set(info: TargetInfo) -> str:
     return _X86_BY_LANES[info.lanes] if info.arch == "x86_64" else "neon"
 
 
+def is_template(config: Config) -> bool:
+    provider = provider_of(config)
+    return bool(provider and provider.is_template)
+
+
 def rounds_more(config: Config) -> bool:
-    return config.kernel in FAMILIES and FAMILIES[config.kernel].rounds_more
+    provider = provider_of(config)
+    return bool(provider and provider.rounds_more)
 
 
 def runs_on(config: Config, cpu: Cpu) -> bool:
     """Whether the CPU has the config's instruction, and may use it."""
-    family = FAMILIES.get(config.kernel)
-    if not family or not family.dot:
+    provider = provider_of(config)
+    if not provider or not provider.dot:
         return True
-    return family.runs_on(cpu) and config["lanes"] == cpu.lanes
+    return provider.runs_on(cpu) and config["lanes"] == cpu.lanes
 
 
 def is_bfloat16(config: Config) -> bool:
     """Whether the kernel rounds its float32 operands."""
-    dot = FAMILIES[config.kernel].dot if config.kernel in FAMILIES else None
-    return bool(dot and dot.is_float)
+    provider = provider_of(config)
+    return bool(provider and provider.dot and provider.dot.is_float)
 
 
 def in_float32(cpu: Cpu) -> Cpu:
     """The CPU, for kernels that round no operand."""
     rounding = {dot.name for dot in DOTS if dot.is_float}
     return replace(cpu, dots=tuple(name for name in cpu.dots if name not in rounding))
-
-
-def family_of(workload: Workload, config: Config) -> Family:
-    """The family that runs a config, once the config has passed its check."""
-    reason = config_fault(workload, config)
-    if reason or config.is_template:
-        reason = reason or "that is a template of TVM's, not one of our kernels"
-        raise TunerError(f"cannot run {workload} with '{config}': {reason}; tune the model again")
-    return FAMILIES[config.kernel]
 
 
 def function_name(kernels: Sequence[Kernel]) -> str:
@@ -163,7 +172,8 @@ def _check_epilogue(task: Task) -> None:
 
 def emit(b: Builder, kernels: Sequence[Kernel], arguments: Sequence[Array], out: Array) -> None:
     """Write the kernels one after another, each to its own channels of `out`."""
-    remaining, first = iter(arguments), 0
+    remaining = iter(arguments)
+    first = 0
     total = sum(kernel.task.workload.channels for kernel in kernels)
     for kernel in kernels:
         task, config = kernel

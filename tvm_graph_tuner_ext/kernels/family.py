@@ -1,23 +1,25 @@
 """What a family of kernels states about itself."""
 
-import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..graph.epilogues import TENSORS
 from ..graph.layouts import PLAIN, Shape, fits, is_layout, physical_shape
-from ..graph.workloads import MATRIX, TENSORS, Workload, number_types
+from ..graph.workloads import MATRIX, Weighted, Workload, number_types
 from .emit.builder import MOST_ELEMENTS, Array, Builder
-from .emit.dots import Dot
 from .emit.tensors import Output, Planes, View, as_image, view_of
 from .estimates import Work
+from .packing import Packing
+from .provider import ArrayType, Provider
 from .spec import Config, Cpu, Kernel
 
 FLOAT32 = ("float32", "float32", "float32")
 Knobs = dict[str, int]
+Kind = TypeVar("Kind", bound=Workload)  # of the workloads that a family's methods see
 
 
 def one_off(value: int, cpu: Cpu) -> list[int]:
@@ -37,9 +39,8 @@ class Knob(NamedTuple):
 LANES = Knob(16, lambda value, cpu: [])
 CHUNKS = Knob(1 << 16, doubling)
 PIXELS = Knob(32)
-_NEON = (
-    "neon"  # a knob that is 1 or absent, so other CPUs' configs and older plans need not name it
-)
+# This knob is 1 or absent, so that other CPUs' configs and older plans need not name it.
+_NEON = "neon"
 
 
 def has_neon(cpu: Cpu) -> bool:
@@ -52,44 +53,33 @@ def in_neon_form(config: Config) -> bool:
     return _NEON in dict(config.knobs)
 
 
-class Family(ABC):
+class Family(Provider, Generic[Kind]):
     """Kernels that share a generator, and differ in their knobs.
 
     The methods that a family overrides see a matrix as an image of one line. Their reasons for
     refusing follow the family's name in a sentence, as in "takes no groups".
     """
 
-    name: str  # in plans and stores, so it never changes; only TVM's templates have a dot
     ops: tuple[str, ...]
-    dtypes: tuple[tuple[str, ...], ...]  # each of data, weight and output
-    # By instruction set. One goes up whenever a config's code or packed weight changes there,
-    # which voids those stored timings. Where the speed is as it was, a tuple lists the earlier
-    # versions first, and their timings stay in use.
-    versions: Mapping[str, int | tuple[int, ...]]
-    knobs: Mapping[str, Knob]  # "lanes" among them
-    # Whether its results are less exact than plain sums. Then the user can turn it off.
-    rounds_more = False
+    dtypes: tuple[tuple[str, ...], ...]  # each has the types of data, weight and output
+    knobs: Mapping[str, Knob]  # "lanes" is among them
     has_neon_form = False  # whether `emit` heeds `in_neon_form`
-    dot: Dot | None = None  # the instruction that it multiplies with, unless that is float32's
 
-    def runs_on(self, cpu: Cpu) -> bool:
-        return not self.dot or self.dot.anywhere or self.dot.name in cpu.dots
-
-    def shape_refusal(self, w: Workload) -> str | None:
+    def shape_refusal(self, w: Kind) -> str | None:
         """Why no config runs this form of one of its operators."""
         return None
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Kind, config: Config) -> str | None:
         """Why these layouts and knobs, each valid alone, do not go together."""
         return None
 
     @abstractmethod
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
+    def propose(self, w: Kind, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
         """Knobs worth timing, but for `lanes`. Any that turn out not to be valid are dropped."""
 
     @abstractmethod
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        """The estimate."""
+    def work(self, w: Kind, config: Config, cpu: Cpu) -> Work:
+        """An estimate of the config's cycles, and of the pieces that threads share."""
 
     def variety(self, config: Config) -> Hashable:
         """What the first few proposals should differ in."""
@@ -99,33 +89,36 @@ class Family(ABC):
         """Whether a valid neighbour is worth a trial on this CPU."""
         return True
 
-    def effect(self, w: Workload, config: Config) -> Hashable:
+    def effect(self, w: Kind, config: Config) -> Hashable:
         """Equal for configs whose knobs come to the same code, once cut down to the workload."""
         return config
 
-    def weight_shape(self, w: Workload, config: Config) -> Shape:
+    def weight_shape(self, w: Kind, config: Config) -> Shape:
+        assert isinstance(w, Weighted)
         return w.weight_shape
 
     def weight_type(self, workload: Workload) -> str:
         return workload.dtypes[1]
 
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    def pack(self, w: Kind, config: Config, weight: np.ndarray) -> np.ndarray:
         """The weight as `emit` reads it."""
-        return weight.reshape(w.weight_shape)
+        return weight
 
-    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
-        """The shape and number type of each argument before the epilogue's."""
+    def packing(self, workload: Weighted, config: Config) -> Packing:
+        """By default it is what the three methods above state, and no other config shares it."""
+        return _OwnPacking(self, as_image(workload), config)
+
+    def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
         found = [(array_shape(workload.shape, config.in_layout), workload.dtypes[0])]
-        if workload.has_weight:
-            found += [(self.weight_shape(as_image(workload), config), self.weight_type(workload))]
-        return found + [((1,), "int32")] * workload.has_zero_point
-
-    def usual_operands(self, workload: Workload, rng: np.random.Generator) -> dict[int, np.ndarray]:
-        """By their places, those to be timed on where their values change the time."""
-        return {}
+        if isinstance(workload, Weighted):
+            packing = self.packing(workload, config)
+            found.append((packing.shape, packing.dtype))
+            if workload.has_zero_point:
+                found.append(((1,), "int32"))
+        return found
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Kind, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         """Write the code. `weight` is the second operand, if there is one."""
         raise NotImplementedError(f"{self.name} must override `emit`, or else `write`")
@@ -134,9 +127,12 @@ class Family(ABC):
         self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
     ) -> None:
         """`emit`, on bare arrays. `channels` go from the kernel's first to the end of `out`."""
-        (task, config), w = kernel, as_image(kernel.task.workload)
-        count, shape = len(self.operands(task.workload, config)), w.out_shape
-        data, weight, *_ = *arguments[:count], Array(None)
+        task, config = kernel
+        w = as_image(kernel.task.workload)
+        count = len(self.operands(task.workload, config))
+        shape = w.out_shape
+        data = arguments[0]
+        weight = arguments[1] if count > 1 else Array(None)
         extras: list[Array | Planes | View] = []
         for kind, array in zip(task.epilogue_arguments, arguments[count:]):
             tensor = view_of(b, array, shape, config.out_layout)
@@ -146,9 +142,33 @@ class Family(ABC):
         whole = view_of(b, out, (shape[0], channels.stop, *shape[2:]), config.out_layout)
         output = Output(b, whole, channels.start, w.channels, task.epilogue, extras)
         view = view_of(b, data, w.shape, config.in_layout)
-        if w.has_zero_point:
+        if isinstance(w, Weighted) and w.has_zero_point:
             view = replace(view, zero=b.load(arguments[2], 0))
         self.emit(b, w, config, view, weight, output)
+
+    def proposals(
+        self, workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+    ) -> Iterable[Config]:
+        if not self.runs_on(cpu) or self.refusal(workload):
+            return
+        if self.layout_fault(workload, in_layout, out_layout):
+            return
+        for knobs in self.propose(as_image(workload), in_layout, out_layout, cpu):
+            pairs = ("lanes", cpu.lanes), *knobs.items()
+            config = self.for_cpu(Config(self.name, in_layout, out_layout, pairs), cpu)
+            if not self.knob_fault(workload, config):
+                yield config
+
+    def fault(self, workload: Workload, config: Config) -> str | None:
+        reason = (
+            self.refusal(workload)
+            or self.layout_fault(workload, config.in_layout, config.out_layout)
+            or self.knob_fault(workload, config)
+        )
+        return reason and f"{self.name} {reason}"
+
+    def estimate(self, workload: Workload, config: Config, cpu: Cpu) -> float:
+        return self.work(as_image(workload), config, cpu).seconds(cpu.threads)
 
     def for_cpu(self, config: Config, cpu: Cpu) -> Config:
         """The config in the form that suits the CPU."""
@@ -165,9 +185,7 @@ class Family(ABC):
         if workload.dtypes not in self.dtypes:
             taken = " or ".join(map(number_types, self.dtypes))
             return f"takes {taken}, not {workload.number_types}"
-        weight = workload.weight_shape if workload.has_weight else ()
-        held = [(view.size,) for view in workload.views]
-        if max(map(math.prod, (workload.shape, weight, workload.out_shape, *held))) > MOST_ELEMENTS:
+        if workload.largest_tensor > MOST_ELEMENTS:
             return f"takes tensors of {MOST_ELEMENTS} elements at most"
         return None
 
@@ -179,7 +197,7 @@ class Family(ABC):
         return None
 
     def knob_fault(self, workload: Workload, config: Config) -> str | None:
-        """For a workload and layouts that have passed their checks."""
+        """Why the knobs are wrong, if they are. The workload and the layouts are right."""
         values = dict(config.knobs)
         neon = values.pop(_NEON, 1) if self.has_neon_form else 1
         if type(neon) is not int or neon != 1:
@@ -196,30 +214,50 @@ class Family(ABC):
         return self.config_refusal(as_image(workload), config)
 
 
-class LayoutKeeper(Family):
+@dataclass(frozen=True)
+class _OwnPacking(Packing):
+    family: Family[Any]
+    workload: Workload
+    config: Config
+
+    @property
+    def shape(self) -> Shape:
+        return self.family.weight_shape(self.workload, self.config)
+
+    @property
+    def dtype(self) -> str:
+        return self.family.weight_type(self.workload)
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        assert isinstance(self.workload, Weighted)
+        weight = weight.reshape(self.workload.weight_shape)
+        return self.family.pack(self.workload, self.config, weight)
+
+
+class LayoutKeeper(Family[Kind]):
     """Its output is in its input's layout, and each thread takes one chunk."""
 
     dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
     knobs: Mapping[str, Knob] = dict(lanes=LANES, chunks=CHUNKS)
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Kind, config: Config) -> str | None:
         return None if config.in_layout == config.out_layout else "keeps its input's layout"
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
+    def propose(self, w: Kind, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
         return [{"chunks": cpu.threads} if "chunks" in self.knobs else {}]
 
 
-class BareFamily(LayoutKeeper):
+class BareFamily(LayoutKeeper[Kind]):
     """It has no layouts and no epilogue, so it writes on bare arrays."""
 
     @abstractmethod
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+    def compute(self, b: Builder, w: Kind, config: Config, arrays: Sequence[Array]) -> None:
         """`arrays` hold the operands, then the result."""
 
     def write(
         self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
     ) -> None:
-        self.compute(b, kernel.task.workload, kernel.config, [*arguments, out])
+        self.compute(b, as_image(kernel.task.workload), kernel.config, [*arguments, out])
 
 
 def of_one_type(dtypes: Iterable[str]) -> tuple[tuple[str, ...], ...]:

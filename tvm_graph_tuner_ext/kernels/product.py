@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..graph.workloads import Workload
+from ..graph.workloads import Conv, Workload
 from . import estimates
 from .emit.builder import Builder
 from .emit.dots import Dot
 from .emit.gemm import Accumulators, Tiles
 from .emit.tensors import ceil_div
 from .estimates import imbalance
-from .family import Family, Knob, Knobs, doubling, has_neon, in_neon_form
+from .family import Family, Kind, Knob, Knobs, doubling, has_neon, in_neon_form
 from .spec import Config, Cpu
 
 VECTORS = Knob(16)
@@ -26,13 +26,13 @@ _MOST_POINTERS = 10  # that stay in AArch64's integer registers, one for each pi
 class WorkSplit(ABC):
     """Rows go into register tiles and those into chunks; output channels go into splits."""
 
-    workload: Workload
+    workload: Conv
     config: Config
 
     @property
     @abstractmethod
     def rows(self) -> int:
-        """Of the product, for one image."""
+        """The rows of the product for one image."""
 
     @property
     @abstractmethod
@@ -69,7 +69,7 @@ class WorkSplit(ABC):
         return Accumulators(b, rows, self.config["vectors"], self.config["lanes"], self.by_lane)
 
     def cycles(self, depth: int) -> float:
-        """To multiply every tile by one panel."""
+        """The cycles that it takes to multiply every tile by one panel."""
         vectors = self.config["vectors"]
         return estimates.product(self.tiles, vectors, depth, depth * self.width, self.by_lane)
 
@@ -79,12 +79,12 @@ class WorkSplit(ABC):
         return imbalance(self.blocks, self.splits), imbalance(self.tiles.count, sharing)
 
 
-class ProductFamily(Family):
+class ProductFamily(Family[Kind]):
     """Its knobs include `vectors`, `pixels`, `chunks` and `splits`."""
 
     has_neon_form = True
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Kind, config: Config) -> str | None:
         if config["vectors"] * config["pixels"] > _MOST_ACCUMULATORS:
             return f"needs vectors times pixels to be {_MOST_ACCUMULATORS} at most"
         return None
@@ -109,7 +109,11 @@ def register_tiles(
     w: Workload, rows: int, cpu: Cpu, dot: Dot | None = None
 ) -> list[tuple[int, int]]:
     """Pairs of vectors and pixels."""
-    counts = [1, 2, 3, 4] + [5] * (w.groups > 1) + [6, 8] * (rows < 3)
+    counts = [1, 2, 3, 4]
+    if isinstance(w, Conv) and w.groups > 1:
+        counts.append(5)
+    if rows < 3:
+        counts += [6, 8]
     counts = sorted({min(count, ceil_div(w.channels, cpu.lanes)) for count in counts})
     return [(count, Tiles(rows, _most_pixels(count, cpu, dot)).size) for count in counts]
 

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from ..graph.workloads import Workload
 from .emit.tensors import as_image
-from .families import FAMILIES, config_fault, family_of, rounds_more
-from .family import Family
-from .soundness import workload_fault
+from .families import FAMILIES, checked_provider, config_fault, family_of, is_template, rounds_more
+from .provider import Provider
 from .spec import Candidate, Config, Cpu
+from .templates import TEMPLATES
 
 _HOPELESS = 1.6  # times the best estimate
 _REPEAT = 1.08  # the handicap of a config for each one of its kind that is ahead of it
@@ -24,19 +24,29 @@ def proposals(workload: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> 
 
 @lru_cache(maxsize=1 << 14)
 def _proposals(
-    families: tuple[Family, ...], workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+    families: tuple[Provider, ...], workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
 ) -> list[Config]:
-    if workload_fault(workload):
-        return []
-    configs = []
-    for family in families:
-        refused = family.refusal(workload) or family.layout_fault(workload, in_layout, out_layout)
-        if family.runs_on(cpu) and not refused:
-            for knobs in family.propose(as_image(workload), in_layout, out_layout, cpu):
-                pairs = ("lanes", cpu.lanes), *knobs.items()
-                config = family.for_cpu(Config(family.name, in_layout, out_layout, pairs), cpu)
-                configs += [] if family.knob_fault(workload, config) else [config]
-    return _ranked({config: estimate(workload, config, cpu) for config in configs})
+    return _ranked(_estimates(families, workload, in_layout, out_layout, cpu))
+
+
+def template_proposals(
+    workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+) -> list[Config]:
+    """Valid configs of TVM's templates, the most promising first."""
+    seconds = _estimates(TEMPLATES.values(), workload, in_layout, out_layout, cpu)
+    return sorted(seconds, key=seconds.__getitem__)
+
+
+def _estimates(
+    providers: Iterable[Provider], workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
+) -> dict[Config, float]:
+    if workload.fault():
+        return {}
+    return {
+        config: estimate(workload, config, cpu)
+        for provider in providers
+        for config in provider.proposals(workload, in_layout, out_layout, cpu)
+    }
 
 
 def defaults(workload: Workload, pairs: Iterable[tuple[str, str]], cpu: Cpu) -> list[Candidate]:
@@ -67,13 +77,15 @@ def varied(seconds: Mapping[Config, float]) -> list[Config]:
 
 @lru_cache(maxsize=1 << 16)
 def estimate(workload: Workload, config: Config, cpu: Cpu) -> float:
-    """Seconds."""
-    return family_of(workload, config).work(as_image(workload), config, cpu).seconds(cpu.threads)
+    """Predicted seconds."""
+    return checked_provider(workload, config).estimate(workload, config, cpu)
 
 
 def neighbours(workload: Workload, config: Config, cpu: Cpu) -> list[Config]:
     """Valid configs that differ in one knob, and in their code, the most promising first."""
-    family, knobs, w = family_of(workload, config), dict(config.knobs), as_image(workload)
+    family = family_of(workload, config)
+    knobs = dict(config.knobs)
+    w = as_image(workload)
     found = (
         family.for_cpu(replace(config, knobs=tuple({**knobs, name: near}.items())), cpu)
         for name, value in config.knobs
@@ -94,4 +106,4 @@ def relayout(
 ) -> Config | None:
     """The same schedule of ours between other layouts, if it can run there."""
     moved = replace(config, in_layout=in_layout, out_layout=out_layout)
-    return None if config_fault(workload, moved) or config.is_template else moved
+    return None if config_fault(workload, moved) or is_template(config) else moved

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..graph.workloads import Task, Workload
+from ..graph.epilogues import Task
+from ..graph.workloads import Workload
 
 __all__ = ["Candidate", "Config", "Cpu", "Kernel", "Workload"]
 
 _Scalar = bool | int | float | str
+_LONGEST_NAME = 64
 
 
 class _StoredConfig(msgspec.Struct):
@@ -28,13 +30,17 @@ class Config:
     out_layout: str
     knobs: tuple[tuple[str, Any], ...] = ()  # values: numbers, strings, or tuples of them
 
-    @property
-    def is_template(self) -> bool:
-        """Whether TVM wrote the kernel; its template names have a dot, as in dense_pack.x86."""
-        return "." in self.kernel
-
     def __getitem__(self, knob: str) -> Any:
         return dict(self.knobs)[knob]
+
+    def fault(self) -> str | None:
+        """Why it is not a kernel's name, two layouts and named knobs, if it is not."""
+        names = self.kernel, self.in_layout, self.out_layout
+        if not all(isinstance(name, str) and len(name) <= _LONGEST_NAME for name in names):
+            return "a config names a kernel and two layouts"
+        if type(self.knobs) is not tuple or not all(map(_is_knob, self.knobs)):
+            return "a knob is a name and a value"
+        return "a knob is given twice" if len(dict(self.knobs)) < len(self.knobs) else None
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "knobs": dict(self.knobs)}
@@ -46,6 +52,10 @@ class Config:
 
     def __str__(self) -> str:
         return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.knobs)])
+
+
+def _is_knob(knob: Any) -> bool:
+    return type(knob) is tuple and len(knob) == 2 and isinstance(knob[0], str)
 
 
 class Kernel(NamedTuple):

@@ -28,7 +28,8 @@ from .tracker import Tracker
 from .worker import TrialFailed, Worker
 
 PATIENCE = 30.0  # seconds without a usable board that end the job
-_ANSWER_SECONDS, _SET_UP_SECONDS = 20, 120
+_ANSWER_SECONDS = 20
+_SET_UP_SECONDS = 120
 _LOOK_SECONDS = 2  # between looks for boards that have come free
 _MOST_MOVES = 3  # of a job whose boards are lost before it runs
 
@@ -41,9 +42,13 @@ class Boards(Device):
     def __init__(self, target: Any, threads: int | None, tracker: Tracker, key: str) -> None:
         super().__init__(load_toolchain().target(target))
         self._asked = None if threads is None else arguments.count("threads", threads)
-        self._target, self._tracker, self._key = target, tracker, key
-        self._looked, self._trouble = -math.inf, "every board is busy or gone"
-        self._admitting, self._working = threading.Lock(), False
+        self._target = target
+        self._tracker = tracker
+        self._key = key
+        self._looked = -math.inf
+        self._trouble = "every board is busy or gone"
+        self._admitting = threading.Lock()
+        self._working = False
         self._unfit: list[Worker] = []
         find_compiler(self.info)
         try:
@@ -58,10 +63,13 @@ class Boards(Device):
         super().__exit__()
 
     def run(self, batch: Sequence[Job], deadline: float = math.inf) -> Iterator[Outcome]:
-        waiting, losses, moves = list(batch), Counter[int](), Counter[int]()
+        waiting = list(batch)
+        losses = Counter[int]()
+        moves = Counter[int]()
         while waiting:
             self._recruit()
-            shared, waiting = self._share(waiting), []
+            shared = self._share(waiting)
+            waiting = []
             width = len({worker for worker, _ in shared})
             calls = [(w, job, partial(self._attempt, w, job, deadline)) for w, job in shared]
             for job, (result, seconds, began) in side_by_side(calls):
@@ -91,7 +99,8 @@ class Boards(Device):
             return self._dropped_out(worker), 0.0, False
         result = error or call_stage(worker, job.run, None, deadline)
         # A compiler that crashes ends its worker. A board that does leaves the worker running.
-        compiler_died, answers = error and not worker.running, self._answers(worker)
+        compiler_died = error and not worker.running
+        answers = self._answers(worker)
         if isinstance(result, TrialFailed):
             lost = not answers and self._drop(worker) and not compiler_died
             kind = BoardLost if lost else BuildFailed if error else TrialFailed
@@ -105,7 +114,7 @@ class Boards(Device):
         return BoardLost("its board had dropped out")
 
     def _answers(self, worker: Worker, end_in: int = 0) -> bool:
-        """Also has the board end its session in so many seconds, or never."""
+        """Whether the board answers. It is told to end its session in so many seconds, or never."""
         if worker.interrupted or not worker.running:
             return False
         return not call_stage(worker, Stage(session.end_in, (end_in,), _ANSWER_SECONDS), None)
@@ -201,7 +210,9 @@ class Boards(Device):
         return None
 
     def _mismatch(self, processor: Processor, reason: str) -> str:
-        machine, toolchain, cure = processor.machine, load_toolchain(), "give its target"
+        machine = processor.machine
+        toolchain = load_toolchain()
+        cure = "give its target"
         if machine.arch in toolchain.code_generators():
             cure = f'leave the target out, or give "{toolchain.target(processor)}"'
         return f"is [{machine}] and cannot run code for {self.info} ({reason}); {cure}"

@@ -48,10 +48,12 @@ def export_bundle(
     toolchain.tvm_target(info)  # refuses what this TVM cannot compile
     compiler = find_nvcc() if info.kind == "cuda" else find_compiler(info)
     _prepare(folder)
-    deadline, bundle_id = time.monotonic() + budget, uuid.uuid4().hex
+    deadline = time.monotonic() + budget
+    bundle_id = uuid.uuid4().hex
     chosen: list[ScheduledTransform] = []
     with tempfile.TemporaryDirectory() as scratch:
-        kernels, rows = [], []
+        kernels = []
+        rows = []
         for trial in itertools.islice(profile_kernels(info, bundled=True), limit or _MOST_KERNELS):
             stem = Path(scratch) / f"k{len(chosen)}"
             path, symbol = toolchain.write_kernel(trial, info, stem)
@@ -91,7 +93,8 @@ def _prepare(folder: Path) -> None:
 
 def _table_row(symbol: str, trial: ScheduledTransform) -> str:
     transform = trial.transform
-    dtype, shapes = np.dtype(transform.dtype), (transform.src_shape, transform.dst_shape)
+    dtype = np.dtype(transform.dtype)
+    shapes = (transform.src_shape, transform.dst_shape)
     fields = [
         f"(void (*)()){symbol}",
         _DLPACK_CODES[dtype.kind],

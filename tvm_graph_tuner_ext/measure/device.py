@@ -16,8 +16,8 @@ from ..backends.toolchain import TargetInfo, load_toolchain
 from ..core.errors import TunerError
 from ..core.hardware import Machine, resolve_threads, this_machine, usable_cores
 from ..core.scratch import blame_scratch
+from ..graph.epilogues import Task
 from ..graph.layouts import Transform
-from ..graph.workloads import Task
 from ..kernels.spec import Cpu, Kernel
 from ..kernels.transforms.trials import ScheduledTransform
 from . import jobs
@@ -93,7 +93,7 @@ class Device(ABC):
 
     @property
     def transform_seconds(self) -> dict[Transform, float]:
-        """Of all that were measured, in earlier runs too."""
+        """The times of all transforms that were measured, in earlier runs too."""
         return self.store.transforms
 
     def time_transforms(self, transforms: Sequence[Transform]) -> dict[Transform, str]:
@@ -130,14 +130,16 @@ class Device(ABC):
                     continue
                 if isinstance(result, BoardLost) and self.store.has_run(job.subject):
                     continue
-                result, error = math.inf, str(result)
+                error = str(result)
+                result = math.inf
             timing = KernelTiming(job.subject, cold, result, spent)
             self.store.add_kernel(timing, error)
             yield timing
 
     def _share(self, batch: Iterable[Job]) -> list[tuple[Worker, Job]]:
         """A worker for each job: the one that has its code, else the least busy."""
-        busy, shared = Counter[Worker](), []
+        busy = Counter[Worker]()
+        shared = []
         for job in batch:
             worker = self._homes.get(job.code)
             if worker is None or worker not in self._workers:
@@ -181,9 +183,11 @@ class ThisMachine(Device):
             worker.close()
 
     def run(self, batch: Sequence[Job], deadline: float = math.inf) -> Iterator[Outcome]:
-        started, call = time.monotonic(), partial(call_stage, target=self.info, deadline=deadline)
+        started = time.monotonic()
+        call = partial(call_stage, target=self.info, deadline=deadline)
         built = self._build({job.code: job.build for job in batch if job.build}, call)
-        shared, building = self._share(batch), (time.monotonic() - started) / max(len(batch), 1)
+        shared = self._share(batch)
+        building = (time.monotonic() - started) / max(len(batch), 1)
         # Each change of worker waits for the last one's threads to stop.
         for worker, job in sorted(shared, key=lambda pair: pair[0] is not self._last):
             started = time.monotonic()
@@ -216,7 +220,8 @@ class ThisMachine(Device):
         return {code: error for code, error in side_by_side(calls) if error}
 
     def _hand_over(self, worker: Worker) -> None:
-        last, self._last = self._last, worker
+        last = self._last
+        self._last = worker
         if last and last is not worker and last.running:
             call_stage(last, Stage(jobs.settle, (), 20), self.info)
 

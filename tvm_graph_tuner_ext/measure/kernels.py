@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from ..backends.backend import load_backend
+from ..backends.runner import load_runtime
 from ..backends.toolchain import load_toolchain
 from ..codegen.objects import link_kernel
 from ..core.hardware import Machine
-from ..graph.workloads import Task
-from ..kernels.families import FAMILIES
-from ..kernels.packing import signature
+from ..graph.epilogues import Task
+from ..kernels.arguments import signature, trial_kernel
+from ..kernels.families import checked_provider
 from ..kernels.spec import Config, Kernel
 from .jobs import Job, Site, Stage
 
 _MB = 1 << 20
-_TIMED_SECONDS, _WARM_SECONDS = 0.02, 0.008
+_TIMED_SECONDS = 0.02
+_WARM_SECONDS = 0.008
 
 
 def last_cache_bytes(machine: Machine) -> int:
@@ -29,7 +31,7 @@ def last_cache_bytes(machine: Machine) -> int:
 
 
 def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int, hopeless: float = math.inf) -> Job:
-    """Gives seconds. `cold` says that a model's weights do not stay in the last cache.
+    """The job gives seconds. `cold` says that a model's weights do not stay in the last cache.
 
     A kernel whose first runs take over `hopeless` seconds is timed no further.
     """
@@ -45,15 +47,11 @@ def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int, hopeless: float = m
 @lru_cache(maxsize=128)  # finalists are timed again
 def _compiled(site: Site, kernel: Kernel) -> tuple[Any, str, Any]:
     """The module, its function's name, and the types of its arguments."""
-    if kernel.config.is_template:
-        module, types = load_backend().compile_template(kernel, site.info)
-        module = site.place(module)
-        module["main"]  # which has LLVM generate its code now, and not in the timed stage
-        return module, "main", types
+    kernel = trial_kernel(kernel)
     with tempfile.TemporaryDirectory() as folder:
         library, name = link_kernel(load_backend(), kernel, site.info, Path(folder))
-        load = site.upload if site.session else load_toolchain().load_module
-        return load(library), name, signature(kernel)
+        module = site.upload(library) if site.session else load_runtime().load_module(str(library))
+        return module, name, signature(kernel)
 
 
 def _compile(site: Site, task: dict[str, Any], config: dict[str, Any]) -> None:
@@ -71,8 +69,8 @@ def _time_kernel(
     kernel = Kernel(Task.from_json(task), Config.from_json(config))
     module, name, types = _compiled(site, kernel)
     arrays = [np.ones(shape, dtype) for shape, dtype in types]
-    family = FAMILIES.get(kernel.config.kernel)
-    usual = family.usual_operands(kernel.task.workload, np.random.default_rng(0)) if family else {}
+    provider = checked_provider(kernel.task.workload, kernel.config)
+    usual = provider.usual_operands(kernel.task.workload, np.random.default_rng(0))
     for place, values in usual.items():
         arrays[place].flat[:] = values
     has_weight = kernel.task.workload.has_weight
@@ -85,7 +83,7 @@ def _time_kernel(
 def _timed_on_board(
     site: Site, module: Any, name: str, arrays: list[np.ndarray], cold: bool
 ) -> float:
-    """By the board's clock. TVM's timer can flush all but the data from the caches before a run."""
+    """Seconds by the board's clock. TVM's timer can flush all but the data from the caches."""
     tensors = list(map(site.tensor, arrays))
     warm = module.time_evaluator(name, site.device, 1, 3, min_repeat_ms=int(1e3 * _WARM_SECONDS))
     seconds = statistics.median(warm(*tensors).results)

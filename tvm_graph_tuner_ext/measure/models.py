@@ -17,7 +17,7 @@ import numpy as np
 from ..backends import libraries
 from ..backends.toolchain import load_toolchain
 from ..graph.graph import Type
-from ..runtime.model import Call
+from ..runtime.model import TimedCall
 from .device import Device
 from .jobs import Job, Site, Stage, settle
 from .onnx_runtime import open_session
@@ -82,10 +82,12 @@ def _prepared(
         yield folder, max(seconds - (time.monotonic() - started), seconds / 3)
 
 
-def profile_ops(device: Device, library: Path, types: Mapping[str, Type], runs: int) -> list[Call]:
+def profile_ops(
+    device: Device, library: Path, types: Mapping[str, Type], runs: int
+) -> list[TimedCall]:
     """Each kernel that an exported model runs on this machine, in order, with its median time."""
     rows = _result(device, _profile, str(library), types, runs)
-    return [Call(*row) for row in rows]
+    return [TimedCall(*row) for row in rows]
 
 
 def _result(device: Device, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -102,7 +104,8 @@ def example_inputs(
 
     Each `style` of `INPUT_STYLES` is tamer than the one before.
     """
-    (low, high, integers), rng = INPUT_STYLES[style], np.random.default_rng(0)
+    low, high, integers = INPUT_STYLES[style]
+    rng = np.random.default_rng(0)
     sizes = (n for shape, _ in types.values() for n in shape or () if n > 1)
     length = min(sizes, default=1)  # whichever axis is time, it is at least this long
 
@@ -142,7 +145,9 @@ Timer = Callable[[], float]  # it times a warm run
 def _run(
     site: Site, paths: list[str], names: list[str], seconds: float, folder: str
 ) -> list[float]:
-    started, timers, inputs = time.monotonic(), [], _inputs(folder, names)
+    started = time.monotonic()
+    timers = []
+    inputs = _inputs(folder, names)
     for index, path in enumerate(paths):
         timer, outputs = _load(site, path, inputs)
         np.savez(Path(folder, f"{index}.npz"), *outputs)
@@ -172,7 +177,7 @@ def _race(
 
 @contextmanager
 def _on_one_core() -> Iterator[None]:
-    """With any child that starts meanwhile. On a shared host each core has its own neighbours."""
+    """Pin this process and its new children. On a shared host each core has other neighbours."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {ctypes.CDLL(None).sched_getcpu()})
     try:
@@ -235,7 +240,7 @@ def _seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def _profile(_: Site, path: str, types: dict[str, Any], runs: int) -> list[Call]:
+def _profile(_: Site, path: str, types: dict[str, Any], runs: int) -> list[TimedCall]:
     trace = libraries.tracer(Path(path), example_inputs(types))
     traces = [trace() for _ in range(runs + 1)][1:]  # the first run pays for page faults
     return [

@@ -12,7 +12,8 @@ from ..core.hardware import Machine, cpu_name
 from ..kernels.transforms.trials import ScheduledTransform
 from .samples import EMULATOR, Repeats, Samples, Setup
 
-MANIFEST, RESULTS = "manifest.json", "results.jsonl"
+MANIFEST = "manifest.json"
+RESULTS = "results.jsonl"
 FORMAT_VERSION = 1
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ..backends.toolchain import load_toolchain, transform_code
-from ..core.errors import TunerError
+from ..core.errors import TunerError, counted
 from ..core.files import MALFORMED, PathLike, corrupt, read_rows, warn_of_skipped, write_text
 from ..core.hardware import EMULATOR, Machine, this_machine
 from ..core.targets import TargetInfo
@@ -55,7 +55,7 @@ class Setup:
 
     @property
     def origin(self) -> str:
-        """For the head of a report."""
+        """Where the samples came from, for the head of a report."""
         emulated = self.device.name == EMULATOR
         return f"{'NOT MEASURED: the times are from' if emulated else 'Measured on'} {self}"
 
@@ -76,11 +76,11 @@ class Setup:
 
 
 def label(device: object, target: object, threads: int, ir: str | None) -> str:
-    parts = [device, target, f"{threads} thread{'s' * (threads != 1)}", ir and ir.capitalize()]
+    parts = [device, target, counted(threads, "thread"), ir and ir.capitalize()]
     return "; ".join(str(part) for part in parts if part)
 
 
-class _Document(msgspec.Struct):
+class _SamplesDocument(msgspec.Struct):
     setup: Setup | None
     seconds_spent: Duration
     samples: list[msgspec.Raw]  # each is decoded alone, so that a bad one costs only itself
@@ -122,7 +122,7 @@ class Samples:
     @staticmethod
     def load(folder: PathLike) -> "Samples":
         path = Path(folder) / FILE_NAME
-        document, data = read_rows(path, "profile", FORMAT_VERSION, _Document)
+        document, data = read_rows(path, "profile", FORMAT_VERSION, _SamplesDocument)
         samples = Samples(document.setup, seconds_spent=document.seconds_spent)
         faults: list[tuple[int, BaseException]] = []
 
@@ -146,7 +146,7 @@ class Samples:
 
 def read_setup(folder: PathLike) -> Setup | None:
     """A profile's, without the time that reading its samples takes."""
-    return read_rows(Path(folder) / FILE_NAME, "profile", FORMAT_VERSION, _Document)[0].setup
+    return read_rows(Path(folder) / FILE_NAME, "profile", FORMAT_VERSION, _SamplesDocument)[0].setup
 
 
 def is_duration(value: Any) -> bool:

@@ -39,7 +39,8 @@ def sample_transforms(
     seed: int = 0, sizes: dict[tuple[int, int], float] = _SIZES
 ) -> Iterator[Transform]:
     """Distinct transforms, without end. Only `random()` is used, which no Python release alters."""
-    rng, seen = random.Random(seed), set()
+    rng = random.Random(seed)
+    seen = set()
     while True:
         dtype = _pick(rng, _DTYPES)
         shape = _shape(rng, _between(rng, *_pick(rng, sizes)) / np.dtype(dtype).itemsize)
@@ -85,5 +86,5 @@ def _pick(rng: random.Random, weights: dict[T, float]) -> T:
 
 
 def _between(rng: random.Random, low: float, high: float) -> float:
-    """Uniform in the logarithm."""
+    """A random number whose logarithm is uniform."""
     return low * (high / low) ** rng.random()

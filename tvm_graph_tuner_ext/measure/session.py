@@ -90,7 +90,8 @@ def ping() -> None:
 
 def attach(target: list[Any]) -> None:
     """Run something first, or a board that can run nothing would fill the store with failures."""
-    site, transform = Site(TargetInfo(*target), _session), Transform((1, 8, 4, 4), "NCHW", "NHWC")
+    site = Site(TargetInfo(*target), _session)
+    transform = Transform((1, 8, 4, 4), "NCHW", "NHWC")
     module = load_toolchain().compile_trials({"trial": ScheduledTransform(transform)}, site.info)
     time_transform(site, site.place(module), "trial", transform, repeats=1, check=True)
     jobs.attach(site)

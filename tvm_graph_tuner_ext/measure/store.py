@@ -22,8 +22,8 @@ from ..core.errors import warn
 from ..core.files import MALFORMED, is_json, json_lines, warn_of_skipped
 from ..core.hardware import Machine
 from ..core.kept import cache_folder
+from ..graph.epilogues import Task
 from ..graph.layouts import Transform
-from ..graph.workloads import Task
 from ..kernels import families
 from ..kernels.spec import Config, Kernel
 from ..kernels.transforms.trials import stored_transform
@@ -106,7 +106,8 @@ class Store:
         self.kernels: list[KernelTiming] = []  # oldest first
         self.transforms: dict[Transform, float] = {}  # the best time of each
         self.outdated = Counter[Task]()  # timings of code that has changed since
-        self._info, self._writable = info, True
+        self._info = info
+        self._writable = True
         self._fault = cache(families.config_fault)
         toolchain = load_toolchain() if installed_ir() else None
         self._transform_code = transform_code(toolchain, info) if toolchain else 1

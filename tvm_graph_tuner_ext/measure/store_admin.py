@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.errors import TunerError, warn
+from ..core.errors import TunerError, counted, warn
 from ..core.files import MALFORMED, corrupt, json_lines, read_typed, write_text
 from ..core.hardware import Machine
 from ..core.kept import cache_folder
@@ -37,7 +37,7 @@ class _Export(msgspec.Struct):
 
 def label(key: Key) -> str:
     name, arch, caches = key.machine
-    threads = f"{key.threads} thread{'s' * (key.threads > 1)}"
+    threads = counted(key.threads, "thread")
     machine = Machine(name, arch, 0, caches)
     return f"{machine}; {option_string(key.target)}; {threads}; TVM {key.tvm}"
 
@@ -76,7 +76,8 @@ def read_export(path: Path) -> list[tuple[Key, list[Line]]]:
 
 def add(key: Key, lines: list[Line]) -> list[Line]:
     """Store those that are new, and give them. A repeat would count against the budget twice."""
-    known, new = Counter(map(_identity, _lines(key))), []
+    known = Counter(map(_identity, _lines(key)))
+    new = []
     for line in lines:
         known[identity := _identity(line)] -= 1
         if known[identity] < 0:

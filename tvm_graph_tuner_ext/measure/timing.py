@@ -19,7 +19,7 @@ PERIOD = 8191  # of the test input: a prime, so that no stride maps the input on
 REPEATS = 5
 REPEAT_MS = 2  # on a GPU, and in a bundle
 WINDOW_SECONDS = 50e-6  # long for a CPU's clock, and short enough to fall between interruptions
-LIBRARIES_KEPT = 128  # by a worker, as a profile times each in several turns
+LIBRARIES_KEPT = 128  # by a worker, as a profile times each in several rounds
 _REPEAT_SECONDS = 250e-6
 _COMPILE_SECONDS = 120
 
@@ -80,7 +80,7 @@ def _time(site: Site, rows: str, index: int, repeats: int, check: bool) -> list[
 def time_transform(
     site: Site, module: Any, name: str, transform: Transform, repeats: int, check: bool
 ) -> list[float]:
-    """By the device's own clock. With `check`, a wrong result is an error."""
+    """Times by the device's own clock. With `check`, a wrong result is an error."""
     if check:
         source, expected = example(transform)
         tensors = [site.tensor(source), site.tensor(np.zeros_like(expected))]

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 from ..core.errors import TunerError, one_line, suggest
 
-_MAGIC, _SUMMARY = 0x2F271, 6
+_MAGIC = 0x2F271
+_SUMMARY = 6
 _SECONDS = 3
 _INTEGER = struct.Struct("<i")
 
@@ -40,7 +41,7 @@ class Tracker(NamedTuple):
         return f"{self.host}:{self.port}"
 
     def boards(self) -> dict[str, BoardCount]:
-        """By key."""
+        """How many boards the tracker lists under each key."""
         try:
             with socket.create_connection(self, _SECONDS) as link, link.makefile("rb") as replies:
                 link.sendall(_INTEGER.pack(_MAGIC))

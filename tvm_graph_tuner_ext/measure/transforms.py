@@ -21,7 +21,8 @@ def measure_transforms(
     with open_device(device, target, threads) as opened:
         if not opened.runs_target:
             require_native(opened.info)
-        known, step = opened.transform_seconds, opened.runs_at_once
+        known = opened.transform_seconds
+        step = opened.runs_at_once
         new = [t for t in dict.fromkeys(transforms) if t.src != t.dst and t not in known]
         for start in range(0, len(new), step):
             for reason in opened.time_transforms(new[start : start + step]).values():

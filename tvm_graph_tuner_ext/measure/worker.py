@@ -34,7 +34,9 @@ class Worker:
     """Runs functions in a child whose TVM uses `threads` threads. One call at a time."""
 
     def __init__(self, threads: int, needs_tvm: bool = True) -> None:
-        self.threads, self.interrupted, self._needs_tvm = threads, False, needs_tvm
+        self.threads = threads
+        self.interrupted = False
+        self._needs_tvm = needs_tvm
         self._child: _Child | None = None
         self._is_preparing = False
 
@@ -52,7 +54,8 @@ class Worker:
         """Start a child, and do not wait for it."""
         if not self.running:
             self.close()
-            self._child, self._is_preparing = _Child(self.threads), self._needs_tvm
+            self._child = _Child(self.threads)
+            self._is_preparing = self._needs_tvm
             if self._needs_tvm:
                 self._child.send(f"{__package__}.child:prepare", (self.threads,))
 
@@ -81,7 +84,8 @@ class Worker:
             child.process.kill()
 
     def close(self) -> None:
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         if child is not None:
             child.close()
 
@@ -137,7 +141,8 @@ class _Child:
             self.process.stdin.flush()
 
     def receive(self, timeout: float | None) -> dict[str, Any]:
-        started, reply = time.monotonic(), bytearray()
+        started = time.monotonic()
+        reply = bytearray()
         with selectors.DefaultSelector() as selector:
             selector.register(self._replies, selectors.EVENT_READ)
             while not reply.endswith(b"\n"):

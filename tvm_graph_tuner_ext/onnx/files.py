@@ -76,7 +76,8 @@ def tensors_within(proto: Any) -> Iterator[Any]:
     """Every weight and constant of a model."""
     from .functions import nodes_within  # it needs the onnx package
 
-    graphs, sparse = [proto.graph], []
+    graphs = [proto.graph]
+    sparse = []
     for holder in (proto.graph, *proto.functions):
         for attribute in (a for node in nodes_within(holder) for a in node.attribute):
             if attribute.HasField("t"):

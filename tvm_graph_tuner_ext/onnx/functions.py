@@ -10,8 +10,8 @@ from onnx import defs, helper
 
 from ..core.errors import TunerError
 from ..core.walks import post_order
+from ..graph.builder import Tensor
 from ..graph.graph import check_size
-from .tensors import Tensor
 
 
 def local_functions(model: Any) -> dict[tuple[str, str, str], Any]:
@@ -20,7 +20,7 @@ def local_functions(model: Any) -> dict[tuple[str, str, str], Any]:
 
 @cache
 def schema_of(domain: str, op: str, opset: int) -> Any:
-    """None for an op that this onnx package does not know.
+    """The op's schema, or None if this onnx package does not know it.
 
     Exporters wrote some ops before the standard had them, with the meaning that they first got.
     """
@@ -38,7 +38,7 @@ def defaults_of(schema: Any) -> dict[str, Any]:
 
 
 def attributes_of(node: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
-    """With references to the enclosing function's attributes followed."""
+    """A node's attributes, with references to those of the enclosing function followed."""
     found = {}
     for attribute in node.attribute:
         if not attribute.ref_attr_name:
@@ -100,7 +100,8 @@ def nodes_within(graph: Any) -> Iterator[Any]:
 
 def check_node_count(model: Any) -> None:
     """Refuse a model that has too many once its functions are expanded."""
-    known, totals = local_functions(model), dict[Any, int]()
+    known = local_functions(model)
+    totals = dict[Any, int]()
 
     def nodes(key: Any) -> list[Any]:
         holder = known[key] if key else model.graph

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from ..graph.builder import Tensor
+from .draft import Draft, Unsupported
 from .external import array_of
-from .tensors import Draft, Tensor, Unsupported
 
 # Those that a library can take and give.
 PLAIN = {"bool", "float16", "float32", "float64"}
@@ -35,7 +36,8 @@ def numpy_type(name: str) -> Any:
         return np.dtype(name)
     import ml_dtypes
 
-    return getattr(ml_dtypes, re.sub(r"(float[48])e", r"\1_e", name) + "fn" * ("4e2" in name))
+    suffix = "fn" if "4e2" in name else ""
+    return getattr(ml_dtypes, re.sub(r"(float[48])e", r"\1_e", name) + suffix)
 
 
 def held_as(name: str) -> str:
@@ -66,8 +68,10 @@ def constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
 
 
 def sparse_constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
-    values, shape = constant_of(draft, proto.values, folder), tuple(proto.dims)
-    places, array = array_of(proto.indices, folder), np.zeros(shape, values.dtype)
+    values = constant_of(draft, proto.values, folder)
+    shape = tuple(proto.dims)
+    places = array_of(proto.indices, folder)
+    array = np.zeros(shape, values.dtype)
     array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, shape)] = values.array
     return draft.constant(array).declaring(values.declared)
 

@@ -43,7 +43,8 @@ def _axis(node: Any) -> int | None:
 
 
 def _respelled(node: Any) -> Iterator[Any]:
-    op, inputs = node.op_type, list(node.input)
+    op = node.op_type
+    inputs = list(node.input)
     attrs = {a.name: helper.get_attribute_value(a) for a in node.attribute if a.name not in _HINTS}
     if _axis(node) is not None:
         attrs.pop("axis", None)
@@ -86,7 +87,8 @@ def _aligned(node: Any, axes: Mapping[str, int], ranks: Mapping[str, int]) -> It
                 f"the ranks of the inputs of {node.op_type} {node.name or name!r} are not known; "
                 f"export the model with opset {_OLDEST_OPSET} or later"
             )
-        first, second = ranks[node.input[0]], ranks[node.input[1]]
+        first = ranks[node.input[0]]
+        second = ranks[node.input[1]]
         if added := list(range(second, first - axes[name] % max(first, 1))):
             yield helper.make_node("Unsqueeze", [node.input[1]], [f"{name}/operand"], axes=added)
             node.input[1] = f"{name}/operand"

@@ -11,13 +11,14 @@ from onnx import AttributeProto, defs, helper
 from onnx.reference import ReferenceEvaluator
 
 from ..core.errors import TunerError, one_line
+from ..graph.builder import Tensor
 from ..graph.graph import Graph, TooManyOperators, check_size
 from ..graph.layouts import Shape
 from . import functions, tvm_ops
 from .converters import CONVERTERS, MICROSOFT
+from .draft import Draft, NotStatic, Unsupported
 from .fallback import Fallback
 from .number_types import carried_as, cast, constant_of, held_as, sparse_constant_of, type_name
-from .tensors import Draft, NotStatic, Tensor, Unsupported
 
 _MOST_LISTED = 3  # nodes named for one reason
 _EXPORT_AGAIN = "export the model again"
@@ -42,8 +43,9 @@ def read(
 ) -> Graph:
     """`folder` holds the external data, and `label` names the model in a refusal."""
     functions.check_node_count(model)
-    reader = _Reader(model, folder, fallback)
-    draft, graph = reader.draft, reader.draft.graph
+    reader = _OnnxReader(model, folder, fallback)
+    draft = reader.draft
+    graph = reader.draft.graph
     scope = _Scope(reader, ChainMap(), _opsets(model))
     for value in (value for value in model.graph.input if value.name in shapes):
         try:
@@ -74,7 +76,8 @@ def read(
 
 def _upgrade_for(model: Any, ir: str | None) -> str:
     """What to do if the file is newer than the installed onnx package, or else nothing."""
-    opset, newest = _opsets(model).get("", 0), defs.onnx_opset_version()
+    opset = _opsets(model).get("", 0)
+    newest = defs.onnx_opset_version()
     if opset > newest:
         gap = f"the file has opset {opset}, and onnx {onnx.__version__} knows up to {newest}"
     elif model.ir_version > onnx.IR_VERSION:
@@ -94,7 +97,7 @@ def items_of(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _outputs(output: Any, result: Any) -> Iterator[tuple[str, Any]]:
-    """By name, and in the type that the file gives them."""
+    """The outputs by name, in the type that the file gives them."""
     if result is None or result == []:
         raise Unsupported("it is empty", "leave it out")
     code = output.type.tensor_type.elem_type
@@ -113,7 +116,7 @@ def _domain(thing: Any) -> str:
     return "" if thing.domain == "ai.onnx" else thing.domain
 
 
-class _Reader:
+class _OnnxReader:
     def __init__(self, model: Any, folder: str, fallback: Fallback) -> None:
         self.draft = Draft(fallback)
         self.folder = folder
@@ -131,7 +134,9 @@ class _Reader:
         for (what, reason, cure), names in self.refusals.items():
             distinct = list(dict.fromkeys(names))
             more = len(distinct) - _MOST_LISTED
-            shown = ", ".join(map(repr, distinct[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
+            shown = ", ".join(map(repr, distinct[:_MOST_LISTED]))
+            if more > 0:
+                shown += f" and {more} more"
             cure = upgrade if upgrade and cure in (_EXPORT_AGAIN, _USE_STANDARD_OPS) else cure
             lines.append(f"{what} {shown}: {reason}, so {cure}")
         return "; ".join(lines)
@@ -141,14 +146,15 @@ class _Reader:
 class _Scope:
     """One graph, or one call of a function."""
 
-    reader: _Reader
+    reader: _OnnxReader
     known: ChainMap[str, Any]  # tensors, lists of them, None for an empty optional
     opsets: Mapping[str, int]
     bound: Mapping[str, Any] = field(default_factory=dict)  # a function's attributes
     prefix: str = ""  # of its nodes' names
 
     def run(self, graph: Any) -> list[Any]:
-        draft, folder = self.reader.draft, self.reader.folder
+        draft = self.reader.draft
+        folder = self.reader.folder
         weights = [(w.name, w, constant_of) for w in getattr(graph, "initializer", ())]
         sparse = getattr(graph, "sparse_initializer", ())
         for name, proto, load in weights + [(w.values.name, w, sparse_constant_of) for w in sparse]:
@@ -197,12 +203,16 @@ class _Node:
     """One node. Converters see it as a `NodeView`."""
 
     def __init__(self, scope: _Scope, proto: Any) -> None:
-        self.scope, self.proto, self.draft = scope, proto, scope.reader.draft
-        self.domain, self.outputs = _domain(proto), proto.output
+        self.scope = scope
+        self.proto = proto
+        self.draft = scope.reader.draft
+        self.domain = _domain(proto)
+        self.outputs = proto.output
         self.opset = scope.opsets.get(self.domain, 0)
         op = proto.op_type
         if self.domain == MICROSOFT and op in _ADOPTED:
-            self.domain, self.opset = "", _ADOPTED[op]
+            self.domain = ""
+            self.opset = _ADOPTED[op]
         elif not self.domain and (MICROSOFT, op) in CONVERTERS and not defs.has(op):
             self.domain = MICROSOFT  # some exporters leave it out
         self.name = scope.prefix + (proto.name or next(filter(None, proto.output), ""))
@@ -272,7 +282,8 @@ class _Node:
         return results if isinstance(results, list) else [results]
 
     def _plain(self, attribute: Any) -> Any:
-        value, folder = helper.get_attribute_value(attribute), self.scope.reader.folder
+        value = helper.get_attribute_value(attribute)
+        folder = self.scope.reader.folder
         if attribute.type == AttributeProto.TENSOR:
             return constant_of(self.draft, value, folder)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
@@ -325,7 +336,8 @@ class _Node:
         return results
 
     def steps(self, count: int) -> Iterator[int]:
-        reader, graph = self.scope.reader, self.draft.graph
+        reader = self.scope.reader
+        graph = self.draft.graph
         before = reader.nodes_read, len(graph.nodes)
         for step in range(count):
             yield step

@@ -13,13 +13,18 @@ _FIELDS = {
     "node": {5: "attribute"},
     "attribute": {6: "graph"},
 }
-_VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+# protobuf's wire types
+_VARINT = 0
+_SIZED = 2
+_FIXED_BYTES = {1: 8, 5: 4}
 _SMALL = 128  # bytes of a node that is not worth looking into
 
 
 def check_file_size(path: Path) -> None:
     """Refuse a file of too many nodes. A damaged one is left for the parser to describe."""
-    nodes, at, within = 0, 0, [("model", path.stat().st_size)]
+    nodes = 0
+    at = 0
+    within = [("model", path.stat().st_size)]
     with path.open("rb") as file:
         while within:
             message, end = within[-1]
@@ -31,7 +36,8 @@ def check_file_size(path: Path) -> None:
             if wire_type == _SIZED:
                 size, at = _varint(file, at)
             elif wire_type == _VARINT:
-                size, at = 0, _varint(file, at)[1]
+                size = 0
+                at = _varint(file, at)[1]
             else:
                 size = _FIXED_BYTES.get(wire_type, -1)
             if not number or not 0 <= size <= end - at:

@@ -8,8 +8,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..core.errors import TunerError
+from ..graph.builder import Tensor
+from .draft import Draft, Unsupported
 from .functions import type_of
-from .tensors import Draft, Tensor, Unsupported
 
 RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 # By domain. Each TVM has some of them.
@@ -38,7 +39,8 @@ class Tail:
     """The nodes that have no static shapes. TVM converts them together, at the end."""
 
     def __init__(self, draft: Draft, opsets: Mapping[str, int]) -> None:
-        self._draft, self._opsets = draft, opsets
+        self._draft = draft
+        self._opsets = opsets
         self._nodes: list[Any] = []
         self._given: dict[str, Tensor] = {}  # what they read from the rest of the model
         self.starts: list[str] = []  # the nodes at which the tail begins
@@ -76,7 +78,8 @@ class Tail:
     def finish(self, results: Sequence[Tensor | Deferred]) -> list[int]:
         """The model's outputs, as values of the graph."""
         names = list(dict.fromkeys(x.name for x in results if isinstance(x, Deferred)))
-        needed, nodes = set(names), []
+        needed = set(names)
+        nodes = []
         for node in reversed(self._nodes):
             if node.op_type == "Identity" or needed.intersection(node.output):
                 needed.update(node.input)
@@ -87,7 +90,8 @@ class Tail:
 
     def _wrapping(self, node: Any, data: Any, indices: Any) -> list[Any]:
         """Nodes that bring an op's indices within its tensor, which TVM's converters do not."""
-        nodes, numbers = list[Any](), {attribute.name: attribute.i for attribute in node.attribute}
+        nodes = list[Any]()
+        numbers = {attribute.name: attribute.i for attribute in node.attribute}
 
         def constant(value: Any) -> str:
             return self._name(self._draft.constant(value, "int64"))

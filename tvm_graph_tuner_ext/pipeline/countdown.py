@@ -4,22 +4,29 @@ import math
 import time
 
 from ..graph.ops.quantized import QUANTIZE
+from ..graph.workloads import Weighted
 from ..measure.jobs import Progress
 from ..planning.network import Network
 
 # Seconds, on two cores of today.
-_KERNEL, _WEIGHT, _UNTUNED_OP, _REPORT = 0.1, 1.5e-7, 0.12, 2.0
+_KERNEL = 0.1
+_WEIGHT = 1.5e-7
+_UNTUNED_OP = 0.12
+_REPORT = 2.0
 
 
 class Countdown:
     """A `Progress` that is told the seconds left in a step, and tells those of the job."""
 
     def __init__(self, report: Progress) -> None:
-        self._report, self._step_end, self._after = report, math.inf, 0.0
+        self._report = report
+        self._step_end = math.inf
+        self._after = 0.0
 
     def expect(self, step: float, after: float) -> None:
-        """For the steps that begin now and cannot tell their own length, and for all after them."""
-        self._step_end, self._after = time.monotonic() + step, after + _REPORT
+        """Set the seconds of the step that begins now, and of all the steps after it."""
+        self._step_end = time.monotonic() + step
+        self._after = after + _REPORT
 
     def __call__(self, message: str, seconds_left: float | None) -> None:
         if self._step_end == math.inf:
@@ -31,7 +38,7 @@ class Countdown:
 
 def compiling_seconds(net: Network) -> float:
     workloads = [op.workload for op in net.ops if op.workload]
-    weights = sum(math.prod(w.weight_shape) for w in workloads if w.has_weight)
+    weights = sum(math.prod(w.weight_shape) for w in workloads if isinstance(w, Weighted))
     return 1 + _KERNEL * len(set(workloads)) + _WEIGHT * weights
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.backend import require_ir
-from ..backends.runner import Runner, load_runtime
+from ..backends.runner import Runner, in_argument_order, load_runtime
 from ..backends.thread_pool import run_on
 from ..backends.toolchain import has_compiler
 from ..core.errors import TunerError, WrongTVM, one_line
@@ -113,11 +113,11 @@ def _require_runnable(plan: Plan, folder: Path) -> None:
 
 
 def _input_types(library: Library, module: Any, plan: Plan) -> dict[str, Type]:
-    """In the library's order. That of plan.json is lost when a tool sorts its keys."""
+    """The inputs in the library's order. That of plan.json is lost when a tool sorts its keys."""
     if library.description:
         names = [tensor["name"] for tensor in library.description["inputs"]]
     else:
-        names = load_runtime().in_argument_order(module, list(plan.inputs))
+        names = in_argument_order(module, list(plan.inputs))
     return {name: plan.inputs[name] for name in names}
 
 

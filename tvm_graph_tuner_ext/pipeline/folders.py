@@ -2,8 +2,8 @@
 
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..backends.backend import load_backend
 from ..codegen.linking import RUNTIME_FOLDER
@@ -14,10 +14,9 @@ from ..kernels.spec import Config
 from ..report import FILE_NAME as REPORT
 from ..report import leave_page
 from ..runtime.model import Library
+from ..verify.reference import model_of
+from .job import BuildJob
 from .plan import Plan
-
-if TYPE_CHECKING:  # it needs the onnx package
-    from ..verify.onnx_model import OnnxModel
 
 _INTERFACES = "model.py", "model.h"
 _MARK = b"Written by tvm-graph-tuner"  # in the first line of each
@@ -35,26 +34,30 @@ def prepare(folder: Path) -> None:
             )
 
 
-def publish(
-    plan: Plan,
-    path: Path,
-    model: "OnnxModel | None",
-    log: Iterable[tuple[Workload, Config, float]] | Path,
-    folder: Path,
-) -> None:
-    """`path` is the library. `log` is the entries of kernels.log, or an earlier one to keep."""
-    info, library = plan.target_here(), Library(path)
+def published(
+    job: BuildJob, plan: Plan, log: Iterable[tuple[Workload, Config, float]] | Path, folder: Path
+) -> Plan:
+    """Move the job's library into the folder, and give the plan that is saved beside it.
+
+    `log` is the entries of kernels.log, or an earlier one to keep.
+    """
+    info = plan.target_here()
+    library = Library(job.library)
     assert library.description
     needs_tvm = library.description["needs_tvm"]
-    plan.instructions = info.arch, *info.flags.split()
-    plan.library_digest = library.digest
-    plan.model_digest = model.digest() if model else ""
-    plan.notes = [note for note in plan.notes if not note.startswith(_ON_EXECUTOR)]
+    model = job.reference.model if job.reference else model_of(job.model[0], job.net.graph)[0]
+    plan = replace(
+        plan,
+        instructions=(info.arch, *info.flags.split()),
+        library_digest=library.digest,
+        model_digest=model.digest() if model else "",
+        notes=tuple(note for note in plan.notes if not note.startswith(_ON_EXECUTOR)),
+    )
     if needs_tvm:
-        plan.notes.append(f"{_ON_EXECUTOR} {needs_tvm}")
+        plan = plan.noting(f"{_ON_EXECUTOR} {needs_tvm}")
     prepare(folder)
     with publishing.publishing(folder, FILES) as stage:
-        shutil.move(path, stage / "model.so")
+        shutil.move(job.library, stage / "model.so")
         for name in () if needs_tvm else _INTERFACES:
             shutil.copyfile(RUNTIME_FOLDER / name, stage / name)
         plan.save(stage / "plan.json")
@@ -63,3 +66,4 @@ def publish(
         elif log.is_file():
             shutil.copyfile(log, stage / "kernels.log")
         leave_page(plan, stage)
+    return plan

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core.errors import TunerError
-from ..graph.workloads import Workload
+from ..graph.workloads import Conv, Workload
 from ..kernels import space
 from ..kernels.families import in_float32, rounds_more
 from ..planning import checks
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
 from ..planning.parts import Layer, layers_of
-from ..planning.plan import PlanRecord
+from ..planning.plan import AnyPlan
 from ..planning.problem import Option
 from .replanning import exact_kernel, replanned
 
@@ -27,19 +27,19 @@ _PHASES_APART = 7  # the revision from which a transposed conv may be several co
 _PRODUCTS = ("conv", "dense", "matmul", "einsum", "attention", "opaque")
 
 
-def fit(plan: PlanRecord, net: Network) -> None:
-    """Match by input types and by conv and dense workloads, and update the plan if need be."""
+def fitted(plan: AnyPlan, net: Network) -> AnyPlan:
+    """The plan for this network, which must have its input types, convs and dense layers."""
     theirs, ours = (sorted(map(repr, t.values())) for t in (plan.inputs, net.graph.input_types()))
     if theirs != ours:
         raise TunerError(f"the plan was made for another graph, with other inputs; {CURE}")
     new = layers_of(net, [Option()] * len(net.ops), {})
     twins = _twins(plan.layers, new, plan.revision)
     if plan.untuned:
-        return
+        return plan
     kept = {i: old for i, old in twins.items() if old.kernel and old.workload == new[i].workload}
     inexact = [i for i in net.fragile & kept.keys() if _rounds_more(kept[i])]
     if not inexact and checks.fits_by_position(plan, net) and checks.has_its_transforms(plan, net):
-        return
+        return plan
     for i in inexact:
         kept[i] = replace(kept[i], kernel=exact_kernel(plan, kept[i]), fastest=None)
     candidates = {i: [old.kernel] for i, old in kept.items() if old.kernel}
@@ -48,9 +48,8 @@ def fit(plan: PlanRecord, net: Network) -> None:
         if workload and i not in twins:  # it had no kernel then, or was no layer of its own
             candidates[i] = space.defaults(workload, pairs, in_float32(plan.cpu))
     fastest = {i: [old.fastest] for i, old in kept.items() if old.fastest}
-    vars(plan).update(vars(replanned(plan, net, candidates, fastest)))
     notes = [NOTE, EXACT_NOTE] if inexact else [NOTE]
-    plan.notes = [note for note in plan.notes if note not in notes] + notes
+    return replanned(plan, net, candidates, fastest).noting(*notes)
 
 
 def _rounds_more(layer: Layer) -> bool:
@@ -59,7 +58,8 @@ def _rounds_more(layer: Layer) -> bool:
 
 def _twins(old: Sequence[Layer], new: Sequence[Layer], revision: int) -> dict[int, Layer]:
     """The old layer for each new one that has the same workload."""
-    before, after = _by_workload(old), _by_workload(new)
+    before = _by_workload(old)
+    after = _by_workload(new)
     may_grow = any(not x.workload and any(word in x.op for word in _PRODUCTS) for x in old)
     products = [w for w in {**before, **after} if w.has_weight]
     lost = [w for w in products if len(after[w]) < len(before[w])]
@@ -78,7 +78,9 @@ def _twins(old: Sequence[Layer], new: Sequence[Layer], revision: int) -> dict[in
 
 def _is_phase(part: Workload, whole: Workload) -> bool:
     """Whether one conv can be a phase of the transposed conv that another stood for."""
-    reads_the_same = (part.op, part.shape, part.groups) == ("conv2d", whole.shape, whole.groups)
+    if not (isinstance(part, Conv) and isinstance(whole, Conv)):
+        return False
+    reads_the_same = (part.shape, part.groups) == (whole.shape, whole.groups)
     is_unstrided = part.strides == whole.strides == (1, 1)
     is_less = part.channels < whole.channels or part.dilation != whole.dilation
     return reads_the_same and is_unstrided and is_less and whole.channels % part.channels == 0
@@ -93,5 +95,5 @@ def _by_workload(layers: Sequence[Layer]) -> dict[Workload, list[int]]:
     found = defaultdict(list)
     for i in sorted(range(len(layers)), key=depths.__getitem__):
         if workload := layers[i].workload:
-            found[replace(workload, dtypes=())].append(i)
+            found[replace(workload, dtypes=("any",) * 3)].append(i)
     return found

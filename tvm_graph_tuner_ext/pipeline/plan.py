@@ -1,5 +1,6 @@
 """The Plan that users hold: it can be applied, built, saved and shown."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..graph.graph import Graph
 from ..graph.indices import index_ranges
 from ..kernels.spec import Candidate, Cpu
 from ..planning import checks, plan_file
+from ..planning.anchors import with_groups
 from ..planning.network import Network
 from ..planning.parts import (
     Prices,
@@ -26,9 +28,11 @@ from ..planning.problem import Solved
 from ..rewrites import REVISION
 from . import migration
 
+logger = logging.getLogger(__name__)
+
 
 class Plan(PlanRecord):
-    """A plan's record, and what can be done with it."""
+    """A plan's record, and what can be done with it. `dataclasses.replace` gives a changed copy."""
 
     @staticmethod
     def of(
@@ -59,23 +63,27 @@ class Plan(PlanRecord):
 
     def apply(self, mod: Any, params: Params | None = None) -> Any:
         """A new module with the plan's kernels and transforms, and the params as constants."""
-        backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
-        if self.untuned:
+        info = self.target_here()
+        plan, net = self.with_network(mod, params)
+        if plan.untuned:
             return untuned_module(mod, params, info)
-        return backend.write(self.lower(net), info)
+        return load_backend().write(plan.lower(net), info)
 
     def build(self, mod: Any, params: Params | None = None, *, check: bool = True) -> Any:
         """What relay.build returns, or a VM executable for control flow, calls and Relax.
 
-        With `check`, the build of a module from `load_model` must agree with ONNX Runtime.
+        With `check`, the build of a module from `load_model` must agree with ONNX Runtime. A plan
+        that has had no check keeps that one in `check`, which is all that ever changes in it.
         """
         check = arguments.flag("check", check)
-        backend, info, net = load_backend(), self.target_here(), self._network(mod, params)
+        backend = load_backend()
+        info = self.target_here()
+        plan, net = self.with_network(mod, params)
 
         def build() -> Any:
             if self.untuned:
                 return backend.build_untuned(untuned_module(mod, params, info), None, info)
-            return backend.build(self.lower(net), info)
+            return backend.build(plan.lower(net), info)
 
         # What a build returns cannot leave its process. Only integer code has been seen to
         # abort LLVM, so only that is worth compiling twice.
@@ -85,7 +93,9 @@ class Plan(PlanRecord):
         if check:
             from ..verify.built import check_built  # a server that loads a plan checks nothing
 
-            check_built(self, built, mod, params, net.graph)
+            passed = check_built(plan, built, mod, params, net.graph)
+            if passed and not (self.check and self.check.reference):
+                object.__setattr__(self, "check", passed)
         return built
 
     def as_pass(self, params: Params | None = None) -> Any:
@@ -100,21 +110,29 @@ class Plan(PlanRecord):
     def target_here(self) -> TargetInfo:
         return target_of(self)
 
-    def _network(self, mod: Any, params: Params | None) -> Network:
-        """The model as the plan sees it. A plan from another revision is first fitted to it."""
+    def fitted(self, mod: Any, params: Params | None = None) -> "Plan":
+        """The plan that `apply` and `build` follow. Only one of an earlier release may differ."""
+        return self.with_network(mod, params)[0]
+
+    def with_network(self, mod: Any, params: Params | None = None) -> tuple["Plan", Network]:
+        """The fitted plan, and the model as it sees it. Raises TunerError if they do not match."""
         checks.check_alone(self)
         arguments.params(params)
         if self.drop_in:
             net = load_backend().compiler_view(mod, params, self.target_here(), self.opt_out_ops)
+            net = with_groups(net)
         else:
             net, _ = read_network(mod, params, self.opt_out_ops, self.revision)
+        plan = self
         if self.revision != REVISION:
-            migration.fit(self, net)
+            plan = migration.fitted(self, net)
+            for note in set(plan.notes) - set(self.notes):
+                logger.info("%s", note)
         elif net.graph.fingerprint() != self.fingerprint:
             raise TunerError(f"the plan was made for another graph; {migration.CURE}")
-        if not self.untuned:
-            checks.check_against(self, net, self.target_here())
-        return net
+        if not plan.untuned:
+            checks.check_against(plan, net, self.target_here())
+        return plan, net
 
     def save(self, path: PathLike) -> None:
         plan_file.save(self, arguments.path("path", path))

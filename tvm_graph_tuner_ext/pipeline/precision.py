@@ -3,113 +3,108 @@
 import bisect
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ..backends.backend import load_backend
 from ..backends.libraries import write_tuned
-from ..backends.toolchain import TargetInfo
 from ..codegen.lowering import lower_with_switches
 from ..core.errors import TunerError, warn
 from ..core.isolation import compile_apart
 from ..graph.ops.quantized import QUANTIZE
-from ..kernels import space
 from ..kernels.families import in_float32
 from ..kernels.spec import Cpu
+from ..measure.device import Device
 from ..planning.network import Network
-from ..verify.apart import outputs_of
 from ..verify.inputs import Arrays
-from ..verify.reference import Case
+from ..verify.reference import Case, Outputs
 from ..verify.verdict import Mismatch, Run, compare_outputs
-from .delivery import Delivery, build_library
+from .job import BuildJob
 from .plan import Plan
+from .replanning import exact_kernel
 
-PRECISIONS = "float32", "bfloat16"
 
-
-def cpu_for(precision: str, cpu: Cpu, net: Network, info: TargetInfo, notes: list[str]) -> Cpu:
-    """The CPU with the instructions that kernels may use. Says why, if bfloat16's are not."""
+def cpu_for(precision: str, device: Device, net: Network) -> tuple[Cpu, list[str]]:
+    """The CPU with the instructions that kernels may use, and a note if bfloat16's are not."""
+    exact = in_float32(device.cpu)
     if precision == "float32":
-        return in_float32(cpu)
-    if cpu == in_float32(cpu):
-        cause = f"{info} has no bfloat16 instructions"
+        return exact, []
+    if device.cpu == exact:
+        cause = f"{device.info} has no bfloat16 instructions"
     elif any(op.node.op == QUANTIZE for op in net.ops):
         cause = "a quantized model rounds only where it says so"
     else:
-        return cpu
-    notes.append(f"{cause}, so its floats stay in float32")
-    warn(notes[-1])
-    return in_float32(cpu)
+        return device.cpu, []
+    note = f"{cause}, so its floats stay in float32"
+    warn(note)
+    return exact, [note]
 
 
-def keep_within_tolerance(job: Delivery, solve: Callable[[Collection[int]], Plan]) -> None:
-    """Give the job a plan and a library that hold the tolerance, if bfloat16 is what breaks it.
+def within_tolerance(
+    job: BuildJob, fastest: Plan, solve: Callable[[Collection[int]], Plan]
+) -> Plan:
+    """A plan, and the job's library, that hold the tolerance if bfloat16 is what breaks it.
 
     `solve` takes the layers that may run in bfloat16.
     """
-    fastest = job.plan
-    if not fastest.rounded:
-        return
-    job.find_reference()
-    run = partial(outputs_of, job.library, device=job.device)
-    if not job.reference.name or not (fault := _fault(job, run)):
-        return
+    if not (fastest.rounded and job.reference and job.best_reference().name):
+        return fastest
+    run = partial(job.run, job.library)
+    if not (fault := _fault(job, fastest, run)):
+        return fastest
     try:
-        kept = _least_harmful(job, fault.case)
+        kept = _least_harmful(job, fastest, fault.case)
     except TunerError as error:
         warn(f"the harm that each layer does cannot be measured ({error})")
         kept = []
     while True:
-        job.plan = replace(solve(kept), notes=fastest.notes, spent=fastest.spent)
-        job.progress(f"Compiling with {len(job.plan.rounded)} layers in bfloat16", None)
-        with job.spending("compiling"):
-            build_library(job.plan, job.net, job.plan.target_here(), job.library)
+        plan = solve(kept)
+        job.progress(f"Compiling with {len(plan.rounded)} layers in bfloat16", None)
+        job.compile(plan, job.library)
         # Other kernels round in other ways, so what held by a little may not hold now.
-        if not kept or not _fault(job, run):
+        if not kept or not _fault(job, plan, run):
             break
         kept = kept[: len(kept) * 2 // 3]
-    back, count = len(fastest.rounded) - len(job.plan.rounded), len(fastest.rounded)
-    job.plan.notes.append(
-        f"{back} of {count} layers went back from bfloat16 to float32: with all of them, {fault}"
-    )
+    count = len(fastest.rounded)
+    back = count - len(plan.rounded)
+    note = f"{back} of {count} layers went back from bfloat16 to float32: with all of them, {fault}"
+    return plan.noting(*fastest.notes, note)
 
 
-def _fault(job: Delivery, run: Run) -> Mismatch | None:
+def _fault(job: BuildJob, plan: Plan, run: Run) -> Mismatch | None:
     try:
         with job.spending("checking"):
-            compare_outputs(job.plan, run, job.reference)
+            compare_outputs(plan, run, job.best_reference())
     except Mismatch as error:
         return error
     return None
 
 
-def _least_harmful(job: Delivery, case: Case) -> list[int]:
+def _least_harmful(job: BuildJob, plan: Plan, case: Case) -> list[int]:
     """As many of the plan's layers in bfloat16 as hold the tolerance, the most harmful last.
 
     Harm is measured on the `case` that failed. One library serves for every trial, since an input
     turns each layer's rounding on or off.
     """
-    plan, backend, info, exact = job.plan, load_backend(), job.plan.target_here(), {}
+    exact = {}
     for i in plan.rounded:
-        workload, kernel = plan.layers[i].workload, plan.layers[i].kernel
-        assert workload and kernel
-        layouts = kernel.config.in_layout, kernel.config.out_layout
-        exact[i] = space.proposals(workload, *layouts, in_float32(plan.cpu))[0]
-    library, choice = job.library.with_name("switched.so"), [x.option for x in plan.layers]
+        kernel = exact_kernel(plan, plan.layers[i])
+        assert kernel is not None
+        exact[i] = kernel.config
+    library = job.scratch / "switched.so"
 
     def build() -> None:
-        graph = lower_with_switches(job.net, choice, plan.cpu, backend.evaluate, exact)
-        write_tuned(graph, info, plan.cpu.threads, library)
+        graph = lower_with_switches(job.net, plan.choice, plan.cpu, load_backend().evaluate, exact)
+        write_tuned(graph, plan.target_here(), plan.cpu.threads, library)
 
-    def run(rounded: Collection[int], inputs: Arrays) -> list[np.ndarray]:
+    def run(rounded: Collection[int], inputs: Arrays) -> Outputs:
         job.progress("Measuring what each layer in bfloat16 does to the outputs", None)
         name = "+".join([*inputs, "switches"])  # longer than any that is taken
-        return outputs_of(library, inputs | {name: np.isin(list(exact), list(rounded))}, job.device)
+        return job.run(library, inputs | {name: np.isin(list(exact), list(rounded))})
 
     def breaks(count: int) -> bool:
-        return _fault(job, partial(run, ranked[:count])) is not None
+        return _fault(job, plan, partial(run, ranked[:count])) is not None
 
     job.progress("Compiling the model in both precisions", None)
     with job.spending("compiling"):
@@ -121,7 +116,7 @@ def _least_harmful(job: Delivery, case: Case) -> list[int]:
 
 
 def _distance(outputs: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> float:
-    """By squares, which are steadier than the largest difference, and add up over layers."""
+    """The squared error, which is steadier than the largest difference, and adds up over layers."""
     total = 0.0
     for ours, theirs in zip(outputs, right):
         finite = np.isfinite(theirs)

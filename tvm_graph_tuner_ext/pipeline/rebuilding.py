@@ -1,6 +1,6 @@
 """Building a retrained model from the plan of an earlier one, with no search."""
 
-import time
+from dataclasses import replace
 from pathlib import Path
 
 from ..backends.reading import read_model
@@ -13,10 +13,11 @@ from ..graph.layouts import Shape
 from ..measure.choice import open_device
 from ..measure.jobs import Progress
 from ..onnx.files import open_onnx
-from ..planning.parts import Check
 from ..verify.inputs import read_inputs
-from ..verify.reference import model_of, of_module
-from . import delivery, folders
+from ..verify.reference import of_module
+from . import folders
+from .delivery import delivered
+from .job import BuildJob
 from .plan import Plan
 
 NOTE = "built again from its plan: the times are those of the run that tuned it"
@@ -32,7 +33,9 @@ def rebuild(
 ) -> tuple[Plan, Path]:
     """`source` is a plan.json or its folder, which is the default `output`. Gives the folder."""
     path = source / "plan.json" if source.is_dir() else source
-    plan, given, folder = Plan.load(path), read_inputs(inputs), output or path.parent
+    plan = Plan.load(path)
+    given = read_inputs(inputs)
+    folder = output or path.parent
     if plan.drop_in:
         raise TunerError(f"{path} is a drop-in tuner's; use its Plan.build, or tune the model")
     info = plan.target_here()
@@ -40,41 +43,31 @@ def rebuild(
     folders.prepare(folder)
     progress("Reading the model", None)
     mod = read_model(model, _tuned_shapes(plan, model))
-    net = plan._network(mod, None)
+    plan, net = plan.with_network(mod)
     # Neither names nor the lengths of tables that inputs index are part of what must match.
-    plan.inputs, plan.outputs = net.graph.input_types(), net.graph.output_names
-    plan.index_ranges = index_ranges(net.graph)
-    plan.notes = [note for note in plan.notes if note != NOTE] + [NOTE]
+    plan = replace(
+        plan.noting(NOTE),
+        inputs=net.graph.input_types(),
+        outputs=net.graph.output_names,
+        index_ranges=index_ranges(net.graph),
+    )
     with (
-        open_device(device, info, plan.cpu.threads) as ours,
-        scratch_folder(ours.runs_target and not device) as temp,
+        open_device(device, info, plan.cpu.threads) as hardware,
+        scratch_folder(hardware.runs_target and not device) as scratch,
     ):
-        progress("Compiling the model", None)
-        library, started = Path(temp, "model.so"), time.monotonic()
-        if plan.untuned:
-            delivery.build_untuned(plan, (mod, None), library)
-        else:
-            delivery.build_library(plan, net, info, library)
-        plan.spent = {"compiling": time.monotonic() - started}
-        plan.check = delivery.check_left_undone(info)
-        if ours.runs_target:
+        reference = None
+        if hardware.runs_target:
             progress("Running the reference", None)
             reference = of_module(mod, net.graph, given)
-            if plan.untuned and not reference.name:  # it would be compared with itself
-                plan.check = Check(remark=reference.remark)
-                warn(f"the model is not checked: {reference.remark}")
-            else:
-                parts = (mod, None), net, library, reference, ours, progress
-                job = delivery.Delivery(plan, *parts)
-                job.settle(None)
-                plan = job.plan
-        file = reference.model if ours.runs_target else model_of(mod, net.graph)[0]
-        folders.publish(plan, library, file, path.with_name("kernels.log"), folder)
-    return plan, folder
+        job = BuildJob((mod, None), net, hardware, progress, Path(scratch), reference)
+        progress("Compiling the model", None)
+        job.compile(plan, job.library)
+        plan = replace(delivered(job, plan), spent=job.spent)
+        return folders.published(job, plan, path.with_name("kernels.log"), folder), folder
 
 
 def _tuned_shapes(plan: Plan, model: PathLike) -> dict[str, Shape]:
-    """For the file's inputs. As with `tune --input-shape`, they overrule its own."""
+    """The plan's shapes for the file's inputs. They overrule its own, as `--input-shape` does."""
     shapes = {}
     for value in open_onnx(model).proto.graph.input:
         if shape := plan.inputs.get(value.name, (None,))[0]:

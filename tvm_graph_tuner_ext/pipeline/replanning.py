@@ -14,7 +14,7 @@ from ..planning.problem import LayoutProblem
 
 
 def exact_kernel(plan: PlanRecord, layer: Layer) -> Candidate | None:
-    """For the layouts of the layer's kernel, one that rounds as plain sums in float32 do."""
+    """A kernel with the same layouts as the layer's, which rounds as plain float32 sums do."""
     assert layer.workload and layer.kernel
     layouts = layer.kernel.config.in_layout, layer.kernel.config.out_layout
     return next(iter(space.defaults(layer.workload, [layouts], in_float32(plan.cpu))), None)

@@ -13,7 +13,7 @@ from .replanning import exact_kernel, replanned
 _MOST_TRIALS = 24  # each is a build; past them, the layers that are still suspect all step back
 
 
-class Step(NamedTuple):
+class StepBack(NamedTuple):
     layer: int
     kernel: Candidate | None  # None for TVM's own form of the op
     label: str
@@ -25,19 +25,22 @@ def step_back(plan: Plan, net: Network, passes: Callable[[Plan, str], bool]) -> 
     Each comes with a note of its steps. None passes if one with no kernel of ours does not.
     """
     milder = _milder_steps(plan)
-    plain = [Step(i, None, "to TVM's plain form") for i, x in enumerate(plan.layers) if x.kernel]
-    known: dict[frozenset[Step], bool] = {frozenset(): False}
+    plain = [
+        StepBack(i, None, "to TVM's plain form") for i, x in enumerate(plan.layers) if x.kernel
+    ]
+    known: dict[frozenset[StepBack], bool] = {frozenset(): False}
 
-    def suffice(steps: Sequence[Step]) -> bool:
+    def suffice(steps: Sequence[StepBack]) -> bool:
         if (key := frozenset(steps)) not in known:
             known[key] = passes(_after(plan, net, steps), _note(plan, steps))
         return known[key]
 
     suspects = next((steps for steps in (milder, milder + plain) if suffice(steps)), [])
     # The shortest run of suspects that suffices ends with one at fault, and clears those after it.
-    needed: list[Step] = []
+    needed: list[StepBack] = []
     while suspects and len(known) < _MOST_TRIALS and not suffice(needed):
-        too_few, enough = 0, len(suspects)
+        too_few = 0
+        enough = len(suspects)
         while enough - too_few > 1 and len(known) < _MOST_TRIALS:
             middle = (too_few + enough) // 2
             if suffice(needed + suspects[:middle]):
@@ -48,24 +51,25 @@ def step_back(plan: Plan, net: Network, passes: Callable[[Plan, str], bool]) -> 
         suspects = suspects[: enough - 1]
 
 
-def _milder_steps(plan: Plan) -> list[Step]:
+def _milder_steps(plan: Plan) -> list[StepBack]:
     steps = []
     for i, layer in enumerate(plan.layers):
         config = layer.kernel.config if layer.kernel else None
         if config and (rounds_more(config) or is_bfloat16(config)):
             label = "to float32" if is_bfloat16(config) else "from Winograd"
-            steps.append(Step(i, exact_kernel(plan, layer), label))
+            steps.append(StepBack(i, exact_kernel(plan, layer), label))
     return steps
 
 
-def _last_steps(steps: Sequence[Step]) -> dict[int, Step]:
+def _last_steps(steps: Sequence[StepBack]) -> dict[int, StepBack]:
     """A layer that takes two steps ends at its plain form."""
     return {step.layer: step for step in sorted(steps, key=lambda step: step.kernel is None)}
 
 
-def _after(plan: Plan, net: Network, steps: Sequence[Step]) -> Plan:
+def _after(plan: Plan, net: Network, steps: Sequence[StepBack]) -> Plan:
     taken = _last_steps(steps)
-    candidates, fastest = {}, {}
+    candidates = {}
+    fastest = {}
     for i, layer in enumerate(plan.layers):
         if kernel := taken[i].kernel if i in taken else layer.kernel:
             candidates[i] = [kernel]
@@ -73,7 +77,7 @@ def _after(plan: Plan, net: Network, steps: Sequence[Step]) -> Plan:
     return replanned(plan, net, candidates, fastest)
 
 
-def _note(plan: Plan, steps: Sequence[Step]) -> str:
+def _note(plan: Plan, steps: Sequence[StepBack]) -> str:
     taken = _last_steps(steps)
     counts = Counter(step.label for step in taken.values())
     tally = ", ".join(f"{count} {label}" for label, count in counts.items())

@@ -14,8 +14,8 @@ from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.scratch import scratch_folder
 from ..graph.indices import index_ranges
+from ..onnx.draft import Unsupported
 from ..onnx.files import open_onnx
-from ..onnx.tensors import Unsupported
 from ..verify.apart import apart
 from ..verify.inputs import Arrays, read_inputs
 from ..verify.reference import of_file
@@ -33,7 +33,8 @@ def verify_folder(folder: Path, path: PathLike, inputs: Any = None) -> Plan:
 
 def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -> Plan:
     apart(lambda: load(folder, threads=1).threads)  # which refuses what cannot run here
-    plan, library = Plan.load(folder / "plan.json"), folder / "model.so"
+    plan = Plan.load(folder / "plan.json")
+    library = folder / "model.so"
     open_onnx(path)  # and this a missing onnx package
     from ..verify.onnx_model import OnnxModel
 
@@ -76,8 +77,7 @@ def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -
         check = replace(check, remark="; ".join(filter(None, [other, check.remark])))
     elif model.quantized and not is_its_file:
         check = without_layers(check, "the folder does not record what it was built from")
-    plan.check = check
-    return plan
+    return replace(plan, check=check)
 
 
 def _other_origin(plan: Plan, model: Any) -> str:

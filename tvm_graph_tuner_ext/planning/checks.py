@@ -11,12 +11,13 @@ from ..kernels.spec import Candidate
 from .network import Network, Op
 from .parts import Layer
 from .plan import PlanRecord
-from .problem import conversions
+from .problem import chosen_groups, conversions
 
 
 def check_alone(plan: PlanRecord) -> None:
     """What can be told with no model and no TVM."""
-    cpu, count = plan.cpu, len(plan.layers)
+    cpu = plan.cpu
+    count = len(plan.layers)
     if (
         cpu.lanes not in (4, 8, 16)
         or cpu.registers < 8
@@ -40,14 +41,7 @@ def check_against(plan: PlanRecord, net: Network, info: TargetInfo) -> None:
     # LLVM aborts on an instruction that its target lacks.
     if plan.cpu.dots and not (plan.cpu.lanes == info.lanes and {*plan.cpu.dots} <= {*info.dots}):
         raise TunerError(f"the plan's CPU has instructions that {info} lacks; tune again")
-    faults = (
-        f"{_label(i, layer)} {fault}"
-        for i, (op, layer) in enumerate(zip(net.ops, plan.layers))
-        if (fault := _misfit(net, op, layer))
-    )
-    fault = next(faults, None)
-    if fault is None and len(net.ops) != len(plan.layers):
-        fault = f"it has {len(plan.layers)} layers, not {len(net.ops)}"
+    fault = _first_misfit(plan, net)
     if fault is None and not has_its_transforms(plan, net):
         fault = "its transforms are not those that its layouts call for"
     if fault:
@@ -66,9 +60,23 @@ def has_its_transforms(plan: PlanRecord, net: Network) -> bool:
 
 
 def fits_by_position(plan: PlanRecord, net: Network) -> bool:
-    return len(net.ops) == len(plan.layers) and not any(
-        _misfit(net, op, layer) for op, layer in zip(net.ops, plan.layers)
-    )
+    return _first_misfit(plan, net) is None
+
+
+def _first_misfit(plan: PlanRecord, net: Network) -> str | None:
+    for i, (op, layer) in enumerate(zip(net.ops, plan.layers)):
+        if fault := _misfit(net, op, layer):
+            return f"{_label(i, layer)} {fault}"
+    if len(net.ops) != len(plan.layers):
+        return f"it has {len(plan.layers)} layers, not {len(net.ops)}"
+    choice = plan.choice
+    for anchor, group in chosen_groups(net, choice).items():
+        for member in group.members:
+            if choice[member].layout != choice[anchor].layout:
+                return (
+                    f"{_label(member, plan.layers[member])} fuses into a kernel of another layout"
+                )
+    return None
 
 
 def _label(index: int, layer: Layer) -> str:
@@ -76,7 +84,9 @@ def _label(index: int, layer: Layer) -> str:
 
 
 def _fault(layer: Layer) -> str | None:
-    layout, shape, workload = layer.layout, layer.shape, layer.workload
+    layout = layer.layout
+    shape = layer.shape
+    workload = layer.workload
     if layout is not None and not is_layout(layout):
         return f"unknown layout {layout!r}"
     if layout is not None and not (shape and len(shape) == 4 and fits(shape, layout)):
@@ -90,7 +100,8 @@ def _fault(layer: Layer) -> str | None:
             return fault
     if layer.kernel and workload:
         writes = layer.kernel.config.out_layout
-        gives, is_image = workload.out_shape, len(workload.shape) == 4
+        gives = workload.out_shape
+        is_image = workload.is_image
         # A matrix may stand for a tensor of any rank.
         if shape is None or (gives != shape if is_image else math.prod(gives) != math.prod(shape)):
             return f"its workload gives {workload.out_shape}, not {shape}"

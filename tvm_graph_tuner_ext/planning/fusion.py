@@ -2,45 +2,43 @@
 
 import heapq
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ..graph.epilogues import STEP_OPS, TENSORS, Operand, Step, Task
 from ..graph.layouts import PLAIN
 from ..graph.ops.composites import CHOICE
 from ..graph.ops.quantized import AFFINE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
-from ..graph.workloads import BYTES, STEP_OPS, TENSORS, Operand, Step, Task
-from .network import Network, Op, Use
+from ..graph.workloads import BYTES
+from ..kernels.families import is_template
+from ..kernels.spec import Candidate
+from .network import FusionGroup, Network, Op, Use
 
 _LONGEST = 32  # keeps the search for chains linear
 _LARGEST = float(np.finfo("float32").max)
 _KINDS = {dtype: kind for kind, dtype in TENSORS.items()}
 
 
-class Fused(NamedTuple):
-    """A kernel's task, the ops that it takes in (its own first), and its epilogue's arguments."""
-
-    task: Task
-    members: tuple[int, ...]
-    operands: tuple[Use, ...]  # of the kernel itself
-    arguments: tuple[Use, ...]
-
-
-def chain(net: Network, host: int, accepts: Callable[[int], bool] = lambda i: True) -> list[int]:
-    """`host`, then the most ops after it that run with no result but the last being stored."""
-    workload = net.ops[host].workload
-    members, complete = [host], 1
+def chain(net: Network, anchor: int, accepts: Callable[[int], bool] = lambda i: True) -> list[int]:
+    """`anchor`, then the most ops after it that run with no result but the last being stored."""
+    workload = net.ops[anchor].workload
+    members = [anchor]
+    complete = 1
     waiting: list[int] = []  # readers of the chain's values, other than of the latest
     while workload and workload.has_epilogue and len(members) < _LONGEST:
         for reader in net.consumers[net.ops[members[-1]].node.outputs[0]]:
             if reader not in waiting:
                 heapq.heappush(waiting, reader)
         i = heapq.heappop(waiting)
-        if i == len(net.ops) or not _is_pointwise(net, net.ops[i], net.ops[host]) or not accepts(i):
+        if (
+            i == len(net.ops)
+            or not _is_pointwise(net, net.ops[i], net.ops[anchor])
+            or not accepts(i)
+        ):
             break
-        if workload.op == "map" and not net.ops[host].written:
+        if workload.op == "map" and not net.ops[anchor].written:
             members += _branches(net, i, members, accepts, _LONGEST - len(members)) or []
         members.append(i)
         if not waiting:
@@ -60,7 +58,8 @@ def _branches(
         source = net.producers.get(value)
         if source is None or source in members or net.consumers[value] != [i]:
             continue
-        op, left = net.ops[source], room - len(found) - 1
+        op = net.ops[source]
+        left = room - len(found) - 1
         if op.workload and op.workload.has_epilogue:
             return None
         if left > 0 and _is_pointwise(net, op, net.ops[members[0]]) and accepts(source):
@@ -70,53 +69,63 @@ def _branches(
     return found
 
 
-def _is_pointwise(net: Network, op: Op, host: Op) -> bool:
-    result, first = op.node.outputs[0], host.node.outputs[0]
+def _is_pointwise(net: Network, op: Op, anchor: Op) -> bool:
+    result = op.node.outputs[0]
+    first = anchor.node.outputs[0]
     if op.workload and not op.workload.has_epilogue:
         return False  # a function of float64, which has a kernel of its own
-    if host.written:
+    if anchor.written:
         # A plane with too few axes has no layout, so the op cannot follow the kernel's.
         if any(u.is_view and u.shape and math.prod(u.shape) > max(u.shape) for u in op.uses):
             return False
         return op.rule is ELEMENTWISE and net.logical_shape(result) == net.logical_shape(first)
     same_shape = net.graph.values[result].shape == net.graph.shape(first)
-    return same_shape and RULES.get(op.node.op) is ELEMENTWISE
+    return same_shape and not op.rule and RULES.get(op.node.op) is ELEMENTWISE
 
 
-def fusion_ties(net: Network, hosts: list[int]) -> dict[int, list[int]]:
-    """For each op that can fuse, the ops before it of which it must share one's layout."""
+def group_of(net: Network, anchor: int, taken: Collection[int]) -> FusionGroup:
+    """What the anchor's kernel computes, if the ops that are `taken` belong to other kernels."""
+    return _as_group(net, chain(net, anchor, lambda i: i not in taken and is_step(net, i)))
+
+
+def fusion_ties(
+    net: Network, candidates: Mapping[int, Sequence[Candidate]]
+) -> dict[int, list[int]]:
+    """For each op that fuses, the ops before it of which it must share one's layout.
+
+    TVM fuses an op into whichever template it can. A kernel of ours is timed with its whole group.
+    """
+    anchors = [i for i, row in candidates.items() if row and net.ops[i].written]
     ties: dict[int, list[int]] = {}
-    for host in hosts:
-        members = chain(net, host) if net.ops[host].written else []
-        for i in members[1:]:
-            sources = (net.producers.get(use.value) for use in net.ops[i].uses)
-            parent = next(source for source in sources if source is not None and source in members)
+    for anchor in anchors:
+        for i, parent in _parents(net, chain(net, anchor)):
             if parent not in ties.setdefault(i, []):
                 ties[i].append(parent)
+    for anchor in anchors:
+        if not all(is_template(candidate.config) for candidate in candidates[anchor]):
+            ties.update({i: [parent] for i, parent in _parents(net, net.groups[anchor].members)})
     return ties
 
 
-def fuse(
-    net: Network, hosts: list[int], joins: Callable[[int, int], bool] = lambda host, i: True
-) -> dict[int, Fused]:
-    """What each host's kernel computes. An op that two hosts could take goes to the later."""
-    taken: set[int] = set()
-
-    def members_of(host: int) -> list[int]:
-        return chain(net, host, lambda i: i not in taken and joins(host, i) and is_step(net, i))
-
-    fused = {}
-    for host in sorted(hosts, reverse=True):
-        members = members_of(host)
-        taken.update(members)
-        fused[host] = _as_task(net, members)
-    return fused
+def _parents(net: Network, members: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Each member but the anchor, with the first member that it reads."""
+    for i in members[1:]:
+        sources = (net.producers.get(use.value) for use in net.ops[i].uses)
+        yield i, next(source for source in sources if source is not None and source in members)
 
 
-def joins_in_place(net: Network, concat: Op, layout: str) -> bool:
-    """Whether the kernels before a concat may write straight into its result."""
-    in_bytes = net.graph.values[concat.node.outputs[0]].dtype in BYTES
-    return layout[:4] == PLAIN or (layout == "NHWC" and in_bytes)
+def parts_in_place(net: Network, i: int, layout: str | None, results: Collection[int]) -> list[int]:
+    """If op `i` is a concat in `layout`, the `results` of kernels that go straight into it."""
+    op = net.ops[i]
+    if op.node.op != "concatenate" or not layout or not all(use.written for use in op.uses):
+        return []
+    in_bytes = net.graph.values[op.node.outputs[0]].dtype in BYTES
+    if not (layout[:4] == PLAIN or (layout == "NHWC" and in_bytes)):
+        return []
+    if str(op.written)[op.node.attrs["axis"]] != "C":
+        return []
+    parts = [use.value for use in op.uses]
+    return [v for v in parts if v in results and net.consumers[v] == [i] and parts.count(v) == 1]
 
 
 def operand_kind(net: Network, op: Op, use: Use) -> str | None:
@@ -165,16 +174,20 @@ def _gated(net: Network, op: Op, args: list[Operand], steps: list[Step]) -> list
     return [arg for arg in args if arg != last and is_private]
 
 
-def _as_task(net: Network, members: list[int]) -> Fused:
-    host = net.ops[members[0]]
-    assert host.workload is not None
+def _as_group(net: Network, members: list[int]) -> FusionGroup:
+    anchor = net.ops[members[0]]
+    assert anchor.workload is not None
     steps: list[Step] = []
     arguments: list[Use] = []
-    operands, first, ops = host.uses, host.node.outputs[0], members[1:]
-    if host.workload.op == "map":  # its own op is the first step
-        data = mapped_operand(net, host)
+    operands = anchor.uses
+    first = anchor.node.outputs[0]
+    ops = members[1:]
+    if anchor.workload.op == "map":  # its own op is the first step
+        data = mapped_operand(net, anchor)
         assert data is not None
-        operands, first, ops = (data,), data.value, members
+        operands = (data,)
+        first = data.value
+        ops = members
     results = {first: Operand("step", 0)}
 
     def step(name: str, *operands: Operand | float) -> Operand:
@@ -189,7 +202,8 @@ def _as_task(net: Network, members: list[int]) -> Fused:
                 arguments.append(use)
             kind = str(operand_kind(net, op, use))
             args.append(results.get(use.value, Operand(kind, len(arguments) - 1)))
-        name, attrs = op.node.op.removeprefix("nn."), op.node.attrs
+        name = op.node.op.removeprefix("nn.")
+        attrs = op.node.attrs
         if name == "relu":
             result = step("maximum", args[0], 0)
         elif name == "leaky_relu":
@@ -216,6 +230,8 @@ def _as_task(net: Network, members: list[int]) -> Fused:
             commutes = name in ("add", "multiply")
             result = step(name, *sorted(args, key=lambda o: commutes and o.kind != "step"))
         results[op.node.outputs[0]] = result
-    if host.workload.op == "lookup":
+    if anchor.workload.op == "lookup":
         operands = operands[::-1]  # the indices are its data
-    return Fused(Task(host.workload, tuple(steps)), tuple(members), operands, tuple(arguments))
+    return FusionGroup(
+        Task(anchor.workload, tuple(steps)), tuple(members), operands, tuple(arguments)
+    )

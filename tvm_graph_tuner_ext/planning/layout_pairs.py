@@ -39,7 +39,8 @@ def layouts_to_time(net: Network, lanes: int) -> dict[int, list[LayoutPair]]:
             pairs[i] = [(MATRIX, MATRIX)]
         elif op.workload and op.written:
             read = (before[use.value] for use in op.uses if use.written and not use.is_view)
-            given, asked = set().union(*read), after[op.node.outputs[0]]
+            given = set().union(*read)
+            asked = after[op.node.outputs[0]]
             ins = _natural(op.workload.shape[1], lanes, op.written)
             outs = _natural(op.workload.channels, lanes, op.written)
             if op.workload.dtypes[0] in BYTES or not has_float_convs:

@@ -5,18 +5,20 @@ They come from counts of elements, on the scale of the kernels' estimates.
 
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from ..graph.epilogues import LIBRARY_OPS
 from ..graph.layouts import physical_shape
 from ..graph.ops import CONV, DENSE
 from ..graph.ops.composites import SCATTER, TOP
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
-from ..graph.workloads import LIBRARY_OPS, REDUCTIONS
+from ..graph.workloads import REDUCTIONS
 from ..kernels import space
 from ..kernels.estimates import FROM_CACHE, Work, untuned_product
+from ..kernels.families import is_template
 from ..kernels.spec import Candidate, Cpu
-from .fusion import fuse, joins_in_place
+from .fusion import parts_in_place
 from .network import Network, Op
 
 _FREE = ("reshape", "if")
@@ -30,59 +32,66 @@ _EACH = {
     **dict.fromkeys(("transpose", "take", "image.resize2d"), 0.6),
     QUANTIZE: 1.7,
 }
+_CALL_SECONDS = Work(0, 1).seconds(1)
 _PRODUCTS = (CONV, DENSE, INTEGER_CONV, INTEGER_DENSE, "matmul")
 
 
-def pace_of(net: Network, candidates: Mapping[int, Sequence[Candidate]], cpu: Cpu) -> float:
+def _pace_of(net: Network, candidates: Mapping[int, Sequence[Candidate]], cpu: Cpu) -> float:
     """How much longer than their estimates our kernels were measured to take."""
     ratios = [
         first.seconds / space.estimate(workload, first.config, cpu)
         for i, row in candidates.items()
         for first in row[:1]
         if first.source == "measured"
-        and not first.config.is_template
+        and not is_template(first.config)
         and (workload := net.ops[i].workload)
     ]
     return statistics.median(ratios) if ratios else 1.0
 
 
 class Leftovers:
-    """`hosts` are the ops that have kernels, and `pace` is their time over its estimate."""
+    """Prices for a network whose other ops have these candidates."""
 
-    def __init__(self, net: Network, hosts: Collection[int], cpu: Cpu, pace: float = 1.0) -> None:
-        self._net, self._cpu, self._pace = net, cpu, pace
-        self._groups = fuse(net, list(hosts))
+    def __init__(
+        self, net: Network, candidates: Mapping[int, Sequence[Candidate]], cpu: Cpu
+    ) -> None:
+        self._net = net
+        self._cpu = cpu
+        self._pace = _pace_of(net, candidates, cpu)
+        self._groups = {i: net.groups[i] for i, row in candidates.items() if row}
         groups = self._groups.values()
         self._inside = {i for group in groups for i in group.members[1:]}
         self._kernel_results = {net.ops[group.members[-1]].node.outputs[0] for group in groups}
 
     def seconds(self, i: int, layout: str | None) -> float:
-        """Of op `i`, when its results are in `layout`."""
-        net, op = self._net, self._net.ops[i]
+        """The time of op `i`, when its results are in `layout`."""
+        net = self._net
+        op = self._net.ops[i]
         if i in self._inside or op.transform or op.node.op in _FREE:
             return 0.0
         results = sum(map(self._size, op.node.outputs))
         read = [use.value for use in op.uses if not self._is_fused(use.value)]
-        if op.node.op == "concatenate" and joins_in_place(net, op, layout or ""):
-            # Kernels write their parts in place.
-            read = [v for v in read if v not in self._kernel_results or net.consumers[v] != [i]]
+        if in_place := parts_in_place(net, i, layout, self._kernel_results):
+            read = [value for value in read if value not in in_place]
             results = sum(map(self._size, read))
         stored = 0 if self._is_fused(op.node.outputs[0]) else results
         most = results if op.node.op in _MOVES else math.inf
         moved = FROM_CACHE * (sum(min(self._size(value), most) for value in read) + stored)
         work = Work(max(moved, self._cycles(op, layout, results)), self._cpu.threads)
-        seconds = work.seconds(self._cpu.threads) - Work(0, 1).seconds(1) * (not stored)
+        seconds = work.seconds(self._cpu.threads) - (0.0 if stored else _CALL_SECONDS)
         return self._pace * max(seconds, 0.0)
 
-    def after_template(self, host: int) -> float:
-        """Of the slow ops in an epilogue. Our kernels are timed with them, TVM's bare."""
-        nodes = (self._net.ops[i].node for i in self._groups[host].members[1:])
+    def after_template(self, anchor: int) -> float:
+        """The time of the slow ops in an epilogue. Our kernels are timed with them, TVM's bare."""
+        nodes = (self._net.ops[i].node for i in self._groups[anchor].members[1:])
         cycles = sum(_EACH.get(node.op, 0.0) * self._size(node.outputs[0]) for node in nodes)
         threads = self._cpu.threads
-        return self._pace * (Work(cycles, threads).seconds(threads) - Work(0, 1).seconds(1))
+        return self._pace * (Work(cycles, threads).seconds(threads) - _CALL_SECONDS)
 
     def _cycles(self, op: Op, layout: str | None, results: int) -> float:
-        net, name, value = self._net, op.node.op, op.node.outputs[0]
+        net = self._net
+        name = op.node.op
+        value = op.node.outputs[0]
         shape = net.graph.values[value].shape or (1,)
         if layout and value in net.layouts:
             shape = physical_shape(net.logical_shape(value), layout)
@@ -104,7 +113,8 @@ class Leftovers:
 
     def _is_fused(self, value: int) -> bool:
         """Whether TVM passes the value from one of its ops to the next without storing it."""
-        net, readers = self._net, self._net.consumers[value]
+        net = self._net
+        readers = self._net.consumers[value]
         if value not in net.producers or len(readers) != 1 or readers[0] == len(net.ops):
             return False
         ends = net.producers[value], readers[0]

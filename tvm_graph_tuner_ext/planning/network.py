@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..core.errors import TunerError
+from ..graph.epilogues import Task
 from ..graph.fragility import fragile_values
 from ..graph.graph import Graph, Node
 from ..graph.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
@@ -39,14 +40,26 @@ class Op:
     transform: Transform | None = None  # a layout_transform that stays where it was written
 
 
+class FusionGroup(NamedTuple):
+    """The ops that one kernel of ours runs. The first is its anchor, and the rest its epilogue."""
+
+    task: Task
+    members: tuple[int, ...]
+    operands: tuple[Use, ...]  # those of the kernel itself
+    arguments: tuple[Use, ...]  # those of its epilogue
+
+
 class Network:
     """`ops` are the data nodes in order, less the dissolved transforms."""
 
     def __init__(self, graph: Graph, opt_out_ops: Collection[str] = OPT_OUT_OP) -> None:
-        self.graph, self.opt_out_ops = graph, tuple(opt_out_ops)
+        self.graph = graph
+        self.opt_out_ops = tuple(opt_out_ops)
         self.layouts = written_layouts(graph, self._rule_of)
         self.ops: list[Op] = []
         self.dissolved: list[Transform] = []
+        # By anchor. planning.anchors decides them once, for the search, the prices and lowering.
+        self.groups: dict[int, FusionGroup] = {}
         self._sources: dict[int, int] = {}
         for node in filter(graph.is_data, graph.nodes):
             self._add(node)
@@ -98,7 +111,8 @@ class Network:
         return Use(self._sources.get(value, value), self.layouts.get(value))
 
     def _add(self, node: Node) -> None:
-        uses, written = tuple(map(self._use, node.inputs)), self.layouts.get(node.outputs[0])
+        uses = tuple(map(self._use, node.inputs))
+        written = self.layouts.get(node.outputs[0])
         named = named_layouts(node)
         agrees = bool(uses) and (named or (written, written)) == (uses[0].written, written)
         if node.op in ("layout_transform", "transpose"):
@@ -115,7 +129,9 @@ class Network:
     def _add_relayout(
         self, node: Node, uses: tuple[Use, ...], named: tuple[str, str] | None
     ) -> None:
-        (source,), (result,), transform = node.inputs, node.outputs, None
+        (source,) = node.inputs
+        (result,) = node.outputs
+        transform = None
         # A transform to a block that does not divide the channels pads them: it is no mere move.
         if named and self.logical_shape(source) == self.logical_shape(result):
             transform = self.transform(source, *named)

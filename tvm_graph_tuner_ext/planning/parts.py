@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..graph.layouts import Shape, Transform
-from ..graph.workloads import Workload
+from ..graph.workloads import BatchedProduct, Weighted, Workload
 from ..kernels.families import is_bfloat16
 from ..kernels.spec import Candidate
 from .network import Network
-from .problem import Option, conversions
+from .problem import Option, chosen_groups, conversions
 
 Prices = Mapping[Transform, tuple[float, str]]
 
@@ -21,7 +21,7 @@ TOLERANCES = {
     "bfloat16": 5e-2,
     "integer": 0.0,
     "quantized": 0.1,
-    "quantized_bulk": 0.01,  # for all but the tipped share of a quantized model's output
+    "quantized_bulk": 0.01,  # for all but that share of a quantized model's output
     "quantized_steps": 1.0,  # for each quantized layer, on the reference's own layer inputs
     "tipped": 0.01,  # the share of an integer output that rounded floats may change
 }
@@ -41,11 +41,12 @@ class Layer:
     kernel: Candidate | None = None
     fastest: Candidate | None = None  # the kernel that would win if transforms were free
     seconds: float = 0.0  # predicted, of TVM's default schedule for it or its template's epilogue
+    fused_into: int | None = None  # the layer in whose kernel of ours it runs
 
     @property
     def is_product(self) -> bool:
         """Whether it is a conv, a product of matrices or an attention that a kernel can run."""
-        return bool(self.workload and (self.workload.has_weight or self.workload.views))
+        return isinstance(self.workload, Weighted | BatchedProduct)
 
     @property
     def precision(self) -> str:
@@ -54,7 +55,7 @@ class Layer:
             return ""
         if is_bfloat16(self.kernel.config):
             return "bfloat16"
-        return self.workload.dtypes[self.workload.op == "lookup"]
+        return self.workload.dtypes[1 if self.workload.op == "lookup" else 0]
 
     @property
     def option(self) -> Option:
@@ -110,7 +111,12 @@ class Check:
 
 def layers_of(
     net: Network, choice: Sequence[Option], candidates: Mapping[int, Sequence[Candidate]]
-) -> list[Layer]:
+) -> tuple[Layer, ...]:
+    anchors = {
+        member: anchor
+        for anchor, group in chosen_groups(net, choice).items()
+        for member in group.members[1:]
+    }
     layers = []
     for i, (op, option) in enumerate(zip(net.ops, choice)):
         result = op.node.outputs[0]
@@ -126,16 +132,19 @@ def layers_of(
             kernel=option.candidate,
             fastest=min(candidates.get(i, ()), key=lambda c: c.seconds, default=None),
             seconds=option.seconds,
+            fused_into=anchors.get(i),
         )
         layers.append(layer)
-    return layers
+    return tuple(layers)
 
 
-def conversions_of(net: Network, choice: Sequence[Option], prices: Prices) -> list[Conversion]:
-    """Those that stay as they were written, then those that the choice calls for."""
+def conversions_of(
+    net: Network, choice: Sequence[Option], prices: Prices
+) -> tuple[Conversion, ...]:
+    """The transforms that stay as they were written, then those that the choice calls for."""
     runs = [(op.uses[0].value, op.transform, [i]) for i, op in enumerate(net.ops) if op.transform]
     runs += [(value, t, readers) for (value, t), readers in conversions(net, choice).items()]
-    return [
+    return tuple(
         Conversion(t, *prices[t], net.producers.get(value), tuple(dict.fromkeys(readers)))
         for value, t, readers in runs
-    ]
+    )

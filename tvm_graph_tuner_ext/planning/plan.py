@@ -1,6 +1,7 @@
 """The tuner's answer as plain data: a kernel and a layout for every op, and the transforms."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..graph.graph import Type
@@ -10,8 +11,10 @@ from ..rewrites import REVISION
 from .parts import TOLERANCES, Check, Conversion, Layer, Timing
 from .problem import Option
 
+AnyPlan = TypeVar("AnyPlan", bound="PlanRecord")
 
-@dataclass
+
+@dataclass(frozen=True)
 class PlanRecord:
     """What plan.json holds. Costs are seconds.
 
@@ -23,32 +26,32 @@ class PlanRecord:
     target: str
     cpu: Cpu
     opt_out_ops: tuple[str, ...]
-    inputs: dict[str, Type]
-    layers: list[Layer]
-    conversions: list[Conversion]
+    inputs: Mapping[str, Type]
+    layers: tuple[Layer, ...]
+    conversions: tuple[Conversion, ...]
     cost: float
     lower_bound: float
     optimal: bool
     method: str
-    notes: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
     timing: Timing | None = None
     # The untuned model won the final check, so it is what `apply` and `build` give.
     untuned: bool = False
     # Made by DPTuner or PBQPTuner, on the graph as TVM's own first passes leave it.
     drop_in: bool = False
-    spent: dict[str, float] = field(default_factory=dict)  # seconds of tuning, by activity
+    spent: Mapping[str, float] = field(default_factory=dict)  # seconds of tuning, by activity
     outputs: tuple[str, ...] = ()  # their names, if the model gives any
     # The least and the greatest value of each input that serves as an index.
-    index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    index_ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     tvm_version: str = ""
     revision: int = REVISION  # of how models were read when the plan was made
     check: Check | None = None
-    tolerances: dict[str, float] = field(default_factory=TOLERANCES.copy)
+    tolerances: Mapping[str, float] = field(default_factory=TOLERANCES.copy)
     fallback: str = ""  # why the untuned model is delivered
     tolerance: float | None = None  # the user's bound on the outputs' error, if one was given
-    # Of the library beside it: the architecture, then instruction sets as Linux lists them.
+    # What the library beside it needs: the architecture, then instruction sets as Linux lists them.
     instructions: tuple[str, ...] = ()
-    library_digest: str = ""  # of that library
+    library_digest: str = ""
     model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
 
     @property
@@ -68,7 +71,7 @@ class PlanRecord:
 
     @property
     def default_seconds(self) -> float:
-        """Of the ops that have no kernel. With the other two it makes up `cost`."""
+        """The time of the ops that have no kernel. With the other two it makes up `cost`."""
         return sum(layer.seconds for layer in self.layers)
 
     @property
@@ -80,5 +83,7 @@ class PlanRecord:
         """What was chosen for each op of the network."""
         return [layer.option for layer in self.layers]
 
-
-AnyPlan = TypeVar("AnyPlan", bound=PlanRecord)
+    def noting(self: AnyPlan, *notes: str) -> AnyPlan:
+        """A copy whose notes end with these."""
+        earlier = (note for note in self.notes if note not in notes)
+        return replace(self, notes=(*earlier, *notes))

@@ -1,7 +1,7 @@
 """plan.json."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import msgspec
 
 from ..core.errors import TunerError
 from ..core.files import checked_document, corrupt, read_document, write_document
+from ..graph.workloads import from_stored, to_stored
 from ..kernels.spec import Config
 from .checks import check_alone
 from .parts import TOLERANCES
@@ -19,6 +20,8 @@ VERSION = 3
 
 def save(plan: PlanRecord, path: Path) -> None:
     body = asdict(plan)
+    for row, layer in zip(body["layers"], plan.layers):
+        row["workload"] = layer.workload and to_stored(layer.workload)
     for candidate in _candidates(body):
         candidate["config"]["knobs"] = dict(candidate["config"]["knobs"])
     write_document(path, "plan", VERSION, body)
@@ -39,9 +42,14 @@ def _plan_of(body: dict[str, Any], path: Path, form: type[AnyPlan]) -> AnyPlan:
     try:
         for candidate in _candidates(body):
             candidate["config"] = asdict(Config.from_json(candidate["config"]))
+        stored = [row.pop("workload", None) for row in body["layers"]]
         plan = msgspec.convert(body, form)
+        layers = (
+            replace(layer, workload=None if workload is None else from_stored(workload))
+            for layer, workload in zip(plan.layers, stored)
+        )
+        plan = replace(plan, layers=tuple(layers), tolerances={**TOLERANCES, **plan.tolerances})
         check_alone(plan)
-        plan.tolerances = TOLERANCES | plan.tolerances
         for name, bound in (*plan.tolerances.items(), ("its outputs", plan.tolerance or 0)):
             if not 0 <= bound < math.inf:
                 raise ValueError(f"its tolerance for {name} is {bound}")

@@ -10,11 +10,12 @@ import numpy as np
 from ..core.errors import TunerError
 from ..graph.layouts import Transform
 from ..graph.workloads import MATRIX
+from ..kernels.families import is_template
 from ..kernels.spec import Candidate, Cpu
 from ..solvers import Problem, Solution, solve
 from .fusion import fusion_ties
-from .leftovers import Leftovers, pace_of
-from .network import Network, Op, Use, operand_layout
+from .leftovers import Leftovers
+from .network import FusionGroup, Network, Op, Use, operand_layout
 
 MAX_CANDIDATES = 4096  # for one op; an edge between two such ops takes 128 MB
 
@@ -51,6 +52,12 @@ def held_layout(net: Network, value: int, option: Option | None) -> str:
     return (option and option.layout) or net.layouts[value]
 
 
+def chosen_groups(net: Network, choice: Sequence[Option]) -> dict[int, FusionGroup]:
+    """The groups whose anchors run kernels of ours."""
+    kernels = ((i, choice[i].candidate) for i in net.groups)
+    return {i: net.groups[i] for i, kernel in kernels if kernel and not is_template(kernel.config)}
+
+
 def conversions(net: Network, choice: Sequence[Option]) -> dict[tuple[int, Transform], list[int]]:
     """The transforms that a choice calls for, each with its value and the ops that read it."""
     reads = [
@@ -80,8 +87,10 @@ def default_options(
     for i, op in enumerate(net.ops):
         best: dict[tuple[str, str], Option] = {}
         given = candidates.get(i, ())
-        extra = after_template(i) if any(c.config.is_template for c in given) else 0.0
-        priced = ((c.config, Option(None, c, extra * c.config.is_template)) for c in given)
+        extra = after_template(i) if any(is_template(c.config) for c in given) else 0.0
+        priced = (
+            (c.config, Option(None, c, extra if is_template(c.config) else 0.0)) for c in given
+        )
         for config, option in sorted(priced, key=lambda pair: pair[1].cost):
             best.setdefault((config.in_layout, config.out_layout), option)
         if len(best) > MAX_CANDIDATES:
@@ -127,7 +136,8 @@ class LayoutProblem:
     def __init__(
         self, net: Network, options: Sequence[Sequence[Option]], ties: Mapping[int, Sequence[int]]
     ) -> None:
-        self.net, self.ties = net, ties
+        self.net = net
+        self.ties = ties
         # An op with several ties also chooses which of them it keeps.
         self.options = [list(row) * len(ties.get(i, [i])) for i, row in enumerate(options)]
         self._tensors = list(self._find_tensors())
@@ -147,11 +157,10 @@ class LayoutProblem:
 
         With a `cpu` the ops that have no kernel are priced too.
         """
-        hosts = [i for i, row in candidates.items() if row]
         if not cpu:
             options = default_options(net, candidates)
         else:
-            leftovers = Leftovers(net, hosts, cpu, pace_of(net, candidates, cpu))
+            leftovers = Leftovers(net, candidates, cpu)
             options = default_options(net, candidates, leftovers.after_template)
             price = leftovers.seconds
             options = [
@@ -161,7 +170,7 @@ class LayoutProblem:
                 ]
                 for i, (op, row) in enumerate(zip(net.ops, options))
             ]
-        return LayoutProblem(net, options, fusion_ties(net, hosts))
+        return LayoutProblem(net, options, fusion_ties(net, candidates))
 
     @property
     def fastest(self) -> dict[int, list[Candidate]]:
@@ -197,7 +206,8 @@ class LayoutProblem:
         matrices: dict[tuple[object, ...], np.ndarray] = {}
         for tensor in self._tensors:
             if (key := self._key(tensor)) not in matrices:
-                table, targets = self._tables[key], tensor.targets()
+                table = self._tables[key]
+                targets = tensor.targets()
                 rows = [
                     [prices[table[a, b]] if a != b else 0 for b in targets] for a in tensor.held
                 ]

@@ -6,7 +6,7 @@ from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape, logical_shape
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL
-from ..graph.workloads import Workload
+from ..graph.workloads import ChannelShuffle, Conv, Dense, Lrn, Pool, Workload
 
 _POOLS = {
     "nn.max_pool2d": "max_pool2d",
@@ -17,7 +17,8 @@ _POOLS = {
     "nn.adaptive_avg_pool2d": "avg_pool2d",
     INTEGER_POOL: "avg_pool2d",
 }
-_CONVS, _DENSES = (CONV, INTEGER_CONV), (DENSE, INTEGER_DENSE)
+_CONVS = (CONV, INTEGER_CONV)
+_DENSES = (DENSE, INTEGER_DENSE)
 
 
 def workload_of(
@@ -30,23 +31,35 @@ def workload_of(
     types = [graph.values[value] for value in node.inputs + node.outputs]
     if not node.inputs or any(not t.shape or 0 in t.shape for t in types):
         return None
-    data, out = graph.shape(node.inputs[0]), graph.shape(node.outputs[0])
+    data = graph.shape(node.inputs[0])
+    out = graph.shape(node.outputs[0])
     dtypes = (types[0].dtype, types[1].dtype, types[-1].dtype)
-    zero_point = (1,) * (node.op in (INTEGER_CONV, INTEGER_DENSE))
+    has_zero_point = node.op in (INTEGER_CONV, INTEGER_DENSE)
     if node.op in _CONVS + _DENSES and types[1].is_data:
         return None  # its weights could not be packed at compile time
     if node.op in _DENSES:
-        workload = Workload("dense", data, out[-1], dtypes=dtypes, extra=zero_point)
-        return workload if len(data) == 2 else None
+        dense = Dense("dense", data, out[-1], dtypes=dtypes, has_zero_point=has_zero_point)
+        return dense if len(data) == 2 else None
     if layout is None or len(data) != 4:
         return None
-    data, out, attrs = logical_shape(data, layout), logical_shape(out, layout), node.attrs
+    data = logical_shape(data, layout)
+    out = logical_shape(out, layout)
+    attrs = node.attrs
     if node.op in _CONVS and attrs["kernel_layout"] == "OIHW":
         weight = graph.shape(node.inputs[1])
-        padding, groups = four_sides(attrs["padding"]), attrs["groups"]
-        geometry = weight[2:], attrs["strides"], padding, attrs["dilation"]
-        workload = Workload("conv2d", data, out[1], *geometry, groups, dtypes, zero_point)
-        return workload if workload.weight_shape == weight and min(padding) >= 0 else None
+        conv = Conv(
+            "conv2d",
+            data,
+            out[1],
+            window=weight[2:],
+            strides=attrs["strides"],
+            padding=four_sides(attrs["padding"]),
+            dilation=attrs["dilation"],
+            groups=attrs["groups"],
+            dtypes=dtypes,
+            has_zero_point=has_zero_point,
+        )
+        return conv if conv.weight_shape == weight and min(conv.padding) >= 0 else None
     if dtypes[0] != dtype:
         return None
     dtypes = dtype, dtype, dtypes[2]
@@ -54,9 +67,13 @@ def workload_of(
         pool = _pool(node, data, out)
         return pool and replace(pool, dtypes=dtypes)
     if node.op == "nn.lrn" and layout[attrs["axis"]] == "C" and attrs["size"] % 2:
-        return Workload.of_lrn(data, *(attrs[name] for name in ("size", "bias", "alpha", "beta")))
+        return Lrn(
+            "lrn", data, data[1], attrs["size"], attrs["bias"], attrs["alpha"], attrs["beta"]
+        )
     if node.op == SHUFFLE:
-        return Workload("channel_shuffle", data, data[1], groups=attrs["groups"], dtypes=dtypes)
+        return ChannelShuffle(
+            "channel_shuffle", data, data[1], groups=attrs["groups"], dtypes=dtypes
+        )
     return None
 
 
@@ -64,7 +81,8 @@ def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:
     attrs = node.attrs
     if "pool_size" not in attrs and out[2:] != (1, 1):
         return None
-    window, strides = attrs.get("pool_size", data[2:]), attrs.get("strides", (1, 1))
+    window = attrs.get("pool_size", data[2:])
+    strides = attrs.get("strides", (1, 1))
     written = four_sides(attrs.get("padding", [0]))
     # ceil_mode is more padding at the far ends, which never counts in an average.
     reach = [(out[2 + i] - 1) * strides[i] + window[i] - data[2 + i] - written[i] for i in (0, 1)]
@@ -73,6 +91,6 @@ def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:
     if dilated or any(pad >= size for pad, size in zip(padding, window * 2)):
         return None  # some window may hold nothing but padding
     if _POOLS[node.op] == "max_pool2d":
-        return Workload("max_pool2d", data, data[1], window, strides, padding)
+        return Pool("max_pool2d", data, data[1], window, strides, padding)
     counted = written if attrs.get("count_include_pad") else (0, 0, 0, 0)
-    return Workload.of_avg_pool(data, window, strides, padding, counted)
+    return Pool("avg_pool2d", data, data[1], window, strides, padding, counted_padding=counted)

@@ -22,7 +22,7 @@ class Box:
 
     @property
     def layout(self) -> str | None:
-        """Of its result."""
+        """The layout of its result."""
         if self.conversion:
             return self.conversion.transform.dst
         return self.layers[-1].layout if self.layers else None
@@ -30,7 +30,8 @@ class Box:
 
 def boxes_of(plan: PlanRecord) -> list[Box]:
     """The boxes, each after those that it reads. One box stands for all the graph's inputs."""
-    end, start = len(plan.layers), Box("input")
+    end = len(plan.layers)
+    start = Box("input")
     feeding: dict[int, list[Conversion]] = defaultdict(list)
     for conversion in plan.conversions:
         for reader in conversion.readers:
@@ -65,14 +66,17 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
         direct = [j for j in layer.inputs if all(c.producer != j for c in before)]
         sources = [*map(box_of, direct), *(converted(c, box_of(c.producer)) for c in before)]
         sources = sources or [start]
-        host = _host(layer, sources, [home[j] for j in direct if uses[j] == 1])
+        if layer.fused_into is not None and layer.fused_into in home:
+            anchor: Box | None = home[layer.fused_into]
+        else:
+            anchor = _anchor(layer, sources, [home[j] for j in direct if uses[j] == 1])
         if own:
             home[i] = converted(own, sources[0])
-        elif host:
-            if any(source is not host for source in sources):
-                del order[host]  # it now comes after its new inputs
-            host.layers.append(layer)
-            home[i] = add(host, sources)
+        elif anchor:
+            if any(source is not anchor for source in sources):
+                del order[anchor]  # it now comes after its new inputs
+            anchor.layers.append(layer)
+            home[i] = add(anchor, sources)
         else:
             home[i] = add(Box("layer", layers=[layer]), sources)
     for conversion in feeding[end]:
@@ -92,13 +96,13 @@ def _is_itself(layer: Layer, conversion: Conversion) -> bool:
     return layer.op == "layout_transform" and conversion.transform.dst == layer.layout
 
 
-def _host(layer: Layer, sources: list[Box], private: list[Box]) -> Box | None:
-    """The box that takes in an element-wise layer. Only that layer reads those in `private`."""
+def _anchor(layer: Layer, sources: list[Box], private: list[Box]) -> Box | None:
+    """The box with which TVM would fuse an element-wise layer. Only it reads those in `private`."""
     if RULES.get(layer.op) is not ELEMENTWISE and layer.op not in _PER_CHANNEL:
         return None
-    hosts = sources[:1] if len(set(sources)) == 1 else [b for b in private if not b.readers]
+    anchors = sources[:1] if len(set(sources)) == 1 else [b for b in private if not b.readers]
     result = layer.layout, layer.shape
-    suitable = [b for b in hosts if b.layers and (b.layout, b.layers[-1].shape) == result]
+    suitable = [b for b in anchors if b.layers and (b.layout, b.layers[-1].shape) == result]
     # Of the two convs before a residual add, the one at the end of the longer branch reads best.
     return min(suitable, key=_is_shortcut, default=None)
 

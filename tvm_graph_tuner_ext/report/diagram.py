@@ -12,9 +12,12 @@ MAX_POINTS = 2000  # boxes, and bends of the edges that pass them
 MAX_ACROSS = 100  # such points in one row
 HEIGHT = 30
 _WIDTHS = {"layer": 124, "transform": 124, "input": 64, "output": 64}
-_GAP_X, _GAP_Y, _MARGIN = 10, 13, 4
+_GAP_X = 10
+_GAP_Y = 13
+_MARGIN = 4
 _PAGE = 1170  # the width that the columns aim to fill
-_FEWEST_ROWS, _MOST_ROWS = 12, 30
+_FEWEST_ROWS = 12
+_MOST_ROWS = 30
 
 
 class Placed(NamedTuple):
@@ -41,7 +44,8 @@ def columns_of(boxes: list[Box]) -> tuple[list[Column], int]:
     widest = max(across.values()) * (_WIDTHS["layer"] + _GAP_X) + 2 * _GAP_X
     abreast = max(1, _PAGE // widest)
     count = min(abreast * ceil(depth / (abreast * _MOST_ROWS)), ceil(depth / _FEWEST_ROWS))
-    narrows, cuts = _narrows(shown), {0, len(shown) - 1}
+    narrows = _narrows(shown)
+    cuts = {0, len(shown) - 1}
     for k in range(1, count):
         cuts.add(min(narrows, key=lambda i: abs(rows[shown[i]] - k * depth / count)))
     columns = [_column(shown[a : b + 1], rows, repeats=a > 0) for a, b in pairwise(sorted(cuts))]
@@ -52,7 +56,8 @@ def _rows(boxes: list[Box]) -> tuple[dict[Box, int], dict[int, int]]:
     """The row of each box, as far as the limits allow, and the number of boxes in each row."""
     rows: dict[Box, int] = {}
     across: dict[int, int] = {}
-    points, total = [0] * len(boxes), 0
+    points = [0] * len(boxes)
+    total = 0
     for box in boxes:
         row = max((rows[source] + 1 for source in box.inputs), default=0)
         passed = [row, *(r for source in box.inputs for r in range(rows[source] + 1, row))]
@@ -61,7 +66,8 @@ def _rows(boxes: list[Box]) -> tuple[dict[Box, int], dict[int, int]]:
             points[r] += 1
         if total > MAX_POINTS or max(points[r] for r in passed) > MAX_ACROSS:
             break
-        rows[box], across[row] = row, across.get(row, 0) + 1
+        rows[box] = row
+        across[row] = across.get(row, 0) + 1
     return rows, across
 
 

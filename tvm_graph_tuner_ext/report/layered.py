@@ -14,7 +14,11 @@ Neighbours = list[list[int]]  # of each point
 _SWEEPS = 4
 # What a pixel costs: of slant in a link, in a long edge where it forks off or joins, and along
 # one; of a fork's distance from the middle of its branches; and of the drawing's width.
-_SLANT, _TURN, _KINK, _OFF_CENTRE, _WIDTH = 1.0, 0.5, 8.0, 0.75, 2.0
+_SLANT = 1.0
+_TURN = 0.5
+_KINK = 8.0
+_OFF_CENTRE = 0.75
+_WIDTH = 2.0
 
 
 def place(
@@ -56,7 +60,8 @@ def _order(rows: Sequence[int], above: Neighbours, below: Neighbours) -> list[li
             count += int(np.triu(ends[:, None] > ends).sum())
         return count
 
-    best, fewest = list(order), crossings()
+    best = list(order)
+    fewest = crossings()
     for side, step in [(above, 1), (below, -1)] * _SWEEPS:
         if not fewest:
             break
@@ -67,7 +72,8 @@ def _order(rows: Sequence[int], above: Neighbours, below: Neighbours) -> list[li
             order[r] = [next(moved) if point in pulls else point for point in order[r]]
             places.update((point, k) for k, point in enumerate(order[r]))
         if (count := crossings()) < fewest:
-            best, fewest = list(order), count
+            best = list(order)
+            fewest = count
     return best
 
 

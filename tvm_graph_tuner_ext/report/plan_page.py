@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import cycle
 
 from ..graph.layouts import block_of
-from ..graph.workloads import MATRIX
+from ..graph.workloads import MATRIX, Conv, Windowed
 from ..planning.parts import Layer
 from ..planning.plan import PlanRecord
 from . import plots
@@ -71,13 +71,14 @@ def _colours(plan: PlanRecord) -> dict[str, str]:
 
 def _caption(layer: Layer) -> str:
     """An op in a few letters, as in "conv 3×3/2, 64"."""
-    name, workload = layer.op.rpartition(".")[2].removesuffix("2d"), layer.workload
+    name = layer.op.rpartition(".")[2].removesuffix("2d")
+    workload = layer.workload
     name = name.removeprefix("integer_")
     if workload is None:
         return name
-    if workload.op == "conv2d" or workload.op.endswith("pool2d"):
+    if isinstance(workload, Windowed):
         stride = f"/{workload.strides[0]}" if workload.strides[0] > 1 else ""
-        name = "dwconv" if workload.is_depthwise else name
+        name = "dwconv" if isinstance(workload, Conv) and workload.is_depthwise else name
         name += f" {'×'.join(map(str, workload.window))}{stride}"
     return f"{name}, {workload.channels}" if workload.has_weight else name
 

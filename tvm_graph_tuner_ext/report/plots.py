@@ -14,9 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from ..graph.layouts import Transform, block_of
-from .steps import SOURCES, Step
+from .steps import SOURCES, CostRow
 
-KERNEL, TRANSFORM = "#3b6fb0", "#c8372d"
+KERNEL = "#3b6fb0"
+TRANSFORM = "#c8372d"
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -33,7 +34,7 @@ _HATCHES = {"predicted": "////", "default": "....", "given": "xxxx"}
 _MOST_LAYOUTS = 10
 
 
-def layer_times(steps: Sequence[Step]) -> str:
+def layer_times(steps: Sequence[CostRow]) -> str:
     bars = defaultdict(list)
     for x, step in enumerate(steps):
         parts = [("transform", c.source, c.seconds) for c in step.conversions]
@@ -103,7 +104,8 @@ def bandwidth_by_size(timings: Mapping[Transform, float], caches: Sequence[int])
 
 def bandwidth_by_pair(timings: Mapping[Transform, float]) -> str:
     """Medians, for the layouts with the most samples."""
-    cells, counts = defaultdict(list), defaultdict[str, int](int)
+    cells = defaultdict(list)
+    counts = defaultdict[str, int](int)
     for t, seconds in timings.items():
         cells[t.src, t.dst].append(bandwidth(t, seconds))
         counts[t.src] += 1
@@ -127,7 +129,7 @@ def bandwidth_by_pair(timings: Mapping[Transform, float]) -> str:
 
 
 def bandwidth(transform: Transform, seconds: float) -> float:
-    """In GB/s. Each byte is read and written."""
+    """The bandwidth in GB/s. Each byte is read and written."""
     return 2 * transform.nbytes / seconds / 1e9
 
 
@@ -143,7 +145,8 @@ def _axes(width: float, height: float) -> Iterator[Axes]:
 
 
 def _url(axes: Axes) -> str:
-    figure, svg = axes.figure, io.BytesIO()
+    figure = axes.figure
+    svg = io.BytesIO()
     assert isinstance(figure, Figure)
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -8,7 +8,8 @@ from .html import render
 
 
 def profile_page(model: CostModel, whole_page: bool = True) -> str:
-    timings, setup = model.samples.timings(), model.setup
+    timings = model.samples.timings()
+    setup = model.setup
     accuracy = None
     if held_out := model.held_out:
         ours, stock = zip(*held_out.values())

@@ -9,7 +9,7 @@ from .boxes import Box
 SOURCES = {"record": "from the log", "default": "estimated"}
 
 
-class Step(NamedTuple):
+class CostRow(NamedTuple):
     """A layer or an output, with the transforms that it is the first to read."""
 
     box: Box
@@ -26,8 +26,8 @@ class Step(NamedTuple):
         return own + sum(conversion.seconds for conversion in self.conversions)
 
 
-def steps_of(boxes: list[Box]) -> list[Step]:
-    """Those that have a time, in order."""
+def steps_of(boxes: list[Box]) -> list[CostRow]:
+    """The rows of the boxes that take time, in order."""
     steps = []
     uncounted: dict[Box, list[Conversion]] = {}
     for box in boxes:
@@ -36,7 +36,7 @@ def steps_of(boxes: list[Box]) -> list[Step]:
         if box.conversion:
             uncounted[box] = [*before, box.conversion]
         elif kernel or before or any(layer.seconds for layer in box.layers):
-            steps.append(Step(box, kernel, before))
+            steps.append(CostRow(box, kernel, before))
     return steps
 
 
@@ -46,11 +46,13 @@ def duration(seconds: float) -> str:
 
 
 def why_not_fastest(box: Box, optimal: bool) -> str | None:
-    """None if no kernel is faster than the layer's."""
-    chosen, fastest = box.layers[0].kernel, box.layers[0].fastest
+    """Why the layer does not run its fastest kernel, or None if it does."""
+    chosen = box.layers[0].kernel
+    fastest = box.layers[0].fastest
     if chosen is None or fastest is None or fastest.seconds >= chosen.seconds:
         return None
-    reads, writes = fastest.config.in_layout, fastest.config.out_layout
+    reads = fastest.config.in_layout
+    writes = fastest.config.out_layout
     clashes = []
     if reads != chosen.config.in_layout and reads not in (held := _offered(box, chosen)):
         clashes.append(f"reads {reads}, where its input is {held[0]}")

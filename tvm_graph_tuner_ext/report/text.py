@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ..backends.backend import Call
+from ..core.errors import counted
 from ..planning.plan import PlanRecord
+from ..runtime.model import TimedCall
 
 _SOURCES = {"record": "from the log", "default": "untimed"}
 
@@ -41,7 +42,7 @@ def summary_rows(plan: PlanRecord) -> list[tuple[str, str]]:
 def _timing_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     if not (timing := plan.timing):
         return [("untuned", "not measured"), ("tuned", "not measured")]
-    threads = f"{plan.cpu.threads} thread{'s' * (plan.cpu.threads > 1)}"
+    threads = counted(plan.cpu.threads, "thread")
     name, seconds = timing.baseline
     failure = "not run" if timing.reference_name else "not built"
     rows = [
@@ -103,19 +104,19 @@ def check_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     elif check.allowed is not None:
         bound = f"to {check.allowed:.2g}" if check.allowed > usual else "for its lesser errors"
         allowed += f", WIDENED {bound} by what the reference's own roundings do"
-    tipped = f"; integers that tipped at near-ties: {check.tipped}" if check.tipped else ""
+    near_ties = f"; integers that differ at near-ties: {check.tipped}" if check.tipped else ""
     remark = f"; {check.remark}" if check.remark else ""
     inputs = f"{check.inputs} inputs"
     if sets := check.made_up_sets:
-        made_up = f"{sets} set{'s' * (sets > 1)} of made-up"
+        made_up = f"{counted(sets, 'set')} of made-up"
         inputs = f"{inputs} and {made_up} ones" if check.inputs == "given" else f"{made_up} inputs"
     rows = [
         ("checked against", f"{check.reference}, on {inputs}{remark}"),
-        ("largest error", f"{check.error:.2g} of an output's scale  ({allowed}){tipped}"),
+        ("largest error", f"{check.error:.2g} of an output's scale  ({allowed}){near_ties}"),
     ]
     rows += [("never exercised", gap) for gap in check.unexercised]
     if check.layers:
-        steps = f"{check.steps} step{'s' * (check.steps != 1)}"
+        steps = counted(check.steps, "step")
         rows.append(("quantized layers", f"{check.layers}, each within {steps} of the reference's"))
     return rows
 
@@ -138,11 +139,12 @@ def describe(plan: PlanRecord) -> str:
             row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
             steps.append((i, (*row, layer.precision, str(kernel.config))))
         if layer.seconds:
-            what = f"{'after ' * bool(kernel)}{layer.op} {'x'.join(map(str, layer.shape or ()))}"
+            what = f"{'after ' if kernel else ''}{layer.op} {'x'.join(map(str, layer.shape or ()))}"
             row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
             steps.append((i, (*row, "", "TVM's default")))
     for c in plan.conversions:
-        t, place = c.transform, min(c.readers, default=len(plan.layers)) - 0.5
+        t = c.transform
+        place = min(c.readers, default=len(plan.layers)) - 0.5
         what = f"transform {'x'.join(map(str, t.shape))}"
         steps.append(
             (place, (what, f"{t.src} -> {t.dst}", milliseconds(c.seconds), c.source, "", ""))
@@ -152,7 +154,7 @@ def describe(plan: PlanRecord) -> str:
     return "\n".join([summary(plan), "", *table]).rstrip()
 
 
-def ops_table(calls: Sequence[Call], plan: PlanRecord) -> str:
+def ops_table(calls: Sequence[TimedCall], plan: PlanRecord) -> str:
     """The kernels of a running model, and their sum against the plan's cost."""
     total = sum(call.seconds for call in calls)
     rows = [("kernel", "input", "output", "time", "share")]

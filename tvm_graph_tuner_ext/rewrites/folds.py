@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph.graph import Node
+from ..graph.builder import Tensor, where
 from ..graph.layouts import PLAIN
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
 from .patterns import Call, constant
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 
 # A reshape that splits the channels, a transpose, and a reshape.
 SPELLED_SHUFFLE = Call(
@@ -33,58 +33,64 @@ def shuffle_of(
     return None
 
 
-def _shuffle(r: Rewriter, node: Node, x: int, split: Node, swap: Node) -> int | None:
-    found = shuffle_of(r.shape(x), r.shape(split), swap.attrs["axes"] or ())
-    if found is None or r.shape(node) != r.shape(x):
+def _shuffle(
+    r: Rewriter, node: Operation, x: Tensor, split: Operation, swap: Operation
+) -> Tensor | None:
+    found = shuffle_of(x.shape, split.shape, swap.attrs["axes"] or ())
+    if found is None or node.shape != x.shape:
         return None
-    return r.make(SHUFFLE, x, groups=found[0], layout=found[1])
+    return x.apply(SHUFFLE, groups=found[0], layout=found[1])
 
 
-def _batch_norm(r: Rewriter, node: Node) -> int:
+def _batch_norm(r: Rewriter, node: Operation) -> Tensor:
     x, gamma, beta, mean, variance = node.inputs
-    scale = r.make("rsqrt", r.make("add", variance, r.scalar(node.attrs["epsilon"], variance)))
+    scale = (variance + node.attrs["epsilon"]).apply("rsqrt")
     if node.attrs["scale"]:
-        scale = r.make("multiply", scale, gamma)
-    shift = r.make("negative", r.make("multiply", mean, scale))
+        scale = scale * gamma
+    shift = -(mean * scale)
     if node.attrs["center"]:
-        shift = r.make("add", shift, beta)
-    scale, shift = (r.along(v, node.attrs["axis"], len(r.shape(x))) for v in (scale, shift))
-    return r.make("add", r.make("multiply", x, scale), shift)
+        shift = shift + beta
+    axis = node.attrs["axis"]
+    return x * scale.along(axis, x.rank) + shift.along(axis, x.rank)
 
 
-def _bias_add(r: Rewriter, node: Node, x: int, bias: int) -> int:
-    return r.make("add", x, r.along(bias, node.attrs["axis"], len(r.shape(x))))
+def _bias_add(r: Rewriter, node: Operation, x: Tensor, bias: Tensor) -> Tensor:
+    return x + bias.along(node.attrs["axis"], x.rank)
 
 
-def _prelu(r: Rewriter, node: Node, x: int, slope: int) -> int:
+def _prelu(r: Rewriter, node: Operation, x: Tensor, slope: Tensor) -> Tensor:
     slopes = r.array(slope)
-    zero, slope = r.scalar(0, x), r.along(slope, node.attrs["axis"], len(r.shape(x)))
+    slope = slope.along(node.attrs["axis"], x.rank)
     if slopes is None or not np.isfinite(slopes).all():
-        return r.make("where", r.make("less", x, zero), r.make("multiply", x, slope), x)
-    below = r.make("multiply", r.make("minimum", x, zero), slope)
-    return r.make("add", r.make("maximum", x, zero), below)
+        return where(x < 0, x * slope, x)
+    below = x.minimum(0) * slope
+    return x.maximum(0) + below
 
 
-def _spatial_mean(r: Rewriter, node: Node, x: int) -> int | None:
+def _spatial_mean(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     axes = tuple(sorted(axis % 4 for axis in node.attrs["axis"] or ()))
     layout = {(2, 3): PLAIN, (1, 2): "NHWC"}.get(axes)
-    if len(r.shape(x)) != 4 or layout is None or node.attrs["exclude"] or r.dtype(x) != "float32":
+    if x.rank != 4 or layout is None or node.attrs["exclude"] or x.dtype != "float32":
         return None
-    return r.reshape(r.make("nn.global_avg_pool2d", x, layout=layout), r.shape(node))
+    return x.apply("nn.global_avg_pool2d", layout=layout).reshape(*node.shape)
 
 
-def _conv(r: Rewriter, node: Node, x: int, weight: int, pad: Node | None = None) -> int | None:
-    """Weights in OIHW order, and no separate zero padding."""
-    attrs, changes = node.attrs, dict[str, object]()
-    order, layout = attrs["kernel_layout"], attrs["data_layout"]
+def _conv(
+    r: Rewriter, node: Operation, x: Tensor, weight: Tensor, pad: Operation | None = None
+) -> Tensor | None:
+    """Put the weight in OIHW order, and take in a padding of zeros."""
+    attrs = node.attrs
+    order = attrs["kernel_layout"]
+    layout = attrs["data_layout"]
     if sorted(order) != sorted("OIHW") or len(layout) != 4:
         return None
     axes = tuple(order.index(axis) for axis in "OIHW")
-    shape = tuple(r.shape(weight)[axis] for axis in axes)
-    channels_in, channels_out = (r.shape(v)[layout.index("C")] for v in (x, node))
-    packed = (channels_out, channels_in // attrs["groups"], *shape[2:])
-    if math.prod(packed) != math.prod(shape) or attrs["out_layout"] not in ("", layout):
+    shape = tuple(weight.shape[axis] for axis in axes)
+    channels = layout.index("C")
+    packed = (node.shape[channels], x.shape[channels] // attrs["groups"], *shape[2:])
+    if math.prod(packed) != weight.size or attrs["out_layout"] not in ("", layout):
         return None
+    changes: dict[str, object] = {}
     if pad:
         n, c, h, w = (pad.attrs["pad_width"][layout.index(axis)] for axis in PLAIN)
         is_zeros = (pad.attrs["pad_mode"], pad.attrs["pad_value"]) == ("constant", 0)
@@ -93,37 +99,43 @@ def _conv(r: Rewriter, node: Node, x: int, weight: int, pad: Node | None = None)
         sides = zip(four_sides(attrs["padding"]), (h[0], w[0], h[1], w[1]))
         changes["padding"] = tuple(a + b for a, b in sides)
     if order != "OIHW" or shape != packed:  # a depthwise multiplier may be the second axis
-        weight = r.reshape(r.make("transpose", weight, axes=axes), packed)
+        weight = weight.transpose(*axes).reshape(*packed)
         changes["kernel_layout"] = "OIHW"
     return r.remake(node, x, weight, **changes) if changes else None
 
 
-def _is_foldable(r: Rewriter, node: Node, layer: Node) -> bool:
-    return r.dtype(node.outputs[0]).startswith("float") and r.shape(layer) == r.shape(node)
+def _is_foldable(node: Operation, layer: Operation) -> bool:
+    return node.result.is_float and layer.shape == node.shape
 
 
-def _shift(r: Rewriter, node: Node, layer: Node, bias: int, shift: int, **_: int) -> int | None:
-    if not _is_foldable(r, node, layer):
-        return None
-    return r.make("add", layer.outputs[0], r.make("add", shift, bias))
+def _shift(
+    r: Rewriter, node: Operation, layer: Operation, bias: Tensor, shift: Tensor, **_: Tensor
+) -> Tensor | None:
+    return layer.result + (shift + bias) if _is_foldable(node, layer) else None
 
 
 def _scale(
-    r: Rewriter, node: Node, layer: Node, x: int, weight: int, scale: int, bias: int | None = None
-) -> int | None:
-    shape = r.shape(node)
-    axis = len(shape) - 1
-    if not _is_foldable(r, node, layer) or r.dtype(weight) != r.dtype(scale):
+    r: Rewriter,
+    node: Operation,
+    layer: Operation,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor | None:
+    if not _is_foldable(node, layer) or weight.dtype != scale.dtype:
         return None
+    rank = len(node.shape)
+    axis = rank - 1
     if layer.op == CONV:
         axis = (layer.attrs["out_layout"] or layer.attrs["data_layout"]).index("C")
-        if layer.attrs["kernel_layout"] != "OIHW" or len(shape) != 4:
+        if layer.attrs["kernel_layout"] != "OIHW" or rank != 4:
             return None
-    sizes = (1,) * (len(shape) - len(r.shape(scale))) + r.shape(scale)
-    if math.prod(sizes) != sizes[axis]:
+    sizes = (1,) * (rank - scale.rank) + scale.shape
+    if scale.size != sizes[axis]:
         return None
-    scaled = r.remake(layer, x, r.make("multiply", weight, r.along(scale, 0, len(r.shape(weight)))))
-    return scaled if bias is None else r.make("add", scaled, r.make("multiply", scale, bias))
+    scaled = r.remake(layer, x, weight * scale.along(0, weight.rank))
+    return scaled if bias is None else scaled + scale * bias
 
 
 EXPANSIONS: Table = [
@@ -144,5 +156,5 @@ TABLE: Table = [
     (Call("multiply", _BIASED, constant("scale")), _scale),
     (Call("multiply", _LAYER, constant("scale")), _scale),
     (SPELLED_SHUFFLE, _shuffle),  # again, now that no rounding stands between its steps
-    (Call("reshape", Call("reshape", "x")), lambda r, node, x: r.reshape(x, r.shape(node))),
+    (Call("reshape", Call("reshape", "x")), lambda r, node, x: x.reshape(*node.shape)),
 ]

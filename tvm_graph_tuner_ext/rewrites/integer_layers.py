@@ -1,20 +1,22 @@
 """Convs, dense layers, products and average pools of dequantized bytes, run on the bytes."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.graph import Node
+from ..graph.builder import Tensor
 from ..graph.layouts import PLAIN
 from ..graph.ops import CONV, DENSE
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL
 from ..graph.strided import repeats
 from ..graph.workloads import BYTES
-from .patterns import Call, Found, constant, matches
-from .rewriter import Rewriter, Table
-from .views import moves_before, views_of
+from .patterns import Call, constant, matches
+from .rewriter import Operation, Rewriter, Table
+from .views import Movement, before_moves, moves_before, views_of
 
 _WIDENED = Call("cast", "data")
 _CENTRED = [_WIDENED, Call("subtract", _WIDENED, "zero")]
@@ -30,149 +32,150 @@ _MOST_BYTES = (1 << 24) // 255  # that float32 sums exactly
 class Dequantized(NamedTuple):
     """(data - zero) * scale, and then some ops that only move it."""
 
-    data: int
-    zero: int | None = None
-    scale: int | None = None
-    moves: Sequence[tuple[Node, int]] = ()
+    data: Tensor
+    zero: Tensor | None = None
+    scale: Tensor | None = None
+    moves: Sequence[Movement] = ()
 
-    def is_per_tensor(self, r: Rewriter) -> bool:
-        return all(v is None or math.prod(r.shape(v)) == 1 for v in (self.zero, self.scale))
+    @property
+    def is_per_tensor(self) -> bool:
+        return all(x is None or x.size == 1 for x in (self.zero, self.scale))
 
-    def moved(self, r: Rewriter, value: int) -> int:
+    def moved(self, x: Tensor) -> Tensor:
         """Another tensor of the data's shape, after the same moves."""
         for node, result in reversed(self.moves):
-            first = r.producer(r.make(node.op, value, *node.inputs[1:], **node.attrs))
-            assert first is not None
-            value = first.node.outputs[node.outputs.index(result)]
-        return value
+            results = x.builder.apply(node.op, x, *node.inputs[1:], **node.attrs)
+            x = results[node.outputs.index(result)]
+        return x
 
-    def centred(self, r: Rewriter) -> int:
+    def centred(self) -> Tensor:
         """Any byte less any other fits in 16 bits."""
-        wide = r.make("cast", self.data, dtype="int16")
-        if self.zero is None:
-            return wide
-        return r.make("subtract", wide, r.make("cast", self.zero, dtype="int16"))
+        wide = self.data.astype("int16")
+        return wide if self.zero is None else wide - self.zero.astype("int16")
 
 
-def dequantized(r: Rewriter, value: int) -> Dequantized | None:
+def dequantized(r: Rewriter, value: Tensor) -> Dequantized | None:
     moves = moves_before(r, value)
-    source = moves[-1][0].inputs[0] if moves else value
-    forms = _FORMS.get(r.dtype(value), ())
-    found: Found
-    for found in (found for form in forms for found in matches(form, source, r, {})):
-        x = Dequantized(**found, moves=moves)
-        is_whole = r.dtype(x.data) in BYTES and r.shape(x.data) == r.shape(source)
-        if is_whole and (x.zero is None or _holds_bytes(r, x.zero, r.dtype(x.data))):
-            return x._replace(zero=None) if everywhere(r, x.zero) == 0 else x
+    source = before_moves(value, moves)
+    for form in _FORMS.get(value.dtype, ()):
+        for found in matches(form, source, r, {}):
+            x = Dequantized(**found, moves=moves)
+            is_whole = x.data.dtype in BYTES and x.data.shape == source.shape
+            if is_whole and (x.zero is None or _holds_bytes(r, x.zero, x.data.dtype)):
+                return x._replace(zero=None) if everywhere(r, x.zero) == 0 else x
     return None
 
 
-def _uncast(r: Rewriter, value: int) -> int:
-    source = r.producer(r.unshaped(value))
-    widens = source and source.op == "cast" and r.dtype(source.operands[0]) in (*BYTES, "int32")
-    return source.operands[0] if source and widens else value
+def _uncast(r: Rewriter, x: Tensor) -> Tensor:
+    source = r.source(r.unshaped(x))
+    if source and source.op == "cast" and source.inputs[0].dtype in (*BYTES, "int32"):
+        return source.inputs[0]
+    return x
 
 
-def _holds_bytes(r: Rewriter, zero: int, dtype: str) -> bool:
-    if r.dtype(zero := _uncast(r, zero)) == dtype:
+def _holds_bytes(r: Rewriter, zero: Tensor, dtype: str) -> bool:
+    zero = _uncast(r, zero)
+    if zero.dtype == dtype:
         return True
-    array, ends = r.array(zero), np.iinfo(dtype)
+    array = r.array(zero)
+    ends = np.iinfo(dtype)
     return array is not None and np.array_equal(array, np.rint(array).clip(ends.min, ends.max))
 
 
-def everywhere(r: Rewriter, zero: int | None) -> float | None:
+def everywhere(r: Rewriter, zero: Tensor | None) -> float | None:
     """A zero point that is the same for all channels, and written in the model."""
     array = np.zeros(1) if zero is None else r.array(_uncast(r, zero))
     return None if array is None or array.min() != array.max() else float(array.min())
 
 
-def same_grid(r: Rewriter, x: Dequantized, scale: int, zero: int | None) -> bool:
+def same_grid(r: Rewriter, x: Dequantized, scale: Tensor, zero: Tensor | None) -> bool:
     scales = [everywhere(r, value) for value in (x.scale, scale) if value is not None]
     zeros = [everywhere(r, value) for value in (x.zero, zero)]
     return all(len(p) == 2 and p[0] == p[1] and p[0] is not None for p in (scales, zeros))
 
 
-def _weight(r: Rewriter, w: Dequantized) -> int:
-    """With no zero point, in the narrowest type. Only int8 has instructions for four at once."""
+def _weight(r: Rewriter, w: Dequantized) -> Tensor:
+    """The weight less its zero point, in the narrowest type. Only int8 goes four at a time."""
     if w.zero is None:
-        return w.moved(r, w.data)
-    fits = (r.dtype(w.data), everywhere(r, w.zero)) == ("uint8", 128)
-    return w.moved(r, r.make("cast", w.centred(r), dtype="int8") if fits else w.centred(r))
+        return w.moved(w.data)
+    fits = w.data.dtype == "uint8" and everywhere(r, w.zero) == 128
+    return w.moved(w.centred().astype("int8") if fits else w.centred())
 
 
-def _output_scales(r: Rewriter, w: Dequantized) -> int | None:
+def _output_scales(r: Rewriter, w: Dequantized) -> Tensor | None:
     """The weight's scale for each output channel, unless it varies within one."""
-    if w.scale is None or math.prod(r.shape(w.scale)) == 1:
-        return r.graph.add_array(np.ones((), "float32")) if w.scale is None else w.scale
-    spread = w.moved(r, r.make("broadcast_to", w.scale, shape=r.shape(w.data)))
-    shape, (holder, view) = r.shape(spread), next(views_of(r, spread))
-    if (axes := view.axes(shape)) is None or not all(map(repeats, axes[1:])):
+    if w.scale is None:
+        return r.constant(1, "float32")
+    if w.scale.size == 1:
+        return w.scale
+    spread = w.moved(w.scale.broadcast_to(w.data.shape))
+    holder, view = next(views_of(r, spread))
+    if (axes := view.axes(spread.shape)) is None or not all(map(repeats, axes[1:])):
         return None
-    places = r.graph.add_array(view.indices(shape).ravel())
-    return r.make("take", r.reshape(holder, (view.size,)), places)
+    return holder.reshape(view.size).take(view.indices(spread.shape).ravel(), 0)
 
 
-def _scaled(r: Rewriter, sums: int, *scales: int | None) -> int:
+def _scaled(sums: Tensor, *scales: Tensor | None) -> Tensor:
     """The sums as real numbers."""
-    result, factor = r.make("cast", sums, dtype="float32"), None
-    for scale in (scale for scale in scales if scale is not None):
-        scale = r.reshape(scale, ()) if math.prod(r.shape(scale)) == 1 else scale
-        factor = scale if factor is None else r.make("multiply", factor, scale)
-    return result if factor is None else r.make("multiply", result, factor)
+    result = sums.astype("float32")
+    factors = [x.reshape() if x.size == 1 else x for x in scales if x is not None]
+    return result * reduce(operator.mul, factors) if factors else result
 
 
-def _layer(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
-    data, w, result = dequantized(r, x), dequantized(r, weight), r.dtype(node.outputs[0])
-    if not (data and w and node.spec and data.is_per_tensor(r)) or 0 in r.shape(x):
+def _layer(r: Rewriter, node: Operation, x: Tensor, weight: Tensor) -> Tensor | None:
+    data = dequantized(r, x)
+    w = dequantized(r, weight)
+    if not (data and w and node.spec and data.is_per_tensor and x.size):
         return None
-    is_real, rank = r.dtype(x) == "float32", len(r.shape(x))
-    if result != ("float32" if is_real else "int32") or r.dtype(x) != r.dtype(weight):
+    is_real = x.dtype == "float32"
+    if node.result.dtype != ("float32" if is_real else "int32") or x.dtype != weight.dtype:
         return None
-    if is_real and math.prod(r.shape(weight)[1:]) > _MOST_PRODUCTS:
+    if is_real and math.prod(weight.shape[1:]) > _MOST_PRODUCTS:
         return None
     layout = node.attrs.get("data_layout", "NC")
-    is_plain = node.attrs.get("kernel_layout", "OIHW") == "OIHW" and len(layout) == rank
+    is_plain = node.attrs.get("kernel_layout", "OIHW") == "OIHW" and len(layout) == x.rank
     scales = _output_scales(r, w) if is_plain else None
     if scales is None or node.attrs.get("out_layout") not in (None, "", layout):
         return None
-    zero = r.graph.add_array(np.zeros((), "int32")) if data.zero is None else data.zero
-    inputs = data.moved(r, data.data), _weight(r, w), r.make("cast", zero, dtype="int32")
-    op, attrs = INTEGER_CONV if node.op == CONV else INTEGER_DENSE, {"out_dtype": "int32"}
-    sums = r.make(op, *inputs[:2], r.reshape(inputs[2], (1,)), name=node.name, **node.attrs | attrs)
-    return (
-        _scaled(r, sums, data.scale, r.along(scales, layout.index("C"), rank)) if is_real else sums
+    zero = r.constant(0, "int32") if data.zero is None else data.zero
+    sums = data.moved(data.data).apply(
+        INTEGER_CONV if node.op == CONV else INTEGER_DENSE,
+        _weight(r, w),
+        zero.astype("int32").reshape(1),
+        name=node.name,
+        **node.attrs | {"out_dtype": "int32"},
     )
+    return _scaled(sums, data.scale, scales.along(layout.index("C"), x.rank)) if is_real else sums
 
 
-def _matmul(r: Rewriter, node: Node, x: int, y: int) -> int | None:
-    """With the moves after the centring, where a kernel can read through them."""
-    a, b, result = dequantized(r, x), dequantized(r, y), r.dtype(node.outputs[0])
-    if not (a and b and node.spec) or len(r.shape(node)) != 3 or r.shape(x)[-1] > _MOST_PRODUCTS:
+def _matmul(r: Rewriter, node: Operation, x: Tensor, y: Tensor) -> Tensor | None:
+    """The moves come after the centring, where a kernel can read through them."""
+    a = dequantized(r, x)
+    b = dequantized(r, y)
+    if not (a and b and node.spec) or len(node.shape) != 3 or x.shape[-1] > _MOST_PRODUCTS:
         return None
-    if not (result == r.dtype(x) == "float32" and a.is_per_tensor(r) and b.is_per_tensor(r)):
+    if not (node.result.dtype == x.dtype == "float32" and a.is_per_tensor and b.is_per_tensor):
         return None
-    stacks = (each.moved(r, each.centred(r)) for each in (a, b))
-    return _scaled(
-        r, r.make("matmul", *stacks, name=node.name, out_dtype="int32"), a.scale, b.scale
-    )
+    left = a.moved(a.centred())
+    right = b.moved(b.centred())
+    return _scaled(left.apply("matmul", right, name=node.name, out_dtype="int32"), a.scale, b.scale)
 
 
-def _average(r: Rewriter, node: Node, x: int) -> int | None:
-    data, attrs = dequantized(r, x), node.attrs
-    if not (data and node.spec and data.is_per_tensor(r)) or r.dtype(x) != "float32":
+def _average(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    data = dequantized(r, x)
+    attrs = node.attrs
+    if not (data and node.spec and data.is_per_tensor) or x.dtype != "float32":
         return None
     counts_padding = attrs.get("count_include_pad") and any(attrs["padding"])
     if attrs["layout"] not in (PLAIN, "NHWC") or (counts_padding and data.zero is not None):
         return None
-    plane = tuple(r.shape(x)[attrs["layout"].index(axis)] for axis in "HW")
+    plane = tuple(x.shape[attrs["layout"].index(axis)] for axis in "HW")
     if math.prod(attrs.get("pool_size", plane)) > _MOST_BYTES:
         return None
-    y = r.make(
-        INTEGER_POOL, data.moved(r, data.data), name=node.name, **{"pool_size": plane} | attrs
-    )
-    for op, operand in (("subtract", data.zero), ("multiply", data.scale)):
-        y = y if operand is None else r.make(op, y, r.reshape(operand, ()))
-    return y
+    y = data.moved(data.data).apply(INTEGER_POOL, name=node.name, **{"pool_size": plane} | attrs)
+    if data.zero is not None:
+        y = y - data.zero.reshape()
+    return y if data.scale is None else y * data.scale.reshape()
 
 
 MATMULS: Table = [(Call("matmul", "x", "y"), _matmul)]

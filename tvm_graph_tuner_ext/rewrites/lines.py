@@ -1,157 +1,154 @@
-"""Sorts, scans and scatters, in each TVM's spellings, as ops on the lines of a stack."""
+"""Sorts, scans and scatters, in each TVM's spellings, as ops on a batch of matrices."""
 
 import math
 
 import numpy as np
 
-from ..graph.graph import Node
-from ..graph.layouts import Shape, as_stack
+from ..graph.builder import Tensor, concat, where
+from ..graph.layouts import Shape, are_neighbours, as_batch
 from ..graph.ops.composites import SCATTER, TOP
 from ..graph.ops.reductions import reduced_axes
 from ..graph.strided import Strided, repeats
 from ..graph.workloads import NUMBERS, SCANS, SCATTERS
 from .patterns import Call
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 from .shapes import WORTH_A_KERNEL
 from .views import views_of
 
 
-def _is_worth_it(r: Rewriter, node: Node, least: int = WORTH_A_KERNEL) -> bool:
-    x, sizes = node.inputs[0], [math.prod(r.shape(v)) for v in node.inputs + node.outputs]
-    return r.dtype(x) in NUMBERS and 0 not in sizes and max(sizes) >= least
+def _is_worth_it(node: Operation, least: int = WORTH_A_KERNEL) -> bool:
+    sizes = [x.size for x in node.inputs + node.outputs]
+    return node.inputs[0].dtype in NUMBERS and 0 not in sizes and max(sizes) >= least
 
 
-def _scan(r: Rewriter, node: Node, x: int) -> int | None:
-    """With an axis, in the number type of its result, and with each element in its own sum."""
-    attrs, shape, dtype = node.attrs, r.shape(node), r.dtype(node.outputs[0])
-    if (node.spec and attrs["axis"] is not None) or math.prod(shape) < WORTH_A_KERNEL:
+def _scan(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    """Give a scan an axis, the number type of its result, and each element in its own sum."""
+    attrs = node.attrs
+    if (node.spec and attrs["axis"] is not None) or node.result.size < WORTH_A_KERNEL:
         return None
-    stack = as_stack(shape, [attrs["axis"] or 0])
-    x = r.reshape(r.cast(x, dtype), stack)
+    batch, length, columns = as_batch(node.shape, [attrs["axis"] or 0])
+    x = x.astype(node.result.dtype).reshape(batch, length, columns)
     if attrs.get("exclusive"):
-        first = r.graph.add_array(np.full((stack[0], 1, stack[2]), node.op == "cumprod", dtype))
-        x = _first_rows(r, r.make("concatenate", first, x, axis=1), stack[1])
-    return r.reshape(r.make(node.op, x, name=node.name, axis=1), shape)
+        first = x.like(np.full((batch, 1, columns), 1 if node.op == "cumprod" else 0))
+        x = concat([first, x], 1).slice(1, 0, length)
+    return x.apply(node.op, name=node.name, axis=1).reshape(*node.shape)
 
 
-def _first_rows(r: Rewriter, stack: int, count: int, axis: int = 1) -> int:
-    return r.make("strided_slice", stack, begin=(0,), end=(count,), strides=(1,), axes=(axis,))
+def _top(node: Operation, lines: Shape, count: int, largest: bool, dtype: str) -> Tensor:
+    dtype = dtype if dtype == "int32" else "int64"
+    x = node.inputs[0].reshape(*lines)
+    return x.apply(TOP, name=node.name, count=count, largest=largest, dtype=dtype)
 
 
-def _top(r: Rewriter, node: Node, stack: Shape, count: int, largest: bool, dtype: str) -> int:
-    attrs = dict(count=count, largest=largest, dtype=dtype if dtype == "int32" else "int64")
-    return r.make(TOP, r.reshape(node.inputs[0], stack), name=node.name, **attrs)
-
-
-def _sorted(r: Rewriter, node: Node, x: int) -> list[int] | None:
+def _sorted(r: Rewriter, node: Operation, x: Tensor) -> list[Tensor] | None:
     """Relay's and Relax's argsort, sort and topk."""
-    attrs, shape = node.attrs, r.shape(node)
-    if not _is_worth_it(r, node, least=1):  # TVM's own sort is in its runtime
+    attrs = node.attrs
+    if not _is_worth_it(node, least=1):  # TVM's own sort is in its runtime
         return None
     largest = attrs.get("largest") or attrs.get("descending") or not attrs.get("is_ascend", True)
     gives = attrs.get("ret_type", "values" if node.op == "sort" else "indices")
-    batch, length, columns = stack = as_stack(r.shape(x), [attrs["axis"]])
-    dtype = r.dtype(node.outputs[-1])
-    places = _top(r, node, stack, shape[attrs["axis"]], bool(largest), dtype)
+    batch, length, columns = lines = as_batch(x.shape, [attrs["axis"]])
+    dtype = node.outputs[-1].dtype
+    places = _top(node, lines, node.shape[attrs["axis"]], bool(largest), dtype)
     starts = np.add.outer(np.arange(batch)[:, None] * (length * columns), np.arange(columns))
-    offsets = r.make("multiply", r.cast(places, "int64"), r.graph.add_array(np.array(columns)))
-    offsets = r.make("add", offsets, r.graph.add_array(starts))
-    values = r.make("take", r.reshape(x, (math.prod(stack),)), offsets, mode="fast")
-    results = {"values": values, "indices": r.cast(places, dtype)}
-    return [r.reshape(value, shape) for name, value in results.items() if gives in (name, "both")]
+    offsets = places.astype("int64") * columns + starts
+    values = x.reshape(-1).apply("take", offsets, mode="fast")
+    results = {"values": values, "indices": places.astype(dtype)}
+    return [y.reshape(*node.shape) for name, y in results.items() if gives in (name, "both")]
 
 
-def _extreme(r: Rewriter, node: Node, x: int) -> int | None:
+def _extreme(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     """Relay's and Relax's argmax and argmin."""
-    attrs, dtype = node.attrs, r.dtype(node.outputs[0])
+    attrs = node.attrs
     listed = [attrs["axis"]] if isinstance(attrs["axis"], int) else attrs["axis"]
-    axes = reduced_axes(len(r.shape(x)), listed, attrs.get("exclude", False))
-    are_neighbours = bool(axes) and axes[-1] - axes[0] + 1 == len(axes)
-    if not (_is_worth_it(r, node) and are_neighbours) or attrs.get("select_last_index"):
+    axes = reduced_axes(x.rank, listed, attrs.get("exclude", False))
+    if not (_is_worth_it(node) and are_neighbours(axes)) or attrs.get("select_last_index"):
         return None
-    places = _top(r, node, as_stack(r.shape(x), axes), 1, node.op == "argmax", dtype)
-    return r.reshape(r.cast(places, dtype), r.shape(node))
+    places = _top(node, as_batch(x.shape, axes), 1, node.op == "argmax", node.result.dtype)
+    return places.astype(node.result.dtype).reshape(*node.shape)
 
 
-def _fewer(r: Rewriter, node: Node, x: int) -> int | None:
+def _fewer(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     """Only the places that are read need be found."""
-    source = r.producer(places := r.unshaped(x))
+    places = r.unshaped(x)
+    source = r.source(places)
     if not source or source.op != TOP or not r.is_private(x) or not r.is_private(places):
         return None
-    stack = r.shape(places)
-    count = math.prod(r.shape(node)) // (stack[0] * stack[2])
-    first = Strided.whole(math.prod(stack)).sliced(stack, 1, range(count))
-    if not count or not first or (places, first) not in views_of(r, node.outputs[0]):
+    count = node.result.size // (places.shape[0] * places.shape[2])
+    first = Strided.whole(places.size).sliced(places.shape, 1, range(count))
+    if not count or not first or (places, first) not in views_of(r, node.result):
         return None
-    attrs = source.node.attrs | {"count": count}
-    return r.reshape(r.make(TOP, *source.operands, name=source.node.name, **attrs), r.shape(node))
+    attrs = source.attrs | {"count": count}
+    return source.inputs[0].apply(TOP, name=source.name, **attrs).reshape(*node.shape)
 
 
-def _fills_rows(r: Rewriter, indices: int, stack: Shape) -> bool:
+def _fills_rows(r: Rewriter, indices: Tensor, lines: Shape) -> bool:
     """Whether the indices are the same all along each row."""
     if (array := r.array(indices)) is not None:
-        return not np.ptp(array.reshape(stack), 2).any()
-    source = r.producer(r.unshaped(indices))
-    if source and source.op == "take" and len(r.shape(source.operands[0])) == 1:
-        indices = source.operands[1]  # as when they were brought within the axis
-    loops = (view.axes(stack) for _, view in views_of(r, indices))
+        return not np.ptp(array.reshape(lines), 2).any()
+    source = r.source(r.unshaped(indices))
+    if source and source.op == "take" and source.inputs[0].rank == 1:
+        indices = source.inputs[1]  # as when they were brought within the axis
+    loops = (view.axes(lines) for _, view in views_of(r, indices))
     return any(axes and repeats(axes[2]) for axes in loops)
 
 
-def _scatter(r: Rewriter, node: Node, x: int, indices: int, updates: int) -> int | None:
-    axes, way = [node.attrs["axis"]], node.attrs["reduction"]
-    if not _is_worth_it(r, node) or way not in SCATTERS or r.shape(indices) != r.shape(updates):
+def _scatter(
+    r: Rewriter, node: Operation, x: Tensor, indices: Tensor, updates: Tensor
+) -> Tensor | None:
+    way = node.attrs["reduction"]
+    if not _is_worth_it(node) or way not in SCATTERS or indices.shape != updates.shape:
         return None
-    axis, shape, given = axes[0] % len(r.shape(x)), r.shape(x), r.shape(updates)
-    if shape[:axis] + shape[axis + 1 :] != given[:axis] + given[axis + 1 :]:
+    axis = x.axis(node.attrs["axis"])
+    if x.shape[:axis] + x.shape[axis + 1 :] != updates.shape[:axis] + updates.shape[axis + 1 :]:
         return None
-    stack = as_stack(given, axes)
-    places = r.reshape(indices, stack)
-    if stack[2] > 1 and _fills_rows(r, indices, stack):
-        places = _first_rows(r, places, 1, axis=2)
-    inputs = r.reshape(x, as_stack(shape, axes)), r.cast(places, "int64"), r.reshape(updates, stack)
-    return r.reshape(r.make(SCATTER, *inputs, name=node.name, way=way), shape)
+    lines = as_batch(updates.shape, [axis])
+    places = indices.reshape(*lines)
+    if lines[2] > 1 and _fills_rows(r, indices, lines):
+        places = places.slice(2, 0, 1)
+    data = x.reshape(*as_batch(x.shape, [axis]))
+    y = data.apply(
+        SCATTER, places.astype("int64"), updates.reshape(*lines), name=node.name, way=way
+    )
+    return y.reshape(*x.shape)
 
 
-def _scatter_nd(r: Rewriter, node: Node, x: int, indices: int, updates: int) -> int | None:
+def _scatter_nd(
+    r: Rewriter, node: Operation, x: Tensor, indices: Tensor, updates: Tensor
+) -> Tensor | None:
     """Relay's indices begin with the axis of their coordinates, and Relax's end with it."""
     way, axis = (node.attrs["mode"], 0) if "mode" in node.attrs else (node.attrs["reduction"], -1)
-    if not _is_worth_it(r, node) or way not in SCATTERS or not r.shape(indices):
+    if not _is_worth_it(node) or way not in SCATTERS or not indices.rank:
         return None
-    shape, depth = r.shape(x), r.shape(indices)[axis]
-    count, length = math.prod(r.shape(indices)) // depth, math.prod(shape[depth:])
-    if math.prod(r.shape(updates)) != count * length:
+    depth = indices.shape[axis]
+    count = indices.size // depth
+    rows = math.prod(x.shape[:depth])
+    length = math.prod(x.shape[depth:])
+    if updates.size != count * length:
         return None
-    sizes, indices = np.array(shape[:depth]), r.cast(indices, "int64")
-    strides = math.prod(shape[:depth]) // np.cumprod(sizes)
-    sizes_, strides_ = (
-        r.along(r.graph.add_array(array), axis, len(r.shape(indices))) for array in (sizes, strides)
-    )
-    # A coordinate that is outside its axis gives a row that is outside the stack.
-    within = r.make("floor_mod", indices, sizes_)
-    turns = r.make("floor_divide", indices, sizes_)
-    is_inside = r.make(
-        "equal",
-        turns,
-        r.make("minimum", r.make("maximum", turns, r.scalar(-1, turns)), r.scalar(0, turns)),
-    )
-    outside = r.scalar(math.prod(shape[:depth]), indices)
-    offsets = r.make("where", is_inside, r.make("multiply", within, strides_), outside)
-    rows = r.reshape(r.make("sum", offsets, axis=(axis,)), (1, count, 1))
-    data = r.reshape(x, (1, math.prod(shape[:depth]), length))
-    updates = r.reshape(updates, (1, count, length))
-    return r.reshape(r.make(SCATTER, data, rows, updates, name=node.name, way=way), shape)
+    indices = indices.astype("int64")
+    sizes = indices.like(x.shape[:depth]).along(axis, indices.rank)
+    strides = indices.like(rows // np.cumprod(x.shape[:depth])).along(axis, indices.rank)
+    # A coordinate that is outside its axis gives a row that is outside the matrix.
+    wraps = indices.apply("floor_divide", sizes)
+    is_inside = wraps.equals(wraps.maximum(-1).minimum(0))
+    offsets = where(is_inside, indices % sizes * strides, rows)
+    places = offsets.apply("sum", axis=(axis,)).reshape(1, count, 1)
+    updates = updates.reshape(1, count, length)
+    y = x.reshape(1, rows, length).apply(SCATTER, places, updates, name=node.name, way=way)
+    return y.reshape(*x.shape)
 
 
-def _known_places(r: Rewriter, node: Node, x: int, indices: int) -> int | None:
+def _known_places(r: Rewriter, node: Operation, x: Tensor, indices: Tensor) -> Tensor | None:
     """Constant indices are wrapped once, where TVM would divide for each element in each run."""
-    array, axis = r.array(indices), node.attrs["axis"]
+    array = r.array(indices)
+    axis = node.attrs["axis"]
     if array is None or not array.ndim or axis is None or not node.spec:
         return None
-    if node.attrs["mode"] != "wrap" or not _is_worth_it(r, node) or array.dtype.kind != "i":
+    if node.attrs["mode"] != "wrap" or not _is_worth_it(node) or array.dtype.kind != "i":
         return None
-    places = array.reshape(r.shape(indices)).astype("int64") % r.shape(x)[axis]
-    return r.make("take", x, r.graph.add_array(places), name=node.name, axis=axis, mode="fast")
+    places = array.reshape(indices.shape).astype("int64") % x.shape[axis]
+    return x.apply("take", r.constant(places), name=node.name, axis=axis, mode="fast")
 
 
 TABLE: Table = [

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.graph import Graph, Node
+from ..graph.builder import Tensor, where
+from ..graph.graph import Graph
 from ..graph.ops.composites import CHOICE, SCATTER
 from .patterns import Call
-from .rewriter import Rewriter, Table, rewritten
+from .rewriter import Operation, Rewriter, Table, rewritten
 
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 _MAXIMA = """
@@ -52,135 +53,128 @@ def in_ieee_terms(graph: Graph) -> Graph:
     return rewritten(graph, [(pattern, partial(_on_floats, rewrite)) for pattern, rewrite in table])
 
 
-def _on_floats(rewrite: Callable[..., Any], r: Rewriter, node: Node, **found: int) -> int | None:
-    return rewrite(r, node, **found) if r.dtype(node.inputs[0]).startswith("float") else None
+def _on_floats(
+    rewrite: Callable[..., Any], r: Rewriter, node: Operation, **found: Tensor
+) -> Tensor | None:
+    return rewrite(r, node, **found) if node.inputs[0].is_float else None
 
 
-def _is_number(r: Rewriter, value: int) -> bool:
+def _is_number(r: Rewriter, x: Tensor) -> bool:
     """Whether it is written in the model, and holds no NaN."""
-    array = r.array(value)
+    array = r.array(x)
     return array is not None and not np.isnan(array).any()
 
 
-def _relu(r: Rewriter, node: Node, x: int) -> int:
-    return r.make("maximum", r.scalar(0, x), x, name=node.name)
+def _relu(r: Rewriter, node: Operation, x: Tensor) -> Tensor:
+    return x.like(0).apply("maximum", x, name=node.name)
 
 
-def _clip(r: Rewriter, node: Node, x: int, truncated: Collection[int]) -> int:
+def _clip(r: Rewriter, node: Operation, x: Tensor, truncated: Collection[int]) -> Tensor:
     with np.errstate(over="ignore"):
-        low, high = (r.scalar(node.attrs[end], x) for end in ("a_min", "a_max"))
-    x = r.make("minimum", high, x)
-    if node.outputs[0] in truncated and r.readers(node.outputs[0]) == 1:
-        return r.make("maximum", x, low, name=node.name)  # a quantized NaN is the least integer
-    return r.make("maximum", low, x, name=node.name)
+        low, high = (x.like(node.attrs[end]) for end in ("a_min", "a_max"))
+    x = high.minimum(x)
+    if node.result.value in truncated and r.readers(node.result) == 1:
+        return x.apply("maximum", low, name=node.name)  # a quantized NaN is the least integer
+    return low.apply("maximum", x, name=node.name)
 
 
-def _extreme(r: Rewriter, node: Node, a: int, b: int) -> int:
-    a, b = (b, a) if _is_number(r, b) else (a, b)
-    result = r.make(node.op, a, b, name=node.name)
-    return result if _is_number(r, a) else r.make("where", r.make("isnan", a), a, result)
+def _extreme(r: Rewriter, node: Operation, a: Tensor, b: Tensor) -> Tensor:
+    if _is_number(r, b):
+        a, b = b, a
+    result = a.apply(node.op, b, name=node.name)
+    return result if _is_number(r, a) else where(a.apply("isnan"), a, result)
 
 
-def _compared(r: Rewriter, op: str, a: int, b: int) -> int:
+def _compared(r: Rewriter, op: str, a: Tensor, b: Tensor) -> Tensor:
     """With the test for NaN beside it, all that TVM concludes from a comparison is true."""
-    result = r.make(op, a, b)
-    for nan in (r.make("isnan", x) for x in dict.fromkeys((a, b)) if not _is_number(r, x)):
-        if op == "not_equal":
-            result = r.make("logical_or", result, nan)
-        else:
-            result = r.make("logical_and", result, r.make("logical_not", nan))
+    result = a.apply(op, b)
+    for nan in (x.apply("isnan") for x in dict.fromkeys((a, b)) if not _is_number(r, x)):
+        result = result | nan if op == "not_equal" else result & ~nan
     return result
 
 
-def _comparison(r: Rewriter, node: Node, a: int, b: int) -> int:
+def _comparison(r: Rewriter, node: Operation, a: Tensor, b: Tensor) -> Tensor:
     return _compared(r, node.op, a, b)
 
 
-def _choice(r: Rewriter, node: Node, a: int, b: int, yes: int, no: int) -> int:
-    return r.make("where", _compared(r, node.attrs["test"], a, b), yes, no, name=node.name)
+def _choice(r: Rewriter, node: Operation, a: Tensor, b: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return where(_compared(r, node.attrs["test"], a, b), yes, no, name=node.name)
 
 
-def _truth(r: Rewriter, node: Node, x: int) -> int | None:
-    is_test = r.dtype(node.outputs[0]) == "bool"
-    return _compared(r, "not_equal", x, r.scalar(0, x)) if is_test else None
+def _truth(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    return _compared(r, "not_equal", x, x.like(0)) if node.result.dtype == "bool" else None
 
 
-def _sign(r: Rewriter, node: Node, x: int) -> int:
-    return r.make("where", r.make("isnan", x), x, r.make("sign", x), name=node.name)
+def _sign(r: Rewriter, node: Operation, x: Tensor) -> Tensor:
+    return where(x.apply("isnan"), x, x.apply("sign"), name=node.name)
 
 
-def _difference(r: Rewriter, node: Node, a: int, b: int) -> int:
+def _difference(r: Rewriter, node: Operation, a: Tensor, b: Tensor) -> Tensor:
     """TVM cancels a term that stands on both sides of a difference. LLVM subtracts again."""
-    if (array := r.array(b)) is not None:
-        negated = r.graph.add_array(np.asarray(-array).reshape(r.shape(b)))
-    else:
-        negated = r.make("multiply", b, r.scalar(-1, b))
-    return r.make("add", a, negated, name=node.name)
+    array = r.array(b)
+    negated = b * -1 if array is None else r.constant(np.reshape(-array, b.shape))
+    return a.apply("add", negated, name=node.name)
 
 
-def _hidden_zero(r: Rewriter, zero: float, like: int) -> int:
-    """TVM folds only a constant that has no axes."""
-    return r.graph.add_array(np.array([zero], r.dtype(like)))
-
-
-def _with_zero(r: Rewriter, node: Node, a: int, b: int) -> int | None:
+def _with_zero(r: Rewriter, node: Operation, a: Tensor, b: Tensor) -> Tensor | None:
+    """TVM folds a zero only if it has no axes, so it gets one."""
     if 0 not in (r.number(a), r.number(b)):
         return None
-    operands = [x if (n := r.number(x)) != 0 else _hidden_zero(r, n, x) for x in (a, b)]
-    return r.reshape(r.make(node.op, *operands, name=node.name), r.shape(node))
+    a, b = (x.like([r.number(x)]) if r.number(x) == 0 else x for x in (a, b))
+    return a.apply(node.op, b, name=node.name).reshape(*node.shape)
 
 
-def _leaky_relu(r: Rewriter, node: Node, x: int) -> int | None:
+def _leaky_relu(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     if node.attrs["alpha"]:
         return None
-    below = r.reshape(r.make("multiply", x, _hidden_zero(r, 0, x)), r.shape(x))
-    return r.make("where", r.make("greater", x, r.scalar(0, x)), x, below, name=node.name)
+    below = (x * [0]).reshape(*x.shape)  # as in `_with_zero`
+    return where(x > 0, x, below, name=node.name)
 
 
-def _extremes_of(r: Rewriter, node: Node, x: int) -> int:
+def _extremes_of(r: Rewriter, node: Operation, x: Tensor) -> Tensor:
     """The same op runs on a rank of each element, which tells where its result is not finite."""
     sign = -1 if node.op == "min" else 1
-    start, nan = r.scalar(-sign * math.inf, x), r.scalar(math.nan, x)
-    at_start, past_start, is_nan = (r.scalar(sign * rank, x) for rank in range(3))
-    ranks = r.make("where", r.make("equal", x, start), at_start, past_start)
-    best = r.remake(node, r.make("where", r.make("isnan", x), is_nan, ranks))
-    result = r.make("where", r.make("equal", best, at_start), start, r.remake(node, x))
-    return r.make("where", r.make("equal", best, is_nan), nan, result)
+    start = x.like(-sign * math.inf)
+    at_start, past_start, is_nan = (x.like(sign * rank) for rank in range(3))
+    ranks = where(x.equals(start), at_start, past_start)
+    best = r.remake(node, where(x.apply("isnan"), is_nan, ranks))
+    result = where(best.equals(at_start), start, r.remake(node, x))
+    return where(best.equals(is_nan), math.nan, result)
 
 
-def _scatter(r: Rewriter, node: Node, x: int, indices: int, updates: int) -> int | None:
+def _scatter(
+    r: Rewriter, node: Operation, x: Tensor, indices: Tensor, updates: Tensor
+) -> Tensor | None:
     way = node.attrs.get("reduction") or node.attrs.get("way")
     if way not in ("max", "min"):
         return None
-    zero, mark = r.scalar(0, x), r.scalar(1 if way == "max" else -1, x)
-    marks = [r.make("where", r.make("isnan", value), mark, zero) for value in (x, updates)]
-    has_nan = r.make("equal", r.remake(node, marks[0], indices, marks[1]), mark)
-    return r.make("where", has_nan, r.scalar(math.nan, x), r.remake(node, x, indices, updates))
+    mark = x.like(1 if way == "max" else -1)
+    marks = [where(each.apply("isnan"), mark, 0) for each in (x, updates)]
+    has_nan = r.remake(node, marks[0], indices, marks[1]).equals(mark)
+    return where(has_nan, math.nan, r.remake(node, x, indices, updates))
 
 
-def _argsort(r: Rewriter, node: Node, x: int) -> int:
+def _argsort(r: Rewriter, node: Operation, x: Tensor) -> Tensor:
     """NaN is the largest, as in our kernel. With one among its keys, TVM's sort leaves no order."""
-    wide = r.cast(x, "float64")
-    keys = r.make("minimum", wide, r.scalar(np.finfo("float64").max, wide))
-    return r.remake(node, r.make("where", r.make("isnan", x), r.scalar(math.inf, wide), keys))
+    keys = x.astype("float64").minimum(np.finfo("float64").max)
+    return r.remake(node, where(x.apply("isnan"), math.inf, keys))
 
 
-def _hyperbolic(r: Rewriter, node: Node, x: int) -> int:
+def _hyperbolic(r: Rewriter, node: Operation, x: Tensor) -> Tensor:
     """TVM 0.19 makes them of exp(x), which overflows before they do, and cancels near 0."""
-    size = r.make("abs", x)
+    size = abs(x)
     if node.op == "tanh":
-        far = r.make("tanh", x)
+        far = x.apply("tanh")
     else:
-        root = r.make("exp", r.make("multiply", size, r.scalar(0.5, x)))
-        growing = r.make("multiply", r.make("multiply", root, r.scalar(0.5, x)), root)
-        half = r.scalar(0.5 if node.op == "cosh" else -0.5, x)
-        far = r.make("add", growing, r.make("divide", half, r.make("multiply", root, root)))
+        root = (size * 0.5).apply("exp")
+        far = root * 0.5 * root + (0.5 if node.op == "cosh" else -0.5) / (root * root)
         if node.op == "cosh":
             return far
-        far = r.make("multiply", far, r.make("sign", x))
-    square, (total, *factors) = r.make("multiply", x, x), _SERIES[node.op][::-1]
-    series = r.scalar(total, x)
+        far = far * x.apply("sign")
+    square = x * x
+    highest, *factors = _SERIES[node.op][::-1]
+    series = x.like(highest)
     for factor in factors:
-        series = r.make("add", r.make("multiply", series, square), r.scalar(factor, x))
-    is_near = _compared(r, "less", size, r.scalar(_NEAR_ZERO, x))
-    return r.make("where", is_near, r.make("multiply", series, x), far, name=node.name)
+        series = series * square + factor
+    is_near = _compared(r, "less", size, x.like(_NEAR_ZERO))
+    return where(is_near, series * x, far, name=node.name)

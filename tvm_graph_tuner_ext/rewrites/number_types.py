@@ -1,38 +1,35 @@
 """Functions in number types other than float32, as ops that kernels run."""
 
-import math
-
-from ..graph.graph import Node
-from ..graph.workloads import LIBRARY_OPS
+from ..graph.builder import Tensor
+from ..graph.epilogues import LIBRARY_OPS
 from .patterns import Call
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 from .shapes import WORTH_A_KERNEL
 
 _SOFTMAXES = "nn.softmax nn.log_softmax"
 
 
-def _is_large(r: Rewriter, node: Node, *dtypes: str) -> bool:
-    is_plain = node.spec is not None and r.dtype(node.outputs[0]) in dtypes
-    return is_plain and math.prod(r.shape(node)) >= WORTH_A_KERNEL
+def _is_large(node: Operation, dtype: str) -> bool:
+    is_plain = node.spec is not None and node.result.dtype == dtype
+    return is_plain and node.result.size >= WORTH_A_KERNEL
 
 
-def _in_float32(r: Rewriter, node: Node) -> int | None:
+def _in_float32(r: Rewriter, node: Operation) -> Tensor | None:
     """A CPU widens each float16 for the C library too."""
-    if not _is_large(r, node, "float16"):
+    if not _is_large(node, "float16"):
         return None
-    inputs = (r.cast(x, "float32") for x in node.inputs)
-    return r.cast(r.make(node.op, *inputs, name=node.name, **node.attrs), "float16")
+    first, *others = (x.astype("float32") for x in node.inputs)
+    return first.apply(node.op, *others, name=node.name, **node.attrs).astype("float16")
 
 
-def _spelled_softmax(r: Rewriter, node: Node, x: int) -> int | None:
-    if not _is_large(r, node, "float64"):
+def _spelled_softmax(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    if not _is_large(node, "float64"):
         return None
-    along = dict(axis=(node.attrs["axis"] % len(r.shape(x)),), keepdims=True)
-    shifted = r.make("subtract", x, r.make("max", x, **along))
-    total = r.make("sum", powers := r.make("exp", shifted, name=node.name), **along)
-    if node.op == "nn.softmax":
-        return r.make("divide", powers, total)
-    return r.make("subtract", shifted, r.make("log", total))
+    axes = [node.attrs["axis"]]
+    shifted = x - x.reduce("max", axes)
+    powers = shifted.apply("exp", name=node.name)
+    total = powers.reduce("sum", axes)
+    return powers / total if node.op == "nn.softmax" else shifted - total.apply("log")
 
 
 TABLE: Table = [

@@ -56,7 +56,10 @@ class Call:
     def __init__(
         self, ops: str, *operands: "Pattern", name: str = "", private: bool = False
     ) -> None:
-        self.ops, self.operands, self.name, self.private = ops.split(), operands, name, private
+        self.ops = ops.split()
+        self.operands = operands
+        self.name = name
+        self.private = private
 
 
 Pattern = Call | Leaf | str

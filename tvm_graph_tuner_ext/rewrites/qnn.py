@@ -1,129 +1,130 @@
 """Relay's QNN ops, spelled as the ONNX reader spells its own. The rarer ones stay with TVM."""
 
-import math
-
 import numpy as np
 
-from ..graph.graph import Node
+from ..graph.builder import Tensor
 from ..graph.ops import CONV, DENSE, OPS
 from ..graph.workloads import BYTES
 from .patterns import Call
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 
 # TVM's requantize takes halves up. This much of a step does the same, and changes little else.
 _UPWARD = 2.0**-14
 _BINARY = {"qnn.add": "add", "qnn.subtract": "subtract", "qnn.mul": "multiply"}
 
 
-def _spread(r: Rewriter, grid: int, x: int, axis: int) -> int:
-    if math.prod(r.shape(grid)) == 1:
-        return r.reshape(grid, ())
-    return r.along(grid, axis, len(r.shape(x)))
+def _spread(grid: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A scale or a zero point, shaped to broadcast over `x`."""
+    return grid.reshape() if grid.size == 1 else grid.along(axis, x.rank)
 
 
-def _centred(r: Rewriter, x: int, zero: int, axis: int, dtype: str = "int16") -> int:
-    zero = r.make("cast", _spread(r, zero, x, axis), dtype=dtype)
-    return r.make("subtract", r.make("cast", x, dtype=dtype), zero)
+def _centred(x: Tensor, zero: Tensor, axis: int, dtype: str = "int16") -> Tensor:
+    return x.astype(dtype) - _spread(zero, x, axis).astype(dtype)
 
 
-def _real(r: Rewriter, x: int, scale: int, zero: int, axis: int = -1) -> int:
-    return r.make("multiply", _centred(r, x, zero, axis, "float32"), _spread(r, scale, x, axis))
+def _real(x: Tensor, scale: Tensor, zero: Tensor, axis: int = -1) -> Tensor:
+    return _centred(x, zero, axis, "float32") * _spread(scale, x, axis)
 
 
-def _rounded(r: Rewriter, y: int, scale: int, zero: int, dtype: str, axis: int = -1) -> int:
-    zero = r.make("cast", _spread(r, zero, y, axis), dtype="float32")
-    y = r.make("add", r.make("round_even", r.make("divide", y, _spread(r, scale, y, axis))), zero)
-    ends = dict(a_min=float(np.iinfo(dtype).min), a_max=float(np.iinfo(dtype).max))
-    return r.make("cast", r.make("clip", y, **ends), dtype=dtype)
+def _rounded(y: Tensor, scale: Tensor, zero: Tensor, dtype: str, axis: int = -1) -> Tensor:
+    steps = (y / _spread(scale, y, axis)).apply("round_even")
+    ends = np.iinfo(dtype)
+    return (steps + _spread(zero, y, axis).astype("float32")).clip(ends.min, ends.max).astype(dtype)
 
 
-def _nudged(r: Rewriter, y: int, scale: int) -> int:
-    return r.make("add", y, r.make("multiply", r.reshape(scale, ()), r.scalar(_UPWARD, scale)))
+def _nudged(y: Tensor, scale: Tensor) -> Tensor:
+    return y + scale.reshape() * _UPWARD
 
 
-def _takes_bytes(r: Rewriter, node: Node) -> bool:
-    are_bytes = all(r.dtype(x) in BYTES for x in node.inputs[:2])
-    return are_bytes and r.dtype(node.outputs[0]) == "int32"
+def _takes_bytes(node: Operation) -> bool:
+    return all(x.dtype in BYTES for x in node.inputs[:2]) and node.result.dtype == "int32"
 
 
-def _conv(r: Rewriter, node: Node) -> int | None:
-    (x, weight, x_zero, weight_zero, *_), attrs = node.inputs, node.attrs
-    layout, order = attrs["data_layout"], attrs["kernel_layout"]
-    if not _takes_bytes(r, node) or len(layout) != 4 or sorted(order) != sorted("OIHW"):
+def _conv(r: Rewriter, node: Operation) -> Tensor | None:
+    x, weight, x_zero, weight_zero, *_ = node.inputs
+    attrs = node.attrs
+    layout = attrs["data_layout"]
+    order = attrs["kernel_layout"]
+    if not _takes_bytes(node) or len(layout) != 4 or sorted(order) != sorted("OIHW"):
         return None
     # A depthwise conv may have its multiplier on the weight's axis of inputs.
-    if r.shape(weight)[order.index("I")] * attrs["groups"] != r.shape(x)[layout.index("C")]:
+    if weight.shape[order.index("I")] * attrs["groups"] != x.shape[layout.index("C")]:
         return None
-    x = _centred(r, x, x_zero, layout.index("C"))
-    weight = _centred(r, weight, weight_zero, order.index("O"))
-    return r.make(CONV, x, weight, name=node.name, **{key: attrs[key] for key in OPS[CONV].attrs})
+    x = _centred(x, x_zero, layout.index("C"))
+    weight = _centred(weight, weight_zero, order.index("O"))
+    return x.apply(CONV, weight, name=node.name, **{key: attrs[key] for key in OPS[CONV].attrs})
 
 
-def _dense(r: Rewriter, node: Node) -> int | None:
+def _dense(r: Rewriter, node: Operation) -> Tensor | None:
     x, weight, x_zero, weight_zero, *_ = node.inputs
-    if not _takes_bytes(r, node) or len(r.shape(x)) != 2:
+    if not _takes_bytes(node) or x.rank != 2:
         return None
-    operands = _centred(r, x, x_zero, 1), _centred(r, weight, weight_zero, 0)
-    return r.make(DENSE, *operands, name=node.name, out_dtype="int32")
+    weight = _centred(weight, weight_zero, 0)
+    return _centred(x, x_zero, 1).apply(DENSE, weight, name=node.name, out_dtype="int32")
 
 
-def _batch_matmul(r: Rewriter, node: Node) -> int | None:
+def _batch_matmul(r: Rewriter, node: Operation) -> Tensor | None:
     x, y, x_zero, y_zero, *_ = node.inputs
-    if not _takes_bytes(r, node) or r.shape(x)[0] != r.shape(y)[0]:
+    if not _takes_bytes(node) or x.shape[0] != y.shape[0]:
         return None
-    y = r.make("transpose", _centred(r, y, y_zero, 1), axes=(0, 2, 1))
-    return r.make("matmul", _centred(r, x, x_zero, 1), y, name=node.name, out_dtype="int32")
+    y = _centred(y, y_zero, 1).transpose(0, 2, 1)
+    return _centred(x, x_zero, 1).apply("matmul", y, name=node.name, out_dtype="int32")
 
 
-def _requantize(r: Rewriter, node: Node, dtype: str = "") -> int | None:
-    (x, scale, zero, new_scale, new_zero), dtype = node.inputs, dtype or node.attrs["out_dtype"]
-    if dtype not in BYTES or r.dtype(x) not in (*BYTES, "int32"):
+def _requantize(r: Rewriter, node: Operation, dtype: str = "") -> Tensor | None:
+    x, scale, zero, new_scale, new_zero = node.inputs
+    dtype = dtype or node.attrs["out_dtype"]
+    if dtype not in BYTES or x.dtype not in (*BYTES, "int32"):
         return None
     if node.attrs["rounding"] == "TONEAREST":
         return None
-    y = _nudged(r, _real(r, x, scale, zero, node.attrs["axis"]), new_scale)
-    return _rounded(r, y, new_scale, new_zero, dtype)
+    y = _nudged(_real(x, scale, zero, node.attrs["axis"]), new_scale)
+    return _rounded(y, new_scale, new_zero, dtype)
 
 
-def _narrowed(r: Rewriter, node: Node, clip: Node, wide: Node) -> int | None:
-    """As PyTorch's importer writes it."""
+def _narrowed(r: Rewriter, node: Operation, clip: Operation, wide: Operation) -> Tensor | None:
+    """A requantize to 32 bits, a clip and a cast, as PyTorch's importer writes it."""
     if (dtype := node.attrs["dtype"]) not in BYTES:
         return None
     fits = np.iinfo(dtype).min <= clip.attrs["a_min"] <= clip.attrs["a_max"] <= np.iinfo(dtype).max
     result = _requantize(r, wide, dtype) if fits else None
-    return None if result is None else r.make("clip", result, **clip.attrs)
+    return None if result is None else result.apply("clip", **clip.attrs)
 
 
-def _quantize(r: Rewriter, node: Node) -> int | None:
-    (x, scale, zero), dtype = node.inputs, node.attrs["out_dtype"]
-    if dtype not in BYTES or r.dtype(x) != "float32":
-        return None
-    return _rounded(r, x, scale, zero, dtype, node.attrs["axis"])
-
-
-def _dequantize(r: Rewriter, node: Node) -> int | None:
+def _quantize(r: Rewriter, node: Operation) -> Tensor | None:
     x, scale, zero = node.inputs
-    is_plain = r.dtype(node.outputs[0]) == "float32" and r.dtype(x) in (*BYTES, "int32")
-    return _real(r, x, scale, zero, node.attrs["axis"]) if is_plain else None
-
-
-def _binary(r: Rewriter, node: Node) -> int | None:
-    a, b, *grids, scale, zero = node.inputs
-    if (dtype := r.dtype(node.outputs[0])) not in BYTES:
+    dtype = node.attrs["out_dtype"]
+    if dtype not in BYTES or x.dtype != "float32":
         return None
-    a = _real(r, a, grids[0], grids[1], node.attrs["lhs_axis"])
-    b = _real(r, b, grids[2], grids[3], node.attrs["rhs_axis"])
-    return _rounded(r, _nudged(r, r.make(_BINARY[node.op], a, b), scale), scale, zero, dtype)
+    return _rounded(x, scale, zero, dtype, node.attrs["axis"])
 
 
-def _concatenate(r: Rewriter, node: Node) -> int | None:
+def _dequantize(r: Rewriter, node: Operation) -> Tensor | None:
+    x, scale, zero = node.inputs
+    is_plain = node.result.dtype == "float32" and x.dtype in (*BYTES, "int32")
+    return _real(x, scale, zero, node.attrs["axis"]) if is_plain else None
+
+
+def _binary(r: Rewriter, node: Operation) -> Tensor | None:
+    a, b, a_scale, a_zero, b_scale, b_zero, scale, zero = node.inputs
+    if (dtype := node.result.dtype) not in BYTES:
+        return None
+    a = _real(a, a_scale, a_zero, node.attrs["lhs_axis"])
+    b = _real(b, b_scale, b_zero, node.attrs["rhs_axis"])
+    return _rounded(_nudged(a.apply(_BINARY[node.op], b), scale), scale, zero, dtype)
+
+
+def _concatenate(r: Rewriter, node: Operation) -> Tensor | None:
     *inputs, scale, zero = node.inputs
-    count, dtype = len(inputs) // 3, r.dtype(node.outputs[0])
-    if dtype not in BYTES:
+    if (dtype := node.result.dtype) not in BYTES:
         return None
-    parts = [_real(r, *inputs[i::count]) for i in range(count)]
-    parts = [x if s == scale else _nudged(r, x, scale) for x, s in zip(parts, inputs[count:])]
-    return _rounded(r, r.make("concatenate", *parts, **node.attrs), scale, zero, dtype)
+    count = len(inputs) // 3
+    parts = []
+    for x, own_scale, own_zero in (inputs[i::count] for i in range(count)):
+        real = _real(x, own_scale, own_zero)
+        parts.append(real if own_scale is scale else _nudged(real, scale))
+    (joined,) = r.apply("concatenate", *parts, **node.attrs)
+    return _rounded(joined, scale, zero, dtype)
 
 
 _WIDE = Call("qnn.requantize", name="wide", private=True)

@@ -5,49 +5,53 @@ A product of one row reads its whole weight for that row, and one of many rows r
 
 import math
 
-from ..graph.graph import Node
+from ..graph.builder import Tensor
 from ..graph.ops import DENSE
 from .patterns import Call, constant
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 
 _FEWEST_STEPS = 4
 
 
-def _share(r: Rewriter, node: Node, rows: int, weight: int, own: int | None = None) -> int | None:
+def _share(
+    r: Rewriter, node: Operation, rows: Tensor, weight: Tensor, own: Tensor | None = None
+) -> Tensor | None:
     """One step's part of the product of them all, by the `own` columns of a weight or by all."""
-    source = r.producer(step := r.unshaped(rows))
-    if not source or source.op != "split" or r.dtype(rows) != "float32" or len(r.shape(rows)) != 2:
+    step = r.unshaped(rows)
+    split = r.source(step)
+    if not split or split.op != "split" or rows.dtype != "float32" or rows.rank != 2:
         return None
-    split, key = source.node, (source.node.outputs[0], r.shape(rows), weight, repr(node.attrs))
+    key = split, rows.shape, weight, repr(node.attrs)
     if key not in r.memo:  # or each step would look at them all
         r.memo[key] = {}
         if _gives_steps(r, split, weight):
-            (batch, depth), count = r.shape(rows), len(split.outputs)
-            every = r.reshape(split.inputs[0], (count * batch, depth))
-            product = r.make(DENSE, every, own or weight, name=node.name, **node.attrs)
-            ends = tuple(range(batch, count * batch, batch))
-            parts = r.graph.add("split", product, indices_or_sections=ends, axis=0)
-            r.memo[key] = dict(zip(split.outputs, parts))
+            batch, depth = rows.shape
+            count = len(split.outputs)
+            every = split.inputs[0].reshape(count * batch, depth)
+            product = every.apply(DENSE, own or weight, name=node.name, **node.attrs)
+            r.memo[key] = dict(zip(split.outputs, product.split([batch] * count, 0)))
     return r.memo[key].get(step)
 
 
-def _gives_steps(r: Rewriter, split: Node, weight: int) -> bool:
+def _gives_steps(r: Rewriter, split: Operation, weight: Tensor) -> bool:
     """Whether it gives each step its rows, and the weight is used as often."""
-    is_outermost = math.prod(r.shape(split.inputs[0])[: split.attrs["axis"]]) == 1
-    is_even = len({r.shape(part) for part in split.outputs}) == 1
+    is_outermost = math.prod(split.inputs[0].shape[: split.attrs["axis"]]) == 1
+    is_even = len({part.shape for part in split.outputs}) == 1
     return is_outermost and is_even and _FEWEST_STEPS <= len(split.outputs) <= r.readers(weight)
 
 
-def _of_input(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
+def _of_input(r: Rewriter, node: Operation, x: Tensor, weight: Tensor) -> Tensor | None:
     return _share(r, node, x, weight) if node.spec else None
 
 
-def _of_both(r: Rewriter, node: Node, x: int, state: int, weight: int, join: Node) -> int | None:
-    if join.attrs["axis"] not in (1, -1) or not node.spec or len(r.shape(x)) != 2:
+def _of_both(
+    r: Rewriter, node: Operation, x: Tensor, state: Tensor, weight: Tensor, join: Operation
+) -> Tensor | None:
+    if join.attrs["axis"] not in (1, -1) or not node.spec or x.rank != 2:
         return None
-    left, right = r.graph.add("split", weight, indices_or_sections=(r.shape(x)[1],), axis=1)
+    left, right = weight.split([x.shape[1], state.shape[1]], 1)
     share = _share(r, node, x, weight, left)
-    return None if share is None else r.make("add", r.remake(node, state, right), share)
+    return None if share is None else r.remake(node, state, right) + share
 
 
 TABLE: Table = [

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ..graph.builder import GraphBuilder, Tensor
 from ..graph.graph import Graph, Node
+from ..graph.layouts import Shape
 from .patterns import Call, Producer, matches
 
-# A rewrite takes the Rewriter, the node and, by name, what the pattern found. It gives the
-# value that replaces the node's first result, a list for all of them, or None to decline.
-Table = Sequence[tuple[Call, Callable[..., int | list[int] | None]]]
+# A rewrite takes the Rewriter, the Operation and, by name, what the pattern found. It gives the
+# tensor that replaces the first result, a list for all of them, or None to decline.
+Table = Sequence[tuple[Call, Callable[..., Tensor | list[Tensor] | None]]]
 
 
 def rewritten(graph: Graph, table: Table) -> Graph:
@@ -21,14 +23,37 @@ def rewritten(graph: Graph, table: Table) -> Graph:
     return Rewriter(graph, table).run() if any(node.op in ops for node in graph.nodes) else graph
 
 
-class Rewriter:
-    """Copies a graph node by node, so patterns see what earlier rewrites made."""
+class Operation:
+    """A node as a rewrite sees it, with tensors for its values."""
+
+    def __init__(self, builder: GraphBuilder, node: Node) -> None:
+        self.node = node
+        self.op = node.op
+        self.attrs = node.attrs
+        self.name = node.name
+        self.spec = node.spec
+        self.inputs = tuple(map(builder.tensor, node.inputs))
+        self.outputs = tuple(map(builder.tensor, node.outputs))
+        self.result = self.outputs[0]
+        self.shape = self.result.shape
+
+
+class Rewriter(GraphBuilder):
+    """Copies a graph node by node, so patterns see what earlier rewrites made.
+
+    It has one Tensor for each value, so tensors are equal when their values are. It computes no
+    constant, so no weight is touched.
+    """
 
     def __init__(self, source: Graph, table: Table) -> None:
-        self.graph, self._source, self._uses = source.emptied(), source, source.use_counts()
-        self._producers: dict[int, Node] = {}
-        self._places: dict[int, int] = {}
+        super().__init__(source.emptied())
         self.memo: dict[Any, Any] = {}  # for a rewrite whose nodes share some work
+        self._source = source
+        self._uses = source.use_counts()
+        self._tensors: dict[int, Tensor] = {}
+        self._producers: dict[int, Node] = {}
+        self._operations: dict[int, Operation] = {}  # by first result
+        self._positions: dict[int, int] = {}
         self._rows = defaultdict(list)
         for pattern, rewrite in table:
             for op in pattern.ops:
@@ -39,9 +64,10 @@ class Rewriter:
         for node in self._source.nodes:
             if not renamed.keys().isdisjoint(node.inputs):
                 node = replace(node, inputs=tuple(renamed.get(v, v) for v in node.inputs))
+            values = []
             if self.graph.is_static(node):
                 self._note(node)
-            values = self._replacements(node) if node.op in self._rows else []
+                values = self._replacements(node)
             if not values:
                 self.graph.nodes.append(node)
             for old, value in zip(node.outputs, values):
@@ -51,88 +77,100 @@ class Rewriter:
         return self.graph.pruned()
 
     def _replacements(self, node: Node) -> list[int]:
-        for pattern, rewrite in self._rows[node.op] if self.graph.is_data(node) else ():
-            for found in matches(pattern, node.outputs[0], self, {}):
-                if (given := rewrite(self, node, **found)) is not None:
-                    values = given if isinstance(given, list) else [given]
-                    needs_more = any(self._uses[value] for value in node.outputs[len(values) :])
-                    return [] if needs_more else values
+        if node.op not in self._rows or not self.graph.is_data(node):
+            return []
+        operation = self._operation(node)
+        for pattern, rewrite in self._rows[node.op]:
+            for found in matches(pattern, operation.result, self, {}):
+                if (given := rewrite(self, operation, **found)) is not None:
+                    tensors = given if isinstance(given, list) else [given]
+                    needs_more = any(self._uses[value] for value in node.outputs[len(tensors) :])
+                    return [] if needs_more else [x.value for x in tensors]
         return []
-
-    # What patterns ask.
-
-    def producer(self, value: int) -> Producer | None:
-        node = self._producers.get(value)
-        return Producer(node.op, node.inputs, node) if node else None
-
-    def is_constant(self, value: int) -> bool:
-        return not self.graph.values[value].is_data
-
-    def number(self, value: int) -> float | None:
-        return self.graph.number(value)
-
-    def is_private(self, value: int) -> bool:
-        return self._uses[value] <= 1
-
-    # What rewrites use.
-
-    def place(self, value: int) -> int:
-        """Greater for a value that is computed later."""
-        return self._places.get(value, -1)
-
-    def readers(self, value: int) -> int:
-        return self._uses[value]
-
-    def shape(self, of: int | Node) -> tuple[int, ...]:
-        return self.graph.shape(of if isinstance(of, int) else of.outputs[0])
-
-    def dtype(self, value: int) -> str:
-        return self.graph.values[value].dtype
-
-    def array(self, value: int) -> np.ndarray | None:
-        """A constant that is written in the model, perhaps in another shape."""
-        load = self.graph.constants.get(self.unshaped(value))
-        return load() if load else None
-
-    def make(self, op: str, *inputs: int, **attrs: Any) -> int:
-        return self._track(self.graph.add(op, *inputs, **attrs)[0])
-
-    def remake(self, node: Node, *inputs: int, **changes: object) -> int:
-        """`node` again, on other inputs and with some attributes changed."""
-        types = [self.graph.values[node.outputs[0]][:2]]
-        changed = tuple(dict.fromkeys([*node.changed, *changes]))
-        details = dict(origin=node.origin, name=node.name, changed=changed)
-        attrs = node.attrs | changes
-        return self._track(self.graph.add_node(node.op, inputs, types, attrs, **details)[0])
-
-    def _track(self, value: int) -> int:
-        if value in self.graph.nodes[-1].outputs:
-            self._note(self.graph.nodes[-1])
-        return value
 
     def _note(self, node: Node) -> None:
         self._producers.update(dict.fromkeys(node.outputs, node))
-        self._places.update(dict.fromkeys(node.outputs, len(self._places)))
+        self._positions.update(dict.fromkeys(node.outputs, len(self._positions)))
 
-    def reshape(self, value: int, shape: Sequence[int]) -> int:
-        for known in (self.unshaped(value), value):
-            if self.shape(known) == tuple(shape):
-                return known
-        return self.make("reshape", self.unshaped(value), newshape=tuple(shape))
+    def _operation(self, node: Node) -> Operation:
+        if node.outputs[0] not in self._operations:
+            self._operations[node.outputs[0]] = Operation(self, node)
+        return self._operations[node.outputs[0]]
 
-    def cast(self, value: int, dtype: str) -> int:
-        return value if self.dtype(value) == dtype else self.make("cast", value, dtype=dtype)
+    # Building.
 
-    def unshaped(self, value: int) -> int:
-        """What the value was before any reshapes."""
+    def tensor(self, value: int) -> Tensor:
+        if value not in self._tensors:
+            self._tensors[value] = super().tensor(value)
+        return self._tensors[value]
+
+    def constant(self, array: Any, dtype: str | None = None) -> Tensor:
+        return self.tensor(self.graph.add_array(np.asarray(array, dtype)))
+
+    def apply(self, op: str, *inputs: Tensor, **attrs: Any) -> list[Tensor]:
+        results = super().apply(op, *inputs, **attrs)
+        self._note_if_new(results[0].value)
+        return results
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.shape == shape != self.unshaped(x).shape:
+            return x
+        return super().reshape(self.unshaped(x), shape)
+
+    def remake(self, operation: Operation, *inputs: Tensor, **changes: object) -> Tensor:
+        """The operation again, on other inputs and with some attributes changed."""
+        node = operation.node
+        (value,) = self.graph.add_node(
+            node.op,
+            [x.value for x in inputs],
+            [(operation.shape, operation.result.dtype)],
+            node.attrs | changes,
+            origin=node.origin,
+            name=node.name,
+            changed=tuple(dict.fromkeys([*node.changed, *changes])),
+        )
+        self._note_if_new(value)
+        return self.tensor(value)
+
+    def _note_if_new(self, value: int) -> None:
+        if value in self.graph.nodes[-1].outputs:
+            self._note(self.graph.nodes[-1])
+
+    # What patterns and rewrites ask.
+
+    def source(self, x: Tensor) -> Operation | None:
+        """The operation that gives the tensor."""
+        node = self._producers.get(x.value)
+        return self._operation(node) if node else None
+
+    def producer(self, x: Tensor) -> Producer | None:
+        source = self.source(x)
+        return Producer(source.op, source.inputs, source) if source else None
+
+    def is_constant(self, x: Tensor) -> bool:
+        return x.is_constant
+
+    def number(self, x: Tensor) -> float | None:
+        return self.graph.number(x.value)
+
+    def is_private(self, x: Tensor) -> bool:
+        return self.readers(x) <= 1
+
+    def readers(self, x: Tensor) -> int:
+        return self._uses[x.value]
+
+    def position(self, x: Tensor) -> int:
+        """It is greater for a tensor that is computed later."""
+        return self._positions.get(x.value, -1)
+
+    def array(self, x: Tensor) -> np.ndarray | None:
+        """A constant that is written in the model, perhaps in another shape."""
+        load = self.graph.constants.get(self.unshaped(x).value)
+        return load() if load else None
+
+    def unshaped(self, x: Tensor) -> Tensor:
+        """What the tensor was before any reshapes."""
+        value = x.value
         while (node := self._producers.get(value)) and node.op == "reshape":
             value = node.inputs[0]
-        return value
-
-    def scalar(self, number: float, like: int) -> int:
-        return self.graph.add_array(np.array(number, self.dtype(like)))
-
-    def along(self, vector: int, axis: int, rank: int) -> int:
-        """A vector, shaped to broadcast along one axis of a tensor."""
-        size = int(np.prod(self.shape(vector)))
-        return self.reshape(vector, (size,) + (1,) * (rank - 1 - axis % rank))
+        return self.tensor(value)

@@ -5,12 +5,13 @@ between channels and tokens becomes one between NCHW and NHWC, which is the solv
 """
 
 import math
+from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
 
-from ..graph.graph import Node
-from ..graph.layouts import Shape
+from ..graph.builder import Tensor
+from ..graph.layouts import Shape, as_batch
 from ..graph.ops import CONV, DENSE, OPS
 from ..graph.ops.composites import DEPTH_TO_SPACE, GROUP_NORM, NORM
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE
@@ -19,242 +20,233 @@ from ..graph.ops.spec import ELEMENTWISE
 from ..graph.strided import Strided, repeats
 from ..graph.workloads import NUMBERS, REDUCTIONS
 from .patterns import Call, constant
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 from .views import views_of
 
 # With fewer elements an op takes microseconds however it runs, and TVM may fuse it.
 WORTH_A_KERNEL = 1 << 12
 _FEWEST_CHANNELS = 4  # for a kernel whose vectors run over them
-_TO_PIXELS, _TO_PLANES = (0, 2, 3, 1), (0, 3, 1, 2)
-_HOSTS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "nn.log_softmax", "take")
-_INTEGER_HOSTS = (INTEGER_CONV, INTEGER_DENSE)
+_TO_PIXELS = (0, 2, 3, 1)
+_TO_PLANES = (0, 3, 1, 2)
+_ANCHORS = (CONV, DENSE, NORM, GROUP_NORM, DEPTH_TO_SPACE, "nn.softmax", "nn.log_softmax", "take")
+_INTEGER_ANCHORS = (INTEGER_CONV, INTEGER_DENSE)
 _POINTWISE = [name for name, spec in OPS.items() if spec.role is ELEMENTWISE and spec.shape]
 _LONGEST = 64  # a quantized layer may round three times, in eight ops each
 
 
-def _is_worth_it(r: Rewriter, node: Node) -> bool:
-    return r.dtype(node.outputs[0]) == "float32" and math.prod(r.shape(node)) >= WORTH_A_KERNEL
+def _is_worth_it(node: Operation) -> bool:
+    return node.result.dtype == "float32" and node.result.size >= WORTH_A_KERNEL
 
 
-def _softmax_of_rows(r: Rewriter, node: Node, x: int) -> int | None:
-    shape = r.shape(x)
-    if not _is_worth_it(r, node) or not node.spec:
+def _softmax_of_rows(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    if not _is_worth_it(node) or not node.spec:
         return None
-    axis = node.attrs["axis"] % len(shape)
-    size, after = shape[axis], math.prod(shape[axis + 1 :])
+    axis = x.axis(node.attrs["axis"])
+    before, size, after = as_batch(x.shape, [axis])
     if after > 1:  # the axis becomes the channels of an image, and then its pixels' rows
-        planes = (
-            shape if (len(shape), axis) == (4, 1) else (math.prod(shape[:axis]), size, 1, after)
-        )
-        x = r.make("transpose", r.reshape(x, planes), axes=_TO_PIXELS)
-    rows = r.reshape(x, (math.prod(shape) // size, size))
-    y = r.reshape(r.make(node.op, rows, name=node.name, axis=1), r.shape(x))
-    return r.reshape(r.make("transpose", y, axes=_TO_PLANES) if after > 1 else y, shape)
+        planes = x.shape if (x.rank, axis) == (4, 1) else (before, size, 1, after)
+        x = x.reshape(*planes).transpose(*_TO_PIXELS)
+    y = x.reshape(-1, size).apply(node.op, name=node.name, axis=1).reshape(*x.shape)
+    return (y.transpose(*_TO_PLANES) if after > 1 else y).reshape(*node.shape)
 
 
-def _lookup_of_rows(r: Rewriter, node: Node, table: int, indices: int) -> int | None:
-    if not _is_worth_it(r, node) or len(r.shape(table)) != 2 or node.attrs["axis"] != 0:
+def _lookup_of_rows(r: Rewriter, node: Operation, table: Tensor, indices: Tensor) -> Tensor | None:
+    if not _is_worth_it(node) or table.rank != 2 or node.attrs["axis"] != 0:
         return None
-    flat = r.reshape(indices, (math.prod(r.shape(indices)),))
-    return r.reshape(r.make("take", table, flat, name=node.name, **node.attrs), r.shape(node))
+    rows = table.apply("take", indices.reshape(-1), name=node.name, **node.attrs)
+    return rows.reshape(*node.shape)
 
 
-def _in_runs(r: Rewriter, node: Node, x: int) -> int | None:
+def _in_runs(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     """A reduction over axes that are not neighbours, as one for each run of them that are."""
-    shape = r.shape(x)
-    if not node.spec or r.dtype(x) not in NUMBERS or math.prod(shape) < WORTH_A_KERNEL:
+    if not node.spec or x.dtype not in NUMBERS or x.size < WORTH_A_KERNEL:
         return None
-    axes = reduced_axes(len(shape), node.attrs["axis"], node.attrs["exclude"])
+    axes = reduced_axes(x.rank, node.attrs["axis"], node.attrs["exclude"])
     runs = [tuple(a for _, a in run) for _, run in groupby(enumerate(axes), lambda p: p[1] - p[0])]
-    if len(runs) < 2 or (node.op == "mean" and "int" in r.dtype(x)):
+    if len(runs) < 2 or (node.op == "mean" and not x.is_float):  # each run would round its mean
         return None
     for run in reversed(runs):
-        x = r.make(node.op, x, name=node.name, axis=run, keepdims=True)
-    return r.reshape(x, r.shape(node))
+        x = x.apply(node.op, name=node.name, axis=run, keepdims=True)
+    return x.reshape(*node.shape)
 
 
-def _spread_power(r: Rewriter, node: Node, x: int, y: int) -> int | None:
+def _spread_power(r: Rewriter, node: Operation, x: Tensor, y: Tensor) -> Tensor | None:
     """A kernel takes only some broadcasts, and a copy costs far less than the library's power."""
-    sizes = (1, math.prod(shape := r.shape(node)))
-    partial = [v for v in (x, y) if math.prod(r.shape(v)) not in sizes and not r.is_constant(v)]
-    if not partial or not _is_worth_it(r, node):
+    partial = [v for v in (x, y) if v.size not in (1, node.result.size) and not v.is_constant]
+    if not partial or not _is_worth_it(node):
         return None
-    whole = (r.make("broadcast_to", v, shape=shape) if v in partial else v for v in (x, y))
-    return r.make("power", *whole, name=node.name)
+    base, exponent = (v.broadcast_to(node.shape) if v in partial else v for v in (x, y))
+    return base.apply("power", exponent, name=node.name)
 
 
-def _host(r: Rewriter, value: int) -> int:
-    """The place of the kernel into which the value's op would fuse, or -1."""
+def _anchor(r: Rewriter, x: Tensor) -> int:
+    """The position of the kernel into which the tensor's op would fuse, or -1."""
     for _ in range(_LONGEST):
-        if (source := r.producer(value)) is None or r.is_constant(value):
+        if (source := r.source(x)) is None or x.is_constant:
             break
-        if source.op in _INTEGER_HOSTS:
-            return r.place(value)
-        if source.op in _HOSTS:
-            suits = len(r.shape(value)) in (2, 4) and r.dtype(value) == "float32"
-            return r.place(value) if suits else -1
-        if source.op not in _POINTWISE and source.node.attrs.get("axes") != _TO_PIXELS:
+        if source.op in _INTEGER_ANCHORS:
+            return r.position(x)
+        if source.op in _ANCHORS:
+            return r.position(x) if x.rank in (2, 4) and x.dtype == "float32" else -1
+        if source.op not in _POINTWISE and source.attrs.get("axes") != _TO_PIXELS:
             break
-        value = max(source.operands, key=lambda v: _likeliest(r, v))
+        x = max(source.inputs, key=lambda operand: _likeliest(r, operand))
     return -1
 
 
-def _likeliest(r: Rewriter, operand: int) -> tuple[bool, int, bool, int]:
+def _likeliest(r: Rewriter, operand: Tensor) -> tuple[bool, int, bool, int]:
     """A residual has mostly been reshaped to meet the kernel's result."""
-    is_own = r.unshaped(operand) == operand
-    return not r.is_constant(operand), math.prod(r.shape(operand)), is_own, r.place(operand)
+    is_own = r.unshaped(operand) is operand
+    return not operand.is_constant, operand.size, is_own, r.position(operand)
 
 
-def _reshaped_operand(r: Rewriter, operand: int, written: Shape, shape: Shape) -> int | None:
+def _reshaped_operand(operand: Tensor, written: Shape, shape: Shape) -> Tensor | None:
     """What broadcasts to `shape` as the operand does to `written`."""
-    own = r.shape(operand)
-    if math.prod(own) in (1, math.prod(shape)):
-        return r.reshape(operand, shape if math.prod(own) > 1 else ())
-    view = Strided.whole(math.prod(own)).broadcast(own, written)
+    if operand.size == 1:
+        return operand.reshape()
+    if operand.size == math.prod(shape):
+        return operand.reshape(*shape)
+    view = Strided.whole(operand.size).broadcast(operand.shape, written)
     if view is None or (axes := view.axes(shape)) is None:
         return None
     sizes = tuple(1 if repeats(steps) else size for steps, size in zip(axes, shape))
     if math.prod(sizes) == view.size:
-        return r.reshape(operand, sizes)
-    if not r.is_constant(operand):
-        return None
-    return r.make("take", r.reshape(operand, (view.size,)), r.graph.add_array(view.indices(shape)))
+        return operand.reshape(*sizes)
+    return operand.reshape(-1).take(view.indices(shape), 0) if operand.is_constant else None
 
 
-def _sunk(r: Rewriter, node: Node, operands: list[int], written: Shape) -> int | None:
+def _sunk(
+    r: Rewriter, node: Operation, operands: Sequence[Tensor], written: Shape
+) -> Tensor | None:
     """The op on the latest kernel's result, in that one's shape."""
-    whole = (r.unshaped(v) for v in operands if math.prod(r.shape(v)) == math.prod(written))
-    place, shape = max(((_host(r, v), r.shape(v)) for v in whole), default=(-1, written))
-    if place < 0 or shape == written:
+    whole = (r.unshaped(x) for x in operands if x.size == math.prod(written))
+    position, shape = max(((_anchor(r, x), x.shape) for x in whole), default=(-1, written))
+    if position < 0 or shape == written:
         return None
-    moved = [_reshaped_operand(r, operand, written, shape) for operand in operands]
-    if None in moved:
+    tried = [_reshaped_operand(operand, written, shape) for operand in operands]
+    moved = [x for x in tried if x is not None]
+    if len(moved) < len(operands):
         return None
-    result = r.make(node.op, *(v for v in moved if v is not None), name=node.name, **node.attrs)
-    return r.reshape(result, written)
+    return r.apply(node.op, *moved, name=node.name, **node.attrs)[0].reshape(*written)
 
 
-def _pixels_of(r: Rewriter, value: int) -> int | None:
+def _pixels_of(r: Rewriter, x: Tensor) -> Tensor | None:
     """The NHWC tensor that an NCHW one is the transpose of."""
-    source = r.producer(value)
-    is_one = source and source.op == "transpose" and source.node.attrs["axes"] == _TO_PLANES
-    return source.operands[0] if source and is_one else None
+    source = r.source(x)
+    if source and source.op == "transpose" and source.attrs["axes"] == _TO_PLANES:
+        return source.inputs[0]
+    return None
 
 
-def _pointwise(r: Rewriter, node: Node) -> int | None:
-    shape = r.shape(node)
-    if not node.spec or 0 in shape:
+def _as_pixels(r: Rewriter, operand: Tensor) -> Tensor:
+    """An operand of an op in NCHW, for the same op in NHWC."""
+    if (pixels := _pixels_of(r, operand)) is not None:
+        return pixels
+    image = operand.reshape(*(1,) * (4 - operand.rank), *operand.shape)
+    if operand.size == 1:
+        return operand.reshape()
+    if operand.size == max(operand.shape):
+        return operand.reshape(*(image.shape[axis] for axis in _TO_PIXELS))
+    return image.transpose(*_TO_PIXELS)
+
+
+def _pointwise(r: Rewriter, node: Operation) -> Tensor | None:
+    if not node.spec or not node.result.size:
         return None
-    sources = (_pixels_of(r, value) for value in node.inputs if r.shape(value) == shape)
-    rows = (r.unshaped(value) for value in sources if value is not None)
-    if not any(len(r.shape(v)) == 2 and _host(r, v) >= 0 for v in rows):
-        return _sunk(r, node, list(node.inputs), shape)
-    operands = []
-    for value in node.inputs:
-        if (pixels := _pixels_of(r, value)) is None:
-            pixels = r.reshape(value, (1,) * (4 - len(r.shape(value))) + r.shape(value))
-            turned = tuple(r.shape(pixels)[axis] for axis in _TO_PIXELS)
-            if math.prod(turned) == max(turned):
-                pixels = r.reshape(value, turned if max(turned) > 1 else ())
-            else:
-                pixels = r.make("transpose", pixels, axes=_TO_PIXELS)
-        operands.append(pixels)
-    result = _sunk(r, node, operands, tuple(shape[axis] for axis in _TO_PIXELS))
-    return None if result is None else r.make("transpose", result, axes=_TO_PLANES)
+    sources = (_pixels_of(r, x) for x in node.inputs if x.shape == node.shape)
+    rows = (r.unshaped(x) for x in sources if x is not None)
+    if not any(x.rank == 2 and _anchor(r, x) >= 0 for x in rows):
+        return _sunk(r, node, node.inputs, node.shape)
+    operands = [_as_pixels(r, x) for x in node.inputs]
+    result = _sunk(r, node, operands, tuple(node.shape[axis] for axis in _TO_PIXELS))
+    return None if result is None else result.transpose(*_TO_PLANES)
 
 
-def _to_tokens(r: Rewriter, node: Node, x: int) -> int | None:
-    image, shape = r.unshaped(x), r.shape(x)
-    if (
-        node.attrs["axes"] != (0, 2, 1)
-        or len(r.shape(image)) != 4
-        or r.shape(image)[:2] != shape[:2]
-    ):
+def _to_tokens(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    image = r.unshaped(x)
+    if node.attrs["axes"] != (0, 2, 1) or image.rank != 4 or image.shape[:2] != x.shape[:2]:
         return None
-    if (pixels := _pixels_of(r, image)) is None:
-        pixels = r.make("transpose", image, axes=_TO_PIXELS)
-    return r.reshape(pixels, r.shape(node))
+    pixels = _pixels_of(r, image) or image.transpose(*_TO_PIXELS)
+    return pixels.reshape(*node.shape)
 
 
-def _from_tokens(r: Rewriter, node: Node, x: int, swap: Node) -> int | None:
-    shape = r.shape(node)
-    if swap.attrs["axes"] != (0, 2, 1) or len(shape) != 4 or shape[:2] != r.shape(swap)[:2]:
+def _from_tokens(r: Rewriter, node: Operation, x: Tensor, swap: Operation) -> Tensor | None:
+    shape = node.shape
+    if swap.attrs["axes"] != (0, 2, 1) or len(shape) != 4 or shape[:2] != swap.shape[:2]:
         return None
-    pixels = r.reshape(x, tuple(shape[axis] for axis in _TO_PIXELS))
-    return r.make("transpose", pixels, axes=_TO_PLANES)
+    return x.reshape(*(shape[axis] for axis in _TO_PIXELS)).transpose(*_TO_PLANES)
 
 
-def _by_phase(r: Rewriter, value: int, phases: int) -> int | None:
+def _by_phase(r: Rewriter, x: Tensor, phases: int) -> Tensor | None:
     """A conv's result again, from its channels of blocks to blocks of channels."""
-    source, channels = r.producer(value), r.shape(value)[1]
-    if source is None or not r.is_private(value):
+    node = r.source(x)
+    if node is None or not r.is_private(x):
         return None
-    order = r.graph.add_array(np.arange(channels).reshape(-1, phases).T.ravel())
-    node, operands = source.node, list(source.operands)
-    if source.op == CONV:
-        plain = (node.attrs["groups"], node.attrs["data_layout"], node.attrs["kernel_layout"])
-        if (
-            plain != (1, "NCHW", "OIHW")
-            or node.attrs["out_layout"]
-            or not r.is_constant(operands[1])
-        ):
+    order = r.constant(np.arange(x.shape[1]).reshape(-1, phases).T.ravel())
+    operands = list(node.inputs)
+    if node.op == CONV:
+        data, weight = operands
+        form = [node.attrs[name] for name in ("groups", "data_layout", "kernel_layout")]
+        if form != [1, "NCHW", "OIHW"] or node.attrs["out_layout"] or not weight.is_constant:
             return None
-        return r.remake(node, operands[0], r.make("take", operands[1], order))
-    if source.op not in _POINTWISE or sum(not r.is_constant(v) for v in operands) != 1:
+        return r.remake(node, data, weight.take(order, 0))
+    if node.op not in _POINTWISE or sum(not operand.is_constant for operand in operands) != 1:
         return None
     for i, operand in enumerate(operands):
-        sizes = (1,) * (4 - len(r.shape(operand))) + r.shape(operand)
-        if not r.is_constant(operand):
-            if sizes != r.shape(value) or (moved := _by_phase(r, operand, phases)) is None:
+        sizes = (1,) * (4 - operand.rank) + operand.shape
+        if not operand.is_constant:
+            if sizes != x.shape or (moved := _by_phase(r, operand, phases)) is None:
                 return None
             operands[i] = moved
         elif sizes[1] > 1:
-            operands[i] = r.make("take", r.reshape(operand, sizes), order, axis=1)
+            operands[i] = operand.reshape(*sizes).take(order, 1)
     return r.remake(node, *operands)
 
 
-def _depth_to_space(r: Rewriter, node: Node) -> int | None:
-    shape = r.shape(node)
-    if len(shape) not in (3, 4) or shape[1] % _FEWEST_CHANNELS or not _is_worth_it(r, node):
+def _depth_to_space(r: Rewriter, node: Operation) -> Tensor | None:
+    shape = node.shape
+    if len(shape) not in (3, 4) or shape[1] % _FEWEST_CHANNELS or not _is_worth_it(node):
         return None
     size = (1, *shape[2:])[-2:]
-    for image, view in views_of(r, node.outputs[0]):
-        sizes = r.shape(image)
-        if len(sizes) != 4 or sizes[0] != shape[0] or sizes[1] == shape[1] or view.is_whole:
+    for image, view in views_of(r, node.result):
+        if image.rank != 4 or view.is_whole:
             continue
-        (n, depth, h, w), block = sizes, (size[0] // sizes[2], size[1] // sizes[3])
-        if depth != shape[1] * math.prod(block):
+        n, depth, h, w = image.shape
+        block = size[0] // h, size[1] // w
+        if n != shape[0] or depth == shape[1] or depth != shape[1] * math.prod(block):
             continue
-        whole, source = Strided.whole(view.size), None
+        whole = Strided.whole(view.size)
+        source = None
         if view == whole.transposed((n, *block, shape[1], h, w), (0, 3, 4, 1, 5, 2)):
             source = image
         elif view == whole.transposed((n, shape[1], *block, h, w), (0, 1, 4, 2, 5, 3)):
             source = _by_phase(r, image, math.prod(block))
         if source is not None:
-            return r.reshape(r.make(DEPTH_TO_SPACE, source, block=block, size=size), shape)
+            return source.apply(DEPTH_TO_SPACE, block=block, size=size).reshape(*shape)
     return None
 
 
-def _cropped(r: Rewriter, node: Node, x: int) -> int | None:
+def _cropped(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     """A transposed conv's padding is a slice of its result."""
-    source, shape = r.producer(r.unshaped(x)), r.shape(node)
-    if not source or source.op != DEPTH_TO_SPACE or not r.is_private(x) or len(shape) < 3:
+    source = r.source(r.unshaped(x))
+    shape = node.shape
+    if not source or source.op != DEPTH_TO_SPACE or not r.is_private(x) or len(shape) not in (3, 4):
         return None
-    whole, size = r.shape(source.node), (1, *shape[2:])[-2:]
-    view = next(
-        (view for holder, view in views_of(r, node.outputs[0]) if holder == source.node.outputs[0]),
-        None,
-    )
-    if view is None or shape[:2] != whole[:2] or len(shape) > 4:
+    whole = source.shape
+    view = dict(views_of(r, node.result)).get(source.result)
+    if view is None or shape[:2] != whole[:2]:
         return None
-    corner, crop = divmod(view.offset, whole[3]), Strided.whole(view.size).sliced
+    size = (1, *shape[2:])[-2:]
+    corner = divmod(view.offset, whole[3])
     rows, columns = (range(start, start + length) for start, length in zip(corner, size))
-    lines = crop(whole, 2, rows) if rows.stop <= whole[2] and columns.stop <= whole[3] else None
+    if rows.stop > whole[2] or columns.stop > whole[3]:
+        return None
+    lines = Strided.whole(view.size).sliced(whole, 2, rows)
     if lines is None or view != lines.sliced((*whole[:2], size[0], whole[3]), 3, columns):
         return None
-    attrs = source.node.attrs | {"size": size}
+    attrs = source.attrs | {"size": size}
     attrs["corner"] = tuple(a + b for a, b in zip(attrs["corner"], corner))
-    return r.reshape(r.make(DEPTH_TO_SPACE, *source.operands, **attrs), shape)
+    return source.inputs[0].apply(DEPTH_TO_SPACE, **attrs).reshape(*shape)
 
 
 TABLE: Table = [

@@ -6,174 +6,187 @@ from functools import reduce
 
 import numpy as np
 
-from ..graph.graph import Node
+from ..graph.builder import Tensor, concat, where
+from ..graph.layouts import Shape
 from ..graph.ops import CONV, DENSE, four_sides
 from ..graph.ops.composites import DEPTH_TO_SPACE
 from ..graph.ops.spec import Attrs
 from ..graph.phases import Phase, are_alike, phases_of
 from .patterns import Call, constant, number
-from .rewriter import Rewriter, Table
+from .rewriter import Operation, Rewriter, Table
 
 _PAIRWISE = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 
 
-def _no_change(r: Rewriter, node: Node, x: int) -> int | None:
-    return x if r.shape(x) == r.shape(node) else None
+def _no_change(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
+    return x if x.shape == node.shape else None
 
 
-def _dense(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
-    sizes, out_dtype = r.shape(weight), node.attrs["out_dtype"]
-    if len(sizes) != 2 or r.dtype(x) != r.dtype(weight):
+def _dense(r: Rewriter, node: Operation, x: Tensor, weight: Tensor) -> Tensor | None:
+    if weight.rank != 2 or x.dtype != weight.dtype:
         return None
-    rows = r.reshape(x, (math.prod(r.shape(node)[:-1]), sizes[0]))
-    product = r.make(DENSE, rows, r.make("transpose", weight, axes=(1, 0)), out_dtype=out_dtype)
-    return r.reshape(product, r.shape(node))
+    rows = x.reshape(math.prod(node.shape[:-1]), weight.shape[0])
+    product = rows.apply(DENSE, weight.transpose(1, 0), out_dtype=node.attrs["out_dtype"])
+    return product.reshape(*node.shape)
 
 
-def _stacks(r: Rewriter, node: Node, x: int, y: int) -> int | None:
-    """Any product of two activations as one of two stacks of as many matrices."""
-    shape, attrs = r.shape(node), node.attrs
-    if min(len(r.shape(x)), len(r.shape(y))) < 2 or r.dtype(x) != r.dtype(y) or 0 in shape:
+def _batched(r: Rewriter, node: Operation, x: Tensor, y: Tensor) -> Tensor | None:
+    """Any product of two activations, as one of two batches of as many matrices."""
+    attrs = node.attrs
+    if min(x.rank, y.rank) < 2 or x.dtype != y.dtype or not node.result.size:
         return None
-    is_done = node.op == "matmul" and r.shape(x)[:-2] == r.shape(y)[:-2] and len(shape) == 3
-    if is_done or (node.op == DENSE and (r.is_constant(y) or r.dtype(x) != "float32")):
+    is_done = node.op == "matmul" and x.shape[:-2] == y.shape[:-2] and len(node.shape) == 3
+    if is_done or (node.op == DENSE and (y.is_constant or x.dtype != "float32")):
         return None
-    stacks = []
-    for value, turned in (
-        (x, attrs.get("transpose_a")),
-        (y, attrs.get("transpose_b", node.op == DENSE)),
-    ):
-        if turned:
-            rank, source = len(r.shape(value)), r.producer(value)
-            swap = (*range(rank - 2), rank - 1, rank - 2)
-            undoes = source and source.op == "transpose" and source.node.attrs["axes"] == swap
-            value = (
-                source.operands[0] if source and undoes else r.make("transpose", value, axes=swap)
-            )
-        matrix = r.shape(value)[-2:]
-        if math.prod(r.shape(value)[:-2]) != math.prod(shape[:-2]):
-            value = r.make("broadcast_to", value, shape=(*shape[:-2], *matrix))
-        stacks.append(r.reshape(value, (math.prod(shape[:-2]), *matrix)))
-    return r.reshape(r.make("matmul", *stacks, name=node.name, out_dtype=attrs["out_dtype"]), shape)
+    batch = node.shape[:-2]
+    left = _as_batch(r, x, batch, attrs.get("transpose_a", False))
+    right = _as_batch(r, y, batch, attrs.get("transpose_b", node.op == DENSE))
+    product = left.apply("matmul", right, name=node.name, out_dtype=attrs["out_dtype"])
+    return product.reshape(*node.shape)
 
 
-def _global_pool(r: Rewriter, node: Node, x: int) -> int | None:
+def _as_batch(r: Rewriter, x: Tensor, batch: Shape, is_transposed: bool) -> Tensor:
+    if is_transposed:
+        swap = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+        source = r.source(x)
+        if source and source.op == "transpose" and source.attrs["axes"] == swap:
+            x = source.inputs[0]
+        else:
+            x = x.transpose(*swap)
+    matrix = x.shape[-2:]
+    if math.prod(x.shape[:-2]) != math.prod(batch):
+        x = x.broadcast_to((*batch, *matrix))
+    return x.reshape(math.prod(batch), *matrix)
+
+
+def _global_pool(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     layout = node.attrs["layout"]
     if node.attrs["output_size"] != (1, 1) or node.attrs["out_layout"] not in ("", layout):
         return None
-    return r.make("nn.global_avg_pool2d", x, layout=layout) if len(layout) == 4 else None
+    return x.apply("nn.global_avg_pool2d", layout=layout) if len(layout) == 4 else None
 
 
-def _stacked(r: Rewriter, node: Node, stack: Node) -> int | None:
-    """A sum, mean, max or min of several tensors, as a reduction over their stack."""
+def _stacked(r: Rewriter, node: Operation, stack: Operation) -> Tensor | None:
+    """A sum, mean, max or min of several tensors, written as a reduction over their stack."""
     expected = {"axis": (0,), "keepdims": False, "exclude": False}
-    if stack.attrs["axis"] != 0 or node.attrs != expected or r.dtype(stack.inputs[0]) != "float32":
+    if stack.attrs["axis"] != 0 or node.attrs != expected or stack.result.dtype != "float32":
         return None
-    total = reduce(lambda a, b: r.make(_PAIRWISE[node.op], a, b), stack.inputs)
-    if node.op != "mean":
-        return total
-    return r.make("divide", total, r.scalar(len(stack.inputs), total))
+    total = reduce(lambda a, b: a.apply(_PAIRWISE[node.op], b), stack.inputs)
+    return total / len(stack.inputs) if node.op == "mean" else total
 
 
-def _lrn(r: Rewriter, node: Node, x: int, pool: Node, mean: Node, **numbers: float) -> int | None:
-    """LRN as a 3-D average of squares."""
-    shape, size = r.shape(x), pool.attrs["pool_size"][0]
-    if len(shape) != 4 or r.dtype(x) != "float32" or r.shape(mean) != shape:
+def _lrn(
+    r: Rewriter, node: Operation, x: Tensor, pool: Operation, mean: Operation, **numbers: float
+) -> Tensor | None:
+    """LRN, written as a 3-D average of squares."""
+    size = pool.attrs["pool_size"][0]
+    if x.rank != 4 or x.dtype != "float32" or mean.shape != x.shape:
         return None
     expected: Attrs = dict(pool_size=(size, 1, 1), padding=(size // 2, 0, 0) * 2, layout="NCDHW")
     expected |= dict(strides=(1, 1, 1), dilation=(1, 1, 1), count_include_pad=True)
-    volumes = {r.shape(pool), r.shape(pool.inputs[0])}
-    if volumes != {(shape[0], 1, *shape[1:])} or pool.attrs | expected != pool.attrs:
+    volumes = {pool.shape, pool.inputs[0].shape}
+    if volumes != {(x.shape[0], 1, *x.shape[1:])} or pool.attrs | expected != pool.attrs:
         return None
-    return r.make("nn.lrn", x, size=size, **numbers)
+    return x.apply("nn.lrn", size=size, **numbers)
 
 
-def _conv1d(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
+def _as_plane(sizes: Shape) -> Shape:
+    """A length as a plane of one row."""
+    return (1, *sizes)[-2:]
+
+
+def _as_image(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape[:2], *_as_plane(x.shape[2:]))
+
+
+def _conv1d(r: Rewriter, node: Operation, x: Tensor, weight: Tensor) -> Tensor | None:
     attrs = node.attrs
     if (attrs["data_layout"], attrs["kernel_layout"]) != ("NCW", "OIW") or attrs["out_layout"]:
         return None
-    x, weight = (r.reshape(v, (*r.shape(v)[:2], 1, r.shape(v)[2])) for v in (x, weight))
     before, after = (attrs["padding"] * 2)[:2]
-    line = dict(strides=(1, *attrs["strides"]), dilation=(1, *attrs["dilation"]))
-    rest = dict(
-        padding=(0, before, 0, after), groups=attrs["groups"], out_dtype=attrs["out_dtype"] or ""
+    y = _as_image(x).apply(
+        CONV,
+        _as_image(weight),
+        name=node.name,
+        strides=_as_plane(attrs["strides"]),
+        dilation=_as_plane(attrs["dilation"]),
+        padding=(0, before, 0, after),
+        groups=attrs["groups"],
+        out_dtype=attrs["out_dtype"] or "",
     )
-    return r.reshape(r.make(CONV, x, weight, name=node.name, **line, **rest), r.shape(node))
+    return y.reshape(*node.shape)
 
 
-def _conv_transpose(r: Rewriter, node: Node, x: int, weight: int) -> int | None:
+def _conv_transpose(r: Rewriter, node: Operation, x: Tensor, weight: Tensor) -> Tensor | None:
     """A conv with channels for each phase of the stride, which then become pixels."""
-    attrs, shape, line = node.attrs, r.shape(node), len(r.shape(node)) == 3
+    attrs = node.attrs
     layouts = attrs["data_layout"], attrs["kernel_layout"], attrs["out_layout"]
     is_plain = layouts in (("NCHW", "IOHW", ""), ("NCW", "IOW", "")) and attrs["groups"] == 1
-    if not is_plain or {r.dtype(v) for v in (x, weight, node.outputs[0])} != {"float32"}:
+    if not is_plain or {x.dtype, weight.dtype, node.result.dtype} != {"float32"}:
         return None
-    x, weight = (r.reshape(v, (*r.shape(v)[:2], *(1, *r.shape(v)[2:])[-2:])) for v in (x, weight))
-    block, dilation = ((1, *attrs[name])[-2:] for name in ("strides", "dilation"))
-    corner = (0, attrs["padding"][0]) if line else four_sides(attrs["padding"])[:2]
-    size, taps = (1, *shape[2:])[-2:], r.shape(weight)[2:]
+    corner = (0, attrs["padding"][0]) if x.rank == 3 else four_sides(attrs["padding"])[:2]
+    x = _as_image(x)
+    weight = _as_image(weight).transpose(1, 0, 2, 3)
+    block = _as_plane(attrs["strides"])
+    dilation = _as_plane(attrs["dilation"])
+    size = _as_plane(node.shape[2:])
+    taps = weight.shape[2:]
     ends = [start + length for start, length in zip(corner, size)]
-    rows, plane = zip(*map(phases_of, r.shape(x)[2:], taps, block, dilation, ends))
-    weight = r.make("transpose", weight, axes=(1, 0, 2, 3))
+    rows, plane = zip(*map(phases_of, x.shape[2:], taps, block, dilation, ends))
 
-    def filters(down: Phase, across: Phase) -> int:
-        some = r.make("take", weight, r.graph.add_array(np.array(down.taps)), axis=2)
-        return r.make("take", some, r.graph.add_array(np.array(across.taps)), axis=3)
+    def filters(down: Phase, across: Phase) -> Tensor:
+        return weight.take(np.array(down.taps), 2).take(np.array(across.taps), 3)
 
-    def conv(down: Phase, across: Phase, kernel: int) -> int:
+    def conv(down: Phase, across: Phase, kernel: Tensor) -> Tensor:
         padding = down.before, across.before, down.after, across.after
         steps = down.dilation, across.dilation
-        return r.make(CONV, x, kernel, name=node.name, padding=padding, dilation=steps)
+        return x.apply(CONV, kernel, name=node.name, padding=padding, dilation=steps)
 
     pairs = list(itertools.product(*rows))
     if all(map(are_alike, taps, block, dilation)):
-        y = conv(rows[0][0], rows[1][0], r.make("concatenate", *(filters(*pair) for pair in pairs)))
+        y = conv(rows[0][0], rows[1][0], concat([filters(*pair) for pair in pairs], 0))
     else:
-        zeros = r.graph.add_array(np.zeros((*shape[:2], *plane), "float32"))
+        zeros = x.like(np.zeros((*node.shape[:2], *plane)))
         parts = [conv(a, b, filters(a, b)) if a.taps and b.taps else zeros for a, b in pairs]
-        y = r.make("concatenate", *parts, axis=1) if parts[1:] else parts[0]
-    return r.reshape(r.make(DEPTH_TO_SPACE, y, block=block, corner=corner, size=size), shape)
+        y = concat(parts, 1)
+    return y.apply(DEPTH_TO_SPACE, block=block, corner=corner, size=size).reshape(*node.shape)
 
 
-def _attention(r: Rewriter, node: Node) -> int | None:
-    """Relax's, whose tensors are batch, positions, heads and features."""
-    (batch, queries, heads, _), attrs = r.shape(node), node.attrs
-    _, keys, key_heads, depth = r.shape(node.inputs[1])
-    if attrs["window_size"] is not None or r.dtype(node.inputs[0]) != "float32":
+def _attention(r: Rewriter, node: Operation) -> Tensor | None:
+    """Relax's attention, whose tensors are batch, positions, heads and features."""
+    attrs = node.attrs
+    q, k, v, *bias = node.inputs
+    batch, queries, heads, _ = node.shape
+    _, keys, key_heads, depth = k.shape
+    if attrs["window_size"] is not None or q.dtype != "float32":
         return None
 
-    def stack(x: int, *order: int) -> int:
-        x = r.make("transpose", x, axes=order)
-        return r.reshape(
-            x, (batch * key_heads, math.prod(r.shape(x)[1:3]) // key_heads, r.shape(x)[3])
-        )
+    def by_head(x: Tensor, *order: int) -> Tensor:
+        x = x.transpose(*order)
+        return x.reshape(batch * key_heads, math.prod(x.shape[1:3]) // key_heads, x.shape[3])
 
-    q, k, v, *bias = node.inputs
-    scores = r.make("matmul", stack(q, 0, 2, 1, 3), stack(k, 0, 2, 3, 1))
-    scale = r.scalar(depth**-0.5 if attrs["scale"] is None else attrs["scale"], q)
-    scores = r.make("multiply", r.reshape(scores, (batch, heads, queries, keys)), scale)
-    scores = r.make("add", scores, *bias) if bias else scores
+    scores = by_head(q, 0, 2, 1, 3).apply("matmul", by_head(k, 0, 2, 3, 1))
+    scale = depth**-0.5 if attrs["scale"] is None else attrs["scale"]
+    scores = scores.reshape(batch, heads, queries, keys) * scale
+    if bias:
+        scores = scores + bias[0]
     if attrs["causal_mask"]:
         ahead = abs(keys - queries) if attrs["causal_mask"] == "BottomRight" else 0
-        seen = r.graph.add_array(np.tri(queries, keys, ahead, bool))
-        scores = r.make("where", seen, scores, r.scalar(-math.inf, q))
-    shares = r.reshape(
-        r.make("nn.softmax", scores), (batch * key_heads, heads // key_heads * queries, keys)
-    )
-    y = r.make("matmul", shares, stack(v, 0, 2, 1, 3))
-    y = r.reshape(y, (batch, heads, queries, r.shape(y)[2]))
-    return r.make("transpose", y, axes=(0, 2, 1, 3))
+        scores = where(r.constant(np.tri(queries, keys, ahead, bool)), scores, -math.inf)
+    grouped = batch * key_heads, heads // key_heads * queries, keys
+    y = scores.apply("nn.softmax").reshape(*grouped).apply("matmul", by_head(v, 0, 2, 1, 3))
+    return y.reshape(batch, heads, queries, y.shape[2]).transpose(0, 2, 1, 3)
 
 
-def _variance(r: Rewriter, node: Node, x: int, mean: int) -> int | None:
-    """Relay's, which is given the mean."""
+def _variance(r: Rewriter, node: Operation, x: Tensor, mean: Tensor) -> Tensor | None:
+    """Relay's variance, which is given the mean."""
     attrs = {name: node.attrs[name] for name in ("axis", "keepdims", "exclude")}
-    count = math.prod(r.shape(x)) // max(math.prod(r.shape(node)), 1)
-    if r.dtype(x) != "float32" or count < 2:
+    count = x.size // max(node.result.size, 1)
+    if x.dtype != "float32" or count < 2:
         return None
-    centred = r.make("subtract", x, mean)
-    y = r.make("mean", r.make("multiply", centred, centred), name=node.name, **attrs)
-    return r.make("multiply", y, r.scalar(count / (count - 1), y)) if node.attrs["unbiased"] else y
+    centred = x - mean
+    y = (centred * centred).apply("mean", name=node.name, **attrs)
+    return y * (count / (count - 1)) if node.attrs["unbiased"] else y
 
 
 _SQUARES = Call("reshape", Call("multiply", "x", "x"))
@@ -183,7 +196,7 @@ _LRN_BASE = Call("add", Call("multiply", _MEAN_SQUARE, number("alpha")), number(
 TABLE: Table = [
     (Call("reshape broadcast_to copy nn.dropout", "x"), _no_change),
     (Call("matmul", "x", constant("weight")), _dense),
-    (Call(f"matmul nn.batch_matmul {DENSE}", "x", "y"), _stacks),
+    (Call(f"matmul nn.batch_matmul {DENSE}", "x", "y"), _batched),
     (Call("nn.conv1d", "x", constant("weight")), _conv1d),
     (Call("nn.conv1d_transpose nn.conv2d_transpose", "x", constant("weight")), _conv_transpose),
     (Call("nn.attention nn.attention_bias"), _attention),
@@ -192,6 +205,6 @@ TABLE: Table = [
     (Call("divide", "x", Call("power", _LRN_BASE, number("beta"))), _lrn),
     (Call("variance", "x", "mean"), _variance),
     # In steps that a kernel's epilogue has.
-    (Call("square", "x"), lambda r, node, x: r.make("multiply", x, x)),
-    (Call("nn.silu", "x"), lambda r, node, x: r.make("multiply", x, r.make("sigmoid", x))),
+    (Call("square", "x"), lambda r, node, x: x * x),
+    (Call("nn.silu", "x"), lambda r, node, x: x * x.apply("sigmoid")),
 ]

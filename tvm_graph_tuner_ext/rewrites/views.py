@@ -1,69 +1,87 @@
 """Following a value back through the ops that only move its elements."""
 
-import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ..graph.graph import Node
+from ..graph.builder import Tensor
+from ..graph.layouts import Shape, transposed_axes
 from ..graph.strided import Strided
-from .rewriter import Rewriter
+from .rewriter import Operation, Rewriter
 
 _MOVES = ("reshape", "transpose", "broadcast_to", "strided_slice", "split", "take")
 _LONGEST = 16  # keeps rewriting linear
 
 
-def moves_before(r: Rewriter, value: int) -> list[tuple[Node, int]]:
-    """Each op that moved the value's elements, with the result that it gave. The last is first."""
-    found: list[tuple[Node, int]] = []
-    while len(found) < _LONGEST and (source := r.producer(value)) and source.op in _MOVES:
-        node = source.node
-        if not node.spec or (node.op == "take" and r.number(node.inputs[1]) is None):
+class Movement(NamedTuple):
+    operation: Operation
+    result: Tensor  # the one of its results that was followed
+
+
+def moves_before(r: Rewriter, x: Tensor) -> list[Movement]:
+    """The ops that moved the tensor's elements, from the last to the first."""
+    found: list[Movement] = []
+    while len(found) < _LONGEST and (source := r.source(x)) and source.op in _MOVES:
+        if not source.spec or (source.op == "take" and r.number(source.inputs[1]) is None):
             break
-        found.append((node, value))
-        value = node.inputs[0]
+        found.append(Movement(source, x))
+        x = source.inputs[0]
     return found
 
 
-def views_of(r: Rewriter, value: int) -> Iterator[tuple[int, Strided]]:
-    """Each tensor that holds the value's elements, and where. The earliest is first."""
-    moves = moves_before(r, value)
+def before_moves(x: Tensor, moves: Sequence[Movement]) -> Tensor:
+    return moves[-1].operation.inputs[0] if moves else x
+
+
+def views_of(r: Rewriter, x: Tensor) -> Iterator[tuple[Tensor, Strided]]:
+    """Each tensor that holds the elements of `x`, and where. The earliest is first."""
+    moves = moves_before(r, x)
     for count in range(len(moves), -1, -1):
-        holder = moves[count - 1][0].inputs[0] if count else value
-        view: Strided | None = Strided.whole(math.prod(r.shape(holder)))
-        for node, result in reversed(moves[:count]):
-            view = view and _moved(r, view, node, result)
+        holder = before_moves(x, moves[:count])
+        view: Strided | None = Strided.whole(holder.size)
+        for move in reversed(moves[:count]):
+            view = view and _moved(r, view, move)
         if view:
             yield holder, view
 
 
-def order_of(r: Rewriter, transpose: Node) -> list[int]:
-    rank = len(r.shape(transpose))
-    return [axis % rank for axis in transpose.attrs["axes"] or reversed(range(rank))]
+def order_of(transpose: Operation) -> Shape:
+    return transposed_axes(len(transpose.shape), transpose.attrs["axes"])
 
 
-def _moved(r: Rewriter, view: Strided | None, node: Node, result: int) -> Strided | None:
-    shape, attrs = r.shape(node.inputs[0]), node.attrs
-    if node.op == "reshape" or view is None:
+def _moved(r: Rewriter, view: Strided, move: Movement) -> Strided | None:
+    node, result = move
+    shape = node.inputs[0].shape
+    if node.op == "reshape":
         return view
     if node.op == "transpose":
-        return view.transposed(shape, order_of(r, node))
+        return view.transposed(shape, order_of(node))
     if node.op == "broadcast_to":
-        return view.broadcast(shape, r.shape(node))
-    cuts: Sequence[tuple[int, slice]]
-    if node.op == "split":
-        axis, earlier = attrs["axis"], node.outputs[: node.outputs.index(result)]
-        start = sum(r.shape(part)[axis] for part in earlier)
-        cuts = [(axis, slice(start, start + r.shape(result)[axis]))]
-    elif node.op == "take":
-        index, axis = int(r.number(node.inputs[1]) or 0), attrs["axis"]
-        if axis is None or not 0 <= index < shape[axis]:
-            return None
-        cuts = [(axis, slice(index, index + 1))]
-    else:
-        steps = [*(attrs["strides"] or ()), *[1] * len(shape)]
-        slices = map(slice, attrs["begin"], attrs["end"], steps)
-        cuts = list(zip(attrs["axes"] or range(len(shape)), slices))
+        return view.broadcast(shape, node.shape)
+    if (cuts := _cuts(r, move)) is None:
+        return None
+    sliced: Strided | None = view
     for axis, cut in cuts:
-        axis, places = axis % len(shape), range(shape[axis])[cut]
-        view = view and view.sliced(shape, axis, places)
+        axis %= len(shape)
+        places = range(shape[axis])[cut]
+        sliced = sliced and sliced.sliced(shape, axis, places)
         shape = (*shape[:axis], len(places), *shape[axis + 1 :])
-    return view if view and view.elements == math.prod(r.shape(result)) else None
+    return sliced if sliced and sliced.elements == result.size else None
+
+
+def _cuts(r: Rewriter, move: Movement) -> list[tuple[int, slice]] | None:
+    """What a split, a take or a strided slice keeps of each axis that it cuts."""
+    node, result = move
+    shape = node.inputs[0].shape
+    attrs = node.attrs
+    if node.op == "split":
+        axis = attrs["axis"]
+        start = sum(part.shape[axis] for part in node.outputs[: node.outputs.index(result)])
+        return [(axis, slice(start, start + result.shape[axis]))]
+    if node.op == "take":
+        index = int(r.number(node.inputs[1]) or 0)
+        axis = attrs["axis"]
+        is_inside = axis is not None and 0 <= index < shape[axis]
+        return [(axis, slice(index, index + 1))] if is_inside else None
+    steps = [*(attrs["strides"] or ()), *[1] * len(shape)]
+    slices = map(slice, attrs["begin"], attrs["end"], steps)
+    return list(zip(attrs["axes"] or range(len(shape)), slices))

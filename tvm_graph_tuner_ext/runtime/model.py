@@ -47,7 +47,7 @@ class ModelError(ValueError):
     """A folder that cannot be loaded, or a call that the model cannot take."""
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     """One kernel of a running model."""
 
     name: str
@@ -129,7 +129,7 @@ def open_folder(folder: Path, files: Mapping[str, Path]) -> tuple[Library, Any]:
 
 
 def tensor_types(tensors: Sequence[Mapping[str, Any]]) -> list[tuple[str, TensorType]]:
-    """Of a description's inputs or outputs, with their names."""
+    """The names and the types of a description's inputs or outputs."""
     return [(x["name"], (tuple(x["shape"]), np.dtype(x["type"]))) for x in tensors]
 
 
@@ -142,7 +142,7 @@ class Inputs:
         self._error = error
 
     def in_order(self, inputs: Any, named: Mapping[str, Any]) -> list[np.ndarray]:
-        """Each lies in row-major order. Only one that did not is a copy."""
+        """The inputs in the model's order. One is a copy only if it was not row-major."""
         # A model empties the caches, so every step here costs microseconds.
         if inputs is not None:
             named = inputs if type(inputs) is dict and not named else self._merged(inputs, named)
@@ -258,12 +258,12 @@ class Model:
             self._recover(status)
         return outputs
 
-    def trace(self, inputs: Mapping[str, np.ndarray]) -> list[Call]:
+    def trace(self, inputs: Mapping[str, np.ndarray]) -> list[TimedCall]:
         """Call the model, and time each kernel that runs."""
         seconds = (ctypes.c_double * (1 + len(self._calls)))(0, *[-1.0] * len(self._calls))
         self.in_order(inputs, {}, seconds)
         timed = zip(self._calls, seconds[1:])
-        return [Call(name, shapes, time) for (name, shapes), time in timed if time >= 0]
+        return [TimedCall(name, shapes, time) for (name, shapes), time in timed if time >= 0]
 
     def _recover(self, status: int) -> None:
         """Raises, unless the library's file was only touched."""
@@ -322,7 +322,9 @@ def _load_code(library: Library, length: int, undo: ExitStack) -> ctypes.CDLL:
     except OSError as error:
         raise ModelError(f"cannot load {library.path} ({error}); tune again here") from None
     undo.callback(ctypes.CDLL(None).dlclose, ctypes.c_void_p(code._handle))
-    pointer, integer, wide = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+    pointer = ctypes.c_void_p
+    integer = ctypes.c_int
+    wide = ctypes.c_int64
     code.model_python_open.argtypes = integer, pointer
     code.model_python_open.restype = pointer
     code.model_python_watch.argtypes = pointer, integer, wide, wide

@@ -27,8 +27,12 @@ class ProfileDraft:
     def __init__(
         self, folder: PathLike, budget: float, limit: int | None, report: Progress
     ) -> None:
-        self.folder, self._budget, self._limit, self._report = Path(folder), budget, limit, report
-        self._unsaved, self._saved_at = False, 0.0
+        self.folder = Path(folder)
+        self._budget = budget
+        self._limit = limit
+        self._report = report
+        self._unsaved = False
+        self._saved_at = 0.0
 
     def __enter__(self) -> "ProfileDraft":
         try:
@@ -56,14 +60,15 @@ class ProfileDraft:
         finally:
             os.close(self._claim)
 
-    def begin(self, setup: Setup, kernels: Iterator[ScheduledTransform], turns: int = 1) -> None:
-        """Start the clock. A kernel that an earlier run left short of its `turns` is due again."""
+    def begin(self, setup: Setup, kernels: Iterator[ScheduledTransform], rounds: int = 1) -> None:
+        """Start the clock. A kernel that an earlier run left short of its `rounds` is due again."""
         self._continue_with(setup)
-        repeats, failures = self.samples.repeats, self.samples.failures
+        repeats = self.samples.repeats
+        failures = self.samples.failures
         self._kernels = (
             kernel
             for kernel in islice(kernels, self._limit)
-            if len(repeats.get(kernel, ())) < turns and kernel not in failures
+            if len(repeats.get(kernel, ())) < rounds and kernel not in failures
         )
         self._started = time.monotonic() - self.samples.seconds_spent
 

@@ -64,7 +64,10 @@ class Pricer:
             transform_cost.check(info, threads, board=board)
         checked_cost("transform_cost", transform_cost)
         self._board = board
-        self._cost, self._info, self._threads, self._timer = transform_cost, info, threads, timer
+        self._cost = transform_cost
+        self._info = info
+        self._threads = threads
+        self._timer = timer
         self._given: dict[Transform, float] = {}
         self._predicted: dict[Transform, float] = {}
         self._stand_in: Callable[[list[Transform]], list[float]] | None = None  # for a profile
@@ -93,11 +96,13 @@ class Pricer:
         """
         if self._timer is None or callable(self._cost):
             return False
-        timer, before = self._timer, len(self._timer.transform_seconds)
+        timer = self._timer
+        before = len(self._timer.transform_seconds)
         due = [t for t in dict.fromkeys(transforms) if self._measured(t) is None]
         due = [t for t in due if t not in self._failed]
         while due and time.monotonic() < deadline:
-            batch, due = due[: timer.runs_at_once], due[timer.runs_at_once :]
+            batch = due[: timer.runs_at_once]
+            due = due[timer.runs_at_once :]
             for transform, reason in timer.time_transforms(batch).items():
                 self._failed.add(transform)
                 warn(f"{reason}; its predicted cost stands")

@@ -17,10 +17,12 @@ from ..measure.worker import TrialFailed
 from .draft import ProfileDraft
 
 _BATCH = 24  # kernels in one library, which halves the time to compile each
-_LEAST_TURNS, _USUAL_TURNS, _MOST_TURNS = 6, 11, 20
-_AGREEMENT = 1.02  # of a kernel's second to fourth best turns, at which it needs no more
+_LEAST_ROUNDS = 6
+_USUAL_ROUNDS = 11
+_MOST_ROUNDS = 20
+_AGREEMENT = 1.02  # of a kernel's second to fourth best rounds, at which it needs no more
 _METHOD = (
-    f"best of {_LEAST_TURNS} to {_MOST_TURNS} turns spread over the job, each the best of its "
+    f"best of {_LEAST_ROUNDS} to {_MOST_ROUNDS} turns spread over the job, each the best of its "
     f"means over {WINDOW_SECONDS * 1e6:.0f} us or more of runs, caches warm"
 )
 _RELEASED_METHOD = "best of 4 separate means over 2 ms or more of runs, caches warm"
@@ -40,55 +42,60 @@ def fill_profile(
     device.start()
     setup = setup_of(device.machine, device.info, device.threads, _METHOD + device.reached)
     if draft.samples.setup == replace(setup, method=_RELEASED_METHOD + device.reached):
-        draft.samples.setup = setup  # its kernels are short of turns, so they are timed again
-    draft.begin(setup, wanted or profile_kernels(device.info), _LEAST_TURNS)
-    repeats, left = draft.samples.repeats, draft.seconds_left
+        draft.samples.setup = setup  # its kernels are short of rounds, so they are timed again
+    draft.begin(setup, wanted or profile_kernels(device.info), _LEAST_ROUNDS)
+    repeats = draft.samples.repeats
+    left = draft.seconds_left
     while jobs := _gather(draft, device):
         while jobs := [job for job in jobs if _is_due(repeats[job.subject], draft.seconds_left)]:
             jobs = _time(draft, device, jobs)
-        took, left = left - draft.seconds_left, draft.seconds_left
-        if left < took / 4:  # more kernels would have all their turns in one state of the host
+        took = left - draft.seconds_left
+        left = draft.seconds_left
+        if left < took / 4:  # more kernels would have all their rounds in one state of the host
             return
 
 
 def _is_due(repeats: list[float], seconds_left: float) -> bool:
-    if len(repeats) < _LEAST_TURNS:
+    if len(repeats) < _LEAST_ROUNDS:
         return True
     best = sorted(repeats)
-    return seconds_left > 0 and len(repeats) < _MOST_TURNS and best[3] > _AGREEMENT * best[1]
+    return seconds_left > 0 and len(repeats) < _MOST_ROUNDS and best[3] > _AGREEMENT * best[1]
 
 
 def _gather(draft: ProfileDraft, device: Device) -> list[Job]:
-    """Give new kernels two turns, while there is time for their others and room for their code."""
+    """Give new kernels two rounds, while there is time for their others and room for their code."""
     lanes: dict[int, list[Job]] = defaultdict(list)  # by worker, as changing workers takes time
-    reserve, count = 0.0, 0
+    reserve = 0.0
+    count = 0
     while count + device.width <= LIBRARIES_KEPT or not lanes:
         kernels = iter(partial(draft.take, reserve), None)
         libraries = [list(islice(kernels, _BATCH)) for _ in range(device.width)]
         if not any(libraries):
             break
-        sound, started = _check(draft, device, libraries), time.monotonic()
+        sound = _check(draft, device, libraries)
+        started = time.monotonic()
         lane = {kernel: index for index, library in enumerate(libraries) for kernel in library}
         for job in _time(draft, device, sound):
             lanes[lane[job.subject]].append(job)
-        reserve += (_USUAL_TURNS - 2) * (time.monotonic() - started)
+        reserve += (_USUAL_ROUNDS - 2) * (time.monotonic() - started)
         count += len(libraries)
     return list(chain(*lanes.values()))
 
 
 def _time(draft: ProfileDraft, device: Device, jobs: Sequence[Job]) -> list[Job]:
-    """Give each a turn. Returns those that did not fail."""
+    """Give each a round. Returns those that did not fail."""
     return [
         job for job, result, _ in device.run(jobs) if _record(draft, device, job.subject, result)
     ]
 
 
 def _check(draft: ProfileDraft, device: Device, libraries: Sequence[Library]) -> list[Job]:
-    """Give each kernel its first turn. Returns the jobs that time the sound ones again."""
+    """Give each kernel its first round. Returns the jobs that time the sound ones again."""
     first = [job for library in libraries for job in transform_jobs(library, 1)]
     again = {j.subject: j for library in libraries for j in transform_jobs(library, 1, check=False)}
     alone = {library[0] for library in libraries if len(library) == 1}
-    sound, suspects = [], []
+    sound = []
+    suspects = []
     for job, result, _ in device.run(first):
         if isinstance(result, BuildFailed) and job.subject not in alone:
             suspects.append([job.subject])  # another kernel of its library may be at fault

@@ -10,15 +10,15 @@ from dataclasses import replace
 import numpy as np
 
 from ..backends.backend import load_backend
-from ..graph.workloads import TENSORS, Task, Workload
+from ..graph.epilogues import TENSORS, Task
+from ..graph.workloads import Workload
 from ..kernels.estimates import untuned_product
-from ..kernels.families import in_float32
+from ..kernels.families import in_float32, is_template
 from ..kernels.spec import Candidate, Config, Cpu, Kernel
 from ..measure.device import Device
 from ..measure.jobs import Progress
 from ..measure.kernels import last_cache_bytes
 from ..measure.store import KernelTiming
-from ..planning.fusion import fuse
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
 from ..planning.problem import Option
@@ -51,7 +51,10 @@ class Search:
         cpu: Cpu,
         winograd: bool = True,
     ) -> None:
-        self.cpu, self._device, self._info, self._cutoff = cpu, device, device.info, 0.0
+        self.cpu = cpu
+        self._device = device
+        self._info = device.info
+        self._cutoff = 0.0
         self._fragile = net.fragile
         self._measures = False  # whether this run does, or repeats one that did
         self._last_trial = _USUAL_TRIAL  # seconds for each kernel of the latest batch
@@ -64,9 +67,10 @@ class Search:
         self._results: dict[Task, dict[Config, list[float]]] = defaultdict(dict)
         self._spent: dict[Task, float] = defaultdict(float)  # on trials, in earlier runs too
         pairs = layouts_to_time(net, cpu.lanes)
-        tasks = {i: fused.task for i, fused in sorted(fuse(net, list(pairs)).items())}
+        tasks = {i: net.groups[i].task for i in pairs}
         # A reader of another release may have spelled the same epilogue in another order.
-        own, alike = set(tasks.values()), {_steps_of(task): task for task in tasks.values()}
+        own = set(tasks.values())
+        alike = {_steps_of(task): task for task in tasks.values()}
         for timing in device.store.kernels:
             task, config = timing.kernel
             if timing.cold == self._cold or not task.workload.has_weight:
@@ -94,7 +98,8 @@ class Search:
         If `in_bfloat16` is given, only those ops may round their operands.
         """
         paces = [pace for study in self.studies if (pace := study.pace())]
-        pace, studies = statistics.median(paces) if paces else None, self.studies
+        pace = statistics.median(paces) if paces else None
+        studies = self.studies
         if in_bfloat16 is not None:
             exact = [replace(study, cpu=in_float32(self.cpu)) for study in studies]
             studies = exact + [replace(s, ops=[*{*s.ops} & {*in_bfloat16}]) for s in studies]
@@ -112,7 +117,7 @@ class Search:
             known = list(study.records) or study.candidates()
             return known or study.defaults() or self._untuned(study)
         known = study.candidates()
-        if all(candidate.config.is_template for candidate in known):
+        if all(is_template(candidate.config) for candidate in known):
             # Ours have had no trial, so they go at the pace of those that have.
             guesses = study.defaults()
             known += (
@@ -133,7 +138,7 @@ class Search:
         seconds = {(s.task.workload, r.config): r.seconds for s in self.studies for r in s.records}
         for study in self.studies:
             seconds.update({(study.task.workload, c.config): c.seconds for c in study.measured()})
-        return ((*key, time) for key, time in seconds.items() if key[1].is_template)
+        return ((*key, time) for key, time in seconds.items() if is_template(key[1]))
 
     def has_had(self, seconds: float) -> bool:
         """Whether the stored trials are those of a whole search of that length.
@@ -153,7 +158,7 @@ class Search:
         )
 
     def take_last_timings(self) -> None:
-        """In place of a search's last step, for kernels that an earlier one timed again."""
+        """Reuse the timings that an earlier search took in its last step."""
         self._measures = True
         for study in self.studies:
             for best in study.measured()[:1]:
@@ -165,7 +170,9 @@ class Search:
 
         Stored trials count as time already spent, so a run that was cut off resumes.
         """
-        self._measures, self._cutoff, allowed = True, cutoff, deadline - time.monotonic()
+        self._measures = True
+        self._cutoff = cutoff
+        allowed = deadline - time.monotonic()
         try:
             progress("Timing kernels", allowed)
             self._steer(choose)
@@ -205,7 +212,8 @@ class Search:
 
     def _explore(self, seconds: float, deadline: float, choose: Choose, progress: Progress) -> None:
         shares = {study.task: study.seconds() for study in self.studies}
-        next_round, open_ = 0.0, list(self.studies)
+        next_round = 0.0
+        open_ = list(self.studies)
 
         def level(study: Study) -> float:
             queued = _USUAL_TRIAL * (len(study.queued) + 0.5)
@@ -254,17 +262,16 @@ class Search:
             self._measure([Kernel(study.task, config)])
             return [study]
         study.queued.append(config)
-        count, width = sum(len(s.queued) for s in self.studies), self._device.width
+        count = sum(len(s.queued) for s in self.studies)
+        width = self._device.width
         is_late = time.monotonic() + count * self._last_trial >= deadline
         return self._flush() if count >= (width if is_late else _BATCH * width) else []
 
     def _flush(self) -> list[Study]:
         studies = [study for study in self.studies if study.queued]
         if studies:
-            started, kernels = (
-                time.monotonic(),
-                [Kernel(s.task, c) for s in studies for c in s.queued],
-            )
+            started = time.monotonic()
+            kernels = [Kernel(s.task, c) for s in studies for c in s.queued]
             self._measure(kernels)
             self._last_trial = (time.monotonic() - started) / len(kernels)
         for study in studies:

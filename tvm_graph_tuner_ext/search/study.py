@@ -5,23 +5,22 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 from ..backends.backend import load_backend
-from ..graph.workloads import Task
+from ..graph.epilogues import Task
 from ..kernels import space
-from ..kernels.families import in_float32, rounds_more, runs_on
+from ..kernels.families import in_float32, is_template, rounds_more, runs_on
 from ..kernels.spec import Candidate, Config, Cpu
 from ..planning.layout_pairs import LayoutPair
 
 _OPENING = 4  # proposals timed before any other layouts are
 _PROPOSALS = 20
-_FINALISTS, _RUNNERS_UP, _FINAL_TIMINGS = 3, 8, 3
+_FINALISTS = 3
+_RUNNERS_UP = 8
+_FINAL_TIMINGS = 3
 _CLOSE = 1.15  # a config this near the best may be ahead of it but for noise
 _UNLUCKY = 1.6  # a shared host can slow every run of one trial by this much
 _DOUBT = 1.03  # a prediction must beat a measurement by this much
-
-estimate = lru_cache(maxsize=1 << 16)(space.estimate)  # the search asks again at every turn
 
 
 def _pair(config: Config) -> LayoutPair:
@@ -40,13 +39,12 @@ class Study:
     siblings: list[dict[Config, list[float]]] = field(default_factory=list)
     ops: list[int] = field(default_factory=list)
     chosen: list[Config] = field(default_factory=list)  # by the latest plan
-    fresh: list[float] = field(
-        default_factory=list
-    )  # a chosen config's last timings, over its best
+    # The last timings of a chosen config, over its best.
+    fresh: list[float] = field(default_factory=list)
     queued: list[Config] = field(default_factory=list)  # waiting for their first trial
 
     def measured(self) -> list[Candidate]:
-        """Fastest first. Noise only ever adds time, so a config's best timing stands for it."""
+        """The timed configs, fastest first. Noise only adds time, so the best timing counts."""
         return self._best_times(self.results, "measured")
 
     def borrowed(self) -> list[Candidate]:
@@ -112,19 +110,21 @@ class Study:
         return list(self._untried(self.chosen))
 
     def next_trial(self) -> Config | None:
-        """None when nothing is left that is likely to help."""
+        """The config to time next, or None when nothing is left that is likely to help."""
         measured = self.measured()
         focus = _pair(self.chosen[0]) if self.chosen else self.pairs[0]
-        own, turn = self._own(measured), sum(map(len, self.results.values())) + len(self.queued)
+        own = self._own(measured)
+        turn = sum(map(len, self.results.values())) + len(self.queued)
         opening = self._proposals(self.pairs[0])[:_OPENING]
         templates = self._templates(focus)
         # One template early, so that even a short run leaves a log for TVM's own tools.
-        first_template = [] if any(c.is_template for c in self.results) else templates[:1]
+        first_template = [] if any(is_template(c) for c in self.results) else templates[:1]
         # bfloat16 may be the slower, or be taken back for its error.
         exact = replace(self, cpu=in_float32(self.cpu))._proposals(self.pairs[0])[:1]
         urgent = [*opening, *exact, *self.chosen, *first_template]
         for best in self._own(self.borrowed())[:1]:
-            urgent[:0] = [best.config] * (not own or best.seconds < own[0].seconds / _DOUBT)
+            if not own or best.seconds < own[0].seconds / _DOUBT:
+                urgent.insert(0, best.config)
         if own:
             urgent += self._moved(own[0].config, [focus])
         if config := self._first(self._untried(urgent)):
@@ -138,7 +138,7 @@ class Study:
             for candidate in self._own(here)[:2]
             for config in space.neighbours(self.task.workload, candidate.config, self.cpu)
         )
-        best_template = next((c.seconds for c in measured if c.config.is_template), math.inf)
+        best_template = next((c.seconds for c in measured if is_template(c.config)), math.inf)
         worthwhile = not own or best_template < _CLOSE * own[0].seconds
         sources: list[Iterator[Config]] = [
             self._untried(self._proposals(focus)),
@@ -169,7 +169,8 @@ class Study:
 
     def _templates(self, focus: LayoutPair) -> list[Config]:
         """The log's best, then TVM's templates pair by pair, each pair's likeliest first."""
-        backend, workload = load_backend(), self.task.workload
+        backend = load_backend()
+        workload = self.task.workload
         if not workload.has_weight:
             return []
         # Templates only know blocked layouts, so a plain one becomes a single block.
@@ -204,11 +205,11 @@ class Study:
         return (self.winograd or not rounds_more(config)) and runs_on(config, self.cpu)
 
     def _estimate(self, config: Config) -> float:
-        return estimate(self.task.workload, config, self.cpu)
+        return space.estimate(self.task.workload, config, self.cpu)
 
     def _estimates(self, configs: Iterable[Config]) -> dict[Config, float]:
         return {config: self._estimate(config) for config in configs}
 
     @staticmethod
     def _own(candidates: list[Candidate]) -> list[Candidate]:
-        return [candidate for candidate in candidates if not candidate.config.is_template]
+        return [candidate for candidate in candidates if not is_template(candidate.config)]

@@ -22,7 +22,8 @@ def eliminate(problem: Problem, order: Order) -> Solution:
     """Eliminate every variable, then choose for each on the way back."""
     if order.obstacle:
         raise TooLarge(f"dp needs {order.obstacle}; raise the limit, or use method 'auto'")
-    costs, rank = order.problem.costs, {v: place for place, v in enumerate(order.scopes)}
+    costs = order.problem.costs
+    rank = {v: place for place, v in enumerate(order.scopes)}
     buckets: list[list[_Factor]] = [[] for _ in costs]
     for (a, b), matrix in order.problem.edges.items():
         if rank[a] > rank[b]:

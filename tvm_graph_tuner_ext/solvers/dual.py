@@ -76,7 +76,9 @@ class Dual:
             i, j = np.nonzero(matrix < math.inf)
             parts.append((first + i, first + len(matrix) + j, matrix[i, j]))
         rows, columns, values = map(np.concatenate, zip(*parts))
-        own, across, values = np.r_[rows, columns], np.r_[columns, rows], np.r_[values, values]
+        own = np.r_[rows, columns]
+        across = np.r_[columns, rows]
+        values = np.r_[values, values]
         order = np.lexsort((own, colours[own]))
         batches = []
         for entries in np.split(order, np.flatnonzero(np.diff(colours[own[order]])) + 1):
@@ -94,13 +96,15 @@ class Dual:
                 return
             for batch in self._batches * _SWEEPS_PER_ROUND:
                 # Gather all that the edges can spare at each option, and deal it back evenly.
-                minima, options = batch.minima(self._moved), self._option[batch.slots]
+                minima = batch.minima(self._moved)
+                options = self._option[batch.slots]
                 gathered = self._costs + np.bincount(options, minima, len(self._costs))
                 self._moved[batch.slots] = minima - gathered[options] * self._share[batch.slots]
             bound, excess = self._measure()
             gain = bound - self.bound
             if gain >= 0:
-                self.bound, self._excess = bound, excess
+                self.bound = bound
+                self._excess = excess
             if gain <= _STALLED * (self.bound - start):
                 return
 

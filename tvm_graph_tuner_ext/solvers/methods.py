@@ -13,7 +13,7 @@ from .errors import NotACut, SolverError
 from .nesting import nest_demands
 from .order import find_order
 from .problem import TOLERANCE, Problem, Solution, conclude
-from .reduce import Reduction, Rules
+from .reduce import ReducedProblem, Rules
 
 METHODS = ("auto", "dp", "pbqp", "milp", "mincut")
 
@@ -39,13 +39,13 @@ def solve(
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
 
     if method == "mincut":
-        reduction = Reduction(problem, Rules.FEASIBILITY).run()
+        reduction = ReducedProblem(problem, Rules.FEASIBILITY).run()
         return reduction.lift(mincut.cut(reduction.core()))
     if method == "dp":
         return _dp(problem, max_states)
     if method == "auto" and (order := find_order(problem, max_states)).quick:
         return eliminate(problem, order)
-    reduction = Reduction(nest_demands(problem), Rules.ELIMINATION).run()
+    reduction = ReducedProblem(nest_demands(problem), Rules.ELIMINATION).run()
     solution = reduction.lift(_solve_core(reduction.core(), method, max_states, deadline))
     return solution if method == "auto" else replace(solution, method=method)
 
@@ -53,7 +53,7 @@ def solve(
 def _dp(problem: Problem, max_states: int | None) -> Solution:
     order = find_order(problem, max_states)
     if not order.quick:
-        reduction = Reduction(nest_demands(problem), Rules.DOMINANCE).run()
+        reduction = ReducedProblem(nest_demands(problem), Rules.DOMINANCE).run()
         core = reduction.core()
         pruned = find_order(core, max_states)
         if order.obstacle or not pruned.obstacle:  # greed can do worse on the smaller problem
@@ -83,7 +83,7 @@ def _solve_core(core: Problem, method: str, max_states: int | None, deadline: fl
 
     # No optimum uses an option whose bound is above a known cost.
     ceiling = guess.cost + TOLERANCE * abs(guess.cost) if guess else math.inf
-    narrowed = Reduction(core, Rules.ELIMINATION)
+    narrowed = ReducedProblem(core, Rules.ELIMINATION)
     for v, bounds in enumerate(dual.option_bounds()):
         narrowed.restrict(v, bounds <= ceiling)
     rest = narrowed.run().core()

@@ -18,7 +18,9 @@ from .problem import Problem, Solution, conclude
 _SCALED = 1e6
 # A solution this much cheaper than the largest cost was found too coarsely to be trusted.
 _COARSE = 1e-3
-_OPTIMAL, _STOPPED, _INFEASIBLE = 0, 1, 2
+_OPTIMAL = 0
+_STOPPED = 1
+_INFEASIBLE = 2
 
 
 def search(problem: Problem, ceiling: float, deadline: float) -> Solution | None:

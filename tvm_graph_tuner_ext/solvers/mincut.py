@@ -30,7 +30,8 @@ def cut(problem: Problem) -> Solution:
     gains, tables, scale = _as_integers(problem)
     flipped = _orient(len(problem), tables)
     gains = [-gain if flip else gain for gain, flip in zip(gains, flipped)]
-    source, sink = len(problem), len(problem) + 1
+    source = len(problem)
+    sink = len(problem) + 1
     arcs: Arcs = defaultdict(int)
     ignored = 0
     for (a, b), table in tables.items():

@@ -55,16 +55,20 @@ def find_order(problem: Problem, max_states: int | None) -> Order:
 
 
 def _interactions(problem: Problem) -> tuple[Problem, list[Scope]]:
-    costs, edges = list(problem.costs), {}
+    costs = list(problem.costs)
+    edges = {}
     scopes: list[Scope] = [{} for _ in costs]
     for (a, b), matrix in problem.edges.items():
-        rows, columns = equal_rows(matrix), equal_rows(matrix.T)
+        rows = equal_rows(matrix)
+        columns = equal_rows(matrix.T)
         if rows.count == 1:
             costs[b] = costs[b] + matrix[0]
         elif columns.count == 1:
             costs[a] = costs[a] + matrix[:, 0]
         else:
-            edges[a, b], scopes[a][b], scopes[b][a] = matrix, columns, rows
+            edges[a, b] = matrix
+            scopes[a][b] = columns
+            scopes[b][a] = rows
     return assemble(costs, edges), scopes
 
 
@@ -72,7 +76,8 @@ def _stages(scopes: list[Scope]) -> list[int]:
     """Stages that sweep each connected part towards one of its far ends."""
 
     def distances(start: int) -> dict[int, int]:
-        found, queue = {start: 0}, [start]
+        found = {start: 0}
+        queue = [start]
         for v in queue:
             fresh = [u for u in scopes[v] if u not in found]
             found.update(dict.fromkeys(fresh, found[v] + 1))
@@ -110,7 +115,8 @@ def _greedy(
         return stages[v] if len(scopes[v]) > 2 else 0, weights[v], -v
 
     heap = sorted(map(priority, range(len(sizes))))
-    order, kept = Order(problem), 0
+    order = Order(problem)
+    kept = 0
     while heap:
         entry = heapq.heappop(heap)
         v = -entry[-1]

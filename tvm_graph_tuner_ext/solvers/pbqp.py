@@ -8,12 +8,12 @@ import numpy as np
 from .dual import Dual
 from .errors import Infeasible
 from .problem import Problem, Solution, assemble, conclude, neighbours
-from .reduce import Reduction, Rules
+from .reduce import ReducedProblem, Rules
 
 
 def guess(problem: Problem, dual: Dual) -> Solution | None:
     """A good choice, or None at a dead end, which does not prove that there is no choice."""
-    reduction = Reduction(dual.shifted(), Rules.ELIMINATION)
+    reduction = ReducedProblem(dual.shifted(), Rules.ELIMINATION)
     try:
         for v in sorted(range(len(problem)), key=lambda v: -len(reduction.near[v])):
             if v in reduction.costs:  # RN
@@ -30,7 +30,8 @@ def improve(problem: Problem, solution: Solution, deadline: float) -> Solution:
 
     Changing one variable at a time would get nowhere when inf ties it to its neighbours.
     """
-    near, rng = neighbours(problem), random.Random(0)
+    near = neighbours(problem)
+    rng = random.Random(0)
     tried: set[int] = set()  # the variables that have been free since the last gain
     while len(tried) < len(problem) and not solution.optimal and time.monotonic() < deadline:
         shuffled = rng.sample(range(len(problem)), len(problem))
@@ -38,7 +39,8 @@ def improve(problem: Problem, solution: Solution, deadline: float) -> Solution:
         choice = _best_given_rest(problem, solution.choice, free)
         moved = conclude(problem, choice, "pbqp", solution.lower_bound)
         if moved.cost < solution.cost:
-            solution, tried = moved, set()
+            solution = moved
+            tried = set()
         tried |= free
     return solution
 
@@ -70,5 +72,5 @@ def _best_given_rest(problem: Problem, choice: list[int], free: set[int]) -> lis
         elif a in free or b in free:
             v = a if a in free else b
             costs[v] = costs[v] + matrix[spans[a], spans[b]].ravel()
-    best = Reduction(assemble(costs, edges), Rules.ELIMINATION).run().expand([])
+    best = ReducedProblem(assemble(costs, edges), Rules.ELIMINATION).run().expand([])
     return [best[v] if v in free else i for v, i in enumerate(choice)]

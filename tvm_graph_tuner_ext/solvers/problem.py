@@ -80,7 +80,8 @@ class Solution:
 def assemble(costs: list[np.ndarray], edges: dict[tuple[int, int], np.ndarray]) -> Problem:
     """A problem from parts that need no checking or copying."""
     problem = Problem()
-    problem.costs, problem.edges = costs, edges
+    problem.costs = costs
+    problem.edges = edges
     return problem
 
 
@@ -88,7 +89,8 @@ def neighbours(problem: Problem) -> list[dict[int, np.ndarray]]:
     """Each edge from both ends: the rows of `result[v][u]` are the options of v."""
     near: list[dict[int, np.ndarray]] = [{} for _ in problem.costs]
     for (a, b), matrix in problem.edges.items():
-        near[a][b], near[b][a] = matrix, matrix.T
+        near[a][b] = matrix
+        near[b][a] = matrix.T
     return near
 
 

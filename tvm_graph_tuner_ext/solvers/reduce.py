@@ -32,11 +32,12 @@ class _Removed(NamedTuple):
     edges: list[tuple[int, np.ndarray, np.ndarray]]
 
 
-class Reduction:
+class ReducedProblem:
     """A shrinking copy of a problem. Variables keep their numbers until `core` is taken."""
 
     def __init__(self, problem: Problem, rules: Rules) -> None:
-        self._problem, self._rules = problem, rules
+        self._problem = problem
+        self._rules = rules
         self.costs = dict(enumerate(problem.costs))  # of the variables that remain
         self.near = neighbours(problem)
         self.options = [np.arange(len(costs)) for costs in problem.costs]  # by original number
@@ -47,7 +48,7 @@ class Reduction:
         self._waiting: set[int] = set()
         self._revisit(self.costs)
 
-    def run(self) -> "Reduction":
+    def run(self) -> "ReducedProblem":
         """Apply the rules until none does anything."""
         while self._queue:
             v = -heapq.heappop(self._queue)[1]
@@ -75,7 +76,8 @@ class Reduction:
             return
         if not keep.any():
             raise Infeasible
-        self.costs[v], self.options[v] = self.costs[v][keep], self.options[v][keep]
+        self.costs[v] = self.costs[v][keep]
+        self.options[v] = self.options[v][keep]
         for u, matrix in self.near[v].items():
             self._set_edge(v, u, matrix[keep])
         self._revisit([v, *self.near[v]])
@@ -113,10 +115,12 @@ class Reduction:
             heapq.heappush(self._queue, (len(self.near[v]), -v))
 
     def _set_edge(self, a: int, b: int, matrix: np.ndarray) -> None:
-        self.near[a][b], self.near[b][a] = matrix, matrix.T
+        self.near[a][b] = matrix
+        self.near[b][a] = matrix.T
 
     def _take_edges(self, v: int) -> dict[int, np.ndarray]:
-        edges, self.near[v] = self.near[v], {}
+        edges = self.near[v]
+        self.near[v] = {}
         for u in edges:
             del self.near[u][v]
         return edges
@@ -135,7 +139,8 @@ class Reduction:
         return math.prod(len(self.costs[u]) for u in (v, *self.near[v])) <= MAX_STATES
 
     def _eliminate(self, v: int) -> None:
-        costs, edges = self.costs.pop(v), self._take_edges(v)
+        costs = self.costs.pop(v)
+        edges = self._take_edges(v)
         ends = [(u, self.options[u], matrix) for u, matrix in edges.items()]
         self._removed.append(_Removed(v, self.options[v], costs, ends))
         if not edges:  # R0

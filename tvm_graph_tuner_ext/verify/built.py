@@ -20,19 +20,20 @@ from .verdict import Mismatch, judge
 
 def check_built(
     plan: PlanRecord, built: Any, mod: Any, params: Params | None, graph: Graph
-) -> None:
-    """Record the check in the plan, if the module is an ONNX file's and its target runs here."""
-    backend, info = load_backend(), target_of(plan)
+) -> Check | None:
+    """The check that it passed. Only an ONNX file's module that runs here gets one."""
+    backend = load_backend()
+    info = target_of(plan)
     if not info.native or not graph.output_names:
-        return
+        return None
     reference = of_module(mod, graph)
     if not reference.model:
-        return
+        return None
     try:
         find_compiler(info)
     except TunerError as error:
         warn(f"the build is not checked: {error}")
-        return
+        return None
     with scratch_folder(runs_code=True) as scratch:
         reference = with_last_resort(reference, plan, (mod, params), graph, Path(scratch))
         library = Path(scratch, "model.so")
@@ -46,5 +47,5 @@ def check_built(
             ) from None
     if not check.reference:
         warn(f"the build is not checked: {check.remark}")
-    elif not (plan.check or Check()).reference:
-        plan.check = check
+        return None
+    return check

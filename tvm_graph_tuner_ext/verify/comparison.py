@@ -27,7 +27,7 @@ class Ranking(NamedTuple):
 
 class Difference(NamedTuple):
     error: float = 0.0  # the largest, as a share of its element's scale
-    tipped: int = 0  # integers that differ, and may
+    near_ties: int = 0  # integers that differ, and may
     fault: str = ""  # it follows the array's name
     widened: float = 0.0  # the bound that it took to pass, if the tolerance did not do
     is_noise: bool = False  # the reference's own roundings decide its values, so it proves nothing
@@ -80,7 +80,8 @@ def compare(
     if not theirs.size:
         return Difference()
     shaken = [x for x in shaken if x.shape == theirs.shape]
-    tolerance, count = tolerances[number_type], int(np.count_nonzero(ours != theirs))
+    tolerance = tolerances[number_type]
+    count = int(np.count_nonzero(ours != theirs))
     bounds = np.full(theirs.size, tolerance)
     if ranking and ranking.scores.dtype.kind == "f":
         if count and _is_misplaced(ours, ranking):
@@ -88,7 +89,7 @@ def compare(
         measure = _score_errors(theirs, ranking, number_type)
         found = _within(measure(ours), bounds, list(map(measure, shaken)))
         fault = found.fault and "holds other indices, and not at a tie"
-        return found._replace(tipped=count, fault=fault)
+        return found._replace(near_ties=count, fault=fault)
     if theirs.dtype.kind in "biu" and not (number_type == "quantized" and is_on_grid(theirs)):
         share = tolerance if number_type == "integer" else max(tolerances["tipped"], tolerance)
         return _compare_counts(count, theirs, share, shaken)
@@ -100,8 +101,9 @@ def compare(
 
 
 def _errors(ours: np.ndarray, theirs: np.ndarray, scale: float) -> np.ndarray:
-    """Each element's, as a share of the scale or of its own size. A stray NaN's is inf."""
-    ours, theirs = ours.astype("float64").ravel(), theirs.astype("float64").ravel()
+    """Each element's error, as a share of the scale or of its own size. A stray NaN's is inf."""
+    ours = ours.astype("float64").ravel()
+    theirs = theirs.astype("float64").ravel()
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.abs(ours - theirs) / np.maximum(np.abs(theirs), scale)
     errors[np.isnan(errors)] = math.inf
@@ -141,12 +143,12 @@ def _compare_counts(
 ) -> Difference:
     """`count` integers differ, and `share` of them may."""
     if count <= share * theirs.size:
-        return Difference(tipped=count)
+        return Difference(near_ties=count)
     allowed = _NOISE_FACTOR * max((np.count_nonzero(x != theirs) for x in shaken), default=0)
     if count > allowed:
         return Difference(fault=f"differs in {count} of its {theirs.size} values")
     widened = min(allowed / theirs.size, 1.0)
-    return Difference(tipped=count, widened=widened, is_noise=widened > _ONLY_NOISE)
+    return Difference(near_ties=count, widened=widened, is_noise=widened > _ONLY_NOISE)
 
 
 def _places(indices: np.ndarray, ranking: Ranking) -> np.ndarray:
@@ -156,7 +158,8 @@ def _places(indices: np.ndarray, ranking: Ranking) -> np.ndarray:
 
 
 def _is_misplaced(indices: np.ndarray, ranking: Ranking) -> bool:
-    places, (scores, axis) = _places(indices, ranking), ranking
+    places = _places(indices, ranking)
+    scores, axis = ranking
     repeats = (np.diff(np.sort(places, axis), axis=axis) == 0).any()
     return bool(repeats or places.min() < 0 or places.max() >= scores.shape[axis])
 

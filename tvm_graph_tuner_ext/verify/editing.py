@@ -48,7 +48,7 @@ class Editor:
         visit(self._model.graph)
 
     def type_of(self, tensor: str) -> int:
-        """Its code, or 0 where onnx cannot infer it, as after an op of another domain."""
+        """The code of a tensor's type. It is 0 where onnx infers none, as after a foreign op."""
         return self._types.get(tensor, 0)
 
     def add(self, node: Any) -> None:
@@ -56,7 +56,8 @@ class Editor:
 
     def add_diverted(self, node: Any, output: int = 0) -> tuple[str, str]:
         """Add the node with a new name for one output. Returns that, and the name now left free."""
-        new, old = next(self._names), node.output[output]
+        new = next(self._names)
+        old = node.output[output]
         node.output[output] = new
         self.add(node)
         return new, old

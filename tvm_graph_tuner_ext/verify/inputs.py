@@ -49,7 +49,8 @@ def shapes_of(arrays: Arrays, proto: Any) -> dict[str, Shape]:
     types = {name: type_.tensor_type for name, type_ in inputs_of(proto, arrays).items()}
     _check_names(arrays, types)
     for name, type_ in types.items():
-        shape, dims = arrays[name].shape, type_.shape.dim
+        shape = arrays[name].shape
+        dims = type_.shape.dim
         if not type_.HasField("shape"):
             shapes[name] = shape
         elif len(dims) != len(shape):
@@ -79,7 +80,8 @@ def checked(arrays: Arrays, types: Mapping[str, Type], ranges: Ranges) -> Arrays
 
 
 def _check_names(arrays: Arrays, wanted: Mapping[str, Any]) -> None:
-    missing, listing = [name for name in wanted if name not in arrays], ", ".join(wanted) or "none"
+    missing = [name for name in wanted if name not in arrays]
+    listing = ", ".join(wanted) or "none"
     for name in (name for name in arrays if name not in wanted):
         cure = suggest(name, missing) or f"; name the arrays as its inputs: {listing}"
         raise TunerError(f"inputs has {name!r}, which the model does not take{cure}")

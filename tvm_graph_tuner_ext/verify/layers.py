@@ -4,15 +4,17 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backends.backend import load_backend, target_of
 from ..backends.libraries import write_tuned, write_untuned
-from ..backends.reading import fallback, read_network
+from ..backends.origins import OnnxGraph
+from ..backends.reading import fallback, needs_module, read_network
 from ..codegen.lowering import lower
 from ..core.compilers import find_compiler
+from ..graph.graph import Graph
 from ..measure.device import Device
 from ..onnx.number_types import PLAIN
 from ..onnx.reader import read
@@ -38,7 +40,9 @@ def compare_layers(
 
     Whatever reads a quantized tensor gets the reference's, so that roundings do not add up.
     """
-    model, runtime, inputs = reference.model, reference.runtime, case.inputs
+    model = reference.model
+    runtime = reference.runtime
+    inputs = case.inputs
     assert model and runtime
     find_compiler(target_of(plan))
     few = {*model.quantized, *model.outputs}
@@ -52,7 +56,8 @@ def compare_layers(
     cuts = [name for name in model.quantized if name in theirs]
     inputs = inputs | {cut_name(name): theirs[name] for name in cuts}
     with tempfile.TemporaryDirectory() as scratch:
-        proto, library = model.showing(theirs, inputs, cuts), Path(scratch, "layers.so")
+        proto = model.showing(theirs, inputs, cuts)
+        library = Path(scratch, "layers.so")
         shapes = {name: x.shape for name, x in inputs.items()}
         apart(
             lambda: _build(
@@ -61,10 +66,10 @@ def compare_layers(
         )
         outputs = outputs_of(library, inputs, device)
 
-    number_type = coarsest(
-        model.number_types - {"quantized"} | {*["bfloat16"] * bool(plan.rounded)}
-    )
-    counted, most = 0, 0
+    number_types = model.number_types - {"quantized"}
+    number_type = coarsest(number_types | {"bfloat16"} if plan.rounded else number_types)
+    counted = 0
+    most = 0
     for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):
         ranking = case.rankings.get(name)
         if name in cuts and is_on_grid(wanted) and ours.shape == wanted.shape:
@@ -72,8 +77,11 @@ def compare_layers(
             # A step of 16 bits is finer than floats are held to.
             finest = plan.tolerances["float32"] * np.abs(wanted.astype("int64")).max()
             allowed = int(max(plan.tolerances["quantized_steps"], finest))
-            counted, most = counted + 1, max(most, steps)
-            fault = f"is off by {steps} steps, where {allowed} is allowed" * (steps > allowed)
+            counted = counted + 1
+            most = max(most, steps)
+            fault = (
+                f"is off by {steps} steps, where {allowed} is allowed" if steps > allowed else ""
+            )
         else:
             fault = compare(ours, wanted, plan.tolerances, number_type, ranking).fault
         if fault:
@@ -82,9 +90,10 @@ def compare_layers(
     return Layers(counted, most, "")
 
 
-def _build(plan: PlanRecord, graph: Any, path: Path) -> None:
-    backend, info = load_backend(), target_of(plan)
-    module = backend.write(graph, info)
+def _build(plan: PlanRecord, graph: Graph, path: Path) -> None:
+    backend = load_backend()
+    info = target_of(plan)
+    module = backend.write(graph, info) if needs_module(graph) else OnnxGraph(graph, "")
     if plan.untuned:
         write_untuned(module, None, info, plan.cpu.threads, path)
     else:
@@ -95,7 +104,8 @@ def _build(plan: PlanRecord, graph: Any, path: Path) -> None:
 
 def _choice(plan: PlanRecord, net: Network) -> Iterable[Option]:
     """Like layers take the plan's kernels in turn, with the fewest transforms between them."""
-    kernels, candidates = defaultdict(list), {}
+    kernels = defaultdict(list)
+    candidates = {}
     for layer in plan.layers:
         if layer.workload:
             kernels[layer.workload].append(layer.kernel)

@@ -15,10 +15,11 @@ _NUDGE = 4e-6
 
 
 def input_sets(types: Mapping[str, Type], ranges: Ranges) -> dict[str, Arrays]:
-    """By the words that follow "inputs" in a message. Sets that come out the same count once."""
+    """Distinct sets of inputs, by the words that follow "inputs" in a message."""
     rng = np.random.default_rng(1)
     plain = example_inputs(types, ranges)
-    holes, wide = dict(plain), dict(plain)
+    holes = dict(plain)
+    wide = dict(plain)
     for name, x in plain.items():
         if x is not None and x.size:
             holes[name] = _with_holes(name, x, name in ranges, rng)
@@ -37,13 +38,14 @@ def input_sets(types: Mapping[str, Type], ranges: Ranges) -> dict[str, Arrays]:
 
 
 def last_resort(types: Mapping[str, Type], ranges: Ranges) -> dict[str, Arrays]:
-    """For a model that takes none of the others."""
+    """Sets of inputs for a model that takes none of the others."""
     return {"that are small": example_inputs(types, ranges, style=2)}
 
 
 def nudged(inputs: Arrays, seed: int) -> Arrays:
-    """With the floats moved as by a few roundings. Whole numbers are exact, and stay."""
-    rng, moved = np.random.default_rng(seed), dict(inputs)
+    """The inputs with their floats moved as by a few roundings. Whole numbers stay."""
+    rng = np.random.default_rng(seed)
+    moved = dict(inputs)
     for name, x in inputs.items():
         if x is not None and x.dtype == "float32":
             factors = rng.uniform(1 - _NUDGE, 1 + _NUDGE, x.shape)
@@ -56,7 +58,7 @@ def _are_equal(first: Arrays, second: Arrays) -> bool:
 
 
 def _with_holes(name: str, x: np.ndarray, is_index: bool, rng: np.random.Generator) -> np.ndarray:
-    """Masks with padding and gaps, ids with padding, floats with runs of zeros, turned flags."""
+    """Masks with padding and gaps, ids with padding, floats with runs of zeros, flipped flags."""
     rows = np.atleast_1d(x).copy()
     length = rows.shape[-1]
     padding = np.s_[..., length - length // 3 :]

@@ -41,15 +41,17 @@ def _mend_node(editor: Editor, node: Any) -> None:
 
 
 def _spell_sigmoid(editor: Editor, node: Any) -> None:
-    """Its own is off by 1e-7, which is all that a small probability has."""
+    """ONNX Runtime's sigmoid is off by 1e-7, which is all that a small probability has."""
     power = editor.op("Exp", editor.op("Neg", node.input[0]))
     editor.op("Reciprocal", editor.op("Add", power, editor.number(1)), to_name=node.output[0])
 
 
 def _keep_non_finite(editor: Editor, node: Any, code: int) -> None:
-    """Its extremes keep a NaN or drop it by where it stands, and its pools lose -inf."""
-    x, sign = node.input[0], _EXTREMES[node.op_type]
-    number, op = editor.number, editor.op
+    """ONNX Runtime's extremes drop a NaN in some positions, and its pools lose -inf."""
+    x = node.input[0]
+    sign = _EXTREMES[node.op_type]
+    number = editor.number
+    op = editor.op
     beyond = "Greater" if sign > 0 else "Less"
     start = number(-sign * math.inf, code)
     ranks = op("Where", op(beyond, x, start), number(sign), number(0))
@@ -80,7 +82,8 @@ def _make_products_unsigned(graph: Any) -> None:
     nodes: list[Any] = []
     for i, node in enumerate(graph.node):
         operands, result = _PRODUCTS.get(node.op_type, ([], None))
-        names, after = [*node.input, *[""] * 9], []
+        names = [*node.input, *[""] * 9]
+        after = []
         slots = [slot for pair in operands if signed & {names[k] for k in pair} for slot in pair]
         if result and names[result] in signed:
             slots.append(result)

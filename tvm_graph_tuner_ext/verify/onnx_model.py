@@ -53,7 +53,7 @@ class OnnxModel:
         return {name: node for name, node in found.items() if node}
 
     def digest(self) -> str:
-        """Of what it computes: its nodes and weights, however they are stored or described."""
+        """A digest of its nodes and weights, however they are stored or described."""
         digest = hashlib.sha256()
         graph = self.proto.graph
         digest.update(repr([(x.domain, x.version) for x in self.proto.opset_import]).encode())
@@ -115,7 +115,8 @@ class OnnxModel:
         """
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
-        graph, renamed = model.graph, {name: cut_name(name) for name in cuts}
+        graph = model.graph
+        renamed = {name: cut_name(name) for name in cuts}
         narrow = {name: f"narrow_{name}" for name in self._narrow}
         for node in graph.node:
             node.input[:] = [renamed.get(name) or narrow.get(name, name) for name in node.input]

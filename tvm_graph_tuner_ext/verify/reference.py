@@ -74,7 +74,7 @@ class Reference:
 
     @property
     def inputs(self) -> Arrays:
-        """Those to time the model on: the given ones, or else some that it takes."""
+        """The inputs to time the model on: the given ones, or else some that it takes."""
         return self.cases[0].inputs if self.cases else next(iter(self.sets.values()))
 
     @property
@@ -99,7 +99,7 @@ class Reference:
             return replace(self, remark=f"{self.remark}, and {UNTUNED} fails ({one_line(error)})")
 
     def by(self, name: str, run: Callable[[Arrays], Outputs]) -> "Reference":
-        """With a function of that name as the reference."""
+        """A copy whose reference is a function of that name."""
 
         def evaluate(sets: Mapping[str, Arrays]) -> list[Case]:
             return [Case(label, inputs, run(inputs), self.names) for label, inputs in sets.items()]
@@ -116,7 +116,7 @@ class Reference:
         return [case for case in cases if case.is_given or not case.has_nan] or cases
 
     def shaken_outputs(self, case: Case, runs: int) -> list[Outputs]:
-        """On nudged inputs. There are at least so many, unless the reference fails on them."""
+        """The outputs of at least so many runs on nudged inputs, unless the reference fails."""
         if self.shaken and len(case.shaken) < runs:
             nudges = {str(seed): made_up.nudged(case.inputs, seed) for seed in range(runs)}
             try:
@@ -129,7 +129,7 @@ class Reference:
 def _those_that_run(
     evaluate: Evaluate, sets: Mapping[str, Arrays]
 ) -> tuple[list[Case], TunerError | None]:
-    """And the first failure. All at once is the quickest, but one crash ends them all."""
+    """The cases that run, and the first failure. All at once is quickest, but a crash ends all."""
     try:
         return evaluate(sets), None
     except TunerError as error:
@@ -159,7 +159,8 @@ def of_module(
 ) -> Reference:
     """`function` if there is one, or else the file that the module still equals."""
     model, change = model_of(module, graph)
-    types, ranges = graph.input_types(), index_ranges(graph)
+    types = graph.input_types()
+    ranges = index_ranges(graph)
     if model and function is None:
         return of_file(model, types, ranges, given)
     kinds = model.number_types if model else {value.dtype for value in graph.values}
@@ -221,7 +222,8 @@ class _FileRunner:
         from ..onnx.reader import items_of
         from .shaking import shake
 
-        model, places = self.model, self.model.rankings()
+        model = self.model
+        places = self.model.rankings()
         wanted = [*model.outputs, *(scores for scores, _ in places.values())]
         proto = model.showing(wanted, next(iter(sets.values())))
         if shakes:

@@ -15,7 +15,8 @@ from .branches import mark_sides, sides_not_taken
 from .inputs import Arrays
 from .mending import mend
 
-_SMALL_BYTES, _SMALL_SECONDS = 16 << 20, 120
+_SMALL_BYTES = 16 << 20
+_SMALL_SECONDS = 120
 
 
 class Results(NamedTuple):

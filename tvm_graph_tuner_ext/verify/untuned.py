@@ -17,7 +17,8 @@ from ..planning.plan import PlanRecord
 from .reference import Reference
 
 # An untuned build that took this many seconds is kept for the next run, and so many are kept.
-_WORTH_KEEPING, _KEPT = 8, 4
+_WORTH_KEEPING = 8
+_KEPT = 4
 
 
 def with_last_resort(

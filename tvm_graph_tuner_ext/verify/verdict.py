@@ -17,7 +17,7 @@ from .reference import Case, Outputs, Reference
 
 Run = Callable[[Arrays], Outputs]  # it runs a library, and raises TrialFailed
 
-# Few runs show the noise that touches many values, and it takes more to see a rare tip.
+# Few runs show the noise that touches many values, and it takes more to see a rare flip.
 _SHAKEN_RUNS = 0, 2, 8
 
 
@@ -53,7 +53,7 @@ def judge(
 
 
 def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
-    """On each of the reference's cases. Raises Mismatch."""
+    """Compare the outputs on each of the reference's cases. Raises Mismatch."""
     number_type = coarsest({reference.number_type, *(["bfloat16"] if plan.rounded else [])})
     telling: list[Case] = []
     found: list[Difference] = []
@@ -84,7 +84,7 @@ def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
         error=max((difference.error for difference in found), default=0.0),
         number_type=number_type,
         inputs="given" if telling[0].is_given else "made-up",
-        tipped=sum(difference.tipped for difference in found),
+        tipped=sum(difference.near_ties for difference in found),
         remark="; ".join(filter(None, [reference.remark, *remarks])),
         allowed=widened or plan.tolerance,
         made_up_sets=sum(not case.is_given for case in telling),
@@ -105,7 +105,8 @@ def _compare_case(
         tolerances |= {number_type: bound, "quantized_bulk": bound}
     differences = []
     for i, (ours, theirs) in enumerate(zip(outputs, case.outputs)):
-        name, ranking = case.name(i), case.rankings.get(case.name(i))
+        name = case.name(i)
+        ranking = case.rankings.get(case.name(i))
         if not reference.runtime and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
             theirs = theirs.astype(ours.dtype)  # a function may well compute in wider types
         for runs in _SHAKEN_RUNS[: 1 if is_held else None]:

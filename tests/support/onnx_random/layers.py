@@ -51,8 +51,11 @@ def transposed_conv(n):
 
 @recipe("DeformConv")
 def deformable_conv(n):
-    groups, parts, kernel = n.pick(1, 2), n.pick(1, 2), n.numbers(2, 1, 3)
-    pads, strides = n.numbers(4, 0, 1), n.numbers(2, 1, 2)
+    groups = n.pick(1, 2)
+    parts = n.pick(1, 2)
+    kernel = n.numbers(2, 1, 3)
+    pads = n.numbers(4, 0, 1)
+    strides = n.numbers(2, 1, 2)
     plane = [(6 + pads[i] + pads[i + 2] - kernel[i]) // strides[i] + 1 for i in (0, 1)]
     taps = parts * math.prod(kernel)
     inputs = (
@@ -66,7 +69,9 @@ def deformable_conv(n):
 
 @recipe("Col2Im")
 def columns_to_image(n):
-    block, pads, strides = n.numbers(2, 1, 3), n.numbers(4, 0, 1), n.numbers(2, 1, 2)
+    block = n.numbers(2, 1, 3)
+    pads = n.numbers(4, 0, 1)
+    strides = n.numbers(2, 1, 2)
     count = math.prod((6 + pads[i] + pads[i + 2] - block[i]) // strides[i] + 1 for i in (0, 1))
     x = n.data([2, 2 * math.prod(block), count])
     n.node(x, n.const([6, 6]), n.const(block), pads=pads, strides=strides)
@@ -74,7 +79,8 @@ def columns_to_image(n):
 
 @recipe("MaxPool AveragePool LpPool")
 def pool(n):
-    shape, has_indices = image(n), n.op == "MaxPool" and n.pick(0, 1)
+    shape = image(n)
+    has_indices = n.op == "MaxPool" and n.pick(0, 1)
     attrs = window(n, len(shape) - 2) | dict(count_include_pad=n.pick(0, 1), p=n.pick(1, 2, 3))
     attrs.update(ceil_mode=n.pick(0, "pads" in attrs) * 1, storage_order=n.pick(0, 1))
     if "auto_pad" in attrs:  # ONNX Runtime shifts its windows where the stride is over their size
@@ -95,7 +101,8 @@ def global_pool(n):
 
 @recipe("Resize Upsample")
 def resize(n):
-    shape, mode = image(n, 2), n.pick("nearest", "linear", "cubic" if n.opset > 10 else "linear")
+    shape = image(n, 2)
+    mode = n.pick("nearest", "linear", "cubic" if n.opset > 10 else "linear")
     scales = [n.pick(2.0, 3.0, 1.0, 1.5, 2.5, *[0.5, 0.75] * (n.op == "Resize")) for _ in "hw"]
     if n.opset < 11:
         return n.node(n.data(shape), scales=[1.0, 1.0, *scales], mode=mode)
@@ -159,7 +166,8 @@ def softmax(n):
 
 @recipe("BatchNormalization")
 def batch_norm(n):
-    shape, trains = image(n), n.opset > 13 and n.pick(0, 0, 1)
+    shape = image(n)
+    trains = n.opset > 13 and n.pick(0, 0, 1)
     statistics = [n.either(shape[1:2], "float32", low, 2) for low in (-1, -1, -1, 0.5)]
     attrs = dict(epsilon=n.pick(None, 0.1), training_mode=int(trains), outputs=1 + 2 * trains)
     n.node(n.fresh(shape) if trains else n.data(shape), *statistics, **attrs)
@@ -167,7 +175,8 @@ def batch_norm(n):
 
 @recipe("InstanceNormalization GroupNormalization")
 def channel_norm(n):
-    shape, groups = image(n, channels=6), n.pick(1, 2, 3, 6)
+    shape = image(n, channels=6)
+    groups = n.pick(1, 2, 3, 6)
     count = groups if n.op == "GroupNormalization" and n.opset < 21 else 6
     affine = n.either([count]), n.either([count])
     n.node(n.fresh(shape), *affine, num_groups=groups, epsilon=n.pick(None, 0.1))
@@ -193,7 +202,8 @@ def lrn(n):
 
 
 def factors(n):
-    batch, (rows, inner, columns) = n.shape(0, 2), n.numbers(3, 1, 9)
+    batch = n.shape(0, 2)
+    rows, inner, columns = n.numbers(3, 1, 9)
     a = n.pick([inner], *[[*n.broadcastable(batch), rows, inner]] * 4)
     return a, n.pick([inner], [inner, columns], *[[*n.broadcastable(batch), inner, columns]] * 2)
 
@@ -206,8 +216,11 @@ def matmul(n):
 
 @recipe("Gemm")
 def gemm(n):
-    (rows, inner, columns), flip_a, flip_b = n.numbers(3, 1, 9), n.pick(0, 1), n.pick(0, 1)
-    a, b = [rows, inner][:: 1 - 2 * flip_a], [inner, columns][:: 1 - 2 * flip_b]
+    rows, inner, columns = n.numbers(3, 1, 9)
+    flip_a = n.pick(0, 1)
+    flip_b = n.pick(0, 1)
+    a = [rows, inner][:: 1 - 2 * flip_a]
+    b = [inner, columns][:: 1 - 2 * flip_b]
     attrs = dict(transA=flip_a, transB=flip_b, alpha=n.pick(None, 0.5), beta=n.pick(None, 0.3))
     n.node(
         n.data(a), n.either(b), C=n.pick(None, n.either(n.broadcastable([rows, columns]))), **attrs
@@ -217,7 +230,8 @@ def gemm(n):
 @recipe("Einsum")
 def einsum(n):
     equations = "bij,bjk->bik bhqd,bhkd->bhqk ij,jk,kl->li ii->i ...ij,jk ij->j i,j bii,bj->j Aa,aB"
-    equation, sizes = n.pick(*equations.split()), {}
+    equation = n.pick(*equations.split())
+    sizes = {}
     terms = equation.partition("->")[0].replace("...", "xy").split(",")
     shapes = [[sizes.setdefault(letter, n.number(1, 4)) for letter in term] for term in terms]
     n.node(n.data(shapes[0]), *map(n.either, shapes[1:]), equation=equation)
@@ -225,7 +239,9 @@ def einsum(n):
 
 @recipe("Attention")
 def attention(n):
-    (queries, keys, past), heads, flat = n.numbers(3, 1, 4), n.pick(1, 2, 4), n.pick(0, 1)
+    queries, keys, past = n.numbers(3, 1, 4)
+    heads = n.pick(1, 2, 4)
+    flat = n.pick(0, 1)
     keys = 1 if queries == 1 and n.pick(0, 1) else keys
     is_causal = (queries > 1 or keys == 1) and n.pick(0, 1)  # ONNX Runtime masks no single query
     sizes = [(4, queries, 8), (heads, keys, 8), (heads, keys, 6)]
@@ -244,11 +260,9 @@ def attention(n):
 
 @recipe("RotaryEmbedding")
 def rotary(n):
-    flat, turned, positions = (
-        n.pick(0, 1),
-        n.pick(0, 4),
-        n.pick(None, n.fresh([2, 3], "int64", 0, 8)),
-    )
+    flat = n.pick(0, 1)
+    turned = n.pick(0, 4)
+    positions = n.pick(None, n.fresh([2, 3], "int64", 0, 8))
     tables = [n.either([*([9] if positions else [2, 3]), (turned or 8) // 2]) for _ in "cs"]
     attrs = dict(interleaved=n.pick(0, 1), rotary_embedding_dim=turned, position_ids=positions)
     n.node(
@@ -260,7 +274,8 @@ def rotary(n):
 def recurrent(n):
     gates, count = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}[n.op]
     direction = n.pick("forward", "reverse", "bidirectional")
-    ways, steps = 1 + (direction == "bidirectional"), n.number(1, 3)
+    ways = 1 + (direction == "bidirectional")
+    steps = n.number(1, 3)
     weights = [n.weight([ways, gates * 4, size], "float32", -0.5, 0.5) for size in (3, 4)]
     optional = dict(B=n.weight([ways, gates * 8]), sequence_lens=n.either([2], "int32", 1, steps))
     optional.update(initial_h=n.fresh([ways, 2, 4]), initial_c=n.fresh([ways, 2, 4]), clip=0.8)
@@ -275,7 +290,9 @@ def recurrent(n):
 
 @recipe("DFT")
 def fourier(n):
-    inverse, onesided, parts = n.pick(0, 1), n.pick(0, 1), n.pick(1, 2)
+    inverse = n.pick(0, 1)
+    onesided = n.pick(0, 1)
+    parts = n.pick(1, 2)
     # Given more frequencies than half the length, ONNX Runtime uses some that the spec does not.
     length = n.pick(None, 11) if inverse and onesided else n.pick(None, 4, 7)
     attrs = dict(inverse=inverse, onesided=onesided, axis=n.pick(1, 2), dft_length=length)
@@ -302,10 +319,14 @@ def integers(n, make, shape, dtype):
 @recipe("QuantizeLinear DequantizeLinear")
 @recipe("QuantizeLinear DequantizeLinear", MICROSOFT)
 def quantize(n):
-    shape, dtype, axis, block = n.shape(2), n.pick("uint8", "int8"), n.pick(0, 1), None
+    shape = n.shape(2)
+    dtype = n.pick("uint8", "int8")
+    axis = n.pick(0, 1)
+    block = None
     grids = n.pick([], [shape[axis]]) if n.opset > 12 else []
     if not n.domain and n.opset > 20 and n.pick(0, 1):
-        block, grids = 2, [-(-size // 2) if i == axis else size for i, size in enumerate(shape)]
+        block = 2
+        grids = [-(-size // 2) if i == axis else size for i, size in enumerate(shape)]
     x = integers(n, n.fresh, shape, dtype) if "De" in n.op else n.fresh(shape, "float32", -20, 20)
     n.node(x, *grid(n, dtype, grids)[: n.pick(1, 2, 2)], axis=axis, block_size=block)
 
@@ -323,7 +344,8 @@ def integer_product(n):
     if "Integer" in n.op:
         return n.node(x, w, *[grid(n, dtype)[1] for dtype in types][: n.number(0, 2)], **attrs)
     channels = shapes[1][:1] if attrs else []
-    w_scale, w_zero = grid(n, types[1], n.pick([], channels))[0], grid(n, types[1])[1]
+    w_scale = grid(n, types[1], n.pick([], channels))[0]
+    w_zero = grid(n, types[1])[1]
     bias = n.pick(None, n.weight(channels, "int32", -900, 900))
     n.node(x, *grid(n, types[0]), w, w_scale, w_zero, *grid(n, types[0], (), 0.6), B=bias, **attrs)
 
@@ -331,7 +353,8 @@ def integer_product(n):
 @recipe("QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearConcat", MICROSOFT)
 @recipe("QLinearAveragePool QLinearGlobalAveragePool", MICROSOFT)
 def on_quantized(n):
-    shape, dtype = image(n, 2), n.pick("uint8", "int8")
+    shape = image(n, 2)
+    dtype = n.pick("uint8", "int8")
     a, b = ([integers(n, n.fresh, shape, dtype), *grid(n, dtype)] for _ in "ab")
     if n.op == "QLinearConcat":
         return n.node(*grid(n, dtype), *a, *b, axis=n.number(-1, 3))
@@ -343,7 +366,8 @@ def on_quantized(n):
 
 @recipe("QLinearSoftmax", MICROSOFT)
 def quantized_softmax(n):
-    x, result = integers(n, n.fresh, [2, 3, 4], "uint8"), [n.const(1 / 256), n.const(0, "uint8")]
+    x = integers(n, n.fresh, [2, 3, 4], "uint8")
+    result = [n.const(1 / 256), n.const(0, "uint8")]
     n.node(x, *grid(n, "uint8"), *result, axis=n.pick(1, 2), opset=n.pick(11, 13))
 
 
@@ -371,7 +395,8 @@ def packed_attention(n):
     past = n.pick("", n.fresh([2, 2, 2, 1, 4]))
     seen = np.arange(3 + bool(past)) < np.array([[3], [2]])
     masks = seen, np.stack([seen] * 3, 1), [3, 2], [3, 2, 0, 0]
-    mask, bias = n.pick("", *(n.given(np.int32(x)) for x in masks)), n.weight([24])
+    mask = n.pick("", *(n.given(np.int32(x)) for x in masks))
+    bias = n.weight([24])
     attrs = dict(num_heads=2, unidirectional=n.pick(0, 1), scale=n.pick(None, 0.3), outputs=2)
     if n.op == "Attention":
         extra = "" if past else n.pick("", n.fresh([2, 2, 3, 3]))

@@ -56,17 +56,22 @@ class Rejected(Exception):
 
 class Net:
     def __init__(self, seed, opset):
-        self.opset, self.random = opset, random.Random(seed)
+        self.opset = opset
+        self.random = random.Random(seed)
         self.rng = np.random.default_rng(self.random.getrandbits(32))
-        self.nodes, self.results = [], []
-        self.values, self.inputs, self.constants = {}, {}, {}
+        self.nodes = []
+        self.results = []
+        self.values = {}
+        self.inputs = {}
+        self.constants = {}
         self.special = {}  # the values of a second run
         self.domain = self.op = self.evaluator = None
 
     def draw(self, key):
         """The onnx package's own evaluator serves for an op that ONNX Runtime lacks."""
         for self.evaluator in [_onnx_runtime] * _DRAWS + [_onnx_reference] * _DRAWS:
-            (self.domain, self.op), counts = key, (len(self.nodes), len(self.results))
+            self.domain, self.op = key
+            counts = (len(self.nodes), len(self.results))
             try:
                 return RECIPES[key](self)
             except Rejected as error:
@@ -154,7 +159,8 @@ class Net:
 
     def add(self, op, *inputs, domain="", outputs=1, keep=True, **named):
         """A named value is an attribute or a constant input, as the opset has it, or left out."""
-        inputs, attrs = list(inputs), {k: v for k, v in named.items() if v is not None}
+        inputs = list(inputs)
+        attrs = {k: v for k, v in named.items() if v is not None}
         if not domain:
             schema = defs.get_schema(op, self.opset)
             for i, port in enumerate(schema.inputs):
@@ -222,7 +228,8 @@ def _is_tame(array):
 
 def _onnx_runtime(model, feed):
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     onnxruntime.disable_telemetry_events()
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)

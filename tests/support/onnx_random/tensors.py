@@ -69,7 +69,8 @@ def of_several(n):
 
 @recipe("Div Mod")
 def division(n):
-    dtype, shape = n.pick("float32", *INTEGERS), n.shape()
+    dtype = n.pick("float32", *INTEGERS)
+    shape = n.shape()
     divisor = n.array(n.broadcastable(shape), dtype, 1, 5) * n.pick(1, -1)
     divisor = n.pick(n.given, n.const)(np.asarray(divisor, dtype))
     n.node(n.fresh(shape, dtype, -20, 20), divisor, fmod=n.pick(0, 1))
@@ -212,7 +213,8 @@ def concat(n):
 
 @recipe("Split")
 def split(n):
-    axis, sizes = n.axis(len(shape := n.shape())), n.numbers(n.number(2, 3), 0, 4)
+    axis = n.axis(len(shape := n.shape()))
+    sizes = n.numbers(n.number(2, 3), 0, 4)
     shape[axis] = sum(sizes) + 1
     sizes[0] += 1
     form = n.pick({"split": sizes}, {"num_outputs": len(sizes)})
@@ -230,7 +232,8 @@ def cut(n):
 
 @recipe("Pad")
 def pad(n):
-    shape, mode = [size + 2 for size in n.shape()], n.pick("constant", "reflect", "edge", "wrap")
+    shape = [size + 2 for size in n.shape()]
+    mode = n.pick("constant", "reflect", "edge", "wrap")
     axes = n.pick(None, n.axes(len(shape))) if n.opset > 17 else None
     pads = n.numbers(2 * len(axes or shape), -(mode == "constant"), 2)
     fill = n.pick(None, 0.5, n.fresh([]))
@@ -268,7 +271,8 @@ def gather_elements(n):
 
 @recipe("GatherND")
 def gather_nd(n):
-    shape, batch = n.shape(2), n.pick(0, int(n.opset > 11))
+    shape = n.shape(2)
+    batch = n.pick(0, int(n.opset > 11))
     sizes = np.array(shape[batch : n.number(batch + 1, len(shape))])
     places = n.rng.integers(-sizes, sizes, (*shape[:batch], *n.shape(1, 2), len(sizes)))
     n.node(n.data(shape), n.pick(n.given, n.const)(places), batch_dims=batch)
@@ -314,7 +318,8 @@ def one_hot(n):
 
 @recipe("ReverseSequence")
 def reverse(n):
-    shape, batch = n.shape(2), n.pick(0, 1)
+    shape = n.shape(2)
+    batch = n.pick(0, 1)
     lengths = n.either([shape[batch]], "int64", 1, shape[1 - batch])
     n.node(n.data(shape), lengths, batch_axis=batch, time_axis=1 - batch)
 
@@ -322,13 +327,15 @@ def reverse(n):
 @recipe("TopK")
 def top_k(n):
     axis = n.axis(len(shape := n.shape()))
-    count, x = n.number(1, shape[axis]), n.fresh(shape, n.pick("float32", "int64"))
+    count = n.number(1, shape[axis])
+    x = n.fresh(shape, n.pick("float32", "int64"))
     n.node(x, k=count, K=[count], axis=axis, largest=n.pick(0, 1), outputs=2)
 
 
 @recipe("ArgMax ArgMin")
 def position(n):
-    shape, last = n.shape(), n.pick(0, 1)
+    shape = n.shape()
+    last = n.pick(0, 1)
     x = n.fresh(shape, n.pick("float32", "int32"))
     n.node(x, axis=n.axis(len(shape)), keepdims=n.pick(0, 1), select_last_index=last)
 
@@ -390,7 +397,8 @@ def scan(n):
 @recipe("SequenceEmpty SequenceConstruct SequenceInsert SequenceErase SequenceAt SequenceLength")
 @recipe("SplitToSequence ConcatFromSequence SequenceMap")
 def sequence(n):
-    items, place = n.add("SequenceConstruct", *(n.data([2, 3]) for _ in range(3))), n.number(-3, 2)
+    items = n.add("SequenceConstruct", *(n.data([2, 3]) for _ in range(3)))
+    place = n.number(-3, 2)
     if n.op == "SequenceEmpty":
         items = n.add("SequenceInsert", n.node(), n.data([2, 3]))
     elif n.op == "SplitToSequence":

@@ -28,11 +28,11 @@ from .objects import ops_of
 from .ops import check_op_names
 from .read import read
 from .rewrite import empty_source, evaluate, self_contained, write
-from .running import load_model, load_tracer
+from .running import load_tracer, start_library
 from .schedules import DefaultSchedules, plain_lowering
 from .toolchain import tvm_target
 
-__all__ = ["bind", "check_op_names", "evaluate", "load_model", "load_tracer", "read", "write"]
+__all__ = ["bind", "check_op_names", "evaluate", "start_library", "load_tracer", "read", "write"]
 
 version = tvm.__version__
 symbol_prefix = SYMBOL_PREFIX
@@ -78,7 +78,8 @@ def _with_main(module: Any) -> Any:
     if name == "main":
         module[name] = module[name].with_attr("global_symbol", name)
         return module
-    builder, entry = relax.BlockBuilder(without(module, name)), module[name]
+    builder = relax.BlockBuilder(without(module, name))
+    entry = module[name]
     callee = builder.add_func(entry, name)  # a name that was set by hand has no type yet
     variables = [relax.Var(var.name, var.ty) for var in entry.params]
     with builder.function("main", variables, pure=entry.is_pure):
@@ -87,7 +88,7 @@ def _with_main(module: Any) -> Any:
 
 
 def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> list[Transform]:
-    """Those that are written: TVM's default build adds none."""
+    """The transforms that are written. TVM's default build adds none."""
     return [op.transform for op in Network(read(module, params), ()).ops if op.transform]
 
 
@@ -114,7 +115,8 @@ def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> Co
 
 def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
     if graph.origin:
-        module, entry = graph.origin.module, entry_name(graph.origin.module)
+        module = graph.origin.module
+        entry = entry_name(graph.origin.module)
         for name, function in module.functions_items():
             is_public = isinstance(function, relax.Function) and "global_symbol" in function.attrs
             if is_public and name.name_hint != entry:

@@ -11,7 +11,7 @@ from ...core.compilers import find_nvcc
 
 
 def gpu_arch() -> str | None:
-    """Of the first GPU, such as "sm_90". None if TVM sees none."""
+    """The architecture of the first GPU, such as "sm_90". None if TVM sees none."""
     gpu = tvm.cuda(0)
     return "sm_" + gpu.compute_version.replace(".", "") if gpu.exist else None
 

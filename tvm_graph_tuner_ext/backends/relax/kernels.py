@@ -11,15 +11,15 @@ from tvm import relax, s_tir, tirx
 from tvm.tirx.build import tir_to_runtime
 
 from ...kernels import families
+from ...kernels.arguments import check_arguments, signature
 from ...kernels.emit.builder import Array, Builder, Expr, Stmt
-from ...kernels.packing import check_arguments, signature
 from ...kernels.spec import Kernel
 
 SYMBOL_PREFIX = "__tvm_ffi_"  # of a function's name to the linker
 _OPAQUE = 8  # the operator pattern that fusion leaves alone
 
 
-class _Builder(Builder):
+class _RelaxBuilder(Builder):
     def dtype(self, value: Expr) -> str:
         return str(value.ty.dtype)
 
@@ -49,7 +49,7 @@ def prim_func(kernels: Sequence[Kernel]) -> tirx.PrimFunc:
     flat = [tirx.decl_buffer((math.prod(shape),), dtype) for shape, dtype in arrays]
     views = [tirx.DeclBuffer(v, data=tirx.buffer_data(whole)) for v, whole in zip(flat, buffers)]
     *arguments, out = map(Array, flat)
-    builder = _Builder(tirx)
+    builder = _RelaxBuilder(tirx)
     families.emit(builder, kernels, arguments, out)
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE, "s_tir": True}
     # Relax's analyses expect a root block.
@@ -73,7 +73,9 @@ def compile_kernels(
     kernels: Sequence[Kernel], target: tvm.target.Target, symbol: str = "main"
 ) -> tvm.runtime.Module:
     """A module whose function takes the kernels' arguments, then their output, unchecked."""
-    function, target, passes = prim_func(kernels), target.with_host(target), tirx.transform
+    function = prim_func(kernels)
+    target = target.with_host(target)
+    passes = tirx.transform
     function = function.with_body(function.body.block.body).with_attr("global_symbol", symbol)
     # The code is low-level already, so it skips nearly all of the lowering.
     steps = [passes.BindTarget(target), passes.StmtSimplify(), passes.MakePackedAPI()]

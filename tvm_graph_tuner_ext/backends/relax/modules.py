@@ -81,7 +81,8 @@ def loaders(module: Any, params: Mapping[str, Any] | None) -> dict[Any, list[Any
     Values come by name, or in order for the last parameters: attached to the function, or as
     `relax.frontend.detach_params` returns them.
     """
-    entry, params = entry_name(module), dict(params or {})
+    entry = entry_name(module)
+    params = dict(params or {})
     function = module[entry]
     variables = list(function.params)
     given = {var: params[var.name] for var in variables if var.name in params}

@@ -29,7 +29,7 @@ def ops_of(module: Any, part: Graph, target: Any, folder: Path) -> CompiledOps:
 
 
 def _compiled(functions: dict[str, Any], target: Any) -> Any:
-    """As tirx.build does for a CPU, but for the alignment that it assumes."""
+    """Compile as tirx.build does for a CPU, but assume no alignment."""
     target = target.with_host(target)
     named = {name: f.with_attr("global_symbol", name) for name, f in functions.items()}
     lower, finish, _ = tirx.get_tir_pipeline("default")

@@ -67,7 +67,8 @@ def plain(value: Any) -> Any:
 
 def describe(op: str, attrs: Attrs, literals: tuple[Any, ...]) -> tuple[str, Attrs]:
     """A call's name and attributes. `literals` are its arguments, with None for each tensor."""
-    name, rest = graph_name(op), literals[1:]
+    name = graph_name(op)
+    rest = literals[1:]
     if name == "clip" and None not in rest:
         attrs = dict(zip(("a_min", "a_max"), map(float, rest)))
     elif name == "strided_slice" and all(row and None not in row for row in rest):

@@ -18,9 +18,9 @@ from ...core.errors import warn
 from ...core.walks import Steps, unwind
 from ...graph.graph import OUTPUT_NAMES, Graph
 from ...graph.trees import leaves, shaped
+from ..runner import FIELD
 from . import modules, ops, recognise
 from .modules import type_tree
-from .serving import FIELD
 
 # Ops that are not described by their attributes, or that must reach the compiler.
 _SEALED = (
@@ -41,15 +41,15 @@ _IN_PLACE = ("relax.call_tir_inplace", "relax.call_inplace_packed")
 _ONLY_READ = ("relax.print", "relax.assert_op")
 
 
-class Source(NamedTuple):
-    """A Graph's origin."""
+class RelaxSource(NamedTuple):
+    """The module that a Graph was read from."""
 
     module: Any
     variables: list[tuple[Any, Any]]  # the entry's remaining parameters, each with its values
     result: Any  # the tree of output values
 
 
-class Origin(NamedTuple):
+class RelaxOrigin(NamedTuple):
     """A Node's origin: a Call or a MatchCast with its operands, or any expression with the values
     of its free `variables`. A node's further inputs only order it, and are its further outputs."""
 
@@ -67,15 +67,16 @@ def read(model: Any, params: Mapping[str, Any] | None = None) -> Graph:
     """The entry's graph. Its parameters that `params` names are constants."""
     module = modules.as_module(model)
     try:
-        return _Reader(module).read(params, whole=False)
+        return _RelaxReader(module).read(params, whole=False)
     except _Unreadable as reason:
         warn(f"the model {reason}, so it stays as written; move that out of the entry function")
-        return _Reader(module).read(params, whole=True)
+        return _RelaxReader(module).read(params, whole=True)
 
 
-class _Reader:
+class _RelaxReader:
     def __init__(self, module: Any) -> None:
-        self.module, self.entry = module, module[modules.entry_name(module)]
+        self.module = module
+        self.entry = module[modules.entry_name(module)]
         self.graph = Graph()
         self.known: dict[Any, Any] = {}
         self.in_use: set[Any] = set()  # functions that are running, or have returned a closure
@@ -88,7 +89,8 @@ class _Reader:
     def read(self, params: Mapping[str, Any] | None, whole: bool) -> Graph:
         for var in self.entry.params:
             modules.require_static(var.name, var.ty)
-        loaders, variables = modules.loaders(self.module, params), []
+        loaders = modules.loaders(self.module, params)
+        variables = []
         for var in self.entry.params:
             types = type_tree(var.ty)
             if var in loaders:
@@ -101,7 +103,7 @@ class _Reader:
         result = self._whole(body) if whole else unwind(self._sequence(body))
         self.graph.outputs = [*self._values(result), *self.token]
         self.graph.output_names = tuple(json.loads(str(self.entry.attrs.get(OUTPUT_NAMES, "[]"))))
-        self.graph.origin = Source(self.module, variables, result)
+        self.graph.origin = RelaxSource(self.module, variables, result)
         return self.graph.pruned()
 
     def _sequence(self, sequence: Any) -> Steps[Any]:
@@ -115,7 +117,7 @@ class _Reader:
             raise _Unreadable("computes a scalar that is no tensor")  # shapes may refer to it
         tree = yield from self._value(binding)
         if isinstance(binding, relax.MatchCast) and _defines_symbols(binding):
-            return self._in_order(Origin(binding, [tree], type_tree(binding.ty)), writes=False)
+            return self._in_order(RelaxOrigin(binding, [tree], type_tree(binding.ty)), writes=False)
         return tree
 
     def _value(self, binding: Any) -> Steps[Any]:
@@ -163,13 +165,14 @@ class _Reader:
     def _values(self, tree: Any) -> list[int]:
         """The tree's leaves, with a node for each literal."""
         return [
-            leaf if isinstance(leaf, int) else self._opaque(Origin(None, [leaf], (None, "")))
+            leaf if isinstance(leaf, int) else self._opaque(RelaxOrigin(None, [leaf], (None, "")))
             for leaf in leaves(tree)
         ]
 
     def _call(self, call: Any) -> Steps[Any]:
-        operands, callee = [self._leaf(arg) for arg in call.args], self._leaf(call.op)
-        origin = Origin(call, [callee, *operands], type_tree(call.ty))
+        operands = [self._leaf(arg) for arg in call.args]
+        callee = self._leaf(call.op)
+        origin = RelaxOrigin(call, [callee, *operands], type_tree(call.ty))
         if _writes_or_shows(call):
             return self._in_order(origin, getattr(callee, "name", "") not in _ONLY_READ)
         if isinstance(callee, tvm.ir.Op):
@@ -187,8 +190,10 @@ class _Reader:
             self.in_use.remove(callee)
         return result
 
-    def _operator(self, op: str, origin: Origin) -> Any:
-        call, inputs, types = origin.expr, _inputs(origin), leaves(origin.result)
+    def _operator(self, op: str, origin: RelaxOrigin) -> Any:
+        call = origin.expr
+        inputs = _inputs(origin)
+        types = leaves(origin.result)
         static = all(self.graph.values[value].shape is not None for value in inputs)
         if op == "relax.shape_of" and static:
             return relax.ShapeExpr(self.graph.shape(inputs[0]))
@@ -212,8 +217,10 @@ class _Reader:
         name, attrs = ops.describe(op, attrs, literals)
         return shaped(origin.result, self._add(name, inputs, types, attrs, origin=origin))
 
-    def _recognise(self, op: str, origin: Origin) -> int | None:
-        call, inputs, shape = origin.expr, _inputs(origin), origin.result[0]
+    def _recognise(self, op: str, origin: RelaxOrigin) -> int | None:
+        call = origin.expr
+        inputs = _inputs(origin)
+        shape = origin.result[0]
         found = None
         if op == "relax.layout_transform":
             found = recognise.relayout(call.attrs.index_map, self.graph.shape(inputs[0]), shape)
@@ -230,15 +237,16 @@ class _Reader:
             self.readers[value] += outputs
         return outputs
 
-    def _opaque(self, origin: Origin) -> Any:
+    def _opaque(self, origin: RelaxOrigin) -> Any:
         details = dict(opaque=True, origin=origin, name=_label(origin))
         outputs = self._add("opaque", _inputs(origin), leaves(origin.result), **details)
         return shaped(origin.result, outputs)
 
-    def _in_order(self, origin: Origin, writes: bool = True) -> Any:
+    def _in_order(self, origin: RelaxOrigin, writes: bool = True) -> Any:
         """A node that stays behind the last of its kind. If it `writes` to its operands, it also
         comes after their readers so far, and later readers get their tensors from it."""
-        inputs, types = _inputs(origin), leaves(origin.result)
+        inputs = _inputs(origin)
+        types = leaves(origin.result)
         if writes:
             inputs += [self._latest(v) for value in inputs for v in self.readers.pop(value, ())]
         passed = inputs if writes else []
@@ -254,17 +262,17 @@ class _Reader:
     def _whole(self, expr: Any) -> Any:
         variables = [var for var in relax.analysis.free_vars(expr) if var in self.known]
         operands = list(map(self._leaf, variables))
-        return self._in_order(Origin(expr, operands, type_tree(expr.ty), variables))
+        return self._in_order(RelaxOrigin(expr, operands, type_tree(expr.ty), variables))
 
 
-def _inputs(origin: Origin) -> list[int]:
+def _inputs(origin: RelaxOrigin) -> list[int]:
     operands = leaves(origin.operands)
     if any(isinstance(leaf, relax.Function) for leaf in operands):
         raise _Unreadable("passes a local function as a value")
     return [leaf for leaf in operands if isinstance(leaf, int)]
 
 
-def _label(origin: Origin) -> str:
+def _label(origin: RelaxOrigin) -> str:
     """The function that an opaque node calls."""
     for leaf in leaves(origin.operands):
         if isinstance(leaf, relax.GlobalVar | relax.ExternFunc):

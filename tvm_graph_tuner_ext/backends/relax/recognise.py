@@ -25,7 +25,8 @@ class Found(NamedTuple):
 
 def primitive(call: Any, function: Any) -> Found | None:
     """The op that a call_tir runs."""
-    op, args = str(call.args[0].name_hint).rstrip("0123456789"), list(call.args[1].fields)
+    op = str(call.args[0].name_hint).rstrip("0123456789")
+    args = list(call.args[1].fields)
     if op not in ("maximum", "minimum", "pad") or (store := _only_store(function)) is None:
         return None
 
@@ -37,7 +38,8 @@ def primitive(call: Any, function: Any) -> Found | None:
     try:
         if op != "pad" and len(args) == 2:
             return Found(op, {}) if is_same(getattr(topi, op)) else None
-        (shape, dtype), (out, _) = type_tree(args[0].ty), type_tree(call.ty)
+        shape, dtype = type_tree(args[0].ty)
+        out, _ = type_tree(call.ty)
         if op != "pad":
             bound = store.value.b.value
             return (

@@ -14,13 +14,14 @@ from ...codegen.compiler import EXTERN
 from ...core.errors import TunerError
 from ...core.targets import TargetInfo
 from ...graph.branches import Branch, nodes_by_branch, walk_branches
+from ...graph.emission import emitted
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.layouts import Transform, logical_shape
 from ...graph.ops.spec import OpCall
 from ...graph.trees import joined, leaves, parts, shaped
 from . import kernels, modules, ops
 from .branches import lift_branches
-from .read import Origin, Source
+from .read import RelaxOrigin, RelaxSource
 from .serving import arrays_of
 from .transforms import transform_func
 
@@ -28,22 +29,23 @@ from .transforms import transform_func
 LAYOUTS = "graph_tuner.layouts"
 
 
-def empty_source(graph: Graph) -> Source:
-    """For a graph that was read from no module."""
+def empty_source(graph: Graph) -> RelaxSource:
+    """An empty module that suits a graph which was read from none."""
     types = graph.input_types()
     variables = [(relax.Var(n, relax.TensorType(*types[n])), v) for n, v in graph.inputs.items()]
     result = graph.outputs[0] if len(graph.outputs) == 1 else list(graph.outputs)
     main = relax.Function([var for var, _ in variables], relax.Tuple([]), relax.TupleType([]))
-    return Source(
+    return RelaxSource(
         tvm.IRModule({"main": main.with_attr("global_symbol", "main")}), variables, result
     )
 
 
 def write(graph: Graph, info: TargetInfo) -> Any:
     """A module with the graph as its entry, and the other functions of any it was read from."""
-    source: Source = graph.origin or empty_source(graph)
+    source: RelaxSource = graph.origin or empty_source(graph)
     name = modules.entry_name(source.module)
-    entry, variables = source.module[name], [var for var, _ in source.variables]
+    entry = source.module[name]
+    variables = [var for var, _ in source.variables]
     own = source.module.get_global_var(name)
     for function in source.module.functions.values():
         if isinstance(function, relax.Function) and own in set(
@@ -68,7 +70,8 @@ def write(graph: Graph, info: TargetInfo) -> Any:
 def self_contained(graph: Graph) -> Graph:
     """The graph as a part for another: it holds its functions, and gives only its results."""
     count = len(leaves(graph.origin.result))
-    results, token = graph.outputs[:count], graph.outputs[count:]
+    results = graph.outputs[:count]
+    token = graph.outputs[count:]
 
     def detached(node: Node) -> Node:
         if node.origin is None:
@@ -83,7 +86,7 @@ def self_contained(graph: Graph) -> Graph:
     def after_token(value: int) -> int:
         """What defines the symbolic sizes must stay, though no value flows from it."""
         type_ = graph.values[value][:2]
-        origin = Origin(None, [value], type_)
+        origin = RelaxOrigin(None, [value], type_)
         return graph.add_node("opaque", [value, *token], [type_], opaque=True, origin=origin)[0]
 
     graph.nodes = list(map(detached, graph.nodes))
@@ -93,7 +96,7 @@ def self_contained(graph: Graph) -> Graph:
 
 
 def _in_root_block(function: Any) -> Any:
-    """Relax's passes insist on one."""
+    """The function with a root block, on which Relax's passes insist."""
     if isinstance(function.body, s_tir.SBlockRealize):
         return function
     root = s_tir.SBlock([], [], [], "root", function.body)
@@ -112,13 +115,15 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 class _Writer:
     def __init__(self, graph: Graph, builder: Any, info: TargetInfo) -> None:
-        self.graph, self.builder, self.info = graph, builder, info
+        self.graph = graph
+        self.builder = builder
+        self.info = info
         self.members = nodes_by_branch(graph)
         self.exprs: dict[int, Any] = {}
         self.made: dict[Any, Any] = {}
         self.defined: set[Any] = set()  # the variables of the old function that the new one has
 
-    def body(self, source: Source) -> Any:
+    def body(self, source: RelaxSource) -> Any:
         self.builder._begin_binding_block()
         for var, tree in source.variables:
             self.exprs.update(zip(leaves(tree), self._parts(var, tree)))
@@ -142,11 +147,13 @@ class _Writer:
     def _branch(self, branch: Branch) -> Iterator[Branch]:
         """Emit a branch's nodes. It yields each inner branch when that is due."""
         for i in self.members[branch]:
-            node, count = self.graph.nodes[i], len(self.graph.nodes[i].outputs)
+            node = self.graph.nodes[i]
+            count = len(self.graph.nodes[i].outputs)
             if node.op != "if":
                 self.exprs.update(zip(node.outputs, self._emit(node)))
                 continue
-            tree, sides = list(node.outputs) if count > 1 else node.outputs[0], []
+            tree = list(node.outputs) if count > 1 else node.outputs[0]
+            sides = []
             for side in (0, 1):
                 self.builder._begin_binding_block()
                 yield Branch(branch.depth + 1, i, side)
@@ -155,8 +162,9 @@ class _Writer:
             self.exprs.update(zip(node.outputs, self._parts(result, tree)))
 
     def _emit(self, node: Node) -> list[Any]:
-        builder, args = self.builder, list(map(self._expr, node.inputs))
-        origin: Origin | None = node.origin
+        builder = self.builder
+        args = list(map(self._expr, node.inputs))
+        origin: RelaxOrigin | None = node.origin
         if origin and any(isinstance(leaf, tirx.PrimFunc) for leaf in leaves(origin.operands)):
             operands = shaped(origin.operands, list(map(self._named, leaves(origin.operands))))
             node = replace(node, origin=origin._replace(operands=operands))
@@ -197,8 +205,10 @@ class _Writer:
         return self.builder.add_func(operand, "converted") if is_function else operand
 
     def _transform(self, node: Node, x: Any) -> Any:
-        src, dst = node.attrs["src_layout"], node.attrs["dst_layout"]
-        shape, dtype = self.graph.shape(node.outputs[0]), self.graph.values[node.outputs[0]].dtype
+        src = node.attrs["src_layout"]
+        dst = node.attrs["dst_layout"]
+        shape = self.graph.shape(node.outputs[0])
+        dtype = self.graph.values[node.outputs[0]].dtype
         function = transform_func(Transform(logical_shape(shape, dst), src, dst, dtype), self.info)
         name = self.builder.add_func(
             function.with_attr(LAYOUTS, [src, dst]), f"layout_transform_{src}_to_{dst}"
@@ -206,7 +216,7 @@ class _Writer:
         return self.builder.emit(relax.call_tir(name, [x], relax.TensorType(shape, dtype)))
 
 
-def _operands(origin: Origin, args: Sequence[Any]) -> list[Any]:
+def _operands(origin: RelaxOrigin, args: Sequence[Any]) -> list[Any]:
     rest = iter(args)
     filled = [next(rest) if isinstance(leaf, int) else leaf for leaf in leaves(origin.operands)]
     return [joined(tree, relax.Tuple) for tree in shaped(origin.operands, filled)]
@@ -214,10 +224,10 @@ def _operands(origin: Origin, args: Sequence[Any]) -> list[Any]:
 
 def _expression(node: Node, args: Sequence[Any], types: Sequence[Any], made: dict[Any, Any]) -> Any:
     """`types` have each argument's shape and dtype."""
-    if spec := node.emitter:
-        attrs = {name: None if value == "" else value for name, value in node.attrs.items()}
-        return spec.emit("relax", OpCall.of(tvm, relax.op, args, types, attrs)._replace(made=made))
-    origin: Origin = node.origin
+    if node.emitter:
+        call = OpCall.of(tvm, relax.op, args, types, node.attrs)
+        return emitted("relax", node.op, call._replace(made=made))
+    origin: RelaxOrigin = node.origin
     first, *operands = _operands(origin, args)
     call = origin.expr
     if call is None:  # a literal

@@ -9,17 +9,15 @@ import tvm
 from tvm import relax
 
 from ...core.files import PathLike
-from ...runtime.model import Call
-from .serving import arrays_of, nested
+from ...runtime.model import TimedCall
+from .serving import arrays_of, load_module, nested
 
 Inputs = Mapping[str, np.ndarray]
 
 
-def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
-    main, args = (
-        relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"],
-        _arguments(inputs),
-    )
+def start_library(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    main = relax.VirtualMachine(load_module(str(path)), tvm.cpu())["main"]
+    args = _arguments(inputs)
     return lambda: main(*args), arrays_of(main(*args))
 
 
@@ -34,12 +32,10 @@ def start_model(
     return lambda: machine.time_evaluator("invoke_stateful", device, number=1)("main").mean, outputs
 
 
-def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
-    machine, args = (
-        relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu()),
-        _arguments(inputs),
-    )
-    calls: list[Call] = []
+def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[TimedCall]]:
+    machine = relax.VirtualMachine(load_module(str(path)), tvm.cpu())
+    args = _arguments(inputs)
+    calls: list[TimedCall] = []
     started = 0.0
 
     def watch(_: Any, name: str, before: bool, __: Any, *operands: Any) -> int:
@@ -47,11 +43,11 @@ def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
         seconds = time.perf_counter() - started
         if not before and not name.startswith("vm.builtin"):
             shapes = [list(map(int, x.shape)) for x in operands if hasattr(x, "shape")]
-            calls.append(Call(str(name), shapes, seconds))
+            calls.append(TimedCall(str(name), shapes, seconds))
         started = time.perf_counter()
         return 0  # let the call run
 
-    def trace() -> list[Call]:
+    def trace() -> list[TimedCall]:
         calls.clear()
         machine["main"](*args)
         return list(calls)

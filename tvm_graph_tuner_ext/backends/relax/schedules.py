@@ -110,7 +110,8 @@ class _Loop(NamedTuple):
 
 def _loops(sch: Any, block: Any) -> tuple[list[_Loop], list[_Loop]]:
     """A stage's spatial and reduction loops of over one step; none if it is not a plain nest."""
-    handles, stage = sch.get_loops(block), sch.get(block)
+    handles = sch.get_loops(block)
+    stage = sch.get(block)
     nest = [sch.get(handle) for handle in handles]
     if not nest or any(loop.kind != tirx.ForKind.SERIAL for loop in nest):
         return [], []
@@ -141,16 +142,15 @@ def _nodes(root: Any, kind: type = tvm.ir.Expr) -> list[Any]:
 
 def _is_worth_inlining(sch: Any, block: Any) -> bool:
     """Whether each element would still be computed about once."""
-    stage, (spatial, reduced), readers = (
-        sch.get(block),
-        _loops(sch, block),
-        sch.get_consumers(block),
-    )
+    stage = sch.get(block)
+    spatial, reduced = _loops(sch, block)
+    readers = sch.get_consumers(block)
     if reduced or not readers or len(stage.writes) != 1:
         return False
     if not stage.reads:
         return True
-    result, loads = stage.writes[0].source, 0
+    result = stage.writes[0].source
+    loads = 0
     for reader in readers:
         if _steps(sum(_loops(sch, reader), [])) > _steps(spatial):
             return False
@@ -169,7 +169,8 @@ def _divisor(extent: int | None, most: int, lanes: int = 1) -> int:
 
 def _split_rows(sch: Any, block: Any, lanes: int) -> None:
     """A reduction along the rows of its operands becomes one for each lane, and a last sum."""
-    (spatial, reduced), stage = _loops(sch, block), sch.get(block)
+    spatial, reduced = _loops(sch, block)
+    stage = sch.get(block)
     if not reduced or len(stage.writes) != 1:
         return
     last = [read.region[-1].min for read in stage.reads if read.region]

@@ -17,21 +17,21 @@ import numpy as np
 import tvm_ffi
 from tvm_ffi import get_global_func
 
-from ..runner import InputTypes, Runner, view
+from ..runner import FIELD, InputTypes, Runner, view
 from ..toolchain import import_tvm
 
 __all__ = ["get_global_func"]
 
-FIELD = ", field "  # in the name of an input that is part of a tuple
-_TENSOR, _shared = tvm_ffi.Tensor, np.from_dlpack  # with cold caches, each look-up counts
-_CPU, _POOLED = tvm_ffi.device("cpu"), 2
+_CPU = tvm_ffi.device("cpu")
+_POOLED = 2
 
 
 def _load_libraries() -> str:
     """Gives TVM's version. Only a wheel's libraries lie where we can find them."""
     if "tvm" not in sys.modules and (spec := find_spec("tvm")) and spec.origin:
         with suppress(metadata.PackageNotFoundError, OSError):
-            folder, found = Path(spec.origin).with_name("lib"), metadata.version("apache-tvm")
+            folder = Path(spec.origin).with_name("lib")
+            found = metadata.version("apache-tvm")
             ctypes.CDLL(str(folder / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
             ctypes.CDLL(str(folder / "libtvm_runtime_extra.so"))  # it has the sorts
             return found
@@ -45,23 +45,10 @@ def load_module(path: str) -> Any:
     return tvm_ffi.load_module(path, keep_module_alive=False)  # or it would never be freed
 
 
-def in_argument_order(library: Any, names: Sequence[str]) -> list[str]:
+def parameter_names(library: Any) -> list[str]:
     machine = _machine(library)
     count = machine["get_function_arity"]("main")
-    parameters = [machine["get_function_param_name"]("main", i) for i in range(count)]
-
-    def position(name: str) -> tuple[int, ...]:
-        """A name that was taken has gained a prime."""
-        if name in parameters:
-            return (parameters.index(name),)
-        base, *fields = name.rstrip("'").split(FIELD)
-        places = [i for i, parameter in enumerate(parameters) if parameter == base]
-        primes = len(name) - len(name.rstrip("'"))
-        if primes >= len(places):
-            raise ValueError(f"it takes {', '.join(parameters)}")
-        return places[primes], *map(int, fields)
-
-    return sorted(names, key=position)
+    return [machine["get_function_param_name"]("main", i) for i in range(count)]
 
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
@@ -70,7 +57,8 @@ def new_runner(library: Any, types: InputTypes) -> Runner:
     tensors = [
         empty(tvm_ffi.Shape(s), tvm_ffi.dtype(str(t)), _CPU, None) for s, t in types.values()
     ]
-    main, arguments = machine["main"], nested(zip(types, tensors))
+    main = machine["main"]
+    arguments = nested(zip(types, tensors))
     if (count := machine["get_function_arity"]("main")) != len(arguments):
         raise ValueError(f"it takes {count} inputs, not {len(arguments)}")
     inputs = [view(t, t.data_ptr(), *type_) for t, type_ in zip(tensors, types.values())]
@@ -94,7 +82,8 @@ def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
     """Main's arguments: the inputs, with those that are named as fields back in their tuples."""
     arguments: list[Any] = []
     for name, tensor in inputs:
-        fields, holder = list(map(int, name.rstrip("'").split(FIELD)[1:])), arguments
+        fields = list(map(int, name.rstrip("'").split(FIELD)[1:]))
+        holder = arguments
         for depth in range(len(fields)):
             if not any(fields[depth:]):  # the first leaf of a tuple
                 holder.append([])
@@ -105,9 +94,9 @@ def nested(inputs: Iterable[tuple[str, Any]]) -> list[Any]:
 
 def arrays_of(result: Any) -> list[np.ndarray]:
     """Copies of the tensors, numbers and shapes that the VM returned."""
-    if isinstance(result, _TENSOR):
+    if isinstance(result, tvm_ffi.Tensor):
         try:  # the quick way knows only local memory and NumPy's types
-            return [_shared(result).copy()]
+            return [np.from_dlpack(result).copy()]
         except (BufferError, RuntimeError):
             return [import_tvm().runtime.Tensor.numpy(result)]
     if isinstance(result, int | float):

@@ -30,7 +30,8 @@ def _symbols(var: Any) -> set[Any]:
 
 def _ordered(bindings: list[Any], known: set[Any]) -> list[Any]:
     """`known` holds the sizes that are defined so far, and gains this block's."""
-    gives, ordered = {}, []
+    gives = {}
+    ordered = []
     for binding in bindings:
         new = _symbols(binding.var) - known if isinstance(binding, relax.MatchCast) else set()
         gives[binding.var] = {binding.var, *new}

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tvm
 
-from ...core.files import PathLike
 from ...core.targets import TargetInfo, describe
 from ...kernels.transforms.trials import ScheduledTransform
 from ..toolchain import code_generators_of, compile_one, link
@@ -49,7 +48,8 @@ def write_kernel(trial: ScheduledTransform, info: TargetInfo, stem: Path) -> tup
     if info.kind == "cuda":
         with compiling_cuda(to_source=True):
             module = compile_trials({stem.name: trial}, info)
-        path, source = stem.with_suffix(".cu"), module.imports[0].inspect_source("cuda")
+        path = stem.with_suffix(".cu")
+        source = module.imports[0].inspect_source("cuda")
         path.write_text(with_launcher(source, stem.name, trial))
         return path, stem.name
     path = stem.with_suffix(".o")
@@ -59,10 +59,6 @@ def write_kernel(trial: ScheduledTransform, info: TargetInfo, stem: Path) -> tup
 
 def idle_function() -> Any:
     return tvm.get_global_func("testing.nop")
-
-
-def load_module(path: PathLike) -> tvm.runtime.Module:
-    return tvm.runtime.load_module(str(path))
 
 
 def connect_tracker(host: str, port: int) -> Any:

@@ -28,16 +28,20 @@ def transform_func(transform: Transform, info: TargetInfo, plain: bool = False) 
     """The function `(source, result)`, already scheduled. For `plain`, see `cuda_func`."""
     if info.kind == "cuda":
         return cuda_func(transform, plain)
-    build, tiling = TransformWriter(transform), tiling_of(transform, info.lanes)
-    (nest, long, short), (reads, writes) = tiling, tiling.sides
+    build = TransformWriter(transform)
+    tiling = tiling_of(transform, info.lanes)
+    nest, long, short = tiling
+    reads, writes = tiling.sides
 
     def start(cut: Cut, tile: Any) -> Any:
         """A last tile that would overhang is moved back, and rewrites a few elements."""
-        extent, side = cut.axis.extent, cut.side
+        extent = cut.axis.extent
+        side = cut.side
         return tile * side if extent % side == 0 else tirx.min(tile * side, extent - side)
 
     def tiles(cut: Cut, part: Any, body: Any) -> Any:
-        total, share = cut.tiles, cut.share
+        total = cut.tiles
+        share = cut.share
         extent = share if total % share == 0 else tirx.min(share, total - part * share)
         return build.loop(extent, lambda i: body(part * share + i))
 
@@ -93,7 +97,8 @@ def _transpose(
     build: TransformWriter, nest: Nest, reads: int, writes: int, src: Any, dst: Any
 ) -> Any:
     """Move a tile that is `reads` runs long in the source's rows and `writes` in the result's."""
-    run, statements = nest.run, []
+    run = nest.run
+    statements = []
 
     def named(value: Any) -> Any:
         variable = tirx.Var("row", value.ty)

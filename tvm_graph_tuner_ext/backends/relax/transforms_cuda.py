@@ -14,15 +14,14 @@ from .transform_axes import TransformWriter
 
 def cuda_func(transform: Transform, plain: bool = False) -> tirx.PrimFunc:
     """Tiled where one side's accesses would be scattered. `plain` is a thread per element."""
-    build, grid = TransformWriter(transform), grid_of(transform, plain)
+    build = TransformWriter(transform)
+    grid = grid_of(transform, plain)
     held = tirx.decl_buffer([build.index(grid.steps)], build.dtype, "held", scope="local")
     tile = tirx.decl_buffer([build.index(grid.slots)], build.dtype, "tile", scope="shared")
 
     def load(step: Any, place: Place) -> Any:
-        value, zero = (
-            tirx.BufferLoad(build.source, [build.index(place.src)]),
-            tirx.const(0, build.dtype),
-        )
+        value = tirx.BufferLoad(build.source, [build.index(place.src)])
+        zero = tirx.const(0, build.dtype)
         return tirx.BufferStore(
             held, tirx.if_then_else(tirx.all(*place.inside), value, zero), [step]
         )

@@ -13,13 +13,15 @@ from ...codegen.compiler import CompiledOps, NeedsExecutor, as_one_call
 from ...core.files import PathLike
 from ...core.targets import checkable
 from ...graph.graph import Graph
-from ...graph.layouts import Shape, Transform, is_layout, logical_shape
+from ...graph.layouts import Transform, is_layout, logical_shape
 from ...graph.workloads import Workload
+from ...kernels import space
+from ...kernels.families import is_template
 from ...kernels.spec import Candidate, Config, Kernel
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, files_of, link
-from . import passes, records, rewrite, templates
+from . import passes, records, rewrite, template_configs, templates
 from .context import offline, pass_context
 from .inference import typed
 from .intrinsics import may_saturate
@@ -28,18 +30,18 @@ from .objects import ops_of
 from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, check_operator_count, read
 from .rewrite import evaluate
-from .running import load_model, load_tracer
+from .running import load_tracer, start_library
 from .stock import view
 from .toolchain import tvm_target
-from .walk import Program, op_name
+from .walk import Functions, op_name
 
-__all__ = ["check_op_names", "evaluate", "load_model", "load_tracer", "read"]
+__all__ = ["check_op_names", "evaluate", "start_library", "load_tracer", "read"]
 
 version = tvm.__version__
 symbol_prefix = ""
 c_options = ()
 untuned_slowdown = 3.0
-template_proposals = templates.proposals
+template_proposals = space.template_proposals
 
 # The first would add transforms and the second merge them. The others are slow, and their work
 # is already done.
@@ -90,7 +92,8 @@ def _passes_left_out(graph: Graph) -> list[str]:
 def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> CompiledOps:
     if any(node.op == "opaque" for node in graph.nodes):
         raise NeedsExecutor("it has recursion, closures, references or data types of its own")
-    module, info = write(replace(graph, origin=None), info), checkable(info, tvm.target)
+    module = write(replace(graph, origin=None), info)
+    info = checkable(info, tvm.target)
     if tuned:
         built = _compile(module, False, info, _passes_left_out(graph), bare=True)
     else:
@@ -139,13 +142,11 @@ def untuned_transforms(module: Any, params: Params | None, info: TargetInfo) -> 
 def transforms_in(module: Any) -> list[Transform]:
     """The layout transforms of activations in a module whose constants are folded."""
     found = []
-    for dag in Program(typed(module)).dags.values():
+    for dag in Functions(typed(module)).dags.values():
         for call in (node for node in dag if op_name(node) == "layout_transform"):
-            src, dst, type_ = (
-                str(call.attrs.src_layout),
-                str(call.attrs.dst_layout),
-                call.checked_type,
-            )
+            src = str(call.attrs.src_layout)
+            dst = str(call.attrs.dst_layout)
+            type_ = call.checked_type
             if is_layout(src) and is_layout(dst):
                 shape = logical_shape(type_.concrete_shape, dst)
                 found.append(Transform(shape, src, dst, str(type_.dtype)))
@@ -170,15 +171,16 @@ def _exportable(built: Any) -> Any:
 
 
 def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path: Path) -> None:
-    compile_kernels(kernels, tvm_target(checkable(info, tvm.target)), symbol).save(str(path))
-
-
-def compile_template(kernel: Kernel, info: TargetInfo) -> tuple[Any, list[tuple[Shape, str]]]:
-    return templates.compile_kernel(kernel, tvm_target(info))
+    target = tvm_target(checkable(info, tvm.target))
+    if is_template(kernels[0].config):
+        (kernel,) = kernels
+        templates.compile_kernel(kernel, target, symbol).save(str(path))
+    else:
+        compile_kernels(kernels, target, symbol).save(str(path))
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:
-    config = templates.default(workload, tvm_target(info))
+    config = template_configs.default(workload, tvm_target(info))
     return [Candidate(config, 0.0, "default")] if config else []
 
 

@@ -48,7 +48,7 @@ def pass_context(
     """
     # LLVM merges common subexpressions by itself, and LLVM 22 rejects the debug information that
     # TVM's own merging leaves on vectors and floats (as in a linear resize2d).
-    passes = lowering_passes() + [exact_sums()] * exact
+    passes = [*lowering_passes(), exact_sums()] if exact else lowering_passes()
     if bare:
         passes.append((3, unaligned))
     config = {"tir.disable_cse_tir": True, "tir.add_lower_pass": passes, "tir.disable_assert": bare}

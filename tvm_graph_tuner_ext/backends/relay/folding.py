@@ -13,8 +13,9 @@ from .walk import dag_of, op_name, rebuild, sealed_nodes
 
 
 def _relaid(attrs: Any, array: np.ndarray) -> np.ndarray:
-    """From a layout with no blocks, such as OIHW, to any, such as OIHW8i8o."""
-    source, target = str(attrs.src_layout), re.findall(r"(\d*)(\D)", str(attrs.dst_layout))
+    """Move an array from a layout with no blocks, such as OIHW, to any, such as OIHW8i8o."""
+    source = str(attrs.src_layout)
+    target = re.findall(r"(\d*)(\D)", str(attrs.dst_layout))
     blocks = {letter.upper(): int(size) for size, letter in target if size}
     letters = [letter for _, letter in target]
     if not source.isupper() or len(set(letters)) != len(letters):
@@ -68,7 +69,8 @@ class QuickFolding:
 
 
 def _folded(function: Any) -> Any:
-    dag, new = dag_of(function), dict[Any, Any]()
+    dag = dag_of(function)
+    new = dict[Any, Any]()
     sealed = sealed_nodes(dag)
     for node, parts in dag.items():
         new[node] = (

@@ -8,7 +8,7 @@ from tvm import relay
 from tvm.ir import diagnostics
 
 from ...core.errors import TunerError, one_line
-from .walk import Program
+from .walk import Functions
 
 _RENDERER = "diagnostics.OverrideRenderer"
 
@@ -33,7 +33,7 @@ def infer(mod: tvm.IRModule) -> tvm.IRModule:
     """A type-checked copy of `mod`."""
     if not isinstance(mod, tvm.IRModule):
         raise TunerError(f"expected an IRModule, not {type(mod).__name__}; use IRModule.from_expr")
-    program = Program(mod)
+    program = Functions(mod)
     # TVM infers each function apart, so it must be told what the others return.
     if any(f.ret_type is None and g.name_hint != "main" for g, f in program.functions.items()):
         known = dict(mod.functions.items())

@@ -9,7 +9,7 @@ from tvm import relay, tir
 from tvm.target import codegen
 
 from ...graph.workloads import BYTES
-from .walk import Program
+from .walk import Functions
 
 # From LLVM 22 on these take vectors of bytes, and abort the process when given words.
 _TAKE_BYTES = [f"llvm.x86.avx512.vpdpbusd.{bits}" for bits in (128, 256, 512)]
@@ -20,7 +20,7 @@ _SAFE_WEIGHT = 64  # twice 255 times this still fits
 
 def may_saturate(module: Any) -> bool:
     """Unless all its int8 constants are small, and there are some."""
-    nodes = (node for dag in Program(module).dags.values() for node in dag)
+    nodes = (node for dag in Functions(module).dags.values() for node in dag)
     constants = [x for x in nodes if isinstance(x, relay.Constant) and x.data.dtype in BYTES]
     arrays = [x.data.numpy() for x in constants if x.data.shape]
     are_small = (
@@ -64,7 +64,7 @@ def _on_integer_code(mended: Any, kinds: list[str], name: str) -> tuple[int, Any
 
 @cache
 def lowering_passes() -> list[tuple[int, Any]]:
-    """For the option tir.add_lower_pass."""
+    """The passes to give to the option tir.add_lower_pass."""
     if codegen.llvm_version_major() < 22:
         return []
     identifiers = set(map(codegen.llvm_lookup_intrinsic_id, _TAKE_BYTES))
@@ -86,11 +86,13 @@ def lowering_passes() -> list[tuple[int, Any]]:
 
 def _by_truncation(node: Any) -> Any:
     """TVM's own lowering of a floor division binds vectors, whose debug information is invalid."""
-    a, b = node.a, node.b
+    a = node.a
+    b = node.b
     is_positive = isinstance(number := getattr(b, "value", None), tir.IntImm) and number.value > 0
     if is_positive or not node.dtype.startswith("int") or "x" not in node.dtype:
         return None
-    rest, zero = tir.Mod(a, b), tir.const(0, node.dtype)
+    rest = tir.Mod(a, b)
+    zero = tir.const(0, node.dtype)
     too_high = tir.Or(tir.And(rest < zero, b > zero), tir.And(rest > zero, b < zero))
     if isinstance(node, tir.FloorMod):
         return tir.Select(too_high, rest + b, rest)

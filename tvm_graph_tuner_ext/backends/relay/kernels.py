@@ -8,10 +8,10 @@ from typing import Any
 import tvm
 from tvm import relay, te, tir
 
-from ...graph.workloads import Task
+from ...graph.epilogues import Task
 from ...kernels import families
+from ...kernels.arguments import check_arguments, signature
 from ...kernels.emit.builder import Array, Builder, Expr, Stmt
-from ...kernels.packing import check_arguments, signature
 from ...kernels.spec import Config, Kernel
 from .context import unaligned
 from .operators import declare
@@ -30,7 +30,7 @@ def _pointer_to(dtype: str) -> tvm.ir.Type:
     return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
 
 
-class _Builder(Builder):
+class _RelayBuilder(Builder):
     def __init__(self) -> None:
         super().__init__(tir)
         self._origin = tvm.runtime.convert(self._origin)
@@ -57,7 +57,7 @@ class _Builder(Builder):
 
 
 def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
-    builder = _Builder()
+    builder = _RelayBuilder()
     *arguments, out = (Array(buffer.get_flattened_buffer()) for buffer in buffers)
     families.emit(builder, kernels, arguments, out)
     return builder.finish()

@@ -90,7 +90,8 @@ def _from_path(path: str) -> Iterator[Record]:
 
 def _from_file(file: IO[Any], name: str) -> Iterator[Record]:
     good = bad = first_bad = 0
-    written, task = None, ()
+    written = None
+    task = ()
     for number, line in enumerate(_lines(file, name), 1):
         if not line or line[0] == "#":
             continue
@@ -105,7 +106,8 @@ def _from_file(file: IO[Any], name: str) -> Iterator[Record]:
             result = (tuple(map(float, costs)), int(error), total, timestamp)
             record = Record(str(row["input"][0]), task, row["config"], result)
         except _MALFORMED:
-            bad, first_bad = bad + 1, first_bad or number
+            bad = bad + 1
+            first_bad = first_bad or number
             continue
         good += 1
         yield record
@@ -132,7 +134,8 @@ def _lines(file: IO[Any], name: str) -> Iterator[str]:
     while line := read():
         rest = line
         while len(rest) == MAX_LINE and not rest.endswith("\n"):
-            line, rest = line[:1], read()
+            line = line[:1]
+            rest = read()
         yield line.strip("\ufeff \t\r\n")
 
 

@@ -22,7 +22,7 @@ def ops_of(built: Any, part: Graph, folder: Path) -> CompiledOps:
 
 
 def _graph_of(listing: dict[str, Any], weights: dict[str, Any], part: Graph) -> Graph:
-    """From the graph executor's JSON. An entry there is a node's number, and which result of it."""
+    """Read the graph executor's JSON. An entry there is a node's number, and which result of it."""
     graph = Graph()
     shapes, dtypes = (listing["attrs"][name][1] for name in ("shape", "dltype"))
     types = [(tuple(shape), dtype) for shape, dtype in zip(shapes, dtypes)]

@@ -32,8 +32,8 @@ _IDLE = {
 }
 
 
-class Source(NamedTuple):
-    """A Graph's origin."""
+class RelaySource(NamedTuple):
+    """The module that a Graph was read from."""
 
     module: Any
     variables: list[tuple[Any, Any]]  # main's remaining parameters, each with its tree of values
@@ -41,7 +41,7 @@ class Source(NamedTuple):
     needs_vm: bool
 
 
-class Origin(NamedTuple):
+class RelayOrigin(NamedTuple):
     """A Node's origin: a Call with its operands, or an expression with its free variables."""
 
     expr: Any
@@ -123,7 +123,8 @@ def read(
     """Main's graph. Its parameters named in `params` are constants; None stands for no value."""
     module = as_module(model)
     check_operator_count(module)
-    module, opaque = typed(module), list[Any]()
+    module = typed(module)
+    opaque = list[Any]()
     while True:
         try:
             return (reader or Reader)(module, opaque).read(params or {}).pruned()
@@ -133,13 +134,18 @@ def read(
 
 class Reader:
     def __init__(self, module: Any, opaque: list[Any]) -> None:
-        self.module, self.main, self.opaque = module, module["main"], opaque
-        self.graph, self.needs_vm = Graph(), False
+        self.module = module
+        self.main = module["main"]
+        self.opaque = opaque
+        self.graph = Graph()
+        self.needs_vm = False
 
     def read(self, params: Mapping[str, Any]) -> Graph:
-        frame, variables = _Frame(self.main), []
+        frame = _Frame(self.main)
+        variables = []
         for var in self.main.params:
-            name, types = str(var.name_hint), type_tree(var.checked_type)
+            name = str(var.name_hint)
+            types = type_tree(var.checked_type)
             if name in params:
                 load = parameter(name, params[name], types)
                 frame.known[var] = self.graph.add_constant(types, load)
@@ -156,7 +162,7 @@ class Reader:
         if OUTPUT_NAMES in attrs:
             self.graph.output_names = tuple(json.loads(str(attrs[OUTPUT_NAMES])))
         self.needs_vm |= any(value.shape is None for value in self.graph.values)
-        self.graph.origin = Source(self.module, variables, result, self.needs_vm)
+        self.graph.origin = RelaySource(self.module, variables, result, self.needs_vm)
         return self.graph
 
     def _run(self, steps: _Steps) -> Any:
@@ -238,34 +244,39 @@ class Reader:
 
     def _choice(self, match: Any, frame: _Frame) -> _Steps:
         """A Match that binds nothing, as a chain of branches."""
-        clauses, types = list(match.clauses), type_tree(match.checked_type)
+        clauses = list(match.clauses)
+        types = type_tree(match.checked_type)
         data, *results = yield from self._each([match.data, *(c.rhs for c in clauses)], frame)
         result = results.pop()
         for index in reversed(range(len(results))):
             var = relay.Var("index", match.data.checked_type)
             answers = [relay.Clause(c.lhs, relay.const(i == index)) for i, c in enumerate(clauses)]
             test = relay.Function([var], relay.Match(var, answers, match.complete))
-            taken = self._node("opaque", Origin(relay.Call(test, []), [data], ((), "bool")))
+            taken = self._node("opaque", RelayOrigin(relay.Call(test, []), [data], ((), "bool")))
             result = self._branch(taken, results[index], result, types)
         return result
 
     def _whole(self, expr: Any, frame: _Frame) -> _Steps:
-        self.needs_vm, variables = True, list(relay.analysis.free_vars(expr))
+        self.needs_vm = True
+        variables = list(relay.analysis.free_vars(expr))
         operands = yield from self._each(variables, frame)
-        return self._node("opaque", Origin(expr, operands, type_tree(expr.checked_type), variables))
+        return self._node(
+            "opaque", RelayOrigin(expr, operands, type_tree(expr.checked_type), variables)
+        )
 
     def _call(self, call: Any, frame: _Frame) -> _Steps:
-        callee, types = call.op, type_tree(call.checked_type)
+        callee = call.op
+        types = type_tree(call.checked_type)
         operands = yield from self._each(call.args, frame)
         if isinstance(callee, tvm.ir.Op):
-            return self._operator(str(callee.name), Origin(call, operands, types))
+            return self._operator(str(callee.name), RelayOrigin(call, operands, types))
         function = self.module[callee] if isinstance(callee, relay.GlobalVar) else callee
         inlined = isinstance(function, relay.Function) and "Inline" in (function.attrs or ())
         self.needs_vm |= not (inlined or isinstance(callee, relay.Function))
         if self._stays_a_call(function):
             if isinstance(function, relay.Function) and _has_effects(function):
                 raise _Opaque(self.main)
-            return self._node("opaque", Origin(call, operands, types))
+            return self._node("opaque", RelayOrigin(call, operands, types))
         return (yield from self._apply((yield callee, frame), operands, types, frame))
 
     def _stays_a_call(self, function: Any) -> bool:
@@ -300,8 +311,9 @@ class Reader:
         """Values as they enter or leave a let or a call. A subclass may mark them."""
         return tree
 
-    def _operator(self, op: str, origin: Origin) -> Any:
-        call, attrs = origin.expr, plain_attrs(op, origin.expr.attrs)
+    def _operator(self, op: str, origin: RelayOrigin) -> Any:
+        call = origin.expr
+        attrs = plain_attrs(op, origin.expr.attrs)
         name = str(call.span.source_name.name) if isinstance(call.span, tvm.ir.Span) else ""
         # Random and debugging ops have effects, and annotations must reach the compiler.
         opaque = op_attr(op, "TOpIsStateful") or op.startswith(("annotation.", "on_device"))
@@ -322,9 +334,10 @@ class Reader:
         return self._node(op, origin, in_table_terms(op, attrs, _IDLE), bool(opaque), **details)
 
     def _node(
-        self, op: str, origin: Origin, attrs: Any = None, opaque: bool = True, **details: Any
+        self, op: str, origin: RelayOrigin, attrs: Any = None, opaque: bool = True, **details: Any
     ) -> Any:
-        inputs, types = self._values(origin.operands), leaves(origin.result)
+        inputs = self._values(origin.operands)
+        types = leaves(origin.result)
         outputs = self.graph.add_node(
             op, inputs, types, attrs, opaque=opaque, origin=origin, **details
         )

@@ -12,12 +12,13 @@ import tvm
 
 from ...core.errors import warn
 from ...core.files import PathLike, write_text
-from ...graph.workloads import Workload
+from ...graph.workloads import Weighted, Workload
+from ...kernels.families import is_template
 from ...kernels.spec import Candidate, Config
 from ...kernels.templates import CONV_INT8, config_of, legalised
 from . import tasks
 from .logs import Record, Records, stream
-from .templates import templates_for
+from .template_configs import templates_for
 
 PER_LAYOUT_PAIR = 3  # candidates returned, for each template
 # Configs whose repeats are followed, per layout pair: more than a conv template has.
@@ -60,8 +61,9 @@ def read_candidates(
 
 
 def _spellings(w: Workload) -> list[Workload]:
-    """Those that TVM may have tuned for it. It pads first only if the zero point is not 0."""
-    return list(dict.fromkeys([w, legalised(w), legalised(replace(w, extra=()))]))
+    """The workloads that TVM may have tuned for it. It pads first unless the zero point is 0."""
+    assert isinstance(w, Weighted)
+    return list(dict.fromkeys([w, legalised(w), legalised(replace(w, has_zero_point=False))]))
 
 
 def read_logged(
@@ -85,14 +87,16 @@ def read_logged(
         key = subject(record.task)
         if key is None or (seconds := record.seconds) == math.inf:
             continue
-        level, best = match(record.target, ours), levels.get(key, _SAME_KIND)
+        level = match(record.target, ours)
+        best = levels.get(key, _SAME_KIND)
         if level is None or level > best or (knobs := tasks.knobs_of(record.config)) is None:
             continue
         config = _config(key, record.task[0], knobs) if isinstance(key, Workload) else None
         if not (config if isinstance(key, Workload) else tasks.fits_groups(key, knobs)):
             continue
         if level < best or key not in pools:
-            levels[key], pools[key] = level, {}
+            levels[key] = level
+            pools[key] = {}
         group = config and (config.kernel, config.in_layout, config.out_layout)
         pool = pools[key].setdefault(group, {})
         name = config or knobs
@@ -123,7 +127,7 @@ def write_log(
     records = (
         Record(name, tasks.task_of(w, c.kernel), tasks.entity_of(c), ((seconds,), 0, 0, 0))
         for w, c, seconds in entries
-        if c.is_template and math.isfinite(seconds)
+        if is_template(c) and math.isfinite(seconds)
     )
     write_records(path, records)
 
@@ -150,7 +154,8 @@ def match(theirs: str, ours: str) -> int | None:
 
     It compares text, because TVM rejects the options that its older versions wrote.
     """
-    a, b = _options(theirs), _options(ours)
+    a = _options(theirs)
+    b = _options(ours)
     if a["kind"] != b["kind"]:
         return None
     if a == b:

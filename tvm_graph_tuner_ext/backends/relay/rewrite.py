@@ -10,15 +10,16 @@ from tvm import relay
 
 from ...codegen.checks import CHECK
 from ...codegen.compiler import EXTERN
+from ...graph.emission import emitted
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.ops.spec import OpCall
 from . import kernels, shuffle, templates  # noqa: F401 (shuffle declares its op)
 from .context import offline, pass_context
-from .read import Origin, Source
+from .read import RelayOrigin, RelaySource
 from .trees import leaves, pack, shaped, unpack
 
 
-def source_of(graph: Graph) -> Source:
+def source_of(graph: Graph) -> RelaySource:
     """What a graph was read from, or else an empty module that suits it."""
     if graph.origin:
         return graph.origin
@@ -27,7 +28,9 @@ def source_of(graph: Graph) -> Source:
     result = graph.outputs[0] if len(graph.outputs) == 1 else list(graph.outputs)
     dynamic = not all(map(graph.is_static, graph.nodes))
     branches = any(node.op in ("if", "opaque") for node in graph.nodes)
-    return Source(tvm.IRModule.from_expr(relay.Tuple([])), variables, result, dynamic or branches)
+    return RelaySource(
+        tvm.IRModule.from_expr(relay.Tuple([])), variables, result, dynamic or branches
+    )
 
 
 def write(graph: Graph) -> Any:
@@ -39,7 +42,8 @@ def write(graph: Graph) -> Any:
 
     def expr_of(value: int) -> Any:
         if value not in exprs:
-            array, span = graph.constants[value](), _span(graph.constant_names.get(value, ""))
+            array = graph.constants[value]()
+            span = _span(graph.constant_names.get(value, ""))
             exprs[value] = (  # a library that holds an empty constant does not load
                 relay.Constant(tvm.nd.array(array), span)
                 if array.size
@@ -49,7 +53,8 @@ def write(graph: Graph) -> Any:
 
     linked: dict[str, tuple[Any, Any]] = {}  # each function's name in the module, and declaration
     for node in graph.nodes:
-        args, types = list(map(expr_of, node.inputs)), [graph.values[v] for v in node.inputs]
+        args = list(map(expr_of, node.inputs))
+        types = [graph.values[v] for v in node.inputs]
         if node.op == EXTERN:
             symbol = node.attrs["symbol"]
             if symbol not in linked:
@@ -75,7 +80,7 @@ def _tree_of(node: Node) -> Any:
 
 
 def _declaration(graph: Graph, node: Node) -> Any:
-    """Of a function that is linked in. Relay checks its calls, and compiles nothing."""
+    """Declare a function that is linked in. Relay checks its calls, and compiles nothing."""
     variables = [
         relay.var("argument", relay.TensorType(*graph.static_type(v))) for v in node.inputs
     ]
@@ -101,9 +106,10 @@ def _span(name: str) -> Any:
 
 def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
     """`types` have each argument's shape and dtype."""
-    origin: Origin | None = node.origin
+    origin: RelayOrigin | None = node.origin
     if node.op == "if":
-        count, tree = len(node.outputs), _tree_of(node)
+        count = len(node.outputs)
+        tree = _tree_of(node)
         true, false = (pack(shaped(tree, args[start:])) for start in (1, 1 + count))
         return unpack(relay.If(args[0], true, false), tree)
     if node.op == CHECK:
@@ -111,10 +117,11 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
     if node.op == "kernel":
         return [kernels.call(node.attrs["kernels"], args)]
     if node.op == "template":
-        (task, config), (data, weight, *zero) = node.attrs["kernel"], args
+        task, config = node.attrs["kernel"]
+        data, weight, *zero = args
         return [templates.apply(task.workload, config, data, weight.data.numpy(), *zero)]
-    if spec := node.emitter:
-        call = spec.emit("relay", OpCall.of(tvm, relay, args, types, node.attrs))
+    if node.emitter:
+        call = emitted("relay", node.op, OpCall.of(tvm, relay, args, types, node.attrs))
         call = relay.Call(call.op, call.args, call.attrs, span=_span(node.name))
         return unpack(call, list(node.outputs)) if node.op == "split" else [call]
     assert origin is not None

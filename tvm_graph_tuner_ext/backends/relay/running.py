@@ -12,14 +12,14 @@ from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime import profiler_vm, vm
 
 from ...core.files import PathLike
-from ...runtime.model import Call
-from .serving import arrays_of, is_vm
+from ...runtime.model import TimedCall
+from .serving import arrays_of, is_vm, load_module
 
 Inputs = Mapping[str, np.ndarray]  # in the order of the library's arguments
 
 
-def load_model(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
-    library = tvm.runtime.load_module(str(path))
+def start_library(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:
+    library = load_module(str(path))
     if is_vm(library):
         machine = vm.VirtualMachine(library, tvm.cpu())
         machine.set_input("main", *inputs.values())
@@ -45,8 +45,8 @@ def start_model(
     return lambda: timer()().mean, _outputs(executor)
 
 
-def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[Call]]:
-    library = tvm.runtime.load_module(str(path))
+def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[TimedCall]]:
+    library = load_module(str(path))
     if is_vm(library):
         machine = profiler_vm.VirtualMachineProfiler(vm.Executable(library), tvm.cpu())
         return lambda: _calls(machine.profile(*inputs.values()))
@@ -66,12 +66,12 @@ def _outputs(executor: GraphModule) -> list[np.ndarray]:
     return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
 
-def _calls(report: Any) -> list[Call]:
+def _calls(report: Any) -> list[TimedCall]:
     calls = []
     for row in json.loads(report.json())["calls"]:
         name = re.sub(r"^(tvmgen_default|vm_mod)_fused_", "", row["Name"]["string"])
         if not name.startswith("VM::"):
             shapes = re.findall(r"\[[0-9, ]*\]", row["Argument Shapes"]["string"])
             seconds = row["Duration (us)"]["microseconds"] * 1e-6
-            calls.append(Call(name, list(map(json.loads, shapes)), seconds))
+            calls.append(TimedCall(name, list(map(json.loads, shapes)), seconds))
     return calls

@@ -1,7 +1,6 @@
 """A `Runner` of an exported model, by the graph executor or the VM."""
 
 import json
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,33 +10,21 @@ from tvm.runtime import vm
 
 from ..runner import InputTypes, Runner, view
 
-version, load_module, get_global_func = (
-    tvm.__version__,
-    tvm.runtime.load_module,
-    tvm.get_global_func,
-)
+version = tvm.__version__
+load_module = tvm.runtime.load_module
+get_global_func = tvm.get_global_func
 
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
     return (_vm_runner if is_vm(library) else _graph_runner)(library, types)
 
 
-def in_argument_order(library: Any, names: Sequence[str]) -> list[str]:
+def parameter_names(library: Any) -> list[str]:
     if is_vm(library):
         count = library["get_function_arity"]("main")
-        parameters = [library["get_function_param_name"]("main", i) for i in range(count)]
-    else:
-        graph = json.loads(library["get_graph_json"]())
-        parameters = [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
-    # A name that was taken has gained a prime.
-    distinct: list[str] = []
-    for name in parameters[: len(names)]:
-        while name in distinct:
-            name += "'"
-        distinct.append(name)
-    if set(distinct) != set(names):
-        raise ValueError(f"it takes {', '.join(distinct)}")
-    return distinct
+        return [library["get_function_param_name"]("main", i) for i in range(count)]
+    graph = json.loads(library["get_graph_json"]())
+    return [graph["nodes"][node]["name"] for node in graph["arg_nodes"]]
 
 
 def is_vm(library: Any) -> bool:
@@ -46,7 +33,8 @@ def is_vm(library: Any) -> bool:
 
 def _graph_runner(library: Any, types: InputTypes) -> Runner:
     executor = library["remove_params"]()["default"](tvm.cpu())
-    graph, weights = json.loads(library["get_graph_json"]()), library["get_graph_params"]()
+    graph = json.loads(library["get_graph_json"]())
+    weights = library["get_graph_params"]()
     # Inputs come before the weights. By name, an input p0 would be taken for TVM's weight p0.
     count = len(graph["arg_nodes"]) - len(weights)
     # Executors share the library's weights, but for those that reach no kernel as they are.

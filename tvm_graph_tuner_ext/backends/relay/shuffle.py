@@ -30,7 +30,8 @@ def _channels(shape: Sequence, layout: str) -> tvm.tir.PrimExpr:
 
 
 def _relation(types: Sequence[relay.Type], attrs: tvm.ir.DictAttrs) -> relay.Type | None:
-    data, layout = types[0], str(attrs["layout"])
+    data = types[0]
+    layout = str(attrs["layout"])
     block = block_of(layout)
     if not isinstance(data, relay.TensorType) or len(data.shape) != (5 if block else 4):
         return None
@@ -41,8 +42,11 @@ def _relation(types: Sequence[relay.Type], attrs: tvm.ir.DictAttrs) -> relay.Typ
 
 
 def _compute(attrs: tvm.ir.DictAttrs, inputs: Sequence[te.Tensor], _: relay.Type) -> list:
-    data, groups, layout = inputs[0], int(attrs["groups"]), str(attrs["layout"])
-    axis, block = layout.index("C"), block_of(layout)
+    data = inputs[0]
+    groups = int(attrs["groups"])
+    layout = str(attrs["layout"])
+    axis = layout.index("C")
+    block = block_of(layout)
     per_group = int(_channels(data.shape, layout)) // groups
 
     def element(*index: tvm.tir.Var) -> tvm.tir.PrimExpr:
@@ -61,7 +65,8 @@ def _schedule(attrs: tvm.ir.DictAttrs, outs: Sequence[te.Tensor], target: Target
     if "cpu" not in target.keys:
         return relay.op.strategy.schedule_injective(attrs, outs, target)
     # The stock schedule vectorises the scattered channels, which LLVM's verifier rejects.
-    schedule, axes = te.create_schedule(outs[0].op), outs[0].op.axis
+    schedule = te.create_schedule(outs[0].op)
+    axes = outs[0].op.axis
     stage = schedule[outs[0]]
     stage.parallel(stage.fuse(axes[0], axes[1]))
     if len(axes) == 5:

@@ -10,12 +10,11 @@ from tvm.topi.x86.conv2d import _get_default_config
 from tvm.topi.x86.conv2d_int8 import _get_default_config_int8
 from tvm.topi.x86.dense import _default_dense_pack_config
 
-from ...graph.workloads import Workload
+from ...graph.workloads import Conv, Weighted, Workload
 from ...kernels.spec import Config
 from ...kernels.templates import (
     CONV_INT8,
     CONV_INT8_ARM,
-    DENSE_PACK,
     DEPTHWISE,
     INT8_LANES,
     able_to_run,
@@ -42,17 +41,21 @@ def default(workload: Workload, target: tvm.target.Target) -> Config | None:
     kernels = [k for k in templates_for(workload, target) if legalised(workload, k) == workload]
     if not kernels:
         return None
-    w, kernel, entity = workload, kernels[0], FallbackConfigEntity()
+    assert isinstance(workload, Weighted)
+    w = workload
+    kernel = kernels[0]
+    entity = FallbackConfigEntity()
     data = te.placeholder(w.shape, w.dtypes[0])
     weight = te.placeholder(w.weight_shape, w.dtypes[1])
-    conv = (entity, data, weight, w.strides, w.padding, w.dilation, w.dtypes[2])
     with target:
-        if kernel == DENSE_PACK:
+        if not isinstance(w, Conv):
             _default_dense_pack_config(entity, w.shape[0], w.channels, w.shape[1])
-        elif kernel in INT8_LANES:
-            _get_default_config_int8(*conv, int32_lanes=INT8_LANES[kernel])
         else:
-            _get_default_config(*conv, is_depthwise=kernel == DEPTHWISE)
+            conv = entity, data, weight, w.strides, w.padding, w.dilation, w.dtypes[2]
+            if kernel in INT8_LANES:
+                _get_default_config_int8(*conv, int32_lanes=INT8_LANES[kernel])
+            else:
+                _get_default_config(*conv, is_depthwise=kernel == DEPTHWISE)
     knobs = [
         (name, tuple(map(int, knob.size)) if hasattr(knob, "size") else knob.val)
         for name, knob in entity._entity_map.items()

@@ -14,8 +14,11 @@ from tvm import relay, te
 from tvm.autotvm.task import ConfigEntity
 from tvm.topi import arm_cpu, x86
 
-from ...graph.layouts import Shape, physical_shape, to_layout
-from ...graph.workloads import Task, Workload
+from ...graph.epilogues import Task
+from ...graph.layouts import to_layout
+from ...graph.workloads import Conv, Weighted, Workload
+from ...kernels.arguments import pack_weight, signature
+from ...kernels.family import array_shape
 from ...kernels.spec import Config, Kernel
 from ...kernels.templates import (
     CONV,
@@ -24,18 +27,11 @@ from ...kernels.templates import (
     DENSE_NOPACK,
     DENSE_PACK,
     DEPTHWISE,
-    INT8_GROUP,
-    INT8_LANES,
-    config_of,
-    legalised,
-    proposals,
+    TEMPLATES,
 )
 from .context import pass_context
 from .operators import declare
 from .tasks import entity_of
-from .template_configs import default, templates_for
-
-__all__ = ["OP", "call", "compile_kernel", "default", "pack_weight", "proposals", "templates_for"]
 
 OP = "graph_tuner.template"
 
@@ -63,12 +59,12 @@ def apply(
     workload: Workload, config: Config, data: relay.Expr, weight: np.ndarray, zero: Any = None
 ) -> relay.Expr:
     """`call`, with the weight packed, and with what the legalised workload needs around it."""
-    (w, config), given, wanted = _legal(workload, config), config.in_layout, config.out_layout
-    inputs, outputs, (top, left, bottom, right) = (
-        workload.shape[1],
-        workload.channels,
-        workload.padding,
-    )
+    given = config.in_layout
+    wanted = config.out_layout
+    w, config = TEMPLATES[config.kernel].as_compiled(workload, config)
+    assert isinstance(w, Weighted)
+    inputs = workload.shape[1]
+    outputs = workload.channels
     if w != workload:
         weight = np.pad(
             weight, [(0, w.channels - outputs), (0, w.shape[1] - inputs), (0, 0), (0, 0)]
@@ -78,11 +74,11 @@ def apply(
         data = relay.layout_transform(data, given, config.in_layout)
     if w.dtypes != workload.dtypes:
         shift = relay.const(128, "int32")
-        data, zero = (
-            relay.cast(relay.cast(data, "int32") + shift, "uint8"),
-            shift if zero is None else zero + shift,
-        )
-    if zero is not None and w.padding != workload.padding:
+        data = relay.cast(relay.cast(data, "int32") + shift, "uint8")
+        zero = shift if zero is None else zero + shift
+    if zero is not None and w.shape[2:] != workload.shape[2:]:
+        assert isinstance(workload, Conv)
+        top, left, bottom, right = workload.padding
         widths = [(0, 0), (0, 0), (top, bottom), (left, right), (0, 0)]
         data = relay.nn.pad(data, widths, relay.cast(relay.reshape(zero, ()), "uint8"))
     result = call(w, config, data, relay.Constant(tvm.nd.array(pack_weight(w, config, weight))))
@@ -95,58 +91,22 @@ def apply(
     return result
 
 
-def _legal(workload: Workload, config: Config) -> tuple[Workload, Config]:
-    legal = legalised(workload, config.kernel)
-    return legal, config_of(legal, config.kernel, config.knobs) or config
-
-
-def pack_weight(workload: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-    """Lay out a weight of `workload.weight_shape` as the template reads it."""
-    split, axes = _packing(workload, config)
-    return np.ascontiguousarray(weight.reshape(split).transpose(axes))
-
-
 def compile_kernel(
-    kernel: Kernel, target: tvm.target.Target
-) -> tuple[tvm.runtime.Module, list[tuple[Shape, str]]]:
-    """The bare kernel as the function "main", with its arguments' shapes and types."""
-    workload, config = _legal(kernel.task.workload, kernel.config)
-    arguments = _arguments(workload, config)
-    inputs = [te.placeholder(shape, dtype) for shape, dtype in arguments[:2]]
+    kernel: Kernel, target: tvm.target.Target, symbol: str = "main"
+) -> tvm.runtime.Module:
+    """A module whose function takes the data, the packed weight and the output."""
+    inputs = [te.placeholder(shape, dtype) for shape, dtype in signature(kernel)[:-1]]
     with target:
-        out = _compute(workload, config, inputs)
-        schedule = _schedule(config, [out])
+        out = _compute(kernel.task.workload, kernel.config, inputs)
+        schedule = _schedule(kernel.config, [out])
     with pass_context():
-        return tvm.build(schedule, [*inputs, out], target, name="main"), arguments
-
-
-def _packing(w: Workload, config: Config) -> tuple[Shape, Shape]:
-    """The weight's shape with its blocks split off, and the order that those axes go in."""
-    outputs, inputs = w.weight_shape[:2]
-    if config.kernel == DENSE_NOPACK:
-        return (outputs, inputs), (0, 1)
-    if config.kernel == DENSE_PACK:
-        block = config["tile_x"][-1]
-        return (outputs // block, block, inputs), (0, 2, 1)
-    block_out = config["tile_oc"][-1]
-    block_in = 1 if config.kernel == DEPTHWISE else config["tile_ic"][-1]
-    outer = (outputs // block_out, block_out, inputs // block_in)
-    if config.kernel in INT8_LANES:
-        return (*outer, block_in // INT8_GROUP, INT8_GROUP, *w.window), (0, 2, 5, 6, 3, 1, 4)
-    return (*outer, block_in, *w.window), (0, 2, 4, 5, 3, 1)
-
-
-def _arguments(w: Workload, config: Config) -> list[tuple[Shape, str]]:
-    split, axes = _packing(w, config)
-    data, out = w.shape, w.out_shape
-    if w.op != "dense":
-        data, out = physical_shape(data, config.in_layout), physical_shape(out, config.out_layout)
-    return list(zip((data, tuple(split[axis] for axis in axes), out), w.dtypes))
+        return tvm.build(schedule, [*inputs, out], target, name=symbol)
 
 
 def _compute(w: Workload, config: Config, inputs: Sequence[te.Tensor]) -> te.Tensor:
-    conv = (w.strides, w.padding, w.dilation, config.in_layout, config.out_layout)
-    settings = (None,) if w.op == "dense" else conv
+    settings: tuple[Any, ...] = (None,)  # a dense layer's bias
+    if isinstance(w, Conv):
+        settings = w.strides, w.padding, w.dilation, config.in_layout, config.out_layout
     entity = ConfigEntity.from_json_dict(entity_of(config))
     return _TOPI[config.kernel][0].__wrapped__(entity, *inputs, *settings, w.dtypes[2])
 
@@ -162,7 +122,8 @@ def _spec(attrs: Any) -> tuple[Workload, Config]:
 
 
 def _result_type(_: Any, attrs: Any) -> relay.TensorType:
-    return relay.TensorType(*_arguments(*_spec(attrs))[-1])
+    workload, config = _spec(attrs)
+    return relay.TensorType(array_shape(workload.out_shape, config.out_layout), workload.dtypes[2])
 
 
 def _strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> relay.op.OpStrategy:

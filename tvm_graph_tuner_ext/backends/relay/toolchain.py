@@ -11,7 +11,6 @@ from tvm import relay, rpc, te, topi
 from tvm.driver.build_module import schedule_to_module
 
 from ...core.errors import WrongTVM
-from ...core.files import PathLike
 from ...core.targets import TargetInfo, describe
 from ...kernels.transforms.trials import ScheduledTransform
 from ..toolchain import code_generators_of, compile_one, link
@@ -59,15 +58,12 @@ def idle_function() -> Any:
     return tvm.get_global_func("testing.nop")
 
 
-def load_module(path: PathLike) -> tvm.runtime.Module:
-    return tvm.runtime.load_module(str(path))
-
-
 def compile_trials(
     trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool = False
 ) -> tvm.runtime.Module:
     """The compute and schedule that relay.build picks, without the time of its graph passes."""
-    functions, config = tvm.IRModule(), {"tir.disable_assert": not checks}
+    functions = tvm.IRModule()
+    config = {"tir.disable_assert": not checks}
     with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3, config=config):
         for symbol, (transform, _) in trials.items():
             source = te.placeholder(transform.src_shape, transform.dtype, "source")

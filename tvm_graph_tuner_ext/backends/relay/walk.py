@@ -99,7 +99,7 @@ def sealed_nodes(dag: Dag) -> Dag:
     return post_order(functions, dag.__getitem__)
 
 
-class Program:
+class Functions:
     """A module and one walk of it, which passes that change nothing hand on to the next."""
 
     def __init__(self, mod: tvm.IRModule) -> None:

@@ -36,7 +36,8 @@ BY_NAME = LayoutRule(_named_layout, FIRST, counts_axes=False)
 
 
 def _windows(sizes: Shape, window: Shape, attrs: Attrs) -> Shape:
-    padding, counts = four_sides(attrs["padding"]), []
+    padding = four_sides(attrs["padding"])
+    counts = []
     for i, (size, stride) in enumerate(zip(sizes, attrs["strides"])):
         room = size + padding[i] + padding[i + 2] - (window[i] - 1) * attrs["dilation"][i] - 1
         if room < 0:
@@ -50,7 +51,8 @@ def _weight_sizes(types: Types, attrs: Attrs) -> Shape:
 
 
 def conv_type(types: Types, attrs: Attrs) -> TensorType:
-    data, weight = logical_shape(types[0].shape, attrs["data_layout"]), _weight_sizes(types, attrs)
+    data = logical_shape(types[0].shape, attrs["data_layout"])
+    weight = _weight_sizes(types, attrs)
     if data[1] != weight[1] * attrs["groups"] or weight[0] % attrs["groups"]:
         raise ValueError(f"a weight of {weight} does not suit {data[1]} channels in those groups")
     out = data[0], weight[0], *_windows(data[2:], weight[2:], attrs)
@@ -74,8 +76,10 @@ def pool_type(types: Types, attrs: Attrs) -> TensorType:
 
 
 def _relax_lrn(c: OpCall) -> Any:
-    """For an odd size, on axis 1. A rewrite reads this form back."""
-    (x,), op, size = c.inputs, c.ops, c.attrs["size"]
+    """An LRN of an odd size on axis 1, spelled in other ops. A rewrite reads this form back."""
+    (x,) = c.inputs
+    op = c.ops
+    size = c.attrs["size"]
     window = dict(pool_size=(size, 1, 1), padding=(size // 2, 0, 0) * 2, count_include_pad=True)
     mean = op.squeeze(op.nn.avg_pool3d(op.expand_dims(op.multiply(x, x), 1), **window), 1)
     alpha, bias, beta = (c.tvm.relax.const(c.attrs[name]) for name in ("alpha", "bias", "beta"))

@@ -60,7 +60,8 @@ def _joined(types: Types, attrs: Attrs) -> TensorType:
 
 
 def _split_types(types: Types, attrs: Attrs) -> list[TensorType]:
-    size, cuts = types[0].shape[attrs["axis"]], attrs["indices_or_sections"]
+    size = types[0].shape[attrs["axis"]]
+    cuts = attrs["indices_or_sections"]
     ends = range(0, size + 1, size // cuts) if isinstance(cuts, int) else (0, *cuts, size)
     return [_with_size(types[0], attrs["axis"], b - a) for a, b in itertools.pairwise(ends)]
 
@@ -78,8 +79,10 @@ def _slice(x: np.ndarray, begin: Shape, end: Shape, strides: Any, axes: Any) -> 
 
 
 def _move_slice(m: Move) -> Attrs | None:
-    begin, end = list(m.attrs["begin"]), list(m.attrs["end"])
-    axes, strides = m.attrs["axes"] or range(len(begin)), m.attrs["strides"] or ()
+    begin = list(m.attrs["begin"])
+    end = list(m.attrs["end"])
+    axes = m.attrs["axes"] or range(len(begin))
+    strides = m.attrs["strides"] or ()
     strides = (*strides, *[1] * (len(begin) - len(strides)))
     if "slice_mode" in m.attrs or not len(axes) == len(begin) == len(end) == len(strides):
         return None
@@ -88,7 +91,8 @@ def _move_slice(m: Move) -> Attrs | None:
             first, last, step = slice(begin[i], end[i], strides[i]).indices(m.channels)
             if step != 1 or first % m.block:
                 return None
-            begin[i], end[i] = first // m.block, last // m.block
+            begin[i] = first // m.block
+            end[i] = last // m.block
     moved = tuple(map(m.axis, axes))
     return {"begin": tuple(begin), "end": tuple(end), "strides": strides, "axes": moved}
 
@@ -129,8 +133,11 @@ def _relaid(types: Types, attrs: Attrs) -> TensorType:
 
 
 def _shuffle_by_reshapes(c: OpCall, transpose: Any) -> Any:
-    (x,), shape, layout = c.inputs, c.types[0].shape, c.attrs["layout"]
-    at, groups = layout.index("C"), c.attrs["groups"]
+    (x,) = c.inputs
+    shape = c.types[0].shape
+    layout = c.attrs["layout"]
+    at = layout.index("C")
+    groups = c.attrs["groups"]
     order = [*range(at + 1), *range(4, len(shape)), *range(at + 1, 4)]  # a block beside its axis
     x = transpose(x, order) if block_of(layout) else x
     channels = logical_shape(shape, layout)[1]

@@ -65,7 +65,8 @@ def _scan(name: str) -> OpSpec:
 
 
 def dense_type(types: Types, attrs: Attrs) -> TensorType:
-    (data, dtype), (outputs, inputs) = types[0], types[1].shape
+    data, dtype = types[0]
+    outputs, inputs = types[1].shape
     if data[-1] != inputs:
         raise ValueError(f"rows of {data[-1]} cannot be multiplied by columns of {inputs}")
     return TensorType((*data[:-1], outputs), attrs["out_dtype"] or dtype)
@@ -115,7 +116,7 @@ OPS = [
         relay=lambda c: c.ops.nn.dense(*c.inputs, c.types[1].shape[0], **c.attrs),
         relax=_relax_dense,
     ),
-    # Of two stacks of as many matrices.
+    # Of two batches of as many matrices.
     OpSpec("matmul", _matmul_type, {"out_dtype": ""}, relay=_relay_matmul),
     *read_only("nn.bias_add nn.batch_norm nn.prelu", _WHOLE_AXIS),
 ]

@@ -24,7 +24,9 @@ class Matrices(NamedTuple):
 def matrices(outputs: int, taps: int) -> Matrices:
     size = outputs + taps - 1
     points = _POINTS[: size - 1]
-    data, weight, result = np.zeros((size, size)), np.zeros((size, taps)), np.zeros((outputs, size))
+    data = np.zeros((size, size))
+    weight = np.zeros((size, taps))
+    result = np.zeros((outputs, size))
     for i, point in enumerate(points):
         basis = polynomial.polyfromroots(points[:i] + points[i + 1 :])
         data[i, :-1] = basis
@@ -37,7 +39,7 @@ def matrices(outputs: int, taps: int) -> Matrices:
 
 @cache
 def whole_matrices(outputs: int, taps: int, most: float) -> tuple[Matrices, int] | None:
-    """In whole numbers, and the multiple of the correlation that they give.
+    """The matrices in whole numbers, and the multiple of the correlation that they give.
 
     No row of `weight` adds up to more than `most` in size.
     """

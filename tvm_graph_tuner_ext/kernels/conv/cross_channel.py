@@ -2,7 +2,7 @@
 
 import math
 
-from ...graph.workloads import BYTES, Workload
+from ...graph.workloads import BYTES, ChannelShuffle, Lrn, Workload
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.functions import power
@@ -16,7 +16,7 @@ _LRN_PIXELS = 16  # squared together, so that the stores have landed before they
 _CYCLES = {"lrn": 18.0, "channel_shuffle": 4.0, "copy": 1.0}  # for a vector
 
 
-class CrossChannel(LayoutKeeper):
+class CrossChannel(LayoutKeeper[Workload]):
     name = "across"
     ops = tuple(_CYCLES)
     versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(5, 6))
@@ -41,7 +41,7 @@ class CrossChannel(LayoutKeeper):
         with b.parallel(w.shape[0], chunks) as (image, chunk):
             first, count = share(b, pixels, chunks, chunk)
             origin = b.index(data.offset(image, 0) + first * data.block)
-            if w.op == "lrn":
+            if isinstance(w, Lrn):
                 squares = _squares(b, w, data, origin, count, lanes)
             with b.loop(_vectors(data, lanes)) as vector:
                 channel = _channel(b, data, vector, lanes)
@@ -56,8 +56,8 @@ class CrossChannel(LayoutKeeper):
                         lane % len(pieces) * size + lane // len(pieces) for lane in range(lanes)
                     ]
                     value = b.shuffle(pieces, order) if len(pieces) > 1 else pieces[0]
-                    if w.op == "lrn":
-                        taps = w.lrn.size
+                    if isinstance(w, Lrn):
+                        taps = w.size
                         at = b.index(i * (w.channels + taps) + channel)
                         near = [b.load(squares, at + tap, lanes) for tap in range(taps)]
                         value = _normalise(b, w, value, sum(near[1:], near[0]), lanes)
@@ -77,14 +77,14 @@ def _channel(b: Builder, data: View, vector: Expr, lanes: int) -> Expr:
 
 def _source(b: Builder, w: Workload, channel: Expr) -> Expr:
     """The input channel that an output channel comes from."""
-    if w.op != "channel_shuffle":
+    if not isinstance(w, ChannelShuffle):
         return channel
     return b.mod(channel, w.groups) * (w.channels // w.groups) + b.div(channel, w.groups)
 
 
 def _sources(b: Builder, w: Workload, data: View, channel: Expr, lanes: int) -> list[Expr]:
     """The first channels of the equal runs that interleave to give an output vector."""
-    if w.op != "channel_shuffle":
+    if not isinstance(w, ChannelShuffle):
         return [channel]
     runs = lanes
     if lanes % w.groups == 0:
@@ -94,10 +94,11 @@ def _sources(b: Builder, w: Workload, data: View, channel: Expr, lanes: int) -> 
     return [_source(b, w, channel + i) for i in range(runs)]
 
 
-def _squares(b: Builder, w: Workload, data: View, origin: Expr, count: Expr, lanes: int) -> Array:
+def _squares(b: Builder, w: Lrn, data: View, origin: Expr, count: Expr, lanes: int) -> Array:
     """Each pixel's squared channels in a row, between zeros."""
-    taps = w.lrn.size
-    row, before = w.channels + taps, taps // 2
+    taps = w.size
+    row = w.channels + taps
+    before = taps // 2
     squares = b.allocate(_LRN_PIXELS * row)
     with b.loop(count) as i:
         copy_floats(b, squares, i * row, before, lanes, 0.0)
@@ -111,9 +112,9 @@ def _squares(b: Builder, w: Workload, data: View, origin: Expr, count: Expr, lan
     return squares
 
 
-def _normalise(b: Builder, w: Workload, value: Expr, squares: Expr, lanes: int) -> Expr:
-    taps, bias, alpha, beta = map(float, w.lrn)
-    base = b.let(squares * (alpha / taps) + bias)
+def _normalise(b: Builder, w: Lrn, value: Expr, squares: Expr, lanes: int) -> Expr:
+    beta = float(w.beta)
+    base = b.let(squares * (w.alpha / w.size) + float(w.bias))
     if beta == 0.75:
         return value / b.tir.sqrt(base * b.tir.sqrt(base))
     if beta == 0.5:
@@ -129,8 +130,8 @@ def _emit_planes(b: Builder, w: Workload, config: Config, data: View, out: Outpu
         with b.loop(ceil_div(data.plane, lanes)) as vector:
             pixel = b.index(b.min(vector * lanes, data.plane - lanes))
             value = b.load(data.array, origin + pixel, lanes)
-            if w.op == "lrn":
-                taps = w.lrn.size
+            if isinstance(w, Lrn):
+                taps = w.size
                 low = b.index(b.max(channel - taps // 2, 0))
                 high = b.min(channel - taps // 2 + taps, w.channels)
                 total = b.register(b.splat(0, lanes))

@@ -11,10 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from ...graph.layouts import Shape
-from ...graph.workloads import Workload
+from ...graph.workloads import Conv, Weighted
 from .. import estimates
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr, Register
 from ..emit.dots import Dot
@@ -22,10 +19,10 @@ from ..emit.gemm import Accumulators, prefetch_share
 from ..emit.tensors import (
     Output,
     View,
+    as_image,
     ceil_div,
     channel_block,
     copy_floats,
-    is_channelwise,
     share,
     stage_rows,
     vector_width,
@@ -34,7 +31,8 @@ from ..estimates import FROM_CACHE, Work, near_cache
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
 from ..product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
 from ..spec import Config, Cpu
-from .direct_geometry import Geometry, Span
+from .direct_geometry import DirectGeometry
+from .panels import Panels, Span
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
 _FEW_ROWS = 2
@@ -44,7 +42,7 @@ _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
 _LANES_WITH_MASKS = 16
 
 
-class Direct(ProductFamily):
+class Direct(ProductFamily[Conv]):
     name = "direct"
     ops = ("conv2d", "dense")
     dtypes = (FLOAT32,)
@@ -60,20 +58,19 @@ class Direct(ProductFamily):
     )
     prefetches = True  # the next panel of weights
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Conv, config: Config) -> str | None:
         if config["gather"] and not (is_pointwise(w) or _is_line(w)):
             return "gathers only for a 1x1 conv with no padding, or along one line"
         return super().config_refusal(w, config)
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        if not is_channelwise(w):  # there all but one lane of a vector would multiply zeros
+    def propose(self, w: Conv, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        if not w.is_channelwise:  # there all but one lane of a vector would multiply zeros
             yield from self.tilings(w, in_layout, cpu)
 
-    def tilings(
-        self, w: Workload, in_layout: str, cpu: Cpu, dot: Dot | None = None
-    ) -> Iterator[Knobs]:
+    def tilings(self, w: Conv, in_layout: str, cpu: Cpu, dot: Dot | None = None) -> Iterator[Knobs]:
         block = channel_block(in_layout, w.shape[1])
-        rows, inputs = math.prod(w.out_shape[2:]), math.prod(w.shape[1:])
+        rows = math.prod(w.out_shape[2:])
+        inputs = math.prod(w.shape[1:])
         pointwise = is_pointwise(w)
         # A longer step gains a little, and takes longer to compile.
         unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
@@ -83,10 +80,13 @@ class Direct(ProductFamily):
         # Padding is otherwise staged in whole lines, which each chunk would copy again.
         gather |= _is_line(w) and not pointwise and rows > 1
         thinning = math.prod(w.strides) if gather and pointwise else 1
-        near, weights = near_cache(cpu), math.prod(w.weight_shape)
+        near = near_cache(cpu)
+        weights = math.prod(w.weight_shape)
         # The share of the cache for a chunk's input, and the least splits. Weights that overflow
         # the cache are read for each chunk: so make the chunks few, or the splits fit.
-        blockings = [(2, 1), (6, 1)] + [(1, 1), (6, ceil_div(2 * weights, near))] * (weights > near)
+        blockings = [(2, 1), (6, 1)]
+        if weights > near:
+            blockings += [(1, 1), (6, ceil_div(2 * weights, near))]
         for (vectors, pixels), (part, splits) in itertools.product(
             register_tiles(w, rows, cpu, dot), blockings
         ):
@@ -97,9 +97,11 @@ class Direct(ProductFamily):
                     division["splits"] *= min(ceil_div(splits, division["splits"]), _MOST_SPLITS)
                 yield {**tile, **division, "gather": gather}
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        g, batch = Geometry(w, config), w.shape[0]
-        chunks, splits = g.chunks, g.splits
+    def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
+        g = DirectGeometry(w, config)
+        batch = w.shape[0]
+        chunks = g.chunks
+        splits = g.splits
         depth = sum(last - first + 1 for _, first, last in g.spans) * math.prod(w.weight_shape[1:])
         depth = depth // g.panels
         compute = batch * g.panels * g.cycles(depth)
@@ -107,7 +109,8 @@ class Direct(ProductFamily):
         if g.tiles.size > _MOST_ADDRESSES and not is_pointwise(w):
             compute *= 1.15
         compute *= math.prod(g.imbalances(cpu.threads))
-        inputs, block = math.prod(w.shape), channel_block(config.in_layout, w.shape[1])
+        inputs = math.prod(w.shape)
+        block = channel_block(config.in_layout, w.shape[1])
         if config["gather"]:
             inputs //= math.prod(w.strides) if is_pointwise(w) else 1
             compute += 2.0 * inputs * splits / vector_width(config["lanes"], block)
@@ -123,32 +126,19 @@ class Direct(ProductFamily):
     def variety(self, config: Config) -> Hashable:
         return config["vectors"]
 
-    def effect(self, w: Workload, config: Config) -> Hashable:
-        g = Geometry(w, config)
+    def effect(self, w: Conv, config: Config) -> Hashable:
+        g = DirectGeometry(w, config)
         return config["gather"], g.width, g.tiles.count, g.unroll, g.taps, g.chunks, g.splits
 
-    def weight_shape(self, w: Workload, config: Config) -> Shape:
-        g = Geometry(w, config)
-        return (g.panels, g.steps, math.prod(w.window), g.unroll, g.width)
-
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-        g = Geometry(w, config)
-        packed = np.zeros(self.weight_shape(w, config), weight.dtype)
-        weight = weight.reshape(w.channels, -1, g.unroll, packed.shape[2]).transpose(1, 3, 2, 0)
-        steps, size = len(weight), w.channels // w.groups
-        for panel, (base, first, last) in enumerate(g.spans):
-            for i, group in enumerate(range(first, last + 1)):
-                low, high = max(base, group * size), min(base + g.width, (group + 1) * size)
-                part = packed[panel, i * steps : (i + 1) * steps]
-                if low < high:
-                    part[..., low - base : high - base] = weight[..., low:high]
-        return packed
+    def packing(self, workload: Weighted, config: Config) -> Panels:
+        return DirectGeometry(as_image(workload), config).packing
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Conv, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        g = Geometry(w, config)
-        chunks, splits = g.chunks, g.splits
+        g = DirectGeometry(w, config)
+        chunks = g.chunks
+        splits = g.splits
         with b.parallel(w.shape[0], splits, chunks) as (image, split, chunk):
             first_tile, tiles = share(b, g.tiles.count, chunks, chunk)
             origin = b.index(data.offset(image, 0))
@@ -163,40 +153,41 @@ class Direct(ProductFamily):
                 reader = replace(w, strides=(1, 1), shape=data.shape)
             elif any(w.padding):
                 data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
-            source, item = Source(reader, data, origin), (image, split, first_tile, tiles)
+            source = ChunkInput(reader, data, origin)
+            item = (image, split, first_tile, tiles)
             multiply_chunk(
                 b, g, source, weight, out, item, lambda _, n: g.accumulators(b, n), self.prefetches
             )
 
 
 class Streaming(Direct):
-    """For a row or two, which use each weight as it comes. Prefetches would only add loads."""
+    """A row or two use each weight as it comes, so prefetches would only add loads."""
 
     name = "direct_streaming"
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     prefetches = False
 
-    def shape_refusal(self, w: Workload) -> str | None:
+    def shape_refusal(self, w: Conv) -> str | None:
         few = math.prod(w.out_shape[2:]) <= _FEW_ROWS and math.prod(w.weight_shape) > _FEW_WEIGHTS
         return None if few else f"takes {_FEW_ROWS} pixels at most, and many weights"
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
         cycles, items = super().work(w, config, cpu)
         return Work(0.8 * cycles, items)
 
 
-class Source(NamedTuple):
+class ChunkInput(NamedTuple):
     """Where a chunk reads its input: as `reader` would, from `data` with pixel 0 at `origin`."""
 
-    reader: Workload
+    reader: Conv
     data: View
     origin: Expr
 
 
 def multiply_chunk(
     b: Builder,
-    g: Geometry,
-    source: Source,
+    g: DirectGeometry,
+    source: ChunkInput,
     weight: Array,
     out: Output,
     item: tuple[Expr, ...],
@@ -204,10 +195,11 @@ def multiply_chunk(
     prefetches: bool = True,
 ) -> None:
     """`item` is the image, the split, the chunk's first tile and its number of tiles."""
-    (image, split, first_tile, tiles), lanes = item, g.config["lanes"]
+    image, split, first_tile, tiles = item
+    lanes = g.config["lanes"]
     first_panel, panels = share(b, g.panels, g.splits, split)
     # LLVM gives registers to the deepest loops first. Where stores go lane by lane, two
-    # loops of one turn put the product deeper than those.
+    # loops of one iteration put the product deeper than those.
     in_loops = out.channels % lanes or not out.takes_vectors(lanes)
     once = b.hidden_zero + 1 if g.by_lane and in_loops else 1
     with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
@@ -237,7 +229,7 @@ def multiply_chunk(
 
 
 def _each_group(
-    b: Builder, g: Geometry, span: Span, sums: Accumulators, multiply: Callable[[Expr], None]
+    b: Builder, g: DirectGeometry, span: Span, sums: Accumulators, multiply: Callable[[Expr], None]
 ) -> None:
     """Multiply by the inputs of each group in a panel.
 
@@ -251,10 +243,11 @@ def _each_group(
     if sums.dot and not sums.dot.is_float:
         with b.loop(groups, span.first) as group:
             return multiply(group)
-    lanes, size = sums.lanes, g.workload.channels // g.workload.groups
+    lanes = sums.lanes
+    size = g.workload.channels // g.workload.groups
 
     def places(group: Expr, vector: int) -> Expr:
-        """Of a vector's lanes among the group's channels."""
+        """The positions of a vector's lanes among the group's channels."""
         return b.let(b.ramp(b.index(span.channel + vector * lanes - group * size), 1, lanes))
 
     if lanes == _LANES_WITH_MASKS:
@@ -286,28 +279,31 @@ def _each_group(
         merge(span.last, lambda total, _, value: b.assign(total, value))
 
 
-def is_pointwise(w: Workload) -> bool:
+def is_pointwise(w: Conv) -> bool:
     return w.window == (1, 1) and not any(w.padding)
 
 
-def _is_line(w: Workload) -> bool:
+def _is_line(w: Conv) -> bool:
     """Whether it is a conv1d."""
     return w.shape[2] == w.window[0] == 1 and not w.padding[0] + w.padding[2]
 
 
 def _gather_line(
-    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
+    b: Builder, g: DirectGeometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
 ) -> tuple[View, Expr]:
-    """Like `_gather`, for the stretch of a padded line that a chunk reads."""
-    w, lanes = g.workload, g.config["lanes"]
+    """Like `_gather`, for the span of a padded line that a chunk reads."""
+    w = g.workload
+    lanes = g.config["lanes"]
     size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
-    stride, span = w.strides[1], (w.window[1] - 1) * w.dilation[1] + 1
+    stride = w.strides[1]
+    span = (w.window[1] - 1) * w.dilation[1] + 1
     most = (ceil_div(g.tiles.count, g.chunks) * g.tiles.size - 1) * stride + span
     gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
     first = b.index(g.tiles.start(b, first_tile) * stride)
     count = b.index((g.tiles.start(b, first_tile + tiles) - 1) * stride + span - first)
     with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
-        x, target = b.index(first + i - w.padding[1]), b.index(i * size + plane * data.block)
+        x = b.index(first + i - w.padding[1])
+        target = b.index(i * size + plane * data.block)
         source = (data.array, b.index(origin + plane * data.plane + x * data.block))
         b.branch(
             b.within(x, w.shape[3]),
@@ -318,7 +314,7 @@ def _gather_line(
 
 
 def _gather(
-    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
+    b: Builder, g: DirectGeometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr
 ) -> tuple[View, Expr]:
     """Copy the pixels that a chunk reads, as NHWC. Returns them, and where pixel 0 would be."""
     w = g.workload
@@ -337,7 +333,13 @@ def _gather(
 
 
 def _stage(
-    b: Builder, g: Geometry, data: View, origin: Expr, first_tile: Expr, tiles: Expr, chunks: int
+    b: Builder,
+    g: DirectGeometry,
+    data: View,
+    origin: Expr,
+    first_tile: Expr,
+    tiles: Expr,
+    chunks: int,
 ) -> tuple[View, Expr]:
     """Copy the rows that a chunk reads, padded. Returns them, and where row 0 would be."""
     w = g.workload
@@ -352,22 +354,26 @@ def _stage(
     last = b.div(g.tiles.start(b, first_tile + tiles) - 1, out_width)
     rows = b.index(last * w.strides[0] + span - top)
     with b.loop(w.shape[1] // data.block) as plane:
-        start, row = origin + plane * data.plane, top - w.padding[0]
+        start = origin + plane * data.plane
+        row = top - w.padding[0]
         stage_rows(b, data, start, staged, plane, row, rows, w.padding[1], g.config["lanes"])
     return staged, b.index(top * (-shape[3] * data.block))
 
 
 def _input_offsets(
-    b: Builder, w: Workload, data: View, origin: Expr, pixel: Expr, size: int
+    b: Builder, w: Conv, data: View, origin: Expr, pixel: Expr, size: int
 ) -> tuple[Expr, list[Expr]]:
     """Where the windows of a tile's pixels start: a common part, and each one's own."""
     width = w.out_shape[3]
-    across, down = w.strides[1] * data.block, w.strides[0] * data.shape[3] * data.block
-    start, gap = b.index(origin + pixel * across), down - across * width
+    across = w.strides[1] * data.block
+    down = w.strides[0] * data.shape[3] * data.block
+    start = b.index(origin + pixel * across)
+    gap = down - across * width
     if gap == 0:
         return start, [i * across for i in range(size)]
     row = b.index(b.div(pixel, width))
-    start, column = b.index(start + row * gap), b.index(pixel - row * width)
+    start = b.index(start + row * gap)
+    column = b.index(pixel - row * width)
     if width < size:
         wraps = [b.div(column + i, width) for i in range(1, size)]
     else:
@@ -377,7 +383,7 @@ def _input_offsets(
 
 def _multiply(
     b: Builder,
-    g: Geometry,
+    g: DirectGeometry,
     sums: Accumulators,
     data: View,
     offsets: tuple[Expr, list[Expr]],
@@ -388,19 +394,24 @@ def _multiply(
     prefetches: bool,
 ) -> None:
     """One tile's sums over one group. Each tile of a chunk fetches a share of the next panel."""
-    w, unroll, (origin, rows), (panel, span, tile) = g.workload, g.unroll, offsets, place
+    w = g.workload
+    unroll = g.unroll
+    origin, rows = offsets
+    panel, span, tile = place
     height, width = w.window
     steps = w.weight_shape[1] // unroll
     first = b.index(group * steps)
     done = b.index((group - span.first) * steps) if g.steps > steps else 0
     taps = g.taps
-    height, width = (1 if taps > width else height), ceil_div(width, taps)
+    height = 1 if taps > width else height
+    width = ceil_div(width, taps)
     run = taps * unroll * g.width
     runs = g.steps * height * width
     start = b.index(panel * (runs * run))
     fetch = ceil_div(run, g.tiles.count // g.chunks)
     following = b.index(start + runs * run + tile * (runs * fetch))
-    across, down = w.dilation[1] * data.block, w.dilation[0] * data.shape[3] * data.block
+    across = w.dilation[1] * data.block
+    down = w.dilation[0] * data.shape[3] * data.block
     with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
         at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
         count = b.index(((done + step) * height + y) * width + x)

@@ -3,23 +3,15 @@
 import itertools
 import math
 from functools import cached_property
-from typing import NamedTuple
 
 from ..emit.builder import Builder, Expr
 from ..emit.gemm import largest_divisor
 from ..emit.tensors import ceil_div, channel_block
 from ..product import WorkSplit
+from .panels import Panels, Span
 
 
-class Span(NamedTuple):
-    """A panel's first output channel, and the first and last group whose inputs it reads."""
-
-    channel: Expr
-    first: Expr
-    last: Expr
-
-
-class Geometry(WorkSplit):
+class DirectGeometry(WorkSplit):
     @property
     def rows(self) -> int:
         return math.prod(self.workload.out_shape[2:])
@@ -37,7 +29,8 @@ class Geometry(WorkSplit):
         """The input channels of a step. They are neighbours in memory, and in one group."""
         layout = "NHWC" if self.config["gather"] else self.config.in_layout
         block = channel_block(layout, self.workload.shape[1])
-        neighbours, most = math.gcd(block, self.workload.weight_shape[1]), self.config["unroll"]
+        neighbours = math.gcd(block, self.workload.weight_shape[1])
+        most = self.config["unroll"]
         if self.by_lane:  # one vector, or two that overlap
             lanes = self.config["lanes"]
             most = min(most, 2 * lanes - 1 if neighbours % lanes else lanes)
@@ -45,8 +38,9 @@ class Geometry(WorkSplit):
 
     @cached_property
     def taps(self) -> int:
-        """Of a step. With few channels in it, as in a first layer, it takes a row or them all."""
-        window, most = self.workload.window, self.config["unroll"]
+        """The taps of a step. With few channels, as in a first layer, it takes a row or all."""
+        window = self.workload.window
+        most = self.config["unroll"]
         counts = [math.prod(window), window[1]]
         if self.by_lane:  # floats that lie apart take a load each, and many loads spill
             block = channel_block(self.config.in_layout, self.workload.shape[1])
@@ -65,8 +59,10 @@ class Geometry(WorkSplit):
 
         A group's first vector may begin in the group before, so one thread must write both.
         """
-        w, lanes = self.workload, self.config["lanes"]
-        size, block = w.channels // w.groups, channel_block(self.config.out_layout, w.channels)
+        w = self.workload
+        lanes = self.config["lanes"]
+        size = w.channels // w.groups
+        block = channel_block(self.config.out_layout, w.channels)
         if block % lanes or self.config["splits"] > 1 or size < lanes:
             return 0
         count = max(
@@ -79,7 +75,8 @@ class Geometry(WorkSplit):
     def spans(self) -> list[Span]:
         if not self.per_group:
             return self._even_spans()
-        size, lanes = self.workload.channels // self.workload.groups, self.config["lanes"]
+        size = self.workload.channels // self.workload.groups
+        lanes = self.config["lanes"]
         panels = itertools.product(range(self.workload.groups), range(self.per_group))
         return [Span(g * size // lanes * lanes + i * self.width, g, g) for g, i in panels]
 
@@ -91,7 +88,8 @@ class Geometry(WorkSplit):
 
     def locate(self, b: Builder, panel: Expr) -> Span:
         """An entry of `spans`, at run time."""
-        w, lanes = self.workload, self.config["lanes"]
+        w = self.workload
+        lanes = self.config["lanes"]
         size = w.channels // w.groups
         if self.per_group:
             group = b.index(b.div(panel, self.per_group))
@@ -104,7 +102,14 @@ class Geometry(WorkSplit):
         return Span(channel, b.index(b.div(channel, size)), b.index(last))
 
     @cached_property
+    def packing(self) -> Panels:
+        w = self.workload
+        taps = math.prod(w.window)
+        unroll = self.unroll if taps > 1 else 1  # with one tap, every step gives the same order
+        return Panels((*w.weight_shape[:2], taps), w.groups, self.width, tuple(self.spans), unroll)
+
+    @cached_property
     def steps(self) -> int:
-        """Of the longest panel."""
+        """The steps of the longest panel."""
         groups = max(span.last - span.first + 1 for span in self.spans)
         return groups * self.workload.weight_shape[1] // self.unroll

@@ -9,47 +9,47 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from ...graph.layouts import Shape
-from ...graph.workloads import BYTES, Workload
+from ...graph.workloads import BYTES, Conv, Weighted
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr
 from ..emit.dots import Dot
 from ..emit.gemm import Accumulators
-from ..emit.tensors import Output, View, ceil_div, channel_block, copy_floats, is_channelwise, share
+from ..emit.tensors import Output, View, as_image, ceil_div, channel_block, copy_floats, share
 from ..estimates import FROM_CACHE, Work
 from ..family import FLOAT32, Knobs
 from ..product import ProductFamily
 from ..spec import Config, Cpu
-from .direct import Direct, Source, is_pointwise, multiply_chunk
-from .direct_geometry import Geometry, Span
+from .direct import ChunkInput, Direct, is_pointwise, multiply_chunk
+from .direct_geometry import DirectGeometry
+from .panels import NarrowPanels, Span
 
 _DIRECT = Direct()
 
 
-class Narrow(ProductFamily):
+class Narrow(ProductFamily[Conv]):
     dot: Dot
     ops = Direct.ops
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = {name: knob for name, knob in Direct.knobs.items() if name != "gather"}
 
     def __init__(self, dot: Dot) -> None:
-        self.name, self.dot = f"direct_{dot.name}", dot
+        self.name = f"direct_{dot.name}"
+        self.dot = dot
         weights = ("int8",) if dot.weight == "int8" else (*BYTES, "int16")
         integers = tuple(itertools.product(BYTES, weights, ["int32"]))
         self.dtypes = (FLOAT32,) if dot.is_float else integers
 
-    def _geometry(self, w: Workload, config: Config) -> Geometry:
+    def _geometry(self, w: Conv, config: Config) -> DirectGeometry:
         knobs = (*config.knobs, ("gather", 0))
-        return Geometry(in_units(w, self.dot), replace(config, in_layout="NHWC", knobs=knobs))
+        return DirectGeometry(in_units(w, self.dot), replace(config, in_layout="NHWC", knobs=knobs))
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        if is_channelwise(w) and (self.dot.is_float or w.channels > 1):
+    def propose(self, w: Conv, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        if w.is_channelwise and (self.dot.is_float or w.channels > 1):
             return
         for knobs in _DIRECT.tilings(in_units(w, self.dot), "NHWC", cpu, self.dot):
             yield {name: value for name, value in knobs.items() if name != "gather"}
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
         g = self._geometry(w, config)
         cycles, items = _DIRECT.work(g.workload, g.config, cpu)
         inputs = math.prod(w.shape) // (math.prod(w.strides) if is_pointwise(w) else 1)
@@ -61,33 +61,20 @@ class Narrow(ProductFamily):
     def variety(self, config: Config) -> Hashable:
         return config["vectors"]
 
-    def effect(self, w: Workload, config: Config) -> Hashable:
+    def effect(self, w: Conv, config: Config) -> Hashable:
         g = self._geometry(w, config)
         return _DIRECT.effect(g.workload, g.config)
 
-    def weight_type(self, workload: Workload) -> str:
-        return "int32"
-
-    def weight_shape(self, w: Workload, config: Config) -> Shape:
-        """The panels, and then each channel's sum of weights."""
-        g = self._geometry(w, config)
-        return (_panel_units(g) + g.spans[-1].channel + g.width,)
-
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-        g, weight = self._geometry(w, config), weight.reshape(*w.weight_shape[:2], -1)
-        weight = np.pad(weight, [(0, 0), (0, -weight.shape[1] % self.dot.count), (0, 0)])
-        numbers = weight.reshape(w.channels, -1, self.dot.count, weight.shape[2]).swapaxes(2, 3)
-        panels = _DIRECT.pack(g.workload, g.config, self.dot.packed(numbers))
-        packed = np.zeros(self.weight_shape(w, config), "int32")
-        packed[: panels.size] = self.dot.arranged(panels, config["lanes"]).ravel()
-        if not self.dot.is_float:
-            packed[panels.size :][: w.channels] = weight.sum((1, 2), "int32")
-        return packed
+    def packing(self, workload: Weighted, config: Config) -> NarrowPanels:
+        panels = self._geometry(as_image(workload), config).packing
+        return NarrowPanels(panels, self.dot, config["lanes"])
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Conv, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        g, dot, lanes = self._geometry(w, config), self.dot, config["lanes"]
+        g = self._geometry(w, config)
+        dot = self.dot
+        lanes = config["lanes"]
         with b.parallel(w.shape[0], g.splits, g.chunks) as (image, split, chunk):
             tiles = share(b, g.tiles.count, g.chunks, chunk)
             zero = b.index(dot.shift(data.dtype) + (0 if data.zero is None else data.zero))
@@ -96,7 +83,7 @@ class Narrow(ProductFamily):
             def sums(span: Span, rows: int) -> Accumulators:
                 starts = None
                 if not isinstance(zero, int) or zero:
-                    at = span.channel + _panel_units(g)
+                    at = span.channel + self.packing(w, config).sums_offset
                     totals = (b.load(weight, at + v, lanes) for v in range(0, g.width, lanes))
                     starts = [b.let(x * b.splat(b.integer(0 - zero), lanes)) for x in totals]
                 return Accumulators(b, rows, config["vectors"], lanes, g.by_lane, dot, starts)
@@ -104,35 +91,36 @@ class Narrow(ProductFamily):
             multiply_chunk(b, g, source, weight, out, (image, split, *tiles), sums)
 
 
-def in_units(w: Workload, dot: Dot) -> Workload:
+def in_units(w: Conv, dot: Dot) -> Conv:
     units = w.groups * ceil_div(w.weight_shape[1], dot.count)
     return replace(w, shape=(w.shape[0], units, *w.shape[2:]))
 
 
-def conversion_cycles(w: Workload, dot: Dot, config: Config) -> float:
-    """For each number of the input."""
+def conversion_cycles(w: Conv, dot: Dot, config: Config) -> float:
+    """The cycles that it takes to convert one number of the input."""
     run = _run(w, dot, channel_block(config.in_layout, w.shape[1]), config["lanes"])
     return (1.5 / run if run else 1.0) + FROM_CACHE / 2 * dot.is_float
 
 
-def _panel_units(g: Geometry) -> int:
-    return math.prod(_DIRECT.weight_shape(g.workload, g.config))
-
-
-def _run(w: Workload, dot: Dot, block: int, lanes: int) -> int:
+def _run(w: Conv, dot: Dot, block: int, lanes: int) -> int:
     """The channels that are converted at once, or 0 if a unit's do not lie together."""
     together = block % dot.count == w.weight_shape[1] % dot.count == 0
     return math.gcd(block, lanes * dot.count) if together else 0
 
 
 class _Staging:
-    """Copies the stretch of the padded, flattened plane that a chunk's windows cover."""
+    """Copies the span of the padded, flattened plane that a chunk's windows cover."""
 
     def __init__(
-        self, b: Builder, w: Workload, g: Geometry, dot: Dot, data: View, image: Expr
+        self, b: Builder, w: Conv, g: DirectGeometry, dot: Dot, data: View, image: Expr
     ) -> None:
-        self.b, self.w, self.g, self.dot, self.data = b, w, g, dot, data
-        self.origin, self.units = b.index(data.offset(image, 0)), g.workload.shape[1]
+        self.b = b
+        self.w = w
+        self.g = g
+        self.dot = dot
+        self.data = data
+        self.origin = b.index(data.offset(image, 0))
+        self.units = g.workload.shape[1]
         # An odd number of lines apart, the pixels of a tile fall in different sets of the cache.
         self.size = self.units + LINE_FLOATS * (self.units % (4 * LINE_FLOATS) == 0)
         self.reader = g.workload
@@ -140,12 +128,18 @@ class _Staging:
         if is_pointwise(w):  # only the pixels that are read, and if those are all, as one line
             plane = (1, g.rows) if w.strides == (1, 1) else w.out_shape[2:]
             shape = (1, self.units, *plane)
-            self.reader, self.skips = replace(g.workload, shape=shape, strides=(1, 1)), w.strides
+            self.reader = replace(g.workload, shape=shape, strides=(1, 1))
+            self.skips = w.strides
 
-    def run(self, first_tile: Expr, tiles: Expr, zero: Expr) -> Source:
-        b, g, w, size = self.b, self.g, self.reader, self.size
-        (top, left, _, right), (height, width) = w.padding, w.shape[2:]
-        line, (out_height, out_width) = left + width + right, w.out_shape[2:]
+    def run(self, first_tile: Expr, tiles: Expr, zero: Expr) -> ChunkInput:
+        b = self.b
+        g = self.g
+        w = self.reader
+        size = self.size
+        top, left, _, right = w.padding
+        height, width = w.shape[2:]
+        line = left + width + right
+        out_height, out_width = w.out_shape[2:]
         gap = w.strides[0] * line - w.strides[1] * out_width
         reach = (w.window[0] - 1) * w.dilation[0] * line + (w.window[1] - 1) * w.dilation[1] + 1
         further = ceil_div(g.tiles.count, g.chunks) * g.tiles.size - 1
@@ -159,11 +153,14 @@ class _Staging:
 
         first = place(g.tiles.start(b, first_tile))
         end = b.index(place(g.tiles.start(b, first_tile + tiles) - 1) + reach)
-        first_row, fill = b.index(b.div(first, line)), self._padding(zero)
+        first_row = b.index(b.div(first, line))
+        fill = self._padding(zero)
         with b.loop(b.index(b.div(end - 1, line) + 1 - first_row), first_row) as y:
             start = b.index((y * line - first) * size)
-            low, high = b.index(b.max(first - y * line, 0)), b.index(b.min(end - y * line, line))
-            begin, stop = low, high
+            low = b.index(b.max(first - y * line, 0))
+            high = b.index(b.min(end - y * line, line))
+            begin = low
+            stop = high
             if any(w.padding):
                 begin = b.index(b.min(b.max(low, left), high))
                 stop = b.index(b.max(b.min(high, left + width), begin))
@@ -178,10 +175,11 @@ class _Staging:
 
             pixels = begin, b.index(stop - begin)
             convert_pixels(b, self.w, self.dot, g.config["lanes"], self.data, array, places, pixels)
-        return Source(w, View(b, array, (1, size, 1, line), size), b.index(first * -size))
+        return ChunkInput(w, View(b, array, (1, size, 1, line), size), b.index(first * -size))
 
     def _padding(self, zero: Expr) -> Expr:
-        b, bits = self.b, 32 // self.dot.count
+        b = self.b
+        bits = 32 // self.dot.count
         number = b.integer(zero) & b.integer((1 << bits) - 1)
         for width in (8, 16)[bits // 16 :]:
             number = b.index(number)
@@ -191,7 +189,7 @@ class _Staging:
 
 def convert_pixels(
     b: Builder,
-    w: Workload,
+    w: Conv,
     dot: Dot,
     lanes: int,
     data: View,
@@ -204,7 +202,8 @@ def convert_pixels(
 
     `places` tells where a pixel's first channel is in `data`, and where it goes.
     """
-    (first, count), per_group = pixels, ceil_div(w.weight_shape[1], dot.count)
+    first, count = pixels
+    per_group = ceil_div(w.weight_shape[1], dot.count)
 
     def store(x: Expr, unit: Expr, numbers: Expr, size: int) -> None:
         if less is not None:

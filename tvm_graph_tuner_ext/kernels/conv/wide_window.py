@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...graph.layouts import Shape
-from ...graph.workloads import Workload
+from ...graph.workloads import Conv
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.gemm import Tiles
-from ..emit.tensors import Output, View, ceil_div, channel_block, copy_floats, is_channelwise, share
+from ..emit.tensors import Output, View, ceil_div, channel_block, copy_floats, share
 from ..estimates import Work
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knob, Knobs
 from ..spec import Config, Cpu
@@ -23,22 +23,22 @@ from .window import inner_taps
 _NARROWEST = 5
 
 
-def _lanes(w: Workload, config: Config) -> int:
+def _lanes(w: Conv, config: Config) -> int:
     return math.gcd(config["lanes"], channel_block(config.in_layout, w.channels))
 
 
-class WideWindow(Family):
+class WideWindow(Family[Conv]):
     name = "wide"
     ops = ("conv2d",)
     dtypes = (FLOAT32,)
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = dict(lanes=LANES, pixels=PIXELS, taps=Knob(16), chunks=CHUNKS)
 
-    def shape_refusal(self, w: Workload) -> str | None:
-        wide = is_channelwise(w) and w.window[1] >= _NARROWEST
+    def shape_refusal(self, w: Conv) -> str | None:
+        wide = w.is_channelwise and w.window[1] >= _NARROWEST
         return None if wide else f"takes only depthwise convs of {_NARROWEST} columns or more"
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+    def propose(self, w: Conv, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         for limit in (8, 12) if cpu.registers <= 16 else (14, 8):
             pixels = Tiles(w.out_shape[3], limit).size
             taps = Tiles(w.window[1], min(cpu.registers - 1 - pixels, 16)).size
@@ -47,24 +47,26 @@ class WideWindow(Family):
     def suits(self, config: Config, cpu: Cpu) -> bool:
         return config["pixels"] + config["taps"] < cpu.registers
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
         size = Tiles(w.out_shape[3], config["pixels"]).size
         each = (0.55 * max(8 / size, 1) * math.prod(w.window) + 6) * (1 + 1 / size)
         return estimates.streaming(w, config, cpu, each, in_planes=each * cpu.lanes)
 
-    def weight_shape(self, w: Workload, config: Config) -> Shape:
+    def weight_shape(self, w: Conv, config: Config) -> Shape:
         lanes = _lanes(w, config)
         return (w.channels // lanes, math.prod(w.window), lanes)
 
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    def pack(self, w: Conv, config: Config, weight: np.ndarray) -> np.ndarray:
         vectors, taps, lanes = self.weight_shape(w, config)
         return weight.reshape(vectors, lanes, taps).transpose(0, 2, 1)
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Conv, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        lanes, (height, width) = _lanes(w, config), w.out_shape[2:]
-        tiles, chunks = Tiles(width, config["pixels"]), min(config["chunks"], height)
+        lanes = _lanes(w, config)
+        height, width = w.out_shape[2:]
+        tiles = Tiles(width, config["pixels"])
+        chunks = min(config["chunks"], height)
         line = (w.shape[3] + w.padding[1] + w.padding[3]) * lanes
         reach = (w.window[0] - 1) * w.dilation[0] + 1
         most = min((ceil_div(height, chunks) - 1) * w.strides[0] + reach, w.shape[2])
@@ -74,7 +76,8 @@ class WideWindow(Family):
             top = b.index(b.min(b.max(first * w.strides[0] - w.padding[0], 0), w.shape[2] - most))
             origin = b.index(data.offset(image, vector * lanes) + top * (w.shape[3] * data.block))
             with b.loop(most) as y:
-                start, right = b.index(y * line + w.padding[1] * lanes), w.padding[3] * lanes
+                start = b.index(y * line + w.padding[1] * lanes)
+                right = w.padding[3] * lanes
                 copy_floats(b, staged, y * line, w.padding[1] * lanes, lanes, 0.0)
                 copy_floats(b, staged, (y + 1) * line - right, right, lanes, 0.0)
                 with b.loop(w.shape[3]) as x:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...graph.layouts import Shape
-from ...graph.workloads import BYTES, Workload
+from ...graph.workloads import BYTES, Conv, Pool, Windowed, Workload
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr, Register
 from ..emit.gemm import Tiles
@@ -22,7 +22,6 @@ from ..emit.tensors import (
     ceil_div,
     channel_block,
     channel_lanes,
-    is_channelwise,
     share,
     stage_rows,
     vector_width,
@@ -36,7 +35,7 @@ _MOST_NEON_PIXELS = 16  # that leave registers for a row of weights and the inpu
 _MOST_EXACT_TAPS = 256  # products of numbers up to 255, which float32 sums with no rounding
 
 
-class Window(Family):
+class WindowFamily(Family[Windowed]):
     name = "window"
     ops = ("conv2d", "dense", "max_pool2d", "avg_pool2d")
     dtypes = (
@@ -48,28 +47,29 @@ class Window(Family):
     knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
     has_neon_form = True
 
-    def shape_refusal(self, w: Workload) -> str | None:
-        if w.has_weight and not is_channelwise(w):
+    def shape_refusal(self, w: Windowed) -> str | None:
+        if isinstance(w, Conv) and not w.is_channelwise:
             return "takes only depthwise convs"
         if w.dtypes[0] not in BYTES:
             return None
         result = "int32" if w.has_weight else w.dtypes[0] if w.op == "max_pool2d" else "float32"
-        if w.dtypes[2] != result or (w.dtypes[1] == "int16" and not w.has_zero_point):
+        has_zero_point = isinstance(w, Conv) and w.has_zero_point
+        if w.dtypes[2] != result or (w.dtypes[1] == "int16" and not has_zero_point):
             return f"takes no {w.op} of {w.number_types}"
         too_large = w.has_weight and math.prod(w.window) > _MOST_EXACT_TAPS
         return f"sums {_MOST_EXACT_TAPS} products of bytes at most" if too_large else None
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Windowed, config: Config) -> str | None:
         same = config.in_layout == config.out_layout
         return None if same or w.has_weight else "keeps a pool's layout"
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+    def propose(self, w: Windowed, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         limits = (8, 5, 10, _MOST_NEON_PIXELS) if has_neon(cpu) else (8, 5, 10)
         sizes = [Tiles(w.out_shape[3], limit).size for limit in limits]
         yield from ({"pixels": size, "chunks": cpu.threads} for size in sizes)
         yield {"pixels": sizes[0], "chunks": 1}
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Windowed, config: Config, cpu: Cpu) -> Work:
         each = (0.6 * math.prod(w.window) + 1) * (1 + 1 / min(config["pixels"], w.out_shape[3]))
         in_planes = each * (cpu.lanes if w.dtypes[0] in BYTES else 3)
         return estimates.streaming(w, config, cpu, each, in_planes)
@@ -80,18 +80,19 @@ class Window(Family):
     def weight_type(self, workload: Workload) -> str:
         return "float32"
 
-    def weight_shape(self, w: Workload, config: Config) -> Shape:
-        block, lanes = channel_block(config.in_layout, w.channels), channel_lanes(w, config)
+    def weight_shape(self, w: Windowed, config: Config) -> Shape:
+        block = channel_block(config.in_layout, w.channels)
+        lanes = channel_lanes(w, config)
         return (w.channels // block, ceil_div(block, lanes), math.prod(w.window), lanes)
 
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    def pack(self, w: Windowed, config: Config, weight: np.ndarray) -> np.ndarray:
         planes, vectors, taps, lanes = self.weight_shape(w, config)
         weight = weight.reshape(planes, -1, taps)
         starts = np.minimum(np.arange(vectors) * lanes, weight.shape[1] - lanes)
         return weight[:, starts[:, None] + np.arange(lanes)].transpose(0, 1, 3, 2)
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Windowed, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         if data.block == out.view.block == 1 and data.dtype == "float32":
             _emit_planes(b, w, config, data, weight, out)
@@ -116,7 +117,7 @@ class Window(Family):
                         out.store(image, channel, y * width + x, values, lanes)
 
 
-def _runs(w: Workload, pixels: int) -> list[tuple[int, int, int]]:
+def _runs(w: Windowed, pixels: int) -> list[tuple[int, int, int]]:
     """The first column, tile size and tile count of each run of tiles that can share code."""
     tiles = Tiles(w.out_shape[3], pixels if w.window[1] <= _WIDEST_UNROLLED else 1)
     sizes = [tiles.size - (i >= tiles.full) for i in range(tiles.count)]
@@ -134,28 +135,30 @@ def _runs(w: Workload, pixels: int) -> list[tuple[int, int, int]]:
 
 
 def inner_taps(
-    b: Builder, w: Workload, axis: int, position: Expr, margins: tuple[int, int] = (0, 0)
+    b: Builder, w: Windowed, axis: int, position: Expr, margins: tuple[int, int] = (0, 0)
 ) -> tuple[Expr, Expr]:
     """The first of a window's taps that falls in the image or its margins, and how many do."""
     if (w.padding[axis], w.padding[axis + 2]) == margins:
         return 0, w.window[axis]
-    start, step = position * w.strides[axis] - w.padding[axis], w.dilation[axis]
+    start = position * w.strides[axis] - w.padding[axis]
+    step = w.dilation[axis]
     first = b.div(b.max(step - 1 - margins[0] - start, 0), step)
     end = b.min(b.div(w.shape[2 + axis] + margins[1] + step - 1 - start, step), w.window[axis])
     return first, end - first
 
 
-def _counted(b: Builder, w: Workload, axis: int, position: Expr) -> Expr:
+def _counted(b: Builder, w: Windowed, axis: int, position: Expr) -> Expr:
     """One factor of an average's divisor."""
+    assert isinstance(w, Pool)
     margins = w.counted_padding[axis], w.counted_padding[axis + 2]
     return b.max(inner_taps(b, w, axis, position, margins)[1], 1)
 
 
-def _identity(w: Workload) -> float:
+def _identity(w: Windowed) -> float:
     return -math.inf if w.op == "max_pool2d" else 0.0
 
 
-def _reduce(b: Builder, w: Workload, total: Register, value: Expr, factor: Expr) -> None:
+def _reduce(b: Builder, w: Windowed, total: Register, value: Expr, factor: Expr) -> None:
     old = total.value
     if w.op == "max_pool2d":
         b.assign(total, b.maximum(value, old))
@@ -165,7 +168,7 @@ def _reduce(b: Builder, w: Workload, total: Register, value: Expr, factor: Expr)
 
 def _tile(
     b: Builder,
-    w: Workload,
+    w: Windowed,
     data: View,
     origin: Expr,
     filters: tuple[Array, Expr],
@@ -176,8 +179,10 @@ def _tile(
     size: int,
 ) -> list[Expr]:
     """The results for `size` pixels from (y, x), which meet the edges as those from `like` do."""
-    (down, across), columns = w.strides, w.window[1]
-    initial, in_bytes = b.splat(_identity(w), lanes), w.dtypes[2] in BYTES
+    down, across = w.strides
+    columns = w.window[1]
+    initial = b.splat(_identity(w), lanes)
+    in_bytes = w.dtypes[2] in BYTES
     if in_bytes:
         initial = b.splat(b.tir.IntImm(data.dtype, int(np.iinfo(data.dtype).min)), lanes)
     zero = None if data.zero is None else b.let(b.splat(b.to_float(data.zero), lanes))
@@ -197,11 +202,13 @@ def _tile(
     def factor(tap: Expr) -> Expr:
         return b.let(b.load(filters[0], filters[1] + tap * lanes, lanes)) if w.has_weight else None
 
-    count, first = b.index(count), b.index(first)
+    count = b.index(count)
+    first = b.index(first)
     if b.neon:
         # Or LLVM moves the padding into each load's offset, which AArch64 then cannot encode.
         top = b.wide(place(first) + b.hidden_zero)
-        filters, first = (filters[0], b.wide(filters[1] + first * (columns * lanes))), 0
+        filters = (filters[0], b.wide(filters[1] + first * (columns * lanes)))
+        first = 0
     with b.loop(count, first) as i:
         if b.neon:
             i = b.wide(i)
@@ -226,13 +233,14 @@ def _tile(
     values = [total.value for total in totals]
     if w.op != "avg_pool2d":
         return values
-    rows, position = b.index(_counted(b, w, 0, y)), x if columns > _WIDEST_UNROLLED else like
+    rows = b.index(_counted(b, w, 0, y))
+    position = x if columns > _WIDEST_UNROLLED else like
     divisors = [b.to_float(b.index(rows * _counted(b, w, 1, position + p))) for p in range(size)]
     return [value * b.splat(b.splat(1, 1) / d, lanes) for value, d in zip(values, divisors)]
 
 
 def _emit_planes(
-    b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+    b: Builder, w: Windowed, config: Config, data: View, weight: Array, out: Output
 ) -> None:
     height, width = w.out_shape[2:]
     lanes = vector_width(config["lanes"], width)
@@ -244,7 +252,8 @@ def _emit_planes(
             staged = View(b, b.allocate(math.prod(shape)), shape, 1)
             fill = _identity(w)
             stage_rows(b, data, origin, staged, 0, -top, shape[2], left, config["lanes"], fill)
-            data, origin = staged, 0
+            data = staged
+            origin = 0
         with b.loop(height) as y, b.loop(ceil_div(width, lanes)) as vector:
             x = b.index(b.min(vector * lanes, width - lanes))
             start = b.index(origin + y * (w.strides[0] * data.shape[3]) + x * w.strides[1])

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from ...graph.layouts import Shape
-from ...graph.workloads import Workload
+from ...graph.workloads import Conv
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.gemm import Accumulators, largest_divisor, prefetch_share
@@ -25,7 +25,6 @@ from ..emit.tensors import (
     ceil_div,
     channel_block,
     copy_floats,
-    is_channelwise,
     share,
     vector_width,
 )
@@ -34,7 +33,7 @@ from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
 from ..product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
 from ..spec import Config, Cpu
 from . import cook_toom
-from .winograd_geometry import Geometry, unstrided_window
+from .winograd_geometry import WinogradGeometry, unstrided_window
 from .winograd_repair import Repair
 
 _UNROLL = 4
@@ -45,7 +44,7 @@ Places = Callable[[Expr], tuple[Expr, Expr]]
 Copier = Callable[[Array, Places, tuple[Expr, Expr]], None]
 
 
-class Winograd(ProductFamily):
+class Winograd(ProductFamily[Conv]):
     name = "winograd"
     ops = ("conv2d",)
     dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
@@ -62,7 +61,7 @@ class Winograd(ProductFamily):
     )
     rounds_more = True
 
-    def shape_refusal(self, w: Workload) -> str | None:
+    def shape_refusal(self, w: Conv) -> str | None:
         if w.groups > 1 or w.dilation != (1, 1):
             return "takes no groups and no dilation"
         taps = unstrided_window(w)
@@ -70,10 +69,10 @@ class Winograd(ProductFamily):
             return f"needs a window of 2 to {cook_toom.LARGEST - 1} strides"
         return None
 
-    def geometry(self, w: Workload, config: Config) -> Geometry:
-        return Geometry(w, config)
+    def geometry(self, w: Conv, config: Config) -> WinogradGeometry:
+        return WinogradGeometry(w, config)
 
-    def copier(self, b: Builder, w: Workload, g: Geometry, data: View) -> Copier:
+    def copier(self, b: Builder, w: Conv, g: WinogradGeometry, data: View) -> Copier:
         def copy(to: Array, places: Places, pixels: tuple[Expr, Expr]) -> None:
             with b.loop(w.shape[1] // data.block) as plane, b.loop(pixels[1], pixels[0]) as x:
                 source, target = places(x)
@@ -84,7 +83,7 @@ class Winograd(ProductFamily):
 
         return copy
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Conv, config: Config) -> str | None:
         g = self.geometry(w, config)
         if max(g.tile) == 1 or any(size > 1 == taps for size, taps in zip(g.tile, g.window)):
             return "needs a tile that extends along the window, and only along it"
@@ -92,9 +91,10 @@ class Winograd(ProductFamily):
             return f"needs a tile and its window to span {cook_toom.LARGEST} inputs at most"
         return super().config_refusal(w, config)
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
-        taps, near = unstrided_window(w), near_cache(cpu)
-        if max(taps) < 3 or is_channelwise(w):
+    def propose(self, w: Conv, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+        taps = unstrided_window(w)
+        near = near_cache(cpu)
+        if max(taps) < 3 or w.is_channelwise:
             return
         # Of the sizes that need as many tiles, only the smallest is of use.
         sizes = [
@@ -127,9 +127,13 @@ class Winograd(ProductFamily):
                         }
                         yield {**tile, "group": group, **division}
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        g, batch, lanes = self.geometry(w, config), w.shape[0], config["lanes"]
-        w, splits, panels = g.workload, g.splits, g.blocks * g.group
+    def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
+        g = self.geometry(w, config)
+        batch = w.shape[0]
+        lanes = config["lanes"]
+        w = g.workload
+        splits = g.splits
+        panels = g.blocks * g.group
         compute = panels * g.points * g.cycles(g.inputs) * (self.dot.cycles if self.dot else 1)
         compute *= 1 + 0.15 / g.tiles.size + 0.1 / ceil_div(g.tiles.count, g.chunks)
         compute = math.prod(g.imbalances(cpu.threads), start=compute)
@@ -152,16 +156,17 @@ class Winograd(ProductFamily):
     def variety(self, config: Config) -> Hashable:
         return config["rows"], config["columns"]
 
-    def effect(self, w: Workload, config: Config) -> Hashable:
+    def effect(self, w: Conv, config: Config) -> Hashable:
         g = self.geometry(w, config)
         return g.tile, g.width, g.tiles.count, g.group, g.chunks, g.splits
 
-    def weight_shape(self, w: Workload, config: Config) -> Shape:
+    def weight_shape(self, w: Conv, config: Config) -> Shape:
         g = self.geometry(w, config)
         return (g.blocks, g.points, g.group, g.inputs, g.width)
 
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
-        g, (down, across) = self.geometry(w, config), w.strides
+    def pack(self, w: Conv, config: Config, weight: np.ndarray) -> np.ndarray:
+        g = self.geometry(w, config)
+        down, across = w.strides
         outputs, channels, height, width = weight.shape
         shape = (g.blocks * g.group * g.width, channels, g.window[0] * down, g.window[1] * across)
         padded = np.zeros(shape, np.float32)
@@ -172,7 +177,7 @@ class Winograd(ProductFamily):
         return (transform @ taps).reshape(g.blocks, g.points, g.group, -1, g.width)
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Conv, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         g = self.geometry(w, config)
         with b.parallel(w.shape[0], g.splits, g.chunks) as (image, split, chunk):
@@ -215,7 +220,7 @@ def _tile_sizes(taps: int) -> Sequence[int]:
 
 def _multiply(
     b: Builder,
-    g: Geometry,
+    g: WinogradGeometry,
     inputs: Array,
     row: Expr,
     sums: Accumulators,
@@ -224,7 +229,8 @@ def _multiply(
     tile: Expr,
 ) -> None:
     unroll = largest_divisor(g.inputs, _UNROLL)
-    steps, run = g.inputs // unroll, unroll * g.width
+    steps = g.inputs // unroll
+    run = unroll * g.width
     fetch = ceil_div(run, g.tiles.count // g.chunks)
     start = b.index(panel * (steps * run))
     ahead = max(steps * run, 2048)
@@ -232,31 +238,34 @@ def _multiply(
     rows = [r * g.depth for r in range(len(sums.sums))]
     with b.loop(steps) as step:
         prefetch_share(b, weight, following, step, fetch)
-        at, base = b.index(row + step * unroll), b.index(start + step * run)
+        at = b.index(row + step * unroll)
+        base = b.index(start + step * run)
         sums.multiply(inputs, at, rows, range(unroll), weight, base)
 
 
-def _get(b: Builder, g: Geometry, array: Array, at: Expr, element: str) -> Expr:
+def _get(b: Builder, g: WinogradGeometry, array: Array, at: Expr, element: str) -> Expr:
     """A whole vector. Scratch has the type of floats, whatever it holds."""
     lanes = g.config["lanes"]
     return b.bits(b.load(array, at, lanes), element, lanes * 4 // np.dtype(element).itemsize)
 
 
-def _put(b: Builder, g: Geometry, array: Array, at: Expr, value: Expr) -> None:
+def _put(b: Builder, g: WinogradGeometry, array: Array, at: Expr, value: Expr) -> None:
     b.store(array, at, b.bits(value, "float32", g.config["lanes"]), g.config["lanes"])
 
 
 def _stage(
-    b: Builder, g: Geometry, data: View, copy: Copier, image: Expr, top: Expr, rows: Expr
+    b: Builder, g: WinogradGeometry, data: View, copy: Copier, image: Expr, top: Expr, rows: Expr
 ) -> View:
     """Rows of tiles from `top` on, padded, with the phases of the stride as channels."""
-    w, (down, across) = g.workload, g.workload.strides
+    w = g.workload
+    down, across = g.workload.strides
     most = min(g.grid[0], ceil_div(g.capacity - 1, g.grid[1]) + 1)
     height, width = (
         n * size + taps - 1 for n, size, taps in zip((most, g.grid[1]), g.tile, g.window)
     )
     staged = View(b, b.allocate(height * width * g.depth), (1, g.depth, height, width), g.depth)
-    channels, lanes = w.shape[1], g.config["lanes"]
+    channels = w.shape[1]
+    lanes = g.config["lanes"]
     with b.loop(rows * g.tile[0] + g.window[0] - 1) as y:
         start = b.index(y * (width * g.depth))
         copy_floats(b, staged.array, start, width * g.depth, lanes, 0.0)
@@ -278,7 +287,7 @@ def _stage(
 
 def _transform_input(
     b: Builder,
-    g: Geometry,
+    g: WinogradGeometry,
     data: View,
     copy: Copier,
     image: Expr,
@@ -287,7 +296,8 @@ def _transform_input(
     half: Array,
     inputs: Array,
 ) -> None:
-    lanes, (height, width) = g.config["lanes"], g.patch
+    lanes = g.config["lanes"]
+    height, width = g.patch
     top, left = g.workload.padding[:2]
     edges = [
         x
@@ -298,9 +308,14 @@ def _transform_input(
         first_row = b.index(b.div(first, g.grid[1]))
         rows = b.index(b.div(first + count - 1, g.grid[1]) + 1 - first_row)
         data = _stage(b, g, data, copy, image, first_row, rows)
-        image, top, left, edges = 0, first_row * g.tile[0], 0, []
-    planes, vectors = data.shape[1] // data.block, ceil_div(data.block, lanes)
-    element, zero = g.types[0], b.splat(0, lanes)
+        image = 0
+        top = first_row * g.tile[0]
+        left = 0
+        edges = []
+    planes = data.shape[1] // data.block
+    vectors = ceil_div(data.block, lanes)
+    element = g.types[0]
+    zero = b.splat(0, lanes)
     if element == "int16":
         zero = b.splat(b.tir.IntImm(element, 0), 2 * lanes)
     with b.loop(planes) as plane, b.loop(count) as tile:
@@ -332,7 +347,7 @@ def _transform_input(
 
 def _transform_output(
     b: Builder,
-    g: Geometry,
+    g: WinogradGeometry,
     products: Array,
     half: Array,
     out: Output,
@@ -341,10 +356,12 @@ def _transform_output(
     first: Expr,
     count: Expr,
 ) -> None:
-    lanes, (height, width) = g.config["lanes"], g.patch
+    lanes = g.config["lanes"]
+    height, width = g.patch
     channels, out_height, out_width = g.workload.out_shape[1:]
     store = out.store if channels % g.width == 0 else out.store_clipped
-    stride, last = g.stride(g.group * g.width), out_width % g.tile[1]
+    stride = g.stride(g.group * g.width)
+    last = out_width % g.tile[1]
     with b.loop(g.group) as panel, b.loop(count) as tile, b.loop(g.config["vectors"]) as vector:
         y0 = b.index(b.div(first + tile, g.grid[1]) * g.tile[0])
         x0 = b.index(b.mod(first + tile, g.grid[1]) * g.tile[1])
@@ -371,12 +388,15 @@ def _transform_output(
 
 def combine(b: Builder, matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:
     """matrix @ values. Neighbouring rows or columns that differ only in signs share their work."""
-    matrix, values = matrix.copy(), list(values)
+    matrix = matrix.copy()
+    values = list(values)
     for j in range(len(values) - 1):
-        left, right = matrix[:, j].copy(), matrix[:, j + 1].copy()
+        left = matrix[:, j].copy()
+        right = matrix[:, j + 1].copy()
         if np.array_equal(abs(left), abs(right)) and len(matrix) > 1 and len(matrix) < len(values):
             values[j : j + 2] = b.let(values[j] + values[j + 1]), b.let(values[j] - values[j + 1])
-            matrix[:, j], matrix[:, j + 1] = (left + right) / 2, (left - right) / 2
+            matrix[:, j] = (left + right) / 2
+            matrix[:, j + 1] = (left - right) / 2
     results: list[Expr] = []
     while len(results) < len(matrix):
         row, *rest = matrix[len(results) :]

@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from ...graph.layouts import Shape
-from ...graph.workloads import Workload
+from ...graph.workloads import Conv
 from ..emit.builder import LINE_FLOATS, Builder, Expr
 from ..emit.gemm import largest_divisor
 from ..emit.tensors import ceil_div, channel_block
@@ -12,22 +12,22 @@ from ..product import WorkSplit
 from . import cook_toom
 
 
-def unstrided_window(w: Workload) -> Shape:
+def unstrided_window(w: Conv) -> Shape:
     """The window once the phases of the stride have become channels."""
     return tuple(map(ceil_div, w.window, w.strides))
 
 
-class Geometry(WorkSplit):
+class WinogradGeometry(WorkSplit):
     types = "float32", "float32"  # of the transformed inputs, and of their products
 
     @property
     def rows(self) -> int:
-        """Each is a Winograd tile."""
+        """The rows of the product, each of which is a Winograd tile."""
         return math.prod(self.grid)
 
     @property
     def blocks(self) -> int:
-        """Each is a `group` of panels."""
+        """The runs of output channels, each of which is a `group` of panels."""
         return ceil_div(self.workload.channels, self.width) // self.group
 
     @cached_property
@@ -58,7 +58,8 @@ class Geometry(WorkSplit):
     @cached_property
     def staged(self) -> bool:
         """Whether the input must be copied to get vectors over its channels."""
-        lanes, channels = self.config["lanes"], self.workload.shape[1]
+        lanes = self.config["lanes"]
+        channels = self.workload.shape[1]
         block = channel_block(self.config.in_layout, channels)
         return self.workload.strides != (1, 1) or not (
             block % lanes == 0 or lanes < block == channels
@@ -79,7 +80,7 @@ class Geometry(WorkSplit):
         return min(ceil_div(self.tiles.count, self.chunks) * self.tiles.size, self.tiles.total)
 
     def stride(self, floats: int) -> int:
-        """From one point to the next: an odd number of lines, to spread over the cache's sets."""
+        """The distance between points. An odd number of lines spreads over the cache's sets."""
         return (ceil_div(self.capacity * floats, LINE_FLOATS) | 1) * LINE_FLOATS
 
     def finished(self, b: Builder, value: Expr) -> Expr:

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ...graph.workloads import BYTES, Workload
+from ...graph.workloads import BYTES, Conv, Workload
 from ..emit.builder import Array, Builder, Expr
 from ..emit.dots import Dot
 from ..emit.tensors import View
@@ -22,12 +22,12 @@ from ..spec import Config, Cpu
 from . import cook_toom
 from .narrow import conversion_cycles, convert_pixels, in_units
 from .winograd import Copier, Places, Winograd
-from .winograd_geometry import Geometry
+from .winograd_geometry import WinogradGeometry
 
 _LARGEST_INPUT = 255  # a byte less its zero point
 
 
-class _Geometry(Geometry):
+class _Geometry(WinogradGeometry):
     types = "int16", "int32"
     staged = True
 
@@ -37,14 +37,14 @@ class _Geometry(Geometry):
 
     @cached_property
     def axes(self) -> list[tuple[cook_toom.Matrices, int]]:
-        """Those that can be transformed in 16 bits."""
+        """The matrices of the axes that can be transformed in 16 bits, with their multiples."""
         most = math.sqrt(np.iinfo("int16").max / self.largest_weight)
         found = (cook_toom.whole_matrices(*sizes, most) for sizes in zip(self.tile, self.window))
         return list(filter(None, found))
 
     @cached_property
     def multiple(self) -> tuple[int, int]:
-        """Its odd part, and its power of two."""
+        """The factor that the transforms put on a result, as its odd part and its power of two."""
         multiple = math.prod(multiple for _, multiple in self.axes)
         bits = (multiple & -multiple).bit_length() - 1
         return multiple >> bits, bits
@@ -53,7 +53,8 @@ class _Geometry(Geometry):
         return self.axes[axis][0]
 
     def finished(self, b: Builder, value: Expr) -> Expr:
-        (odd, bits), lanes = self.multiple, self.config["lanes"]
+        odd, bits = self.multiple
+        lanes = self.config["lanes"]
         inverse = (pow(odd, -1, 1 << 32) + (1 << 31)) % (1 << 32) - (1 << 31)
         return b.let(value) * b.splat(b.integer(inverse), lanes) >> b.splat(b.integer(bits), lanes)
 
@@ -65,17 +66,18 @@ class IntegerWinograd(Winograd):
     rounds_more = False
 
     def __init__(self, dot: Dot) -> None:
-        self.name, self.dot = f"winograd_{dot.name}", dot
+        self.name = f"winograd_{dot.name}"
+        self.dot = dot
 
-    def shape_refusal(self, w: Workload) -> str | None:
+    def shape_refusal(self, w: Conv) -> str | None:
         if w.dtypes[1] == "int16" and not w.has_zero_point:
             return "takes only weights that are bytes, or bytes less their zero point"
         return super().shape_refusal(w)
 
-    def geometry(self, w: Workload, config: Config) -> _Geometry:
+    def geometry(self, w: Conv, config: Config) -> _Geometry:
         return _Geometry(in_units(w, self.dot), config)
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Conv, config: Config) -> str | None:
         if reason := super().config_refusal(w, config):
             return reason
         g = self.geometry(w, config)
@@ -84,23 +86,23 @@ class IntegerWinograd(Winograd):
         largest = math.prod(w.weight_shape[1:]) * _LARGEST_INPUT * g.largest_weight
         return "needs a smaller tile for so long a sum" if largest << g.multiple[1] >> 31 else None
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+    def propose(self, w: Conv, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return super().propose(in_units(w, self.dot), in_layout, out_layout, cpu)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
         cycles, items = super().work(w, replace(config, in_layout="NHWC"), cpu)
         return Work(cycles + conversion_cycles(w, self.dot, config) * math.prod(w.shape), items)
 
     def weight_type(self, workload: Workload) -> str:
         return "int32"
 
-    def pack(self, w: Workload, config: Config, weight: np.ndarray) -> np.ndarray:
+    def pack(self, w: Conv, config: Config, weight: np.ndarray) -> np.ndarray:
         pairs = np.pad(weight, [(0, 0), (0, weight.shape[1] % 2), (0, 0), (0, 0)])
         panels = super().pack(w, config, pairs)
         numbers = panels.reshape(*panels.shape[:3], -1, 2, panels.shape[4]).swapaxes(4, 5)
         return self.dot.arranged(self.dot.packed(numbers), config["lanes"])
 
-    def copier(self, b: Builder, w: Workload, g: Geometry, data: View) -> Copier:
+    def copier(self, b: Builder, w: Conv, g: WinogradGeometry, data: View) -> Copier:
         def copy(to: Array, places: Places, pixels: tuple[Expr, Expr]) -> None:
             convert_pixels(b, w, self.dot, g.config["lanes"], data, to, places, pixels, data.zero)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import Output, View, copy_floats
-from .winograd_geometry import Geometry
+from .winograd_geometry import WinogradGeometry
 
 # A recovered weight that is smaller than this share of its terms is their rounding, and was 0.
 _ROUNDING = 4e-7
@@ -22,10 +22,10 @@ _ROUNDING = 4e-7
 
 @dataclass(frozen=True)
 class Repair:
-    """For one image and one thread's blocks of output channels."""
+    """It repairs the tiles of one image, in one thread's blocks of output channels."""
 
     b: Builder
-    g: Geometry
+    g: WinogradGeometry
     data: View
     weight: Array
     out: Output
@@ -35,7 +35,8 @@ class Repair:
 
     def run(self, products: Array, first_tile: Expr, tiles: Expr) -> None:
         """`products` are a block's. An input that is not finite reaches every channel of them."""
-        b, g = self.b, self.g
+        b = self.b
+        g = self.g
         rows, columns = (_covering_points(g.matrices(axis).data) for axis in (0, 1))
         points = [y * g.patch[1] + x for y in rows for x in columns]
         stride = g.stride(g.group * g.width)
@@ -50,8 +51,10 @@ class Repair:
 
     def _each_output(self, corner: tuple[Expr, Expr], visit: Callable[..., None]) -> None:
         """`visit` takes an output's row and column, and its place in the tile."""
-        b, g = self.b, self.g
-        (top, left), (height, width) = corner, g.workload.out_shape[2:]
+        b = self.b
+        g = self.g
+        top, left = corner
+        height, width = g.workload.out_shape[2:]
         rows = b.index(b.min(height - top, g.tile[0]))
         columns = b.index(b.min(width - left, g.tile[1]))
         with b.loop(rows) as y, b.loop(columns) as x:
@@ -59,7 +62,9 @@ class Repair:
 
     def _input(self, channel: Expr, y: Expr, x: Expr, tap: tuple[Expr, Expr]) -> Expr:
         """What an output multiplies by one tap, which is 0 in the padding."""
-        b, w, data = self.b, self.g.workload, self.data
+        b = self.b
+        w = self.g.workload
+        data = self.data
         row = b.index(y * w.strides[0] + tap[0] - w.padding[0])
         column = b.index(x * w.strides[1] + tap[1] - w.padding[1])
         value = b.register(b.splat(0, 1))
@@ -69,11 +74,12 @@ class Repair:
         return value.value
 
     def _outputs_without_nan(self, corner: tuple[Expr, Expr]) -> Expr:
-        """In the first channel of their window. The others are rightly NaN already.
+        """The outputs with no NaN in the first channel of their window. The others are right.
 
         After one conv a pixel is NaN in all its channels, so most tiles need no more than this.
         """
-        b, window = self.b, self.g.workload.window
+        b = self.b
+        window = self.g.workload.window
         count = b.register(b.integer(0))
 
         def probe(y: Expr, x: Expr, _: Expr) -> None:
@@ -86,8 +92,11 @@ class Repair:
         return count.value
 
     def _recompute(self, corner: tuple[Expr, Expr]) -> None:
-        b, g, w = self.b, self.g, self.g.workload
-        lanes, vectors = g.config["lanes"], g.config["vectors"]
+        b = self.b
+        g = self.g
+        w = self.g.workload
+        lanes = g.config["lanes"]
+        vectors = g.config["vectors"]
         tables = [self._recovery_table(axis) for axis in (0, 1)]
         sums = b.allocate(math.prod(g.tile) * lanes)
         panels = b.loop(self.blocks * g.group, self.first_block * g.group)
@@ -125,12 +134,17 @@ class Repair:
         self, tables: list[Array], panel: Expr, vector: Expr, channel: Expr, tap: tuple[Expr, Expr]
     ) -> Expr:
         """A vector of output channels, for one input channel and one tap of the written window."""
-        b, g, w, lanes = self.b, self.g, self.g.workload, self.g.config["lanes"]
-        (down, across), (height, width) = w.strides, g.patch
+        b = self.b
+        g = self.g
+        w = self.g.workload
+        lanes = self.g.config["lanes"]
+        down, across = w.strides
+        height, width = g.patch
         phase = b.mod(tap[0], down) * across + b.mod(tap[1], across)
         first_panel = b.div(panel, g.group) * (g.points * g.group) + b.mod(panel, g.group)
         row = b.index(first_panel * g.inputs + phase * w.shape[1] + channel)
-        total, size = b.register(b.splat(0, lanes)), b.register(b.splat(0, lanes))
+        total = b.register(b.splat(0, lanes))
+        size = b.register(b.splat(0, lanes))
         with b.loop(height) as y, b.loop(width) as x:
             factor = b.load(tables[0], b.div(tap[0], down) * height + y)
             factor *= b.load(tables[1], b.div(tap[1], across) * width + x)

@@ -91,7 +91,7 @@ class Builder(ABC):
             self._emit(self.finish())
             return
         if self.neon and not parallel:
-            # There LLVM also unrolls a loop that it can bound at 8 turns, and the addresses spill.
+            # There LLVM also unrolls a loop that it can bound at 8 iterations, and addresses spill.
             extent = self.hidden_zero * -64 + extent
         elif isinstance(extent, int) and not parallel:
             # With every trip count known, LLVM unrolls for a long time and to no purpose.
@@ -109,10 +109,8 @@ class Builder(ABC):
         # TVM drops a loop of one iteration, and then mixes up the registers of a concat's parts.
         with self.loop(max(total, 2), parallel=True) as item, self.when(total > 1 or item < 1):
             self._cell = self.register(self._zero)
-            self._scratch, self._used = (
-                self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global"),
-                0,
-            )
+            self._scratch = self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global")
+            self._used = 0
             # A zero that LLVM cannot see through.
             self.hidden_zero = self.index(self.index(item) // MOST_ELEMENTS)
             indices = []
@@ -154,7 +152,7 @@ class Builder(ABC):
         self._emit(self.tir.IfThenElse(condition, *bodies))
 
     def select(self, condition: Expr, a: Expr, b: Expr) -> Expr:
-        """Of two integers."""
+        """Choose one of two integers."""
         if isinstance(condition, bool):
             return a if condition else b
         return self.tir.Select(condition, self.integer(a), self.integer(b))
@@ -184,7 +182,8 @@ class Builder(ABC):
         if isinstance(value, int):
             return value
         self.assign(self._cell, value)
-        variable, cell = self.tir.Var("v", "int32"), self._cell.value
+        variable = self.tir.Var("v", "int32")
+        cell = self._cell.value
         self._blocks[-1].append((True, lambda body: self._bind(variable, cell, body)))
         return variable
 
@@ -299,7 +298,7 @@ class Builder(ABC):
         return self.cast(value, "float32", lanes)
 
     def div(self, a: Expr, divisor: int) -> Expr:
-        """For a >= 0. TVM's floor division overflows on a value whose range it does not know."""
+        """Divide an `a` of at least 0. TVM's floor division overflows if it knows no range."""
         if isinstance(a, int) or divisor.bit_count() == 1:
             return a // divisor
         return self.tir.truncdiv(a, divisor)
@@ -320,7 +319,7 @@ class Builder(ABC):
         return self.tir.isnan(value)
 
     def maximum(self, a: Expr, b: Expr) -> Expr:
-        """NaN if either is. `max` alone gives its second operand then."""
+        """The larger, or NaN if either is. `max` alone gives its second operand then."""
         return self._or_nan(a, self.max, b)
 
     def minimum(self, a: Expr, b: Expr) -> Expr:

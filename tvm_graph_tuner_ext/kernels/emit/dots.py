@@ -46,12 +46,14 @@ class Dot:
         self, b: Builder, total: Expr, inputs: Expr, weights: Expr, lanes: int, *lane: int
     ) -> Expr:
         """One that is `in_halves` can take its input from a `lane`."""
-        units, sums = f"<{lanes} x i32>", f"<{lanes} x {'float' if self.is_float else 'i32'}>"
+        units = f"<{lanes} x i32>"
+        sums = f"<{lanes} x {'float' if self.is_float else 'i32'}>"
         numbers = f"<{lanes * self.count} x {_LLVM_TYPES[self.data]}>"
         casts = "".join(f"%{x} = bitcast {units} %{x}32 to {numbers}\n" for x in "aw")
         text = f"({sums} %s, {units} %a32, {units} %w32) {{\n{casts}{self.body(lanes, *lane)}\n"
         operands = (b.bits(value, "int32", lanes) for value in (inputs, weights))
-        name, result = "_".join(map(str, (self.name, lanes, *lane))), vector_type(lanes, self.sums)
+        name = "_".join(map(str, (self.name, lanes, *lane)))
+        result = vector_type(lanes, self.sums)
         return b.call_llvm(name, sums, f"{text}ret {sums} %r\n}}", result, total, *operands)
 
     def shift(self, dtype: str) -> int:
@@ -92,7 +94,7 @@ class Dot:
 
 
 def rounding(count: int) -> str:
-    """From the floats %x to the nearest bfloat16 numbers, %h."""
+    """The instructions that round the floats %x to the nearest bfloat16 numbers, %h."""
     return f"%h = fptrunc <{count} x float> %x to <{count} x bfloat>"
 
 
@@ -109,7 +111,8 @@ def _intrinsic(name: str, sums: str, numbers: str, count: int, order: str = "wa"
 
 def _added(result: str, before: str, products: str, lanes: int) -> str:
     """LLVM would regroup whole numbers' sums, which spills them. The fence costs nothing."""
-    total, floats = f"<{lanes} x i32>", f"<{lanes} x float>"
+    total = f"<{lanes} x i32>"
+    floats = f"<{lanes} x float>"
     return f"""
         %{result}.sum = add {total} %{before}, %{products}
         %{result}.in = bitcast {total} %{result}.sum to {floats}
@@ -126,7 +129,9 @@ def _pmaddwd(lanes: int) -> str:
 
 def _by_halves(lanes: int, lane: int = 0) -> str:
     """On AArch64 it becomes smlal and smlal2, by lane."""
-    total, narrow, lines = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", []
+    total = f"<{lanes} x i32>"
+    narrow = f"<{2 * lanes} x i16>"
+    lines = []
     for half, (before, after) in enumerate([("s", "t"), ("t", "r")]):
         for x, places in (
             ("a", [2 * lane + half] * lanes),

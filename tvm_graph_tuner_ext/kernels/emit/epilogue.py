@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ...graph.workloads import BYTES, Operand, Step
+from ...graph.epilogues import Operand, Step
+from ...graph.workloads import BYTES
 from .builder import Builder, Expr
 from .functions import FUNCTIONS, WHOLE
 

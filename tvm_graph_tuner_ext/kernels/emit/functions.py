@@ -54,14 +54,15 @@ def two_to_the(b: Builder, lanes: int, x: Expr, lift: int = 0) -> Expr:
 
 
 def exp_of_negative(b: Builder, lanes: int, x: Expr, lift: int = 0) -> Expr:
-    """For x <= 0, as in a softmax, and times 2 ** lift."""
+    """exp(x) * 2 ** lift, for an x that is at most 0, as in a softmax."""
     power = b.max(b.splat(-127 - lift, lanes), b.let(x * math.log2(math.e)))
     return two_to_the(b, lanes, power, lift)
 
 
 def _gelu(b: Builder, lanes: int, x: Expr) -> Expr:
     """The normal distribution's tail beyond |x| is a power of two, whose exponent is smooth."""
-    x, end = b.let(x), b.splat(_END_OF_TAIL, lanes)
+    x = b.let(x)
+    end = b.splat(_END_OF_TAIL, lanes)
     size = b.let(b.tir.abs(b.min(end, x)))  # which stays infinite for -inf, and so gives NaN
     fit = [-1.0, -1.15102275, -0.459531755, -0.0522095023, 0.00722390533, -0.000491614995]
     tail = b.let(two_to_the(b, lanes, _polynomial(b.let(b.min(end, size)), fit)))
@@ -83,7 +84,8 @@ def _with_sign(b: Builder, lanes: int, size: Expr, of: Expr) -> Expr:
 
 def _odd(b: Builder, lanes: int, x: Expr, series: Sequence[float], far: Expr) -> Expr:
     """An odd function: its Taylor series near 0, where `far`, its value at |x|, loses digits."""
-    square, far = b.let(x * x), b.let(far)
+    square = b.let(x * x)
+    far = b.let(far)
     signed = _with_sign(b, lanes, far, x)
     return b.tir.Select(square < b.splat(0.04, lanes), x * _polynomial(square, series), signed)
 
@@ -103,7 +105,7 @@ def _erf(b: Builder, lanes: int, x: Expr) -> Expr:
 
 
 def _hyperbolic(b: Builder, lanes: int, x: Expr, sign: float) -> Expr:
-    """From the root of exp |x|, which itself overflows before the result does."""
+    """sinh or cosh, from the root of exp |x|. That itself overflows before the result does."""
     root = b.let(_exp(b, lanes, b.tir.abs(x) * 0.5))
     return b.let(root * 0.5) * root + b.splat(sign / 2, lanes) / b.let(root * root)
 
@@ -114,7 +116,8 @@ def _sinh(b: Builder, lanes: int, x: Expr) -> Expr:
 
 def _split(b: Builder, lanes: int, x: Expr) -> tuple[Expr, Expr]:
     """n and m near 1, where x is m 2 ** n. If the logarithm is not finite, n is that."""
-    select, number = b.tir.Select, partial(b.splat, lanes=lanes)
+    select = b.tir.Select
+    number = partial(b.splat, lanes=lanes)
     is_tiny = x < number(2.0**-126)
     bits = b.let(b.bits(select(is_tiny, x * 2.0**24, x), "int32", lanes))
     whole = b.let((bits - _ROOT_HALF) // (1 << 23))
@@ -151,15 +154,17 @@ def _atanh(b: Builder, lanes: int, x: Expr) -> Expr:
 
 
 def power(b: Builder, lanes: int, x: Expr, y: Expr) -> Expr:
-    """In float64, so that a result that float32 holds, such as 10 ** 3, is exact."""
-    tir, number = b.tir, partial(b.splat, lanes=lanes)
+    """It works in float64, so that a result that float32 holds, such as 10 ** 3, is exact."""
+    tir = b.tir
+    number = partial(b.splat, lanes=lanes)
 
     def wide(value: Expr) -> Expr:
         if isinstance(value, float):
             return b.splat(tir.FloatImm("float64", value), lanes)
         return b.cast(value, "float64", lanes)
 
-    x, y = b.let(x), b.let(y)
+    x = b.let(x)
+    y = b.let(y)
     size = b.let(tir.abs(x))
     n, m = map(wide, _split(b, lanes, size))
     ratio = b.let((m - wide(1.0)) / (m + wide(1.0)))
@@ -182,12 +187,15 @@ def power(b: Builder, lanes: int, x: Expr, y: Expr) -> Expr:
 
 
 def _sine(b: Builder, lanes: int, x: Expr, quarters: int) -> Expr:
-    """Of x and so many quarter turns. A vector with a huge angle goes to the C library."""
+    """sin(x + quarters * pi / 2). A vector with a huge angle goes to the C library."""
     shifted = b.let(x * (2 / math.pi) + WHOLE)
-    turns, rest, left = b.let(shifted - WHOLE), x, math.pi / 2
+    turns = b.let(shifted - WHOLE)
+    rest = x
+    left = math.pi / 2
     for digits in (8, 17, 26, 50):  # parts short enough for their products to be exact
         part = math.floor(left * 2**digits) / 2**digits
-        rest, left = b.let(turns * -part + rest), left - part
+        rest = b.let(turns * -part + rest)
+        left = left - part
     square = b.let(rest * rest)
     cosine, sine = (
         _polynomial(square, [(-1) ** k / math.factorial(2 * k + odd) for k in range(5)])
@@ -205,7 +213,8 @@ def _sine(b: Builder, lanes: int, x: Expr, quarters: int) -> Expr:
 
 def _atan(b: Builder, lanes: int, x: Expr) -> Expr:
     """The angle from the nearest of 0, 45 and 90 degrees has a short series."""
-    x, number = b.let(x), partial(b.splat, lanes=lanes)
+    x = b.let(x)
+    number = partial(b.splat, lanes=lanes)
     size = b.let(b.tir.abs(x))
 
     def by_size(low: Expr, middle: Expr, high: Expr) -> Expr:

@@ -69,7 +69,11 @@ class Accumulators:
         dot: Dot | None = None,
         starts: Sequence[Expr] | None = None,
     ) -> None:
-        self.b, self.vectors, self.lanes, self.by_lane, self.dot = b, vectors, lanes, by_lane, dot
+        self.b = b
+        self.vectors = vectors
+        self.lanes = lanes
+        self.by_lane = by_lane
+        self.dot = dot
         zero = b.splat(b.integer(0) if dot and not dot.is_float else 0, lanes)
         self.sums = [list(map(b.register, starts or [zero] * vectors)) for _ in range(rows)]
         self.masks: Sequence[Expr] = ()  # if any, the lanes of each vector that are added to
@@ -96,19 +100,22 @@ class Accumulators:
         start: Expr,
         spare: int = 0,
     ) -> None:
-        """One turn of a loop that moves `at` and `start`: an `update` for each of the offsets.
+        """One iteration of a loop that moves `at` and `start`: an `update` for each of the offsets.
 
         Row r reads `at + rows[r] + offset`, and the weights follow one another. The offsets rise.
-        By lane, the best turn is one vector of neighbouring offsets, and `spare` floats before
+        By lane, the best iteration is one vector of neighbouring offsets, and `spare` floats before
         the first may be loaded to fill it.
         """
-        b, lanes, width = self.b, self.lanes, self.vectors * self.lanes
+        b = self.b
+        lanes = self.lanes
+        width = self.vectors * self.lanes
         if not self.by_lane:
             places = [at + row for row in rows]
             for i, offset in enumerate(offsets):
                 self.update(data, [place + offset for place in places], weight, start + i * width)
             return
-        places, start = [b.wide(at) + b.wide(row) for row in rows], b.wide(start)
+        places = [b.wide(at) + b.wide(row) for row in rows]
+        start = b.wide(start)
         for first, size, used in _loads(offsets, offsets[0] - spare, lanes):
             inputs = [b.let(b.widen(b.load(data, p + first, size), size, lanes)) for p in places]
             for lane, v in itertools.product(used, range(self.vectors)):
@@ -123,7 +130,8 @@ class Accumulators:
 
     def update(self, data: Array, rows: Sequence[Expr], weight: Array, start: Expr) -> None:
         """Add the outer product of the floats at `rows` and the vectors from `start` on."""
-        b, lanes = self.b, self.lanes
+        b = self.b
+        lanes = self.lanes
         scalars: dict[int, Expr] = {}
         vectors: dict[int, Expr] = {}
         pairs = [(r, v) for r in range(len(rows)) for v in range(self.vectors)]
@@ -155,13 +163,15 @@ def _loads(offsets: Sequence[int], low: int, lanes: int) -> Iterator[tuple[int, 
     LLVM would split a load whose last lane is unused, and would load two vectors that abut at once,
     into twice the registers.
     """
-    size, end = vector_width(lanes, offsets[-1] + 1 - low), None
+    size = vector_width(lanes, offsets[-1] + 1 - low)
+    end = None
     while offsets:
         reach = size - (offsets[0] == end and size > 1)
         taken = [offset for offset in offsets if offset < offsets[0] + reach]
         start = max(taken[-1] + 1 - size, low)
         yield start, size, [offset - start for offset in taken]
-        offsets, end = offsets[len(taken) :], start + size
+        offsets = offsets[len(taken) :]
+        end = start + size
 
 
 def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:

@@ -7,9 +7,11 @@ A dense layer's matrix is an NHWC image with a pixel for each row.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from ...graph.epilogues import Operand, Step
 from ...graph.layouts import PLAIN, Shape, block_of
-from ...graph.workloads import BYTES, MATRIX, Operand, Step, Workload
+from ...graph.workloads import BYTES, MATRIX, Conv, Dense, Workload
 from ..spec import Config
 from .builder import LINE_FLOATS, Array, Builder, Expr
 from .epilogue import apply_steps
@@ -25,17 +27,16 @@ def channel_block(layout: str, channels: int) -> int:
     )
 
 
-def as_image(workload: Workload) -> Workload:
-    """A matrix as an image of one line, and so a dense layer as the 1x1 conv that it is."""
+def as_image(workload: Workload) -> Any:
+    """A matrix as an image of one line. A dense layer becomes the 1x1 conv that it is."""
     if len(workload.shape) != 2:
         return workload
-    (rows, columns), op = workload.shape, "conv2d" if workload.op == "dense" else workload.op
-    return replace(workload, op=op, shape=(1, columns, 1, rows))
-
-
-def is_channelwise(w: Workload) -> bool:
-    """Whether each output channel of a conv reads only the input channel of its own number."""
-    return w.groups == w.shape[1] == w.channels
+    rows, columns = workload.shape
+    shape = 1, columns, 1, rows
+    if not isinstance(workload, Dense):
+        return replace(workload, shape=shape)
+    conv = Conv("conv2d", shape, workload.channels, dtypes=workload.dtypes)
+    return replace(conv, has_zero_point=workload.has_zero_point)
 
 
 def vector_width(lanes: int, size: int) -> int:
@@ -89,7 +90,7 @@ class View:
         return self.shape[2] * self.shape[3] * self.block
 
     def offset(self, image: Expr, channel: Expr) -> Expr:
-        """Of the channel's first pixel. Pixels are `block` floats apart."""
+        """Where the channel's first pixel lies. Pixels are `block` floats apart."""
         start = image * (self.shape[1] // self.block * self.plane)
         if self.block == self.shape[1]:
             return start + channel
@@ -137,7 +138,8 @@ class Output:
         self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
     ) -> None:
         """Like `store`, for vectors that may reach past the last channel."""
-        b, left = self.b, self.channels - channel
+        b = self.b
+        left = self.channels - channel
 
         def store_part() -> None:
             self._store_lanes(image, channel, pixel, values, lanes, b.min(left, lanes))
@@ -204,12 +206,13 @@ class Output:
         start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.block)
 
         def find(argument: Array | Planes | View) -> Expr:
-            """For a tensor its offset, and otherwise its value."""
+            """The offset of a tensor, or the value of any other argument."""
             if isinstance(argument, View):
                 return b.index(argument.offset(image, channel) + pixel * argument.block)
             at = channel
             if isinstance(argument, Planes):
-                argument, at = argument.array, image * self.channels + channel
+                argument = argument.array
+                at = image * self.channels + channel
             return b.let(b.splat(b.load(argument, at, channels), lanes // channels))
 
         known = list(map(find, self.arguments))
@@ -218,7 +221,8 @@ class Output:
         for i, value in enumerate(values):
 
             def load(operand: Operand, i: int = i) -> Expr:
-                argument, held = self.arguments[int(operand.value)], known[int(operand.value)]
+                argument = self.arguments[int(operand.value)]
+                held = known[int(operand.value)]
                 if isinstance(argument, View):
                     return b.let(b.load(argument.array, held + i * argument.block, lanes))
                 return held
@@ -271,7 +275,8 @@ def stage_rows(
     fill: float = 0.0,
 ) -> None:
     """Copy `rows` rows from `top` on of the plane at `start`, with padding all round them."""
-    width, padded = source.shape[3] * source.block, target.shape[3] * source.block
+    width = source.shape[3] * source.block
+    padded = target.shape[3] * source.block
     left *= source.block
     with b.loop(rows) as row:
         to = b.index(plane * target.plane + row * padded)

@@ -5,48 +5,55 @@ Only that block's scores are ever held. They are not divided by their sums: the 
 
 from collections.abc import Iterator, Sequence
 
-from ...graph.workloads import Workload
+from ...graph.workloads import Attention
 from ..emit.builder import Array, Builder, Expr
 from ..emit.runs import LOWEST, exponentials, largest, reduced
 from ..emit.tensors import copy_floats, vector_width
 from ..estimates import Work
 from ..family import Knobs
 from ..spec import Config, Cpu
-from .stacks import Block, Matrix, Product, StackFamily, each_block, line_stride, row_tiles
+from .batches import BatchedFamily, Block, Matrix, Product, each_block, line_stride, row_tiles
 
-_SOFTMAX_CYCLES, _ROW_CYCLES = 12.0, 60  # for a vector of scores, and for a row
+_SOFTMAX_CYCLES = 12.0  # for a vector of scores
+_ROW_CYCLES = 60
 
 
-class Attention(StackFamily):
+class AttentionFamily(BatchedFamily[Attention]):
     name = "attention"
     ops = ("attention",)
     versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
-    def products(self, w: Workload, config: Config) -> list[Product]:
+    def products(self, w: Attention, config: Config) -> list[Product]:
         # TVM mixes up registers that hold vectors of different widths.
         lanes = vector_width(config["lanes"], min(w.keys, w.channels))
         sizes = (w.shape[2], w.keys), (w.keys, w.channels)
         return [Product(config, depth, columns, lanes, self.dot) for depth, columns in sizes]
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+    def propose(self, w: Attention, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return (knobs for knobs in self.tilings(w, cpu, w.keys) if knobs.pop("splits") == 1)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        (batch, queries, _), (keys, _) = w.shape, self.products(w, config)
+    def work(self, w: Attention, config: Config, cpu: Cpu) -> Work:
+        batch, queries, _ = w.shape
+        keys, _ = self.products(w, config)
         row = keys.vectors * (_SOFTMAX_CYCLES + len(w.score_steps)) + _ROW_CYCLES
         chunks = min(config["chunks"], row_tiles(w, config).count)
         return Work(self.cycles(w, config, cpu) + batch * queries * row, batch * chunks)
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        (keys, values), stride = self.products(w, config), line_stride(w.keys)
+    def compute(self, b: Builder, w: Attention, config: Config, arrays: Sequence[Array]) -> None:
+        keys, values = self.products(w, config)
+        stride = line_stride(w.keys)
         chunks = min(config["chunks"], row_tiles(w, config).count)
         with b.parallel(w.shape[0], chunks) as (index, chunk):
-            matrices = (Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.stacks))
+            matrices = (
+                Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.tensor_shapes)
+            )
             q, k, v, scale, *operands, out = matrices
-            packed_keys, packed_values = keys.pack(b, k), values.pack(b, v)
+            packed_keys = keys.pack(b, k)
+            packed_values = values.pack(b, v)
 
             def write(block: Block) -> None:
-                scores, factors = b.allocate(block.most * stride), b.allocate(block.most)
+                scores = b.allocate(block.most * stride)
+                factors = b.allocate(block.most)
 
                 def store_score(i: Expr, column: Expr, value: Expr) -> None:
                     b.store(scores, i * stride + column, value, keys.lanes)
@@ -65,7 +72,8 @@ class Attention(StackFamily):
                         top = _largest(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
                         b.store(factors, i, b.first_lane(top, keys.lanes))
                     with b.loop(block.size, tile * block.size) as i:
-                        start, top = b.index(i * stride), b.splat(b.load(factors, i), keys.lanes)
+                        start = b.index(i * stride)
+                        top = b.splat(b.load(factors, i), keys.lanes)
 
                         def score(offset: Expr) -> Expr:
                             return b.load(scores, start + offset, keys.lanes)
@@ -85,7 +93,7 @@ class Attention(StackFamily):
 
 def _largest(
     b: Builder,
-    w: Workload,
+    w: Attention,
     lanes: int,
     row: tuple[Array, Expr],
     operands: list[tuple[Matrix, Expr]],

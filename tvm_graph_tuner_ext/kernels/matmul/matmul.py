@@ -1,45 +1,47 @@
-"""The product of two stacks of matrices, neither of which is known when the model is built."""
+"""The product of two batches of matrices, neither of which is known when the model is built."""
 
 from collections.abc import Iterator, Sequence
 
-from ...graph.workloads import Workload
+from ...graph.workloads import Matmul
 from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import share, vector_width
 from ..estimates import FROM_CACHE, Work
 from ..family import Knobs
 from ..product import SPLITS
 from ..spec import Config, Cpu
-from .stacks import Block, Matrix, Product, StackFamily, each_block, row_tiles
+from .batches import BatchedFamily, Block, Matrix, Product, each_block, row_tiles
 
 
-class Matmul(StackFamily):
+class MatmulFamily(BatchedFamily[Matmul]):
     name = "matmul"
     ops = ("matmul",)
     versions = dict(sse=2, avx2=2, avx512=2, neon=2)
-    knobs = dict(StackFamily.knobs, splits=SPLITS)
+    knobs = dict(BatchedFamily.knobs, splits=SPLITS)
 
-    def products(self, w: Workload, config: Config) -> list[Product]:
+    def products(self, w: Matmul, config: Config) -> list[Product]:
         lanes = vector_width(config["lanes"], w.channels)
         return [Product(config, w.shape[2], w.channels, lanes, self.dot)]
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
+    def propose(self, w: Matmul, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         return self.tilings(w, cpu, w.shape[2])
 
-    def _parts(self, w: Workload, config: Config) -> tuple[int, int]:
+    def _parts(self, w: Matmul, config: Config) -> tuple[int, int]:
         (product,) = self.products(w, config)
         tiles = row_tiles(w, config).count
         return min(config["splits"], product.panels.count), min(config["chunks"], tiles)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        (batch, rows, depth), (splits, chunks) = w.shape, self._parts(w, config)
+    def work(self, w: Matmul, config: Config, cpu: Cpu) -> Work:
+        batch, rows, depth = w.shape
+        splits, chunks = self._parts(w, config)
         moved = FROM_CACHE * batch * rows * (depth * splits + w.channels)
         return Work(self.cycles(w, config, cpu) + moved, batch * splits * chunks)
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        (product,), (splits, chunks) = self.products(w, config), self._parts(w, config)
+    def compute(self, b: Builder, w: Matmul, config: Config, arrays: Sequence[Array]) -> None:
+        (product,) = self.products(w, config)
+        splits, chunks = self._parts(w, config)
         with b.parallel(w.shape[0], splits, chunks) as (index, split, chunk):
             left, right, out = (
-                Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.stacks)
+                Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.tensor_shapes)
             )
             panels = share(b, product.panels.count, splits, split)
             packed = product.pack(b, right, panels)

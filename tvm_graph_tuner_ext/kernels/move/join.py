@@ -3,31 +3,33 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ...graph.layouts import Shape
-from ...graph.workloads import BYTES, NUMBERS, Workload
+from ...graph.workloads import BYTES, NUMBERS, Join, Workload
 from ..emit.builder import Array, Builder
 from ..emit.tensors import ceil_div, copy_floats, share
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily, of_one_type
+from ..provider import ArrayType
 from ..spec import Config, Cpu
 
 
-class Join(BareFamily):
+class JoinFamily(BareFamily[Join]):
     name = "join"
     ops = ("join",)
     dtypes = of_one_type((*NUMBERS, *BYTES))
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
 
-    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
+    def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
+        assert isinstance(workload, Join)
         return [((workload.shape[1], width), workload.dtypes[0]) for width in workload.widths]
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Join, config: Config, cpu: Cpu) -> Work:
         row = 2 * FROM_CACHE * words(w) * w.channels + 5 * len(w.widths)
         return Work(w.shape[1] * row, config["chunks"])
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+    def compute(self, b: Builder, w: Join, config: Config, arrays: Sequence[Array]) -> None:
         """Threads share the rows, and the parts too where rows are few."""
-        (*parts, out), (_, rows, total) = arrays, w.shape
+        *parts, out = arrays
+        _, rows, total = w.shape
         chunks = min(config["chunks"], rows)
         pieces = min(ceil_div(config["chunks"], rows), len(parts))
         with b.parallel(chunks, pieces) as (chunk, piece):

@@ -1,7 +1,7 @@
-"""A copy of a stack, with updates at the rows that indices name.
+"""A copy of a batch, with updates at the rows that indices name.
 
 A thread makes all the updates to its own rows, in order, so later ones prevail and sums are the
-same in every run. A negative index counts from the end, and one outside the stack is passed over.
+same in every run. A negative index counts from the end, and one outside the batch is passed over.
 """
 
 import operator
@@ -9,45 +9,45 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...graph.layouts import Shape
-from ...graph.workloads import NUMBERS, Workload
-from ..emit.builder import MOST_ELEMENTS, Array, Builder, Expr
+from ...graph.workloads import NUMBERS, Scatter, Workload
+from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import ceil_div, share, vector_width
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily
+from ..provider import ArrayType
 from ..spec import Config, Cpu
 
 _LONG_ROW = 16  # for a shorter one, passing it over takes as long as writing it
 
 
-class Scatter(BareFamily):
+class ScatterFamily(BareFamily[Scatter]):
     name = "scatter"
     ops = ("scatter",)
     dtypes = tuple((dtype, "int64", dtype) for dtype in NUMBERS)
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
 
-    def shape_refusal(self, w: Workload) -> str | None:
-        too_many = w.shape[0] * w.count * w.channels > MOST_ELEMENTS
-        return f"takes {MOST_ELEMENTS} updates at most" if too_many else None
-
-    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
-        w, updates = workload, (workload.shape[0], workload.count, workload.channels)
-        indices = (*updates[:2], 1) if w.scatters_rows else updates
-        return list(zip((w.shape, indices, updates), w.dtypes))
+    def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
+        assert isinstance(workload, Scatter)
+        updates = workload.shape[0], workload.count, workload.channels
+        indices = (*updates[:2], 1) if workload.whole_rows else updates
+        return list(zip((workload.shape, indices, updates), workload.dtypes))
 
     def usual_operands(self, workload: Workload, rng: np.random.Generator) -> dict[int, np.ndarray]:
         return {1: rng.integers(workload.shape[1], size=1 << 16)}
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        (batch, length, columns), each = w.shape, 2 * FROM_CACHE * words(w)
-        updates = w.count * (columns * 1.5 * each + 10 if w.scatters_rows else columns * 4)
+    def work(self, w: Scatter, config: Config, cpu: Cpu) -> Work:
+        batch, length, columns = w.shape
+        each = 2 * FROM_CACHE * words(w)
+        updates = w.count * (columns * 1.5 * each + 10 if w.whole_rows else columns * 4)
         return Work(batch * (length * columns * each + updates), batch * _pieces(w, config))
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        (data, indices, updates, out), (batch, length, columns) = arrays, w.shape
+    def compute(self, b: Builder, w: Scatter, config: Config, arrays: Sequence[Array]) -> None:
+        data, indices, updates, out = arrays
+        batch, length, columns = w.shape
         ways = {"add": operator.add, "mul": operator.mul, "min": b.minimum, "max": b.maximum}
-        combine, pieces = ways.get(w.scatter_way), _pieces(w, config)
-        run, runs = (columns, 1) if w.scatters_rows else (1, columns)
+        combine = ways.get(w.way)
+        pieces = _pieces(w, config)
+        run, runs = (columns, 1) if w.whole_rows else (1, columns)
 
         def each_once(size: Expr, lanes: int, write: Callable[[Expr, int], None]) -> None:
             with b.loop(b.div(size, lanes)) as i:
@@ -79,14 +79,14 @@ class Scatter(BareFamily):
                     each_once(run, vector_width(config["lanes"], run), update)
 
 
-def _pieces(w: Workload, config: Config) -> int:
-    """Of a matrix's rows. Each looks at all its indices."""
-    is_long = w.scatters_rows and w.channels >= _LONG_ROW
+def _pieces(w: Scatter, config: Config) -> int:
+    """How many pieces a matrix's rows are cut into. Each piece looks at all the indices."""
+    is_long = w.whole_rows and w.channels >= _LONG_ROW
     return min(ceil_div(config["chunks"], w.shape[0]), w.shape[1]) if is_long else 1
 
 
 def _row(b: Builder, index: Expr, length: int) -> Expr:
-    """In 32 bits. One that is outside stays outside."""
+    """The row that an index names, in 32 bits. One that is outside stays outside."""
     low, high = (b.number(end, "int64", 1) for end in (-length - 1, length))
     row = b.index(b.cast(b.max(b.min(index, high), low), "int32", 1))
     return b.select(row < 0, row + length, row)

@@ -3,31 +3,43 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 
+from ...graph.epilogues import TENSORS, Operand
 from ...graph.layouts import Shape
-from ...graph.workloads import MATRIX, RESAMPLING, TENSORS, Operand, Workload
+from ...graph.workloads import (
+    MATRIX,
+    DepthToSpace,
+    Elementwise,
+    Lookup,
+    Resampling,
+    Resize,
+    Workload,
+)
 from .. import estimates
 from ..emit.builder import MOST_ELEMENTS, Array, Builder, Expr
 from ..emit.epilogue import apply_steps
 from ..emit.runs import each_vector
 from ..emit.tensors import Output, Planes, View, ceil_div, copy_floats, share, vector_width
 from ..estimates import Work
-from ..family import LayoutKeeper
+from ..family import Kind, LayoutKeeper
+from ..provider import ArrayType
 from ..spec import Config, Cpu
 
 # From a first channel and a number of lanes to a pixel's vector.
 Pixel = Callable[[Expr, int], Expr]
+Line = Callable[[Expr], Pixel]  # from a column to the pixel there
 _FEW_CHANNELS = 4  # fewer fill no vector
 _LONGEST_RESIZE = 1 << 14  # so that its coordinates have 32 bits
 
 
-class _Stream(LayoutKeeper):
+class _Stream(LayoutKeeper[Kind]):
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Kind, config: Config, cpu: Cpu) -> Work:
         return estimates.streaming(w, config, cpu, 2.0, in_planes=2.0)
 
-    def effect(self, w: Workload, config: Config) -> int:
+    def effect(self, w: Kind, config: Config) -> int:
         return 0  # one chunk for each thread is all that there is to it
 
 
@@ -36,11 +48,13 @@ def _stream(
     config: Config,
     out: Output,
     plane: Shape,
-    line: Callable[[Expr, Expr], Callable[[Expr], Pixel]],
+    line: Callable[[Expr, Expr], Line],
 ) -> None:
     """Write `line(image, y)(x)` to each pixel of a plane of that shape."""
-    (height, width), block = plane, min(out.view.block, out.channels)
-    lanes, chunks = vector_width(config["lanes"], block), min(config["chunks"], height)
+    height, width = plane
+    block = min(out.view.block, out.channels)
+    lanes = vector_width(config["lanes"], block)
+    chunks = min(config["chunks"], height)
     with b.parallel(out.view.shape[0], chunks) as (image, chunk):
         first, count = share(b, height, chunks, chunk)
         with b.loop(out.channels // block) as part, b.loop(count, first) as y:
@@ -56,7 +70,7 @@ def _stream(
                 each_vector(b, block, lanes, write)
 
 
-class Map(_Stream):
+class Map(_Stream[Elementwise]):
     """Element-wise ops that follow no other kernel."""
 
     name = "map"
@@ -64,13 +78,13 @@ class Map(_Stream):
     dtypes = tuple((dtype, "float32", "float32") for dtype in TENSORS.values())
     versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Elementwise, config: Config, cpu: Cpu) -> Work:
         if w.channels < _FEW_CHANNELS and config.in_layout in ("NHWC", MATRIX):
-            w = Workload("map", (1, size := math.prod(w.shape), 1, 1), size)
+            w = Elementwise("map", (1, size := math.prod(w.shape), 1, 1), size)
         return super().work(w, config, cpu)
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Elementwise, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         if data.block == w.channels == out.view.shape[1] < _FEW_CHANNELS:
             return _map_short_rows(b, w, config, data, out)
@@ -85,15 +99,16 @@ class Map(_Stream):
                 each_vector(b, data.plane, lanes, write)
             return
 
-        def line(image: Expr, pixel: Expr) -> Callable[[Expr], Pixel]:
+        def line(image: Expr, pixel: Expr) -> Line:
             return lambda _: _pixel(b, data, image, pixel)
 
         _stream(b, config, out, (math.prod(w.shape[2:]), 1), line)
 
 
-def _map_short_rows(b: Builder, w: Workload, config: Config, data: View, out: Output) -> None:
+def _map_short_rows(b: Builder, w: Elementwise, config: Config, data: View, out: Output) -> None:
     """A vector runs on over several pixels, and as many pixels as it has lanes fill whole ones."""
-    pixels, channels = math.prod(w.shape[2:]), w.channels
+    pixels = math.prod(w.shape[2:])
+    channels = w.channels
     lanes = vector_width(config["lanes"], pixels)
     groups = ceil_div(pixels, lanes)
     chunks = min(config["chunks"], groups)
@@ -107,9 +122,11 @@ def _map_short_rows(b: Builder, w: Workload, config: Config, data: View, out: Ou
                     argument = out.arguments[int(operand.value)]
                     if isinstance(argument, View):
                         return b.let(b.load(argument.array, start + offset, lanes))
-                    array, at = argument, 0
+                    array = argument
+                    at = 0
                     if isinstance(array, Planes):
-                        array, at = array.array, image * channels
+                        array = array.array
+                        at = image * channels
                     places = [at + (offset + lane) % channels for lane in range(lanes)]
                     return b.let(b.gathered(array, places))
 
@@ -125,100 +142,108 @@ def _pixel(b: Builder, data: View, image: Expr, pixel: Expr, first: Expr = 0) ->
     return load
 
 
-class Lookup(_Stream):
+class LookupFamily(_Stream[Lookup]):
     """Rows of a table. An index wraps around, so none reads outside it."""
 
     name = "lookup"
     ops = ("lookup",)
     dtypes = tuple((index, "float32", "float32") for index in ("int64", "int32"))
 
-    def shape_refusal(self, w: Workload) -> str | None:
-        too_large = w.keys * w.channels > MOST_ELEMENTS
+    def shape_refusal(self, w: Lookup) -> str | None:
+        too_large = w.table_rows * w.channels > MOST_ELEMENTS
         return f"takes tables of {MOST_ELEMENTS} elements at most" if too_large else None
 
-    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
-        return list(zip((workload.shape[:1], (workload.keys, workload.channels)), workload.dtypes))
+    def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
+        assert isinstance(workload, Lookup)
+        table = workload.table_rows, workload.channels
+        return list(zip((workload.shape[:1], table), workload.dtypes))
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Lookup, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        def line(image: Expr, row: Expr) -> Callable[[Expr], Pixel]:
-            index = b.tir.truncmod(b.load(data.array, row), w.keys)
+        def line(image: Expr, row: Expr) -> Line:
+            index = b.tir.truncmod(b.load(data.array, row), w.table_rows)
             index = b.index(b.tir.Cast("int32", index))
-            start = b.index(b.tir.Select(index < 0, index + w.keys, index) * w.channels)
+            start = b.index(b.tir.Select(index < 0, index + w.table_rows, index) * w.channels)
             return lambda _: lambda channel, lanes: b.load(weight, start + channel, lanes)
 
         _stream(b, config, out, (w.shape[3], 1), line)
 
 
-class Resample(_Stream):
+class Resample(_Stream[Resampling]):
     """Resize, and the depth-to-space that ends a transposed conv. Vectors run over channels.
 
     In NCHW a resize's run over pixels.
     """
 
     name = "resample"
-    ops = RESAMPLING
+    ops = (*DepthToSpace.ops, *Resize.ops)
     versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
-    def shape_refusal(self, w: Workload) -> str | None:
+    def shape_refusal(self, w: Resampling) -> str | None:
         too_long = max(*w.shape[2:], *w.out_shape[2:]) > _LONGEST_RESIZE
-        return (
-            f"resizes axes of {_LONGEST_RESIZE} at most"
-            if too_long and w.op != RESAMPLING[0]
-            else None
-        )
+        if too_long and isinstance(w, Resize):
+            return f"resizes axes of {_LONGEST_RESIZE} at most"
+        return None
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Resampling, config: Config, cpu: Cpu) -> Work:
         each = 6.0 if w.op == "resize_linear" else 2.0
         # The rows that are resized one element at a time, for each that is written.
         rows = 1 if w.op == "depth_to_space" else min(w.shape[2] / w.out_shape[2], each / 3)
         return estimates.streaming(w, config, cpu, each, in_planes=1.5 + 2 * rows * cpu.lanes)
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Resampling, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        if w.op != "depth_to_space" and data.block == 1 == out.view.block:
+        if isinstance(w, DepthToSpace):
+            return _stream(b, config, out, w.plane, partial(_spread_line, b, w, data))
+        assert isinstance(w, Resize)
+        if data.block == 1 == out.view.block:
             return _resize_planes(b, w, config, data, out)
-        width = w.shape[3]
-
-        def spread(image: Expr, y: Expr) -> Callable[[Expr], Pixel]:
-            (down, across), (top, left) = w.window, w.corner
-            row, phase = b.index(b.div(y + top, down)), b.index(b.mod(y + top, down) * across)
-
-            def pixel(x: Expr) -> Pixel:
-                first = b.index((phase + b.mod(x + left, across)) * w.channels)
-                return _pixel(b, data, image, b.index(row * width + b.div(x + left, across)), first)
-
-            return pixel
-
-        def nearest(image: Expr, y: Expr) -> Callable[[Expr], Pixel]:
-            start = b.index(_source(b, w, 2, y)[0] * width)
-            return lambda x: _pixel(b, data, image, b.index(start + _source(b, w, 3, x)[0]))
-
-        def linear(image: Expr, y: Expr) -> Callable[[Expr], Pixel]:
-            *rows, down = _source(b, w, 2, y)
-
-            def pixel(x: Expr) -> Pixel:
-                *columns, across = _source(b, w, 3, x)
-                corners = [[_pixel(b, data, image, r * width + c) for c in columns] for r in rows]
-
-                def mixed(channel: Expr, lanes: int) -> Expr:
-                    lines = [[corner(channel, lanes) for corner in row] for row in corners]
-                    return _mix(b, [_mix(b, pair, across, lanes) for pair in lines], down, lanes)
-
-                return mixed
-
-            return pixel
-
-        lines = dict(zip(RESAMPLING, (spread, nearest, linear)))
-        _stream(b, config, out, w.out_shape[2:], lines[w.op])
+        line = _linear_line if w.op == "resize_linear" else _nearest_line
+        _stream(b, config, out, w.plane, partial(line, b, w, data))
 
 
-def _resize_planes(b: Builder, w: Workload, config: Config, data: View, out: Output) -> None:
+def _spread_line(b: Builder, w: DepthToSpace, data: View, image: Expr, y: Expr) -> Line:
+    down, across = w.block
+    top, left = w.corner
+    row = b.index(b.div(y + top, down))
+    phase = b.index(b.mod(y + top, down) * across)
+
+    def pixel(x: Expr) -> Pixel:
+        first = b.index((phase + b.mod(x + left, across)) * w.channels)
+        return _pixel(b, data, image, b.index(row * w.shape[3] + b.div(x + left, across)), first)
+
+    return pixel
+
+
+def _nearest_line(b: Builder, w: Resize, data: View, image: Expr, y: Expr) -> Line:
+    start = b.index(_source(b, w, 2, y)[0] * w.shape[3])
+    return lambda x: _pixel(b, data, image, b.index(start + _source(b, w, 3, x)[0]))
+
+
+def _linear_line(b: Builder, w: Resize, data: View, image: Expr, y: Expr) -> Line:
+    *rows, down = _source(b, w, 2, y)
+
+    def pixel(x: Expr) -> Pixel:
+        *columns, across = _source(b, w, 3, x)
+        corners = [[_pixel(b, data, image, r * w.shape[3] + c) for c in columns] for r in rows]
+
+        def mixed(channel: Expr, lanes: int) -> Expr:
+            lines = [[corner(channel, lanes) for corner in row] for row in corners]
+            return _mix(b, [_mix(b, pair, across, lanes) for pair in lines], down, lanes)
+
+        return mixed
+
+    return pixel
+
+
+def _resize_planes(b: Builder, w: Resize, config: Config, data: View, out: Output) -> None:
     """An input row is resized once, and kept for the output rows that lie near it."""
-    (height, width), taps = w.out_shape[2:], 2 if w.op == "resize_linear" else 1
-    lanes, chunks = vector_width(config["lanes"], width), min(config["chunks"], height)
+    height, width = w.out_shape[2:]
+    taps = 2 if w.op == "resize_linear" else 1
+    lanes = vector_width(config["lanes"], width)
+    chunks = min(config["chunks"], height)
 
     def mixed(values: list[Expr], share_of_second: Expr, lanes: int) -> Expr:
         return _mix(b, values, share_of_second, lanes) if values[1:] else b.let(values[0])
@@ -229,11 +254,13 @@ def _resize_planes(b: Builder, w: Workload, config: Config, data: View, out: Out
             for table, value in zip(tables, _source(b, w, 3, x)):
                 b.store(table, x, b.to_float(value))
         # Rows of one parity take turns in a slot, and `held` has the number of each slot's row.
-        slots, held = b.allocate(2 * width), b.allocate(2)
+        slots = b.allocate(2 * width)
+        held = b.allocate(2)
         first, count = share(b, height, chunks, chunk)
 
         def resized(channel: Expr, row: Expr) -> Expr:
-            slot, start = b.index(row % 2), b.index(data.offset(image, channel) + row * w.shape[3])
+            slot = b.index(row % 2)
+            start = b.index(data.offset(image, channel) + row * w.shape[3])
             number = b.let(b.to_float(row))
             with b.when(b.tir.NE(b.load(held, slot), number)):
                 b.store(held, slot, number)
@@ -262,9 +289,10 @@ def _mix(b: Builder, pair: list[Expr], share_of_second: Expr, lanes: int) -> Exp
     return b.let(second * b.splat(share_of_second, lanes) + first * rest)
 
 
-def _source(b: Builder, w: Workload, axis: int, place: Expr) -> tuple[Expr, Expr, Expr]:
+def _source(b: Builder, w: Resize, axis: int, place: Expr) -> tuple[Expr, Expr, Expr]:
     """The inputs on either side of an output, and how near the second it is. It is exact."""
-    inputs, outputs = w.shape[axis], w.out_shape[axis]
+    inputs = w.shape[axis]
+    outputs = w.out_shape[axis]
     scale = Fraction(inputs, outputs)
     if w.coordinates == "align_corners":
         scale = Fraction(inputs - 1, max(outputs - 1, 1))

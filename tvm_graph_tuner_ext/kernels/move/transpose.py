@@ -1,6 +1,6 @@
 """A transpose of any rank that moves the last axis.
 
-It goes by tiles that are whole vectors on both sides, and turns each in registers.
+It goes by tiles that are whole vectors on both sides, and transposes each in registers.
 """
 
 import math
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...graph.strided import Strided
-from ...graph.workloads import BYTES, NUMBERS, Workload
+from ...graph.workloads import BYTES, NUMBERS, Transpose
 from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import ceil_div, share, vector_width
 from ..estimates import FROM_CACHE, Work, words
@@ -19,17 +19,17 @@ from ..spec import Config, Cpu
 _WIDEST = 8  # more rows at once than a set of the first cache has ways would thrash it
 
 
-class Transpose(BareFamily):
+class TransposeFamily(BareFamily[Transpose]):
     name = "transpose"
     ops = ("transpose",)
     dtypes = of_one_type((*NUMBERS, *BYTES))
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Transpose, config: Config, cpu: Cpu) -> Work:
         return Work(4 * FROM_CACHE * words(w) * w.channels, config["chunks"])
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        steps = Strided.whole(w.channels).transposed(*w.permutation)
+    def compute(self, b: Builder, w: Transpose, config: Config, arrays: Sequence[Array]) -> None:
+        steps = Strided.whole(w.channels).transposed(w.sizes, w.order)
         assert steps is not None
         counts, reads = zip(*steps.steps or [(1, 1)])
         writes = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
@@ -51,13 +51,14 @@ class Transpose(BareFamily):
 
 
 def _sides(counts: Sequence[int], strides: Sequence[int], lanes: int) -> list[int]:
-    """Of the smallest tile whose runs of neighbours fill a vector."""
+    """The sides of the smallest tile whose runs of neighbours fill a vector."""
     return [min(count, ceil_div(lanes, stride)) for count, stride in zip(counts, strides)]
 
 
 def _cover(offsets: Iterable[int], lanes: int) -> list[int]:
     """The starts of vectors that hold those offsets and no others. A run's last may overlap."""
-    wanted, starts = set(offsets), list[int]()
+    wanted = set(offsets)
+    starts = list[int]()
     for offset in sorted(wanted):
         if not starts or offset >= starts[-1] + lanes:
             whole = (offset - back for back in range(lanes))
@@ -88,6 +89,7 @@ def _move(
 
 def _picked(b: Builder, vectors: Sequence[Expr], wanted: Sequence[tuple[int, int]]) -> Expr:
     """A vector of the given lanes of the given vectors."""
-    used, lanes = sorted({i for i, _ in wanted}), len(wanted)
+    used = sorted({i for i, _ in wanted})
+    lanes = len(wanted)
     order = [used.index(i) * lanes + lane for i, lane in wanted]
     return b.shuffle([vectors[i] for i in used], order) if lanes > 1 else vectors[used[0]]

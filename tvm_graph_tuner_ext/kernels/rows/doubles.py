@@ -10,7 +10,7 @@ from functools import cache, partialmethod
 
 import numpy as np
 
-from ...graph.workloads import FLOAT64_FUNCTIONS, Workload
+from ...graph.workloads import FLOAT64_FUNCTIONS, Float64Function
 from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import ceil_div, share, vector_width
 from ..estimates import Work
@@ -25,17 +25,20 @@ _WIDEST_ANGLE = 2.0**20
 _ERF_TAIL = 1.0, 6.0  # beyond it, erf rounds to 1
 
 
-class Doubles(BareFamily):
+class Doubles(BareFamily[Float64Function]):
     name = "doubles"
     ops = FLOAT64_FUNCTIONS
     dtypes = of_one_type(["float64"])
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Float64Function, config: Config, cpu: Cpu) -> Work:
         return Work(50 * math.prod(w.shape) / config["lanes"], config["chunks"])
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        (data, out), size = arrays, math.prod(w.shape)
+    def compute(
+        self, b: Builder, w: Float64Function, config: Config, arrays: Sequence[Array]
+    ) -> None:
+        data, out = arrays
+        size = math.prod(w.shape)
         lanes = vector_width(config["lanes"], size)  # two registers, to hide a series' latency
         vectors = ceil_div(size, lanes)
         chunks = min(config["chunks"], vectors)
@@ -61,8 +64,11 @@ class _Functions:
     """Each takes and gives a named vector. TVM would round a bare Python number to float32."""
 
     def __init__(self, b: Builder, lanes: int) -> None:
-        self.b, self.lanes, self.let = b, lanes, b.let
-        self.zero, self.one = self.n(0), self.n(1)
+        self.b = b
+        self.lanes = lanes
+        self.let = b.let
+        self.zero = self.n(0)
+        self.one = self.n(1)
 
     def n(self, value: float) -> Expr:
         return self.b.number(value, "float64", self.lanes)
@@ -90,7 +96,8 @@ class _Functions:
         return self._float(self._bits(self.let(size)) ^ sign)
 
     def _series(self, x: Expr, coefficients: Sequence[float]) -> Expr:
-        x, total = self.let(x), self.n(coefficients[-1])
+        x = self.let(x)
+        total = self.n(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = x * total + self.n(coefficient)
         return self.let(total)
@@ -101,7 +108,8 @@ class _Functions:
         count = self.let(shifted - self.n(_WHOLE))
         for digits in range(32, 32 * parts + 1, 32):  # short enough for exact products
             part = Fraction(math.floor(unit * 2**digits), 2**digits)
-            x, unit = self.let(count * self.n(-float(part)) + x), unit - part
+            x = self.let(count * self.n(-float(part)) + x)
+            unit = unit - part
         return shifted, self.let(count * self.n(-float(unit)) + x)
 
     def _two_to_the(self, shifted: Expr) -> Expr:
@@ -123,7 +131,7 @@ class _Functions:
         return self.let(self.let(m * first + first) * self._two_to_the(other))
 
     def _exp_minus_one(self, x: Expr) -> Expr:
-        """Up to 40, beyond which the one is lost."""
+        """exp(x) - 1, for an x up to 40. Beyond that the one is lost in rounding."""
         shifted, m = self._exp_parts(self.let(x), 40)
         scale = self._two_to_the(shifted)
         return self.let(m * scale + self.let(scale - self.one))
@@ -136,7 +144,7 @@ class _Functions:
         return self._signed(m / (m + self.n(2)), x)
 
     def cosh(self, x: Expr) -> Expr:
-        """From the root of exp |x|, which itself overflows before the result does."""
+        """It starts from the root of exp |x|, since that itself overflows before the result."""
         root = self.exp(self.let(self._size(x) * self.n(0.5)))
         return self.let(self.let(root * self.n(0.5)) * root + self.n(0.5) / self.let(root * root))
 
@@ -147,7 +155,8 @@ class _Functions:
 
     def log(self, x: Expr) -> Expr:
         """With x as m 2 ** n and m near 1, the logarithm of m is 2 atanh((m - 1) / (m + 1))."""
-        is_tiny, root_half = x < self.n(2.0**-1022), int(np.float64(0.5**0.5).view("int64"))
+        is_tiny = x < self.n(2.0**-1022)
+        root_half = int(np.float64(0.5**0.5).view("int64"))
         bits = self.let(self._bits(self._if(is_tiny, x * self.n(2.0**54), x)))
         whole = self.let((bits - self._integer(root_half)) >> self._integer(52))
         m = self._float(bits - (whole << self._integer(52)))
@@ -173,7 +182,8 @@ class _Functions:
         return self.let(log + self._if(is_huge, self.n(math.log(2)), self.zero))
 
     def asinh(self, x: Expr) -> Expr:
-        size, square = self._size(x), self.let(x * x)
+        size = self._size(x)
+        square = self.let(x * x)
         above_one = size + square / (self._root(square + self.one) + self.one)
         return self._signed(self._beyond_squares(size, above_one), x)
 
@@ -196,8 +206,9 @@ class _Functions:
         return self._signed(self._if(size < self.n(_ERF_TAIL[0]), near, far), x)
 
     def _sine(self, x: Expr, quarters: int) -> Expr:
-        """Of x and so many quarter turns. A vector with a huge angle goes to the C library."""
-        b, (shifted, rest) = self.b, self._reduced(x, _RIGHT_ANGLE, 2)
+        """sin(x + quarters * pi / 2). A vector with a huge angle goes to the C library."""
+        b = self.b
+        shifted, rest = self._reduced(x, _RIGHT_ANGLE, 2)
         cosine, sine = (
             self._series(rest * rest, [(-1) ** k / math.factorial(2 * k + odd) for k in range(9)])
             for odd in (0, 1)
@@ -211,7 +222,8 @@ class _Functions:
             b.assign(result, (b.tir.cos if quarters else b.tir.sin)(x))
         return result.value
 
-    sin, cos = partialmethod(_sine, quarters=0), partialmethod(_sine, quarters=1)
+    sin = partialmethod(_sine, quarters=0)
+    cos = partialmethod(_sine, quarters=1)
 
     def tan(self, x: Expr) -> Expr:
         return self.sin(x) / self.cos(x)

@@ -2,7 +2,7 @@
 
 import math
 
-from ...graph.workloads import Workload
+from ...graph.workloads import GroupNorm, Norm, Softmax
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.runs import Loader, each_vector, exponentials, folded, largest, reduced
@@ -16,10 +16,12 @@ _ROW_CYCLES = 50
 # Powers are held this many binary places up until they are divided by their sum. The smallest
 # shares are then denormal and not 0, so that their logarithms are finite.
 _SOFTMAX_LIFT = 24
-_STRETCH = 1 << 10  # pixels that are summed apart, so that a long sum keeps its digits
+_SEGMENT = 1 << 10  # pixels that are summed apart, so that a long sum keeps its digits
 
 
-def _inverse_deviation(b: Builder, squares: Expr, count: int, w: Workload, lanes: int) -> Expr:
+def _inverse_deviation(
+    b: Builder, squares: Expr, count: int, w: Norm | GroupNorm, lanes: int
+) -> Expr:
     return b.let(b.splat(1, lanes) / b.tir.sqrt(squares * (1 / count) + float(w.epsilon)))
 
 
@@ -31,39 +33,43 @@ def _squared(b: Builder, value_at: Loader, mean: Expr) -> Loader:
     return square
 
 
-class Rows(LayoutKeeper):
+class Rows(LayoutKeeper[Softmax | Norm]):
     name = "rows"
     ops = tuple(_CYCLES)
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Softmax | Norm, config: Config, cpu: Cpu) -> Work:
         each = _CYCLES[w.op] + _ROW_CYCLES * vector_width(cpu.lanes, w.channels) / w.channels
         return estimates.streaming(w, config, cpu, each, in_planes=each)
 
-    def effect(self, w: Workload, config: Config) -> int:
+    def effect(self, w: Softmax | Norm, config: Config) -> int:
         return 0  # one chunk for each thread is all that there is to it
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: Softmax | Norm, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        size, lanes = w.channels, vector_width(config["lanes"], w.channels)
+        size = w.channels
+        lanes = vector_width(config["lanes"], w.channels)
         chunks = min(config["chunks"], w.shape[3])
         with b.parallel(chunks) as (chunk,):
             first, count = share(b, w.shape[3], chunks, chunk)
             with b.loop(count, first) as row:
-                array, start = data.array, b.index(row * size)
+                array = data.array
+                start = b.index(row * size)
 
                 def value_at(offset: Expr) -> Expr:
                     return b.load(array, start + offset, lanes)
 
                 mean = b.splat(0, lanes)
-                if w.op.endswith("softmax"):
+                if isinstance(w, Softmax):
                     mean = reduced(b, size, lanes, value_at, largest(b, lanes))
                     powers = b.allocate(size)
                     lift = _SOFTMAX_LIFT if w.op == "softmax" else 0
                     total = exponentials(b, size, lanes, value_at, mean, (powers, 0), lift)
                     if w.op == "softmax":
-                        array, start, mean = powers, 0, b.splat(0, lanes)
+                        array = powers
+                        start = 0
+                        mean = b.splat(0, lanes)
                         factor = b.let(b.splat(1, lanes) / total)
                     else:
                         factor = b.let(b.splat(b.tir.log(b.first_lane(total, lanes)), lanes))
@@ -81,7 +87,7 @@ class Rows(LayoutKeeper):
                 each_vector(b, size, lanes, write)
 
 
-class Groups(LayoutKeeper):
+class GroupNormFamily(LayoutKeeper[GroupNorm]):
     """A thread takes as few whole groups as fill whole vectors, and passes over them thrice."""
 
     name = "groups"
@@ -89,16 +95,17 @@ class Groups(LayoutKeeper):
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = dict(lanes=LANES)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: GroupNorm, config: Config, cpu: Cpu) -> Work:
         each = 8.0 if config.in_layout == "NHWC" else 5.0  # there a pass uses part of each line
         return estimates.streaming(w, config, cpu, each, in_planes=4.0)
 
     def emit(
-        self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
+        self, b: Builder, w: GroupNorm, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         if data.block == 1:
             return _emit_planes(b, w, vector_width(config["lanes"], data.plane), data, out)
-        size, pixels = w.channels // w.groups, math.prod(w.shape[2:])
+        size = w.channels // w.groups
+        pixels = math.prod(w.shape[2:])
         lanes = math.gcd(config["lanes"], data.block)
         span = math.lcm(size, lanes)
         with b.parallel(w.shape[0], w.channels // span) as (image, part):
@@ -107,7 +114,8 @@ class Groups(LayoutKeeper):
                 start = b.index(data.offset(image, part * span + vector * lanes))
                 return lambda pixel: b.load(data.array, start + pixel * data.block, lanes)
 
-            means, squares = b.allocate(span), b.allocate(span)
+            means = b.allocate(span)
+            squares = b.allocate(span)
             for sums in (means, squares):
                 with b.loop(span // lanes) as vector:
                     value_at = pixels_of(vector)
@@ -117,7 +125,8 @@ class Groups(LayoutKeeper):
                     b.store(sums, vector * lanes, _long_sum(b, pixels, lanes, value_at), lanes)
                 _average_groups(b, sums, span, size, pixels)
             with b.loop(span // lanes) as vector:
-                value_at, channel = pixels_of(vector), b.index(part * span + vector * lanes)
+                value_at = pixels_of(vector)
+                channel = b.index(part * span + vector * lanes)
                 mean = b.let(b.load(means, vector * lanes, lanes))
                 factor = _inverse_deviation(b, b.load(squares, vector * lanes, lanes), 1, w, lanes)
                 with b.loop(pixels) as pixel:
@@ -128,29 +137,30 @@ class Groups(LayoutKeeper):
 def _long_sum(b: Builder, count: int, lanes: int, value_at: Loader) -> Expr:
     zero = b.splat(0, lanes)
 
-    def stretch(first: Expr, length: int) -> Expr:
+    def segment(first: Expr, length: int) -> Expr:
         return folded(b, length, lambda i: value_at(first + i), zero) if length else zero
 
-    whole, rest = divmod(count, _STRETCH)
-    total = stretch(count - rest, rest)
+    whole, rest = divmod(count, _SEGMENT)
+    total = segment(count - rest, rest)
     return (
-        folded(b, whole, lambda i: stretch(i * _STRETCH, _STRETCH), total, ways=1)
+        folded(b, whole, lambda i: segment(i * _SEGMENT, _SEGMENT), total, ways=1)
         if whole
         else total
     )
 
 
 def _average_groups(b: Builder, sums: Array, span: int, size: int, pixels: int) -> None:
-    """From each channel's sum to its group's mean."""
+    """Replace each channel's sum with its group's mean."""
     with b.loop(span // size) as group:
         total = folded(b, size, lambda i: b.load(sums, group * size + i), b.splat(0, 1), ways=1)
         with b.loop(size) as i:
             b.store(sums, group * size + i, total * (1 / (size * pixels)))
 
 
-def _emit_planes(b: Builder, w: Workload, lanes: int, data: View, out: Output) -> None:
+def _emit_planes(b: Builder, w: GroupNorm, lanes: int, data: View, out: Output) -> None:
     """In NCHW the vectors run over pixels."""
-    size, count = w.channels // w.groups, w.channels // w.groups * data.plane
+    size = w.channels // w.groups
+    count = w.channels // w.groups * data.plane
     with b.parallel(w.shape[0], w.groups) as (image, group):
 
         def plane(i: Expr) -> Loader:

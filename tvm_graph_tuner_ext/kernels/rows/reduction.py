@@ -1,4 +1,4 @@
-"""A sum, mean, product, maximum or minimum over neighbouring axes: down each line of a stack."""
+"""A sum, mean, product, maximum or minimum over neighbouring axes: down each line of a batch."""
 
 import math
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph.workloads import NUMBERS, REDUCTIONS, Workload
+from ...graph.workloads import NUMBERS, REDUCTIONS, Reduction
 from ..emit.builder import Array, Builder, Expr
 from ..emit.runs import Fold, folded, reduced
 from ..emit.tensors import ceil_div, share, vector_width
@@ -15,25 +15,24 @@ from ..family import BareFamily, of_one_type
 from ..spec import Config, Cpu
 
 
-class Reduction(BareFamily):
+class ReductionFamily(BareFamily[Reduction]):
     name = "reduction"
     ops = REDUCTIONS
     dtypes = of_one_type(NUMBERS)
     versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
-    def shape_refusal(self, w: Workload) -> str | None:
-        return "takes no mean of integers" if w.op == "mean" and "int" in w.dtypes[0] else None
-
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Reduction, config: Config, cpu: Cpu) -> Work:
         batch, length, columns = w.shape
         lanes = vector_width(cpu.lanes, length if columns == 1 else columns)
         cycles = batch * columns * (length * max(FROM_CACHE, 1 / lanes) + 20 / lanes)
         return Work(cycles * words(w), min(config["chunks"], batch * columns))
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        (data, out), (batch, length, columns) = arrays, w.shape
+    def compute(self, b: Builder, w: Reduction, config: Config, arrays: Sequence[Array]) -> None:
+        data, out = arrays
+        batch, length, columns = w.shape
         lanes = vector_width(config["lanes"], length if columns == 1 else columns)
-        vectors, (combine, first_total) = ceil_div(columns, lanes), _fold(b, w, lanes)
+        vectors = ceil_div(columns, lanes)
+        combine, first_total = _fold(b, w, lanes)
         chunks = min(config["chunks"], batch * vectors)
         with b.parallel(chunks) as (chunk,):
             first, count = share(b, batch * vectors, chunks, chunk)
@@ -47,19 +46,23 @@ class Reduction(BareFamily):
 
                 if columns == 1:
                     total = reduced(b, length, lanes, value_at, (combine, first_total))
-                    total, width = b.first_lane(total, lanes), 1
+                    total = b.first_lane(total, lanes)
+                    width = 1
                 else:
-                    total, width = folded(b, length, value_at, first_total, combine), lanes
+                    total = folded(b, length, value_at, first_total, combine)
+                    width = lanes
                 if w.op == "mean":
                     total = total / b.number(length, data.dtype, width)
                 b.store(out, matrix * columns + column, total, width)
 
 
-def _fold(b: Builder, w: Workload, lanes: int) -> Fold:
+def _fold(b: Builder, w: Reduction, lanes: int) -> Fold:
     dtype = w.dtypes[0]
-    least, greatest = -math.inf, math.inf
+    least = -math.inf
+    greatest = math.inf
     if "int" in dtype:
-        least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        least = np.iinfo(dtype).min
+        greatest = np.iinfo(dtype).max
     folds = {
         "prod": (operator.mul, 1),
         "max": (lambda total, value: b.maximum(value, total), least),

@@ -1,4 +1,4 @@
-"""Running sums and products down each line of a stack.
+"""Running sums and products down each line of a batch.
 
 Each lane has a line of its own, so every result is rounded as in a plain loop. A model that takes
 the sine of a long sum would not agree with its reference in any other order.
@@ -7,7 +7,7 @@ the sine of a long sum would not agree with its reference in any other order.
 import operator
 from collections.abc import Callable, Sequence
 
-from ...graph.workloads import NUMBERS, SCANS, Workload
+from ...graph.workloads import NUMBERS, SCANS, Scan
 from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import ceil_div, share, vector_width
 from ..estimates import FROM_CACHE, Work, words
@@ -18,32 +18,34 @@ Combine = Callable[[Expr, Expr], Expr]
 _WIDEST_SQUARE = 8  # more lines at once than a set of the first cache has ways would thrash it
 
 
-class Scan(BareFamily):
+class ScanFamily(BareFamily[Scan]):
     name = "scan"
     ops = SCANS
     dtypes = of_one_type(NUMBERS)
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
-        (batch, length, columns), lanes = w.shape, _lanes(w, config)
+    def work(self, w: Scan, config: Config, cpu: Cpu) -> Work:
+        batch, length, columns = w.shape
+        lanes = _lanes(w, config)
         each = max(2 * FROM_CACHE * words(w), (6 if columns == 1 else 2) / lanes)
         return Work(each * batch * length * columns, min(config["chunks"], batch * columns))
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
+    def compute(self, b: Builder, w: Scan, config: Config, arrays: Sequence[Array]) -> None:
         write = _in_squares if w.channels == 1 else _row_by_row
         write(b, w, config, operator.add if w.op == "cumsum" else operator.mul, *arrays)
 
 
-def _lanes(w: Workload, config: Config) -> int:
+def _lanes(w: Scan, config: Config) -> int:
     batch, length, columns = w.shape
     lanes = max(config["lanes"] // words(w), 1)
     return vector_width(lanes, columns if columns > 1 else min(batch, length, _WIDEST_SQUARE))
 
 
 def _row_by_row(
-    b: Builder, w: Workload, config: Config, combine: Combine, data: Array, out: Array
+    b: Builder, w: Scan, config: Config, combine: Combine, data: Array, out: Array
 ) -> None:
-    (batch, length, columns), lanes = w.shape, _lanes(w, config)
+    batch, length, columns = w.shape
+    lanes = _lanes(w, config)
     vectors = ceil_div(columns, lanes)
     pieces = min(ceil_div(config["chunks"], batch), ceil_div(columns, 64), vectors)
     with b.parallel(batch, pieces) as (matrix, piece):
@@ -63,10 +65,11 @@ def _row_by_row(
 
 
 def _in_squares(
-    b: Builder, w: Workload, config: Config, combine: Combine, data: Array, out: Array
+    b: Builder, w: Scan, config: Config, combine: Combine, data: Array, out: Array
 ) -> None:
-    """Lines that lie along the memory are turned, a square at a time."""
-    (batch, length, _), lanes = w.shape, _lanes(w, config)
+    """Lines that lie along the memory are transposed, a square at a time."""
+    batch, length, _ = w.shape
+    lanes = _lanes(w, config)
     groups = ceil_div(batch, lanes)
     chunks = min(config["chunks"], groups)
     with b.parallel(chunks) as (chunk,):

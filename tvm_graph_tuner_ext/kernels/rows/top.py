@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.workloads import NUMBERS, Workload
+from ...graph.workloads import NUMBERS, Top, Workload
 from ..emit.builder import Array, Builder, Expr
 from ..emit.tensors import ceil_div, share, vector_width
 from ..estimates import Work, words
@@ -30,13 +30,14 @@ def _power_of_two(least: int) -> int:
 class _Shape:
     """With `along`, a vector holds neighbours in one line. Else each lane has a line of its own."""
 
-    w: Workload
+    w: Top
     along: bool
     lanes: int
 
     @staticmethod
-    def of(w: Workload, config: Config) -> "_Shape":
-        (batch, length, columns), along = w.shape, bool(config["along"])
+    def of(w: Top, config: Config) -> "_Shape":
+        batch, length, columns = w.shape
+        along = bool(config["along"])
         lanes = max(config["lanes"] // words(w), 1)
         return _Shape(w, along, vector_width(lanes, length if along else batch * columns))
 
@@ -46,7 +47,7 @@ class _Shape:
 
     @property
     def size(self) -> int:
-        """Of a lane's list."""
+        """The length of a lane's list."""
         return _power_of_two(min(self.w.count, self.steps))
 
     @property
@@ -61,22 +62,22 @@ class _Shape:
         return ceil_div(batch * columns, self.lanes)
 
 
-class Top(BareFamily):
+class TopFamily(BareFamily[Top]):
     name = "top"
     ops = ("top",)
     dtypes = tuple((dtype, dtype, index) for dtype in NUMBERS for index in ("int32", "int64"))
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
     knobs = dict(BareFamily.knobs, along=Knob(1, least=0))
 
-    def shape_refusal(self, w: Workload) -> str | None:
+    def shape_refusal(self, w: Top) -> str | None:
         return f"gives {MOST_PLACES} places of a line at most" if w.count > MOST_PLACES else None
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Top, config: Config) -> str | None:
         if config["along"] and w.channels > 1:
             return "runs along a line only if that is the last axis"
         return super().config_refusal(w, config)
 
-    def propose(self, w: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
+    def propose(self, w: Top, in_layout: str, out_layout: str, cpu: Cpu) -> Iterable[Knobs]:
         return [{"chunks": cpu.threads, "along": along} for along in (0, 1)]
 
     def variety(self, config: Config) -> Hashable:
@@ -85,12 +86,13 @@ class Top(BareFamily):
     def usual_operands(self, workload: Workload, rng: np.random.Generator) -> dict[int, np.ndarray]:
         return {0: rng.integers(1 << 24, size=math.prod(workload.shape))}
 
-    def work(self, w: Workload, config: Config, cpu: Cpu) -> Work:
+    def work(self, w: Top, config: Config, cpu: Cpu) -> Work:
         s = _Shape.of(w, config)
         # In a line of no order, the nth element is among the best so far about count times in n.
         enter = w.count * (2 if s.along else s.lanes)
         merges = min(s.steps, s.size + enter * math.log(1 + s.steps / enter)) / s.size
-        levels, longest = s.size.bit_length(), _power_of_two(w.count)
+        levels = s.size.bit_length()
+        longest = _power_of_two(w.count)
         exchanges = merges * (s.size / 2 * levels * (levels + 1) / 2 + 4 * levels)
         exchanges += s.along * longest * longest.bit_length() * 1.5
         reading = s.steps * (8 if s.lie_together else 8 + s.lanes)
@@ -98,8 +100,9 @@ class Top(BareFamily):
         cycles = s.groups * (reading + 7 * exchanges + 2 * writing)
         return Work(cycles, min(config["chunks"], s.groups))
 
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        (data, out), s = arrays, _Shape.of(w, config)
+    def compute(self, b: Builder, w: Top, config: Config, arrays: Sequence[Array]) -> None:
+        data, out = arrays
+        s = _Shape.of(w, config)
         chunks = min(config["chunks"], s.groups)
         with b.parallel(chunks) as (chunk,):
             lists = _Lists(b, s.lanes, words(w), 2 * _power_of_two(w.count))
@@ -127,18 +130,23 @@ class _Lists:
     """A list of entries for each lane."""
 
     def __init__(self, b: Builder, lanes: int, words: int, size: int) -> None:
-        self.b, self.lanes, self._words, self.element = b, lanes, words, f"int{32 * words}"
+        self.b = b
+        self.lanes = lanes
+        self._words = words
+        self.element = f"int{32 * words}"
         self._memory = b.allocate(2 * size * lanes * words)
         self.most = b.number(np.iinfo(self.element).max, self.element, lanes)
         self.worst = _Entry(self.most, self.most)
 
     def __getitem__(self, i: Expr) -> _Entry:
-        b, floats = self.b, self.lanes * self._words
+        b = self.b
+        floats = self.lanes * self._words
         held = (b.load(self._memory, (2 * i + part) * floats, floats) for part in (0, 1))
         return _Entry(*(b.let(b.bits(part, self.element, self.lanes)) for part in held))
 
     def __setitem__(self, i: Expr, entry: _Entry) -> None:
-        b, floats = self.b, self.lanes * self._words
+        b = self.b
+        floats = self.lanes * self._words
         for part, value in enumerate(entry):
             b.store(self._memory, (2 * i + part) * floats, b.bits(value, "float32", floats), floats)
 
@@ -148,14 +156,14 @@ class _Lists:
 
     def _exchange(self, start: int, size: int, half: Expr, mirrored: bool) -> None:
         """Put pairs in order: those `half` apart, or else the ends of each run of twice that."""
-        b, tir = self.b, self.b.tir
+        b = self.b
+        tir = self.b.tir
         with b.loop(size // 2) as pair:
             low = b.index(pair + (pair & -half))
-            i, j = (
-                b.index(start + low),
-                b.index(start + (low ^ (2 * half - 1 if mirrored else half))),
-            )
-            x, y = self[i], self[j]
+            i = b.index(start + low)
+            j = b.index(start + (low ^ (2 * half - 1 if mirrored else half)))
+            x = self[i]
+            y = self[j]
             stays = tir.Or(x.key < y.key, tir.And(tir.EQ(x.key, y.key), x.place < y.place))
             self[i] = _Entry(b.min(x.key, y.key), tir.Select(stays, x.place, y.place))
             self[j] = _Entry(b.max(x.key, y.key), tir.Select(stays, y.place, x.place))
@@ -173,7 +181,7 @@ class _Lists:
             self._finish(start, size, level)
 
     def merge(self, size: int, kept: int) -> None:
-        """Of the first two sorted runs of `size`, the first `kept` end up in order."""
+        """Merge the first two sorted runs of `size`. Only the first `kept` end up in order."""
         self._exchange(0, 2 * size, size, True)
         self._finish(0, kept, size.bit_length() - 1)
 
@@ -189,7 +197,8 @@ class _Lists:
 
 def _lines(b: Builder, s: _Shape, group: Expr) -> list[tuple[Expr, Expr]]:
     """The matrix and the column of each of a group's lines. The last group may overlap."""
-    (batch, _, columns), lanes = s.w.shape, s.lanes
+    batch, _, columns = s.w.shape
+    lanes = s.lanes
     if s.along:
         return [(group, 0)]
     if s.lie_together:
@@ -203,7 +212,8 @@ def _lines(b: Builder, s: _Shape, group: Expr) -> list[tuple[Expr, Expr]]:
 def _reader(
     b: Builder, s: _Shape, lists: _Lists, data: Array, lines: list[tuple[Expr, Expr]]
 ) -> Callable[[Expr], _Entry]:
-    (_, length, columns), lanes = s.w.shape, s.lanes
+    _, length, columns = s.w.shape
+    lanes = s.lanes
     starts = [b.index(matrix * (length * columns) + column) for matrix, column in lines]
 
     def read(step: Expr) -> _Entry:
@@ -224,8 +234,11 @@ def _reader(
 
 def _key(b: Builder, s: _Shape, lists: _Lists, value: Expr) -> Expr:
     """An integer that is least for what comes first."""
-    dtype, element, select = s.w.dtypes[0], lists.element, b.tir.Select
-    key, zero = b.let(b.bits(value, element, s.lanes)), b.number(0, element, s.lanes)
+    dtype = s.w.dtypes[0]
+    element = lists.element
+    select = b.tir.Select
+    key = b.let(b.bits(value, element, s.lanes))
+    zero = b.number(0, element, s.lanes)
     if "float" in dtype:
         size = b.let(key & lists.most)
         infinite = b.number(int(np.array(np.inf, dtype).view(element)), element, s.lanes)
@@ -234,12 +247,15 @@ def _key(b: Builder, s: _Shape, lists: _Lists, value: Expr) -> Expr:
 
 
 def _keep_best(b: Builder, s: _Shape, lists: _Lists, read: Callable[[Expr], _Entry]) -> None:
-    size, lanes = s.size, s.lanes
+    size = s.size
+    lanes = s.lanes
     with b.loop(size) as i:
         lists[i] = lists.worst
-    waiting, bound = b.register(b.integer(0)), b.register(lists.most)
+    waiting = b.register(b.integer(0))
+    bound = b.register(lists.most)
     with b.loop(s.steps) as step:
-        entry, (no, yes) = read(step), (b.number(n, lists.element, lanes) for n in (0, 1))
+        entry = read(step)
+        no, yes = (b.number(n, lists.element, lanes) for n in (0, 1))
         beats = b.across(b.let(b.tir.Select(entry.key < bound.value, yes, no)), lanes, b.max)
         enters = b.cast(b.first_lane(beats, lanes), "int32", 1) > 0
         lists[b.index(size + waiting.value)] = entry

@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
 
     @property
     def extents(self) -> list[int]:
-        """Of the loops over tasks, outermost first."""
+        """The lengths of the loops over tasks, outermost first."""
         return [*(axis.extent for axis in self.nest.others), self.short.parts, self.long.parts]
 
 
@@ -60,7 +60,7 @@ def tiling_of(transform: Transform, lanes: int) -> Tiling:
 
 
 def _cut(axis: Axis, side: int, most: int) -> Cut:
-    """Into the fewest near-equal parts of at most `most` steps."""
+    """Cut a loop into the fewest near-equal parts of at most `most` steps."""
     tiles = -(-axis.extent // side)
     return Cut(axis, side, -(-tiles // -(-tiles // max(most // side, 1))))
 

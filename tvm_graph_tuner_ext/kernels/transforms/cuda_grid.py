@@ -27,7 +27,8 @@ class PlainGrid:
     slots = 0
 
     def __init__(self, transform: Transform, share: int) -> None:
-        self._axes, self._elements = axes_of(transform), transform.elements
+        self._axes = axes_of(transform)
+        self._elements = transform.elements
         self.steps = -(-min(share, transform.elements) // THREADS)
         self.blocks = -(-transform.elements // (self.steps * THREADS))
 
@@ -54,13 +55,16 @@ class TiledGrid:
 
     def place(self, block: Any, index: Any, loading: bool) -> Place:
         """`index` is `step * THREADS + thread`."""
-        (run, read, write, others), reads, writes = self._nest, self._reads, self._writes
+        run, read, write, others = self._nest
+        reads = self._reads
+        writes = self._writes
         *outer, read_tile, write_tile = unravel(block, self._extents)
         if loading:
             w, r, k = unravel(index, [writes, reads, run])
         else:
             r, w, k = unravel(index, [reads, writes, run])
-        row, column = read_tile * reads + r, write_tile * writes + w
+        row = read_tile * reads + r
+        column = write_tile * writes + w
         src, dst = offsets([*others, read, write], [*outer, row, column])
         inside = [index < reads * writes * run, row < read.extent, column < write.extent]
         return Place(src + k, dst + k, w * self._pitch + r * run + k, inside)

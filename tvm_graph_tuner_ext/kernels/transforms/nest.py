@@ -54,7 +54,8 @@ def axes_of(transform: Transform) -> list[Axis]:
     """The fewest loops that visit every element, in the result's order."""
     channels = transform.shape[1]
     (src, a), (dst, b) = (_strides(transform, layout) for layout in (transform.src, transform.dst))
-    inner, outer = math.gcd(a, b), math.lcm(a, b)
+    inner = math.gcd(a, b)
+    outer = math.lcm(a, b)
     axes = [Axis(n, src[name], dst[name]) for name, n in zip(PLAIN, transform.shape) if name != "C"]
     axes += [
         Axis(channels // outer, outer // a * src["C"], outer // b * dst["C"]),

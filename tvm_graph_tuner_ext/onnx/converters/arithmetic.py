@@ -7,8 +7,9 @@ from functools import reduce
 
 import numpy as np
 
+from ...graph.builder import Tensor, where
+from ..draft import Unsupported
 from ..number_types import cast, type_name
-from ..tensors import Tensor, Unsupported, where
 from .table import MICROSOFT, NodeView, add_converters, choose, converts
 
 
@@ -154,7 +155,8 @@ def _clip(
 ) -> Tensor:
     if x.is_float:  # the spec's own defaults, which an infinity does not pass
         largest = float(np.finfo("float16" if x.declared == "float16" else x.dtype).max)
-        min, max = -largest if min is None else min, largest if max is None else max
+        min = -largest if min is None else min
+        max = largest if max is None else max
     low, high = (None if bound is None else x.like(bound).reshape() for bound in (min, max))
     if low and high and low.array is not None and high.array is not None:
         return x.clip(low.array.item(), high.array.item())
@@ -219,4 +221,7 @@ def _dropout(
     switches = [training_mode or x.like(0), x.like(0.5 if ratio is None else ratio)]
     if not any(switch.is_constant and not switch.known().any() for switch in switches):
         raise Unsupported("it may drop at random", "export the model in inference mode")
-    return [x, x.draft.constant(np.broadcast_to(1, x.shape), "bool" if node.opset > 9 else x.dtype)]
+    return [
+        x,
+        x.builder.constant(np.broadcast_to(1, x.shape), "bool" if node.opset > 9 else x.dtype),
+    ]

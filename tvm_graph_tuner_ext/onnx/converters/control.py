@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...graph.builder import Tensor, concat, stack
 from ...graph.graph import check_size
+from ..draft import NotStatic, Unsupported, integers
 from ..functions import outer_names
-from ..tensors import NotStatic, Tensor, Unsupported, concat, integers, stack
 from .table import NodeView, add_converters, converts
 
 Items = list[Tensor]
@@ -52,7 +53,8 @@ def _loop(
 ) -> list[Any]:
     if trips is None and going is None:
         raise Unsupported("it never ends")
-    count, rows = len(state), list[Any]()
+    count = len(state)
+    rows = list[Any]()
     condition = going or node.draft.constant(True)
     most = trips.known().item() if trips else sys.maxsize
     if most and going and not going.known().item():
@@ -85,12 +87,14 @@ def _scan(
     node: NodeView,
 ) -> Items:
     def scan(*tensors: Tensor) -> Items:
-        count, zeros = len(tensors) - num_scan_inputs, [0] * (len(tensors) + len(body.output))
+        count = len(tensors) - num_scan_inputs
+        zeros = [0] * (len(tensors) + len(body.output))
         ways = zip(scan_input_axes or zeros, scan_input_directions or directions or zeros)
         columns = [
             x.unstack(axis)[:: -1 if back else 1] for x, (axis, back) in zip(tensors[count:], ways)
         ]
-        state, rows = list(tensors[:count]), []
+        state = list(tensors[:count])
+        rows = []
         for _, step in zip(node.steps(len(columns[0])), zip(*columns, strict=True), strict=True):
             results = node.call(body, [*state, *step])
             state = results[:count]
@@ -124,7 +128,8 @@ def _inserted(items: Items, x: Tensor, position: Tensor | None = None) -> Items:
 def _split(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> Items:
     if split is None and not keepdims:
         return x.unstack(axis)
-    size, sizes = x.shape[axis], integers(split or 1)
+    size = x.shape[axis]
+    sizes = integers(split or 1)
     if split is None or not split.rank:
         check_size(size // sizes[0])
         sizes = [min(sizes[0], size - start) for start in range(0, size, sizes[0])]

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.builder import Tensor, concat
 from ...graph.phases import are_alike, phases_of
-from ..tensors import Tensor, concat, integers
+from ..draft import integers
 from .indexing import scatter
 from .table import converts
 from .windows import Sizes, Window, planar, split_padding, windows
@@ -21,7 +22,8 @@ def _correlate(x: Tensor, weight: Tensor, axes: list[Window], groups: int, dtype
         row = x.resized(2, 2, 1), weight.resized(2, 2, 1), [Window(1, 1), *axes]
         return _correlate(*row, groups, dtype).resized(2, 3)
     # The first axis's outputs join the batch, and its taps the channels.
-    first, widths = axes[0], [(0, 0)] * x.rank
+    first = axes[0]
+    widths = [(0, 0)] * x.rank
     widths[2] = first.before, first.after
     taps = x.pad(widths).take(first.places + first.before, 2).moveaxis(2, 1)
     taps = taps.resized(0, 4, -1, x.shape[1] * first.taps)
@@ -73,7 +75,9 @@ def _phases_together(
 
     With it comes how many of each axis's first positions are left out, as no output lies there.
     """
-    kernel, outputs, count = _phases(weight, axes, groups), weight.shape[1] * groups, len(axes)
+    kernel = _phases(weight, axes, groups)
+    outputs = weight.shape[1] * groups
+    count = len(axes)
     skipped = [min(w.before // w.stride, taps - 1) for w, taps in zip(axes, kernel.shape[2:])]
     inner = [
         Window(w.size, taps, 1, 1, taps - 1 - skip, max(-(-(w.before + n) // w.stride) - w.size, 0))
@@ -92,7 +96,8 @@ def _phases_apart(
     x: Tensor, weight: Tensor, bias: Any, axes: list[Window], groups: int, wanted: Sequence[int]
 ) -> tuple[Tensor, list[int]]:
     """The same, from a conv for each phase."""
-    outputs, count = weight.shape[1] * groups, len(axes)
+    outputs = weight.shape[1] * groups
+    count = len(axes)
     weight = weight.resized(0, 1, groups, -1).moveaxis(2, 1).resized(0, 2, outputs)
     found = [
         phases_of(w.size, w.taps, w.stride, w.dilation, w.before + size)
@@ -103,7 +108,8 @@ def _phases_apart(
     for phases in itertools.product(*rows):
         part = x.like(np.zeros((x.shape[0], outputs, *plane)))
         if all(phase.taps for phase in phases):
-            kernel, inner = weight, []
+            kernel = weight
+            inner = []
             for axis, (w, (taps, *geometry)) in enumerate(zip(axes, phases), 2):
                 kernel = kernel.take(np.array(taps), axis)
                 inner.append(Window(w.size, len(taps), 1, *geometry))
@@ -130,7 +136,8 @@ def _conv_transpose(
     output_shape: Sizes = None,
 ) -> Tensor:
     _check_kernel(weight, kernel_shape)
-    count, outputs = x.rank - 2, weight.shape[1] * group
+    count = x.rank - 2
+    outputs = weight.shape[1] * group
     axes = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
     extra = output_padding or [0] * count
     whole = [(w.size - 1) * w.stride + w.span + more for w, more in zip(axes, extra, strict=True)]
@@ -162,7 +169,8 @@ def _columns_to_image(
 ) -> Tensor:
     sizes = integers(image)
     axes = windows(sizes, integers(block), strides, dilations, pads)
-    offsets, inside = np.zeros((1, 1), "int64"), np.ones((1, 1), bool)
+    offsets = np.zeros((1, 1), "int64")
+    inside = np.ones((1, 1), bool)
     for w in axes:  # taps by outputs
         places = w.places.T[None, :, None, :]
         shape = len(offsets) * w.taps, -1
@@ -172,4 +180,4 @@ def _columns_to_image(
     planes = x.reshape(-1, inside.size).take(kept, 1)
     firsts = np.arange(planes.shape[0])[:, None] * math.prod(sizes)
     blank = x.like(np.zeros((x.shape[0], planes.shape[0] // x.shape[0], *sizes)))
-    return scatter(blank, x.draft.constant(firsts + offsets.ravel()[kept]), planes, "add")
+    return scatter(blank, x.builder.constant(firsts + offsets.ravel()[kept]), planes, "add")

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..tensors import Tensor, integers, where
+from ...graph.builder import Tensor, where
+from ..draft import integers
 from .table import NodeView, choose, converts
 
 
 def wrapped(indices: Tensor, size: int) -> Tensor:
-    """By a lookup, which a library checks, and from which a plan learns an input's range."""
-    return indices.draft.constant(np.arange(size)).take(indices, 0)
+    """Wrap negative indices by a lookup, which a library checks and a plan reads a range from."""
+    return indices.builder.constant(np.arange(size)).take(indices, 0)
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
@@ -25,7 +26,8 @@ def _gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Where in the flattened `x` each index points."""
-    axis, strides = x.axis(axis), _strides(x.shape)
+    axis = x.axis(axis)
+    strides = _strides(x.shape)
     sizes = enumerate(zip(indices.shape, x.shape, strict=True))
     if any(size > most for i, (size, most) in sizes if i != axis):
         raise ValueError(f"indices of shape {indices.shape} do not fit in {x.shape}")
@@ -43,7 +45,7 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def _row_numbers(sizes: Sequence[int], indices: Tensor) -> Tensor:
     """The last axis of `indices` holds places in a tensor of `sizes`. Gives them flattened."""
-    total = indices.draft.constant(np.zeros(indices.shape[:-1], "int64"))
+    total = indices.builder.constant(np.zeros(indices.shape[:-1], "int64"))
     columns = indices.unstack(-1) if sizes else []
     for column, size, stride in zip(columns, sizes, _strides(sizes)):
         total += wrapped(column, size) * stride
@@ -52,10 +54,12 @@ def _row_numbers(sizes: Sequence[int], indices: Tensor) -> Tensor:
 
 @converts("GatherND")
 def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
+    batch = x.shape[:batch_dims]
+    end = batch_dims + indices.shape[-1]
     if batch != indices.shape[:batch_dims] or end > x.rank:
         raise ValueError(f"indices of shape {indices.shape} do not suit {x.shape}")
-    rows, each = _row_numbers(x.shape[batch_dims:end], indices), math.prod(x.shape[batch_dims:end])
+    rows = _row_numbers(x.shape[batch_dims:end], indices)
+    each = math.prod(x.shape[batch_dims:end])
     firsts = np.arange(math.prod(batch)).reshape(batch + (1,) * (rows.rank - batch_dims)) * each
     return x.resized(0, end, -1).take(rows + firsts, 0)
 
@@ -118,7 +122,7 @@ def _update_cache(
     is_circular = choose("mode", mode, {"linear": False, "circular": True})
     if not _spans(cache, update, axis := cache.axis(axis)):
         raise ValueError(f"an update of shape {update.shape} does not suit {cache.shape}")
-    first = cache.draft.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
+    first = cache.builder.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
     places = first + np.indices(update.shape, sparse=True)[axis]
     places = places % cache.shape[axis] if is_circular else wrapped(places, cache.shape[axis])
     return _scatter_along(cache, places, update, axis, "none")
@@ -128,7 +132,8 @@ def _update_cache(
 def _one_hot(
     indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, node: NodeView
 ) -> Tensor:
-    (count,), axis = integers(depth), axis % (indices.rank + 1)
+    (count,) = integers(depth)
+    axis = axis % (indices.rank + 1)
     indices = indices.astype("int64").resized(axis, axis, 1)
     if node.opset > 10:
         indices = where(indices < 0, indices + count, indices)
@@ -149,7 +154,8 @@ def _top_k(
     x: Tensor, k: Tensor | int, axis: int, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     """Sorted results are right whether or not they were asked for."""
-    (count,), axis = integers(k), x.axis(axis)
+    (count,) = integers(k)
+    axis = x.axis(axis)
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"it takes {count} of {x.shape[axis]} elements")
     keys = x if x.is_float else x.astype("int64")

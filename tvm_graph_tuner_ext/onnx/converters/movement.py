@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.builder import Tensor, concat, where
+from ..draft import integers
 from ..number_types import cast, type_name
-from ..tensors import Tensor, concat, integers, where
 from .table import NodeView, add_converters, choose, converts
 
 Integers = Tensor | Sequence[int]
 
 add_converters(
     {
-        "Shape": lambda x, start=0, end=None: x.draft.constant(x.shape[start:end], "int64"),
-        "Size": lambda x: x.draft.constant(x.size, "int64"),
+        "Shape": lambda x, start=0, end=None: x.builder.constant(x.shape[start:end], "int64"),
+        "Size": lambda x: x.builder.constant(x.size, "int64"),
         "Concat": lambda *parts, axis: concat(parts, axis),
         "Transpose": lambda x, perm=None: x.transpose(*(perm or range(x.rank)[::-1])),
         "Expand": lambda x, to: x.broadcast_to(np.broadcast_shapes(x.shape, tuple(integers(to)))),
@@ -43,7 +44,7 @@ def _constant(
 
 @converts("ConstantOfShape")
 def _filled(shape: Tensor, value: Tensor | None = None) -> Tensor:
-    value = value or shape.draft.constant(0, "float32")
+    value = value or shape.builder.constant(0, "float32")
     return value.reshape().broadcast_to(integers(shape)).declaring(value.declared)
 
 
@@ -61,7 +62,7 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
 @converts("EyeLike")
 def _eye(x: Tensor, k: int, dtype: int | None = None) -> Tensor:
     name = x.declared or x.dtype if dtype is None else type_name(dtype)
-    return cast(x.draft.constant(np.eye(x.shape[0], x.shape[1], k)), name)
+    return cast(x.builder.constant(np.eye(x.shape[0], x.shape[1], k)), name)
 
 
 @converts("Reshape")
@@ -89,7 +90,8 @@ def _unsqueeze(x: Tensor, axes: Integers) -> Tensor:
 def _split(
     x: Tensor, split: Integers | None = None, *, axis: int, num_outputs: int = 0, node: NodeView
 ) -> list[Tensor]:
-    size, count = x.shape[x.axis(axis)], num_outputs or len(node.outputs)
+    size = x.shape[x.axis(axis)]
+    count = num_outputs or len(node.outputs)
     most = -(-size // count)
     even = [min(most, max(size - i * most, 0)) for i in range(count)]
     return x.split(integers(split or ()) or even, axis)
@@ -129,7 +131,8 @@ def _pad(
     mode: str = "constant",
 ) -> Tensor:
     choose("mode", mode, dict.fromkeys(("constant", "reflect", "edge", "wrap")))
-    numbers, along = integers(pads), range(x.rank) if axes is None else integers(axes)
+    numbers = integers(pads)
+    along = range(x.rank) if axes is None else integers(axes)
     if len(numbers) != 2 * len(along):
         raise ValueError(f"it has {len(numbers)} pads for {len(along)} axes")
     given = dict(zip(map(x.axis, along), zip(numbers, numbers[len(along) :])))
@@ -139,7 +142,7 @@ def _pad(
         fill = fill.reshape() if fill.size else x.like(0)
         if fill.array is not None and x.is_float and np.isfinite(fill.array):
             return x.pad(widths, fill.array.item())
-        return where(x.draft.constant(np.ones(x.shape, bool)).pad(widths), x.pad(widths), fill)
+        return where(x.builder.constant(np.ones(x.shape, bool)).pad(widths), x.pad(widths), fill)
     for axis, (before, after) in enumerate(widths):
         if before or after:
             kept = np.arange(x.shape[axis])[max(-before, 0) : x.shape[axis] + min(after, 0)]
@@ -168,6 +171,6 @@ def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 @converts("Trilu")
 def _triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     rows, columns = x.shape[-2:]
-    diagonals = x.draft.constant(np.arange(columns) - np.arange(rows)[:, None], "int64")
+    diagonals = x.builder.constant(np.arange(columns) - np.arange(rows)[:, None], "int64")
     first = diagonals.like(k or 0).reshape()
     return where(diagonals >= first if upper else diagonals <= first, x, 0)

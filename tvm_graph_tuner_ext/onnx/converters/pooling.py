@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..tensors import Tensor, integers
+from ...graph.builder import Tensor
+from ..draft import integers
 from .indexing import gather_elements, scatter, wrapped
 from .reductions import position_of
 from .table import NodeView, add_converters, converts
@@ -90,7 +91,8 @@ def _max_pool(
 
 def _winners(x: Tensor, y: Tensor, axes: Sequence[Window], order: Any) -> Tensor:
     """Where each maximum lies in the flattened input."""
-    sizes, count = x.shape[2:], len(axes)
+    sizes = x.shape[2:]
+    count = len(axes)
     places = []
     for i, w in enumerate(axes):
         # A tap in the padding repeats the nearest that is not, so it changes no answer.

@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from ..tensors import Tensor, concat, stack, where
+from ...graph.builder import Tensor, concat, stack, where
 from .reductions import largest, position_of
 from .table import choose, converts
 
@@ -18,25 +18,28 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor, out_dtype: str = "") -> Tensor:
-    """As in numpy. With one constant matrix it is a dense layer, which has kernels."""
+    """It multiplies as numpy does. With one constant matrix it is a dense layer."""
     if a.dtype != b.dtype or not a.rank or not b.rank:
         raise ValueError(f"a {a.dtype} {a.shape} cannot be multiplied by a {b.dtype} {b.shape}")
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
-    a, b = a if a.rank > 1 else a.reshape(1, -1), b if b.rank > 1 else b.reshape(-1, 1)
+    a = a if a.rank > 1 else a.reshape(1, -1)
+    b = b if b.rank > 1 else b.reshape(-1, 1)
     if not a.size or not b.size or (a.array is not None and b.array is not None):
         arrays = (np.zeros(x.shape) if x.array is None else x.array for x in (a, b))
         dtype = out_dtype or a.dtype
-        return a.draft.constant(np.matmul(*(array.astype(dtype) for array in arrays))).reshape(
+        return a.builder.constant(np.matmul(*(array.astype(dtype) for array in arrays))).reshape(
             *shape
         )
     if math.prod(b.shape[:-2]) > 1:
         a, b = (x.broadcast_to(batch + x.shape[-2:]).reshape(-1, *x.shape[-2:]) for x in (a, b))
     elif b.is_constant:
-        rows, weight = a.reshape(-1, a.shape[-1]), b.reshape(*b.shape[-2:]).transpose(1, 0)
+        rows = a.reshape(-1, a.shape[-1])
+        weight = b.reshape(*b.shape[-2:]).transpose(1, 0)
         return rows.apply("nn.dense", weight, out_dtype=out_dtype).reshape(*shape)
     else:
-        a, b = a.reshape(1, -1, a.shape[-1]), b.reshape(1, *b.shape[-2:])
+        a = a.reshape(1, -1, a.shape[-1])
+        b = b.reshape(1, *b.shape[-2:])
     return a.apply("matmul", b, out_dtype=out_dtype).reshape(*shape)
 
 
@@ -66,11 +69,13 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 @converts("Det")
 def _determinant(x: Tensor) -> Tensor:
-    """By elimination. Each step swaps the row with the largest first entry to the top."""
-    batch, size = x.shape[:-2], x.shape[-1]
+    """Gaussian elimination. Each step swaps the row with the largest first entry to the top."""
+    batch = x.shape[:-2]
+    size = x.shape[-1]
     if x.shape[-2] != size:
         raise ValueError(f"a matrix of shape {x.shape[-2:]} is not square")
-    x, product = x.reshape(-1, size, size), x.like(1)
+    x = x.reshape(-1, size, size)
+    product = x.like(1)
     for left in range(size, 1, -1):
         sizes = abs(x.slice(2, 0, 1))
         place = position_of(sizes.reduce("max", [1]), sizes, 1)
@@ -109,14 +114,16 @@ def _einsum(*operands: Tensor, equation: str) -> Tensor:
 
 
 def _without(x: Tensor, letters: str, needed: str) -> tuple[Tensor, str]:
-    """With repeated letters as diagonals, and summed over the letters that nothing else has."""
+    """Take diagonals for repeated letters, and sum over the letters that nothing else has."""
     if len(letters) != x.rank:
         raise ValueError(f"its equation does not suit an input of shape {x.shape}")
     while repeated := [letter for letter in letters if letters.count(letter) > 1]:
-        first, last = letters.index(repeated[0]), letters.rindex(repeated[0])
+        first = letters.index(repeated[0])
+        last = letters.rindex(repeated[0])
         size = x.shape[first]
         square = x.moveaxis(last, first + 1).resized(first, first + 2, size * size)
-        x, letters = square.slice(first, None, None, size + 1), letters[:last] + letters[last + 1 :]
+        x = square.slice(first, None, None, size + 1)
+        letters = letters[:last] + letters[last + 1 :]
     spare = [axis for axis, letter in enumerate(letters) if letter not in needed]
     return x.reduce("sum", spare, keepdims=False), "".join(c for c in letters if c in needed)
 
@@ -148,7 +155,7 @@ def _heads(x: Tensor, count: int | None) -> Tensor:
 
 
 def _sees_a_key(conditions: list[Tensor]) -> Tensor | None:
-    """By batch, head and query, or None if each is known to. It is told by the masks alone, since
+    """Whether each query sees any key, or None if all do. The masks alone tell it, since
     a softmax that is NaN for another reason must stay so."""
     if not conditions:
         return None
@@ -178,10 +185,14 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> list[Tensor]:
-    q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+    q = _heads(query, q_num_heads)
+    k = _heads(key, kv_num_heads)
+    v = _heads(value, kv_num_heads)
     if past_key and past_value:
-        k, v = concat([past_key, k], 2), concat([past_value, v], 2)
-    (batch, heads, queries, features), keys = q.shape, k.shape[2]
+        k = concat([past_key, k], 2)
+        v = concat([past_value, v], 2)
+    batch, heads, queries, features = q.shape
+    keys = k.shape[2]
     # The query heads that share a key head are more rows of its product.
     scores = matmul(q.reshape(batch, k.shape[1], -1, features), transposed(k))
     scores = scores.reshape(batch, heads, queries, keys) * (
@@ -189,20 +200,27 @@ def attention(
     )
     capped = (scores / softcap).apply("tanh") * softcap if softcap else scores
 
-    places = q.draft.constant(np.arange(keys))
+    places = q.builder.constant(np.arange(keys))
     ends = lengths.reshape(-1, 1, 1, 1) if lengths else None
     first = places.like(past_key.shape[2] if past_key else ends - queries if ends else 0)
     ahead = places - (first + np.arange(queries)[:, None])
-    limits = [0] * bool(is_causal) + [right_window_size] * (right_window_size >= 0)
-    conditions = [ahead <= limit for limit in limits] + ([places < ends] if ends else [])
-    conditions += [ahead >= -left_window_size] * (left_window_size >= 0)
+    conditions = []
+    if is_causal:
+        conditions.append(ahead <= 0)
+    if right_window_size >= 0:
+        conditions.append(ahead <= right_window_size)
+    if ends:
+        conditions.append(places < ends)
+    if left_window_size >= 0:
+        conditions.append(ahead >= -left_window_size)
     biased = capped
     if mask:
         missing = [(0, 0)] * (mask.rank - 1) + [(0, keys - mask.shape[-1])]
         if mask.dtype == "bool":
             conditions.append(mask.astype("uint8").pad(missing) > 0)
         else:
-            conditions += [places < mask.shape[-1]] * (mask.shape[-1] < keys)
+            if mask.shape[-1] < keys:
+                conditions.append(places < mask.shape[-1])
             biased += mask.astype(q.dtype).pad(missing)
     for condition in conditions:
         biased = where(condition, biased, -math.inf)
@@ -237,7 +255,8 @@ def _rotary(
     y = _heads(x, num_heads)
     half = (rotary_embedding_dim or y.shape[3]) // 2
     cos, sin = ((t.take(positions, 0) if positions else t).slice(2, 0, half) for t in (cos, sin))
-    cos, sin = cos.resized(1, 1, 1), sin.resized(1, 1, 1)
+    cos = cos.resized(1, 1, 1)
+    sin = sin.resized(1, 1, 1)
     turning, rest = y.split([2 * half, y.shape[3] - 2 * half], 3)
     axis, pairs = (4, (half, 2)) if interleaved else (3, (2, half))
     a, b = turning.resized(3, 4, *pairs).unstack(axis)

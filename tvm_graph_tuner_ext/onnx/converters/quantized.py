@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.builder import Tensor, concat, where
 from ...graph.workloads import BYTES
+from ..draft import Unsupported
 from ..number_types import held_as, integer_range, type_name
-from ..tensors import Tensor, Unsupported, concat, where
 from . import arithmetic
 from .convolution import conv
 from .pooling import average_pool, global_average_pool
@@ -28,7 +29,7 @@ def _spread(grid: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
 
 def _unfolded(x: Tensor) -> Tensor:
     """A weight stays in bytes, so that the ops that read it can be recognised as quantized."""
-    return x.draft.tensor(x.value) if x.rank > 1 and x.dtype in BYTES else x
+    return x.builder.tensor(x.value) if x.rank > 1 and x.dtype in BYTES else x
 
 
 def _rounded(steps: Tensor, zero: Tensor | None, name: str = "") -> Tensor:
@@ -81,7 +82,8 @@ def dequantize(
 @converts("DynamicQuantizeLinear")
 def _quantize_dynamically(x: Tensor) -> list[Tensor]:
     flat = x.reshape(-1)
-    low, high = flat.reduce("min", [0], False).minimum(0), flat.reduce("max", [0], False).maximum(0)
+    low = flat.reduce("min", [0], False).minimum(0)
+    high = flat.reduce("max", [0], False).maximum(0)
     scale = where(high.equals(low), 1, (high - low) / 255)
     zero = _rounded(-low / scale, None)
     return [quantize(x, scale, zero), scale, zero]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.builder import Tensor, concat, stack, where
 from ...graph.graph import check_size
-from ..tensors import Tensor, concat, stack, where
 from . import arithmetic
 from .indexing import reverse_sequences
 from .products import matmul, transposed
@@ -105,7 +105,9 @@ def _lstm_cell(
     input_forget: int,
     peepholes: Tensor | None,
 ) -> Cell:
-    weight, bias, size = concat([w, r], 1), biases[0] + biases[1], r.shape[1]
+    weight = concat([w, r], 1)
+    bias = biases[0] + biases[1]
+    size = r.shape[1]
     peeps = peepholes.split([size] * 3, 0) if peepholes else None
 
     def cell(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
@@ -157,10 +159,12 @@ def _layer(make_cell: Callable[..., Cell], defaults: list[str]) -> Callable[...,
         linear_before_reset: int = 0,  # of GRU alone
     ) -> list[Tensor]:
         ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-        backward, size = choose("direction", direction, ways), r.shape[2]
+        backward = choose("direction", direction, ways)
+        size = r.shape[2]
         if hidden_size not in (None, size) or len(backward) != w.shape[0]:
             raise ValueError("its hidden_size or direction does not suit its weights")
-        x, initial = x.moveaxis(layout, 0), [hidden, memory][: 1 + (make_cell is _lstm_cell)]
+        x = x.moveaxis(layout, 0)
+        initial = [hidden, memory][: 1 + (make_cell is _lstm_cell)]
         zeros = x.like(np.zeros((len(backward), x.shape[1], size)))
         starts = [state.moveaxis(layout, 0) if state else zeros for state in initial]
         b = b or x.like(np.zeros((len(backward), 2 * w.shape[1])))
@@ -192,10 +196,8 @@ def _layer(make_cell: Callable[..., Cell], defaults: list[str]) -> Callable[...,
                 r.unstack(0)[i],
                 b.reshape(-1, w.shape[1]).unstack(0)[2 * i : 2 * i + 2],
             )
-            cell, states = (
-                make_cell(*weights, limit, *own, **extras),
-                [s.unstack(0)[i] for s in starts],
-            )
+            cell = make_cell(*weights, limit, *own, **extras)
+            states = [s.unstack(0)[i] for s in starts]
             every, *last = _run(cell, flipped(x, is_backward), states, lengths)
             results.append([flipped(every, is_backward), *last])
         every, *last = (stack(parts, parts[0].rank - 2) for parts in zip(*results))

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..tensors import Tensor, Unsupported, concat, integers, where
+from ...graph.builder import Tensor, concat, where
+from ..draft import Unsupported, integers
 from .movement import flatten
 from .table import NodeView, add_converters, choose, converts
 
@@ -37,7 +38,8 @@ def _extreme(op: str) -> Callable[[Tensor, Axes], Tensor]:
     return extreme
 
 
-largest, least = _extreme("max"), _extreme("min")
+largest = _extreme("max")
+least = _extreme("min")
 
 
 def _on_floats(function: Callable[[Tensor, Axes], Tensor]) -> Callable[[Tensor, Axes], Tensor]:
@@ -86,13 +88,13 @@ add_converters({f"Reduce{name}": _reduction(function) for name, function in _RED
 def position_of(best: Tensor, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where along an axis `x` first, or last, equals `best`. The axis stays, with one element."""
     size = x.shape[axis]
-    places = x.draft.constant(np.arange(size), "int64").along(axis, x.rank)
+    places = x.builder.constant(np.arange(size), "int64").along(axis, x.rank)
     found = where(x.equals(best), places, 0 if last else size - 1)
     return found.reduce("max" if last else "min", [axis])
 
 
 def _best_place(op: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Of the "max" or the "min". As in ONNX Runtime, NaN beats nothing, and nothing beats NaN."""
+    """Where the "max" or the "min" is. As in ONNX Runtime, NaN neither wins nor is beaten."""
     if not x.is_float:
         return position_of(_extreme(op)(x, [axis]), x, axis, last)
     numbers = where(x.apply("isnan"), -np.inf if op == "max" else np.inf, x)
@@ -111,7 +113,8 @@ def _position(op: str) -> Callable[..., Tensor]:
 
 def _scan(op: str, start: int) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: Tensor, exclusive: int, reverse: int) -> Tensor:
-        along, step = x.axis(*integers(axis)), -1 if reverse else 1
+        along = x.axis(*integers(axis))
+        step = -1 if reverse else 1
         x = x.slice(along, None, None, step)
         if exclusive:
             first = x.like(np.full(x.slice(along, 0, 1).shape, start))
@@ -158,7 +161,7 @@ add_converters(
 
 
 def _standardised(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean, and the inverse of the deviation."""
+    """The standardised tensor, its mean, and the inverse of the deviation."""
     mean = _mean(x, axes)
     centred = x - mean
     factor = (_mean(centred * centred, axes) + epsilon).apply("rsqrt")
@@ -166,7 +169,7 @@ def _standardised(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """In at least the precision that the statistics are asked in."""
+    """The tensor in at least the precision that the statistics are asked in."""
     return x.astype("float64") if stash_type == 11 else x
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...graph.builder import Tensor, where
+from ..draft import integers
 from ..number_types import integer_range
-from ..tensors import Tensor, integers, where
 from .table import NodeView, choose, converts
 
 _MOST_REPEATS = 8  # up to which TVM's float32 arithmetic finds the nearest pixel exactly
@@ -81,7 +82,8 @@ def _axes_of(
     if sizes is None:
         outputs = (lengths * scales).astype(int)
     else:
-        outputs, scales = sizes, np.array(sizes, "float32") / lengths
+        outputs = sizes
+        scales = np.array(sizes, "float32") / lengths
         ways = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
         if common := choose("keep_aspect_ratio_policy", policy, ways):
             scales = np.full_like(scales, common(scales))
@@ -150,7 +152,8 @@ def _resize(
         integers(sizes) if sizes and sizes.size else None,
         keep_aspect_ratio_policy,
     )
-    places, outside = [], np.zeros([1] * x.rank, bool)
+    places = []
+    outside = np.zeros([1] * x.rank, bool)
     for axis, a in enumerate(lines):
         row = np.arange(a.outputs, dtype="float32")
         row = row if a.scale == 1 and not crops else locate(row, a).astype("float32")
@@ -178,11 +181,11 @@ def _resize(
             y = y.reduce("sum", [axis + 1], keepdims=False)
         if y.dtype != x.dtype:
             y = y.apply("round_even").clip(*integer_range(x.dtype)).astype(x.dtype)
-    return where(x.draft.constant(outside), extrapolation_value, y) if outside.any() else y
+    return where(x.builder.constant(outside), extrapolation_value, y) if outside.any() else y
 
 
 @converts("Upsample")
 def _upsample(x: Tensor, scales: Tensor | Sequence[float], mode: str, node: NodeView) -> Tensor:
-    factors = scales if isinstance(scales, Tensor) else x.draft.constant(scales)
+    factors = scales if isinstance(scales, Tensor) else x.builder.constant(scales)
     mode = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
     return _resize(x, factors, factors, mode=mode, node=node)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..tensors import Tensor, stack, where
+from ...graph.builder import Tensor, stack, where
 from .convolution import conv
 from .products import matmul
 from .resize import cubic_weights
@@ -19,7 +19,9 @@ Taps = tuple[Tensor, Tensor]
 
 def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Tensor:
     """Each tap of each place times its weight: the places' axes, the taps, then the channels."""
-    rows, weight, inside = images, x.like(1), x.draft.constant(True)
+    rows = images
+    weight = x.like(1)
+    inside = x.builder.constant(True)
     for i, (size, pair) in enumerate(zip(x.shape[2:], taps)):
         apart = [-1 if j == i else 1 for j in range(len(taps))]
         index, share = (y.resized(y.rank - 1, y.rank, *apart) for y in pair)
@@ -82,7 +84,7 @@ def _grid_sample(
         _grid_taps(column, size, count, padding_mode, align_corners)
         for column, size in zip(columns[::-1], x.shape[2:])
     ]
-    images = x.draft.constant(np.arange(x.shape[0])[:, None])
+    images = x.builder.constant(np.arange(x.shape[0])[:, None])
     y = _terms(data, images, taps).reduce("sum", [2], keepdims=False)
     return y.transpose(0, 2, 1).resized(2, 3, *grid.shape[1:-1]).astype(x.dtype)
 
@@ -103,8 +105,11 @@ def _deformable_conv(
     pads: Sizes = None,
 ) -> Tensor:
     axes = windows(x.shape[2:], kernel_shape or weight.shape[2:], strides, dilations, pads)
-    count, images, plane = len(axes), x.shape[0] * offset_group, offsets.shape[2:]
-    moves, taps = offsets.reshape(images, -1, count, math.prod(plane)).unstack(2), []
+    count = len(axes)
+    images = x.shape[0] * offset_group
+    plane = offsets.shape[2:]
+    moves = offsets.reshape(images, -1, count, math.prod(plane)).unstack(2)
+    taps = []
     for i, (w, move) in enumerate(zip(axes, moves)):
         grid = np.indices((*weight.shape[2:], *plane)).reshape(2 * count, *move.shape[1:])
         places = (move + w.places[grid[count + i], grid[i]]).reshape(images, -1, 1)
@@ -112,7 +117,7 @@ def _deformable_conv(
         # An offset that is not finite points outside the image.
         share = where(places.apply("isfinite"), 1 - abs(index - places), 0)
         taps.append((_within(index, w.size), share))
-    numbers = x.draft.constant(np.arange(images)[:, None])
+    numbers = x.builder.constant(np.arange(images)[:, None])
     y = _terms(x.resized(0, 2, images, -1), numbers, taps).reduce("sum", [2], keepdims=False)
     y = (y * mask.reshape(images, -1, 1) if mask else y).transpose(0, 2, 1)
     filters = weight.reshape(weight.shape[0], -1, *[1] * count)
@@ -123,9 +128,11 @@ def _bin_taps(
     start: Tensor, length: Tensor, bins: int, ratio: int, size: int
 ) -> tuple[Taps, Tensor]:
     """Regions by bins by samples by two taps, and how many samples each region's bins have."""
-    start, width = start.reshape(-1, 1, 1), length.reshape(-1, 1, 1) / bins
+    start = start.reshape(-1, 1, 1)
+    width = length.reshape(-1, 1, 1) / bins
     count = width.like(np.full(width.shape, ratio)) if ratio > 0 else width.apply("ceil")
-    firsts, step = start + width * np.arange(bins)[:, None], width / count.maximum(1)
+    firsts = start + width * np.arange(bins)[:, None]
+    step = width / count.maximum(1)
     if count.is_constant:
         samples = count.like(np.arange(max(int(count.known().max()), 1)))
     else:
@@ -164,7 +171,7 @@ def _roi_align(
             (top, left), lengths, (output_height, output_width), x.shape[2:]
         )
     )
-    images = x.draft.constant(np.arange(x.shape[0])).take(images, 0)
+    images = x.builder.constant(np.arange(x.shape[0])).take(images, 0)
     divisor = (high * wide).reshape(-1, 1, 1, 1)
     if averages and not high.is_constant:
         return _by_matrices(x, images, rows, columns) / divisor
@@ -176,13 +183,14 @@ def _roi_align(
     if averages:
         return terms.reduce("sum", [3], keepdims=False).moveaxis(3, 1) / divisor
     # A sample that a region does not have must not count as a zero.
-    down, across = _is_sample(high, rows[0].shape[2]), _is_sample(wide, columns[0].shape[2])
+    down = _is_sample(high, rows[0].shape[2])
+    across = _is_sample(wide, columns[0].shape[2])
     used = (down.resized(2, 2, 1) & across.resized(1, 1, 1)).reshape(-1, 1, 1, terms.shape[3], 1)
     return where(used, terms, -math.inf).reduce("max", [3], keepdims=False).moveaxis(3, 1)
 
 
 def _is_sample(count: Tensor, samples: int) -> Tensor:
-    """Regions by taps."""
+    """Which taps are samples, with a row for each region."""
     return count.reshape(-1, 1) > np.arange(samples).repeat(2)
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..tensors import Tensor, Unsupported, integers
+from ...graph.builder import Tensor
+from ..draft import Unsupported, integers
 from .products import matmul
 from .table import converts
 

@@ -9,7 +9,8 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ..tensors import Draft, Tensor, Unsupported
+from ...graph.builder import Tensor
+from ..draft import Draft, Unsupported
 
 MICROSOFT = "com.microsoft"
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,7 +25,7 @@ class NodeView(Protocol):
         """The results of a graph that is an attribute of the node."""
 
     def steps(self, count: int) -> Iterator[int]:
-        """Those of a loop to unroll. It is refused if `count` like the first are too much."""
+        """The steps of a loop to unroll. It is refused if `count` like the first are too many."""
 
 
 class Converter(NamedTuple):

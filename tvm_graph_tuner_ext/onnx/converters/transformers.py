@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..tensors import Tensor, Unsupported, stack, where
+from ...graph.builder import Tensor, stack, where
+from ..draft import Unsupported
 from .products import attention, matmul
 from .quantized import integer_matmul
 from .reductions import layer_norm
@@ -49,7 +50,7 @@ def _embed_layer_norm(
 
 
 def _allowed(mask: Tensor, batch: int, keys: int) -> Tensor:
-    """By batch, head, query and key. A vector holds each row's end, and then perhaps its start."""
+    """Which keys each query may see. A vector holds each row's end, and then perhaps its start."""
     if mask.rank in (2, 3):
         return mask.reshape(batch, 1, mask.shape[1] if mask.rank == 3 else 1, -1) > 0
     if mask.shape not in ((batch,), (2 * batch,)):

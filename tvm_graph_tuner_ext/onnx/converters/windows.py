@@ -11,7 +11,7 @@ Sizes = Sequence[int] | None
 
 
 class Window(NamedTuple):
-    """Along one axis."""
+    """A sliding window along one axis."""
 
     size: int  # of the input
     taps: int
@@ -81,5 +81,6 @@ def split_padding(window: Window, total: int, auto_pad: str) -> Window:
 def planar(rows: Window, columns: Window) -> dict[str, tuple[int, ...]]:
     """The attributes of a two-dimensional op."""
     padding = rows.before, columns.before, *(w.after + w.overhang for w in (rows, columns))
-    strides, dilation = (rows.stride, columns.stride), (rows.dilation, columns.dilation)
+    strides = (rows.stride, columns.stride)
+    dilation = (rows.dilation, columns.dilation)
     return {"strides": strides, "padding": padding, "dilation": dilation}

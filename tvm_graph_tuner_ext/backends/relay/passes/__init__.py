@@ -14,7 +14,7 @@ from ....core import arguments
 from ....core.errors import TunerError, warn
 from ..inference import infer
 from ..shuffle import channel_shuffle
-from ..walk import Program
+from ..walk import Functions
 from .builtin_rules import BATCH_NORM, CHANNEL_SHUFFLE
 from .flatten import flatten_tuple_args
 from .fuse import fuse_scopes
@@ -58,7 +58,7 @@ class FlattenTupleArgs:
     """Make functions take the leaves of their tuple parameters."""
 
     def transform_module(self, mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        return flatten_tuple_args(Program(infer(mod)))[0].mod
+        return flatten_tuple_args(Functions(infer(mod)))[0].mod
 
 
 @module_pass(opt_level=0)
@@ -74,7 +74,7 @@ class FuseScopes:
         self.diagnostics: list[str] = []
 
     def transform_module(self, mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        program, outcome = fuse_scopes(Program(infer(mod)), [*_RULES.values(), *self.rules])
+        program, outcome = fuse_scopes(Functions(infer(mod)), [*_RULES.values(), *self.rules])
         self.diagnostics = outcome.diagnostics
         for diagnostic in self.diagnostics:
             if self.strict:
@@ -94,7 +94,7 @@ class MinimizeLayoutTransforms:
         self.weigh = weigher(weights)
 
     def transform_module(self, mod: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        return minimize_layout_transforms(Program(infer(mod)), self.weigh).mod
+        return minimize_layout_transforms(Functions(infer(mod)), self.weigh).mod
 
 
 def may_name_scopes(names: Iterable[str]) -> bool:

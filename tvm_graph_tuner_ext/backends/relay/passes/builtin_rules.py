@@ -49,7 +49,8 @@ def _batch_norm_parts(scope: Scope) -> Found:
     found: Found = dict(zip(("x", "gamma", "beta", "mean", "variance"), scope.inputs))
     found.update(scaled=scope.children["mul_1"][-1], result=scope.outputs[0], one=1.0)
     for child, name, forms in _BATCH_NORM:
-        value, wanted = found[name], [form.ops[0] for form in forms]
+        value = found[name]
+        wanted = [form.ops[0] for form in forms]
         if op_name(value) not in wanted:
             raise Mismatch(f"{child} is {op_name(value) or 'no operator'}, not {wanted[0]}")
         found = next((m for form in forms for m in matches(form, value, _FLOW, found)), {})

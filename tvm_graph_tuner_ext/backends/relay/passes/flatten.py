@@ -7,12 +7,12 @@ from tvm import relay
 
 from ....core.walks import Steps, each, unwind
 from ..inference import infer
-from ..walk import Dag, Program, rebuild, rewrite
+from ..walk import Dag, Functions, rebuild, rewrite
 from .flow import RESULT, Flow
 from .kinds import Typed, convert, leaf_types, leaves
 
 
-def flatten_tuple_args(program: Program) -> tuple[Program, int]:
+def flatten_tuple_args(program: Functions) -> tuple[Functions, int]:
     """The flattened program, and the number of functions that changed. Both are type-checked."""
     takers = [
         node
@@ -36,7 +36,7 @@ def flatten_tuple_args(program: Program) -> tuple[Program, int]:
     for dag in program.dags.values():
         rewriter.rewrite(dag)
     functions = {rewriter.new[name]: rewriter.new[f] for name, f in program.functions.items()}
-    return Program(infer(program.with_functions(functions))), count
+    return Functions(infer(program.with_functions(functions))), count
 
 
 def _has_tuple(values: list[relay.Expr]) -> bool:

@@ -9,13 +9,13 @@ from collections.abc import Hashable
 import tvm
 from tvm import relay
 
-from ..walk import Program, is_sealed
+from ..walk import Functions, is_sealed
 
 RESULT = "result"  # the other parts of a value are numbered
 
 
 class Flow:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Functions) -> None:
         self._parent: dict[Hashable, Hashable] = {}
         self._parts: dict[Hashable, dict[Hashable, Hashable]] = {}
         self._outside = object()  # the class of all that goes where it cannot be followed

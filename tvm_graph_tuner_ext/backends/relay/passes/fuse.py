@@ -12,7 +12,7 @@ from tvm import relay
 
 from ....core.walks import post_order
 from ..inference import infer
-from ..walk import Dag, Program, dag_of, rebuild, rewrite, users_in
+from ..walk import Dag, Functions, dag_of, rebuild, rewrite, users_in
 from .kinds import Typed, convert, leaf_types
 from .rules import ROLE_ATTR, Mismatch, Rule, Scope, ScopeFinder
 from .scopes import Instance, check, find_instances, is_settled, reads_of
@@ -31,7 +31,7 @@ class _Fusion(NamedTuple):
     function: relay.Function
 
 
-def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, FusionSummary]:
+def fuse_scopes(program: Functions, rules: Sequence[Rule]) -> tuple[Functions, FusionSummary]:
     """Fuse the scopes of a type-checked program."""
     fuser = _Fuser(program, ScopeFinder(rules))
     for name, function in program.functions.items():
@@ -39,17 +39,18 @@ def fuse_scopes(program: Program, rules: Sequence[Rule]) -> tuple[Program, Fusio
             fuser.in_main = name.name_hint == "main"
             fuser.functions[name] = fuser.rewrite(function, program.dags[name], fusions)
     if fuser.functions:
-        program = Program(infer(program.with_functions(fuser.functions)))
+        program = Functions(infer(program.with_functions(fuser.functions)))
     return program, fuser.outcome
 
 
 class _Fuser:
-    def __init__(self, program: Program, finder: ScopeFinder) -> None:
+    def __init__(self, program: Functions, finder: ScopeFinder) -> None:
         self.finder = finder
         self.outcome = FusionSummary()
         self.functions: dict[relay.GlobalVar, relay.Function] = {}
         self.taken = {name.name_hint for name in program.mod.get_global_vars()}
-        self.numbers, self.in_main = count(), False
+        self.numbers = count()
+        self.in_main = False
 
     def _refuse(self, instance: Instance, reason: object) -> None:
         self.outcome.diagnostics.append(f"scope {instance.name!r} stays as it is: {reason}")
@@ -58,7 +59,8 @@ class _Fuser:
         instances = find_instances(dag, self.finder)
         if not instances:
             return []
-        users, fusions = users_in(dag), []
+        users = users_in(dag)
+        fusions = []
         for instance in instances:
             if not is_settled(instance, dag):
                 try:
@@ -89,7 +91,8 @@ class _Fuser:
 
     def _call(self, fusion: _Fusion, args: list[relay.Expr]) -> list[relay.Expr]:
         """The outputs of the fused scope, given what it reads."""
-        rule, function = fusion.instance.rule, fusion.function
+        rule = fusion.instance.rule
+        function = fusion.function
         self.outcome.fused[rule.label or f"{rule.name} scope"] += 1
         values = [Typed(arg, read.checked_type) for arg, read in zip(args, fusion.reads)]
         args = convert(values, [param.type_annotation for param in function.params])

@@ -97,7 +97,8 @@ def fields(value: Typed) -> list[Typed]:
 
 
 def leaves(values: Values, keep_empty: bool = False) -> list[Typed]:
-    found, pending = [], list(values)[::-1]
+    found = []
+    pending = list(values)[::-1]
     while pending:
         value = pending.pop()
         if isinstance(value.type, relay.TupleType) and (value.type.fields or not keep_empty):
@@ -108,7 +109,8 @@ def leaves(values: Values, keep_empty: bool = False) -> list[Typed]:
 
 
 def leaf_types(types: Types) -> list[relay.Type]:
-    found, pending = [], list(types)[::-1]
+    found = []
+    pending = list(types)[::-1]
     while pending:
         if isinstance(of := pending.pop(), relay.TupleType):
             pending += of.fields[:][::-1]
@@ -136,7 +138,8 @@ def _convert(values: Values, needs: Types) -> Converted:
         return (yield CONVERSIONS[pair](values, needs))
     except Impossible as error:
         if pair != (Kind.UNPACKED, Kind.UNPACKED):  # which knows better where the fault is
-            error.arguments, (error.have, error.need) = range(len(values)), pair
+            error.arguments = range(len(values))
+            error.have, error.need = pair
         raise
 
 
@@ -175,7 +178,9 @@ def _align(values: Values, needs: Types) -> Converted:
     have_ends = [0, *accumulate(len(leaf_types([value.type])) for value in values)]
     need_ends = [0, *accumulate(len(leaf_types([need])) for need in needs)]
     count = Impossible(f"{len(values)} values do not make {len(needs)}")
-    count.arguments, count.have, count.need = range(len(values)), Kind.UNPACKED, Kind.UNPACKED
+    count.arguments = range(len(values))
+    count.have = Kind.UNPACKED
+    count.need = Kind.UNPACKED
     fault: Impossible | None = None
     made: dict[tuple[int, int], list[relay.Expr]] = {}
     moves: list[tuple[int, int, int, int]] = [(0, 0, 0, 0)]
@@ -189,7 +194,8 @@ def _align(values: Values, needs: Types) -> Converted:
             # Blame the furthest group that leaves as many values as needs.
             balanced = len(values) - to_i == len(needs) - to_j
             if balanced and (fault is None or i > fault.arguments.start):
-                fault, error.arguments = error, range(i, to_i)
+                fault = error
+                error.arguments = range(i, to_i)
             continue
         i, j, made[to_i, to_j] = to_i, to_j, made.get((i, j), []) + exprs
         if (i, j) == (len(values), len(needs)):
@@ -204,12 +210,14 @@ def _align(values: Values, needs: Types) -> Converted:
 
 def _run_ends(whole: relay.Type, leaves_before: list[int], start: int) -> list[int]:
     """Where a run of two or more items that makes up `whole` can end."""
-    ends, kind = range(start + 2, len(leaves_before)), kind_of([whole])
+    ends = range(start + 2, len(leaves_before))
+    kind = kind_of([whole])
     if kind is Kind.TENSOR:
         rows = dims(whole)[0]
         return [end for end in ends if rows in (None, end - start)]
     if kind is Kind.TUPLE:
-        width, goal = len(whole.fields), leaves_before[start] + len(leaf_types([whole]))
+        width = len(whole.fields)
+        goal = leaves_before[start] + len(leaf_types([whole]))
         return [end for end in ends if end - start == width or leaves_before[end] == goal]
     return []
 
@@ -236,7 +244,8 @@ def _stack_fields(values: Values, needs: Types) -> Converted:
 
 
 def _unstack(values: Values, needs: Types) -> Converted:
-    (expr, have), wanted = values[0], list(needs[0].fields)
+    expr, have = values[0]
+    wanted = list(needs[0].fields)
     if dims(have)[0] != len(wanted):
         raise Impossible(f"{have} does not have {len(wanted)} rows")
     row = relay.TensorType(list(have.shape)[1:], have.dtype)
@@ -253,7 +262,8 @@ def _unstack(values: Values, needs: Types) -> Converted:
 def _resize(values: Values, needs: Types) -> Converted:
     """Between a scalar and a tensor: fill the tensor, or take its only element."""
     yield from ()
-    (expr, have), need = values[0], needs[0]
+    expr, have = values[0]
+    need = needs[0]
     if have.dtype != need.dtype:
         raise Impossible(f"{have.dtype} is not {need.dtype}")
     if any(size != 1 for size in dims(have)):

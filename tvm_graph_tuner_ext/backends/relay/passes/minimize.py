@@ -18,7 +18,7 @@ from ..inference import infer
 from ..read import read
 from ..rewrite import evaluate, write
 from ..trees import leaves
-from ..walk import Dag, Program, dag_of, is_sealed
+from ..walk import Dag, Functions, dag_of, is_sealed
 from .regions import Region, Regions, written_transforms
 
 Weigh = Callable[[list[Transform]], Sequence[float]]
@@ -39,17 +39,17 @@ def weigher(weights: Any) -> Weigh:
     return _WEIGHTS[name]
 
 
-def minimize_layout_transforms(program: Program, weigh: Weigh) -> Program:
+def minimize_layout_transforms(program: Functions, weigh: Weigh) -> Functions:
     """First within each function as it is written, then through its calls and bindings."""
     names = [name for name in program.callees_first() if name in program.functions]
     linked = [name for name in names if _has_links(program.dags[name])]
     placed = {name: _placed(program.dags[name], weigh) for name in names}
     if changed := {name: function for name, function in placed.items() if function is not None}:
-        program = Program(infer(program.with_functions(changed)))
+        program = Functions(infer(program.with_functions(changed)))
     for name in linked:
         inlined = _inlined(program, name)
         if inlined is not None and (function := _placed(dag_of(inlined), weigh)) is not None:
-            program = Program(infer(program.with_functions({name: function})))
+            program = Functions(infer(program.with_functions({name: function})))
     return program
 
 
@@ -60,9 +60,10 @@ def _has_links(dag: Dag) -> bool:
     )
 
 
-def _inlined(program: Program, name: relay.GlobalVar) -> relay.Function | None:
+def _inlined(program: Functions, name: relay.GlobalVar) -> relay.Function | None:
     """The function as plain data flow, if the reader can follow it and it holds a transform."""
-    function, reached = program.functions[name], program.callees_first([name])
+    function = program.functions[name]
+    reached = program.callees_first([name])
     if is_sealed(function) or function.type_params:
         return None
     if not any(written_transforms(program.dags.get(callee, {})) for callee in reached):
@@ -98,7 +99,8 @@ def _placed(dag: Dag, weigh: Weigh) -> relay.Function | None:
     prices = dict(zip(transforms, map(float, weigh(transforms))))
     choice = _solve(problem, prices)
 
-    before, after = defaultdict[Any, float](float), defaultdict[Any, float](float)
+    before = defaultdict[Any, float](float)
+    after = defaultdict[Any, float](float)
     for costs, runs in ((before, written), (after, conversions(net, choice))):
         for value, transform in runs:
             costs[region_of.get(value)] += prices[transform]

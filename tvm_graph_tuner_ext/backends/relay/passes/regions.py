@@ -44,12 +44,15 @@ class Regions:
     """The regions of one type-checked function."""
 
     def __init__(self, dag: Dag) -> None:
-        self.dag, self.all = dag, list[Region]()
+        self.dag = dag
+        self.all = list[Region]()
         self._transforms = dict.fromkeys(written_transforms(dag))
         if not self._transforms:
             return
-        self._users, self._sealed = users_in(dag), sealed_nodes(dag)
-        self._rank, self._is_flexible = cache(self._rank_of), cache(self._flexible)
+        self._users = users_in(dag)
+        self._sealed = sealed_nodes(dag)
+        self._rank = cache(self._rank_of)
+        self._is_flexible = cache(self._flexible)
         self._constant: set[relay.Expr] = set()
         for node, parts in dag.items():
             computed = isinstance(node, relay.Constant | relay.Tuple | relay.TupleGetItem) or (
@@ -82,7 +85,8 @@ class Regions:
         return static and (self._rank(node) or 0) >= 4
 
     def _grow(self, seed: relay.Expr) -> Region:
-        region, pending = Region(), [seed]
+        region = Region()
+        pending = [seed]
         while pending:
             node = pending.pop()
             if node in region.members or node in region.inputs or node in self._constant:

@@ -72,7 +72,8 @@ def _leaf_child(leaf: relay.Expr, instance: Instance, user: str, finder: ScopeFi
 
 def is_settled(instance: Instance, dag: Dag) -> bool:
     """Whether an exporter or importer has already folded or fused the scope."""
-    rule, present = instance.rule, set(instance.nodes.values())
+    rule = instance.rule
+    present = set(instance.nodes.values())
     calls = [node for node in instance.nodes if isinstance(node, relay.Call)]
     if len(calls) == 1 and op_name(calls[0]) in _ALREADY_FUSED:
         return True

@@ -10,7 +10,7 @@ from tvm import relay
 from ....core.errors import TunerError
 from ....core.walks import post_order
 from ..inference import infer, result_type
-from ..walk import Program, rebuild
+from ..walk import Functions, rebuild
 from .kinds import Impossible, Kind, Typed, convert, dims, is_open, kind_of, leaf_types, suits
 
 # Operators do not declare the kinds of their parameters. Those not listed take tensors.
@@ -29,10 +29,10 @@ _SCALAR_PORTS = {
 _OPEN = relay.IncompleteType()
 
 
-def insert_type_transforms(mod: tvm.IRModule) -> tuple[Program, int]:
+def insert_type_transforms(mod: tvm.IRModule) -> tuple[Functions, int]:
     """A type-checked program, and the number of calls whose arguments were converted."""
     try:
-        program = Program(infer(mod))
+        program = Functions(infer(mod))
         unary = (n for dag in program.dags.values() for n, parts in dag.items() if len(parts) == 2)
         calls = (node for node in unary if isinstance(node, relay.Call))
         if not any(_passes_tuple_on(call, call.checked_type) for call in calls):
@@ -40,14 +40,15 @@ def insert_type_transforms(mod: tvm.IRModule) -> tuple[Program, int]:
     except TunerError:
         if not isinstance(mod, tvm.IRModule):
             raise
-    mender = _Mender(Program(mod))
+    mender = _Mender(Functions(mod))
     # What a recursive function returns is known only after a first round.
     unknown = None
     while True:
         functions = mender.round()
-        before, unknown = unknown, mender.open_results
+        before = unknown
+        unknown = mender.open_results
         if unknown == 0 or (before is not None and unknown >= before):
-            return Program(infer(mender.program.with_functions(functions))), mender.converted
+            return Functions(infer(mender.program.with_functions(functions))), mender.converted
 
 
 def _passes_tuple_on(call: relay.Call, result: relay.Type) -> bool:
@@ -58,7 +59,7 @@ def _passes_tuple_on(call: relay.Call, result: relay.Type) -> bool:
 
 
 class _Mender:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Functions) -> None:
         self.program = program
         self.types: dict[relay.Expr, relay.Type] = {}  # of the original nodes, once mended
         self.bound: dict[relay.Expr, relay.Expr] = dict(program.functions)
@@ -81,7 +82,8 @@ class _Mender:
 
     def round(self) -> dict[relay.GlobalVar, relay.Function]:
         self.converted = self.open_results = 0
-        dags, functions = self.program.dags, {}
+        dags = self.program.dags
+        functions = {}
         for name in filter(dags.__contains__, self.program.callees_first()):
             new: dict[relay.Expr, relay.Expr] = {}
             for node, old in dags[name].items():
@@ -115,7 +117,8 @@ class _Mender:
         self, call: relay.Call, callee: Typed, args: list[Typed], inside: relay.GlobalVar
     ) -> tuple[list[relay.Expr], relay.Type]:
         """The arguments that the call should have, and the type of its result."""
-        exprs, types = [arg.expr for arg in args], [arg.type for arg in args]
+        exprs = [arg.expr for arg in args]
+        types = [arg.type for arg in args]
         result = None
         if isinstance(callee.expr, tvm.ir.Op):
             if any(map(is_open, leaf_types(types))):
@@ -123,9 +126,11 @@ class _Mender:
             result = self._op_result(call, types)
             if result is not None and not _passes_tuple_on(call, result):
                 return exprs, result
-            needs, result = _op_needs(callee.expr, types), None
+            needs = _op_needs(callee.expr, types)
+            result = None
         elif isinstance(callee.type, relay.FuncType):
-            needs, result = list(callee.type.arg_types), callee.type.ret_type
+            needs = list(callee.type.arg_types)
+            result = callee.type.ret_type
             self.open_results += is_open(result)
         else:
             return exprs, _OPEN
@@ -172,7 +177,8 @@ def _type_from_parts(node: relay.Expr, parts: list[relay.Type]) -> relay.Type:
 
 def _op_needs(op: tvm.ir.Op, given: list[relay.Type]) -> list[relay.Type]:
     """The types nearest to those `given` that are of the kinds which `op` takes."""
-    types, tuple_ports = list(given), _TUPLE_PORTS.get(op.name, ())
+    types = list(given)
+    tuple_ports = _TUPLE_PORTS.get(op.name, ())
     if len(given) > op.num_inputs == 1:
         types = [relay.TupleType(types)]
     elif len(given) < op.num_inputs:
@@ -195,7 +201,8 @@ def _is_tuple(of: relay.Type) -> bool:
 
 
 def _as_tensor(have: relay.Type, scalar: bool) -> relay.Type:
-    shape, first = [], have
+    shape = []
+    first = have
     while _is_tuple(first) and first.fields:
         shape.append(len(first.fields))
         first = first.fields[0]

@@ -56,7 +56,8 @@ def expr2graph(
     That of a target op also has autotvm's "workloads" and "topi_op". A let has no node of its
     own: its variable stands for its value.
     """
-    target, targets = parsed_target("tvm_target", tvm_target), op_names("target_ops", target_ops)
+    target = parsed_target("tvm_target", tvm_target)
+    targets = op_names("target_ops", target_ops)
     order = list(dag_of(expr))
     lets = [node for node in order if isinstance(node, relay.Let)]
     meanings = {let.var: let.value for let in lets} | {let: let.body for let in lets}
@@ -76,7 +77,8 @@ def expr2graph(
         entry: Entry = {"node": node, "inputs": [], "types": [], "op": None, "name": None}
         operands = []
         if isinstance(node, relay.Call):
-            operands, result = node.args, twin.checked_type
+            operands = node.args
+            result = twin.checked_type
             entry.update(op=node.op, types=list(getattr(result, "fields", [result])))
             if op_name(node) in targets:
                 workloads = templates_of(twin, target)[:1]

@@ -45,7 +45,8 @@ def sites(
     functions: Sequence[relay.Function], params: Collection[Any], target: Any
 ) -> list[AskingCall]:
     """Every call that asks once convs are legalized. `params` are the variables to be bound."""
-    early, late = [], []
+    early = []
+    late = []
     askers: dict[tuple, Callable[[Query | None], list[Query]]] = {}
     for function in functions:
         for call, is_constant in _calls(function, params):
@@ -134,7 +135,8 @@ def _ask_folding(call: relay.Call, target: Any, winner: Query | None) -> list[Qu
 
 def _calls(function: relay.Function, params: Collection[Any]) -> Iterator[tuple[relay.Call, bool]]:
     """The calls of ops in the order of TVM's passes, each with whether it folds to a constant."""
-    dag, constants = post_order([function.body], _parts), set(params)
+    dag = post_order([function.body], _parts)
+    constants = set(params)
     bound = {let.var: let.value for let in dag if isinstance(let, relay.Let)}
     for expr, parts in dag.items():
         is_op = op_name(expr) is not None

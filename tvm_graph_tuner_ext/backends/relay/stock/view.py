@@ -20,7 +20,7 @@ from ....planning.orientation import named_layouts
 from ...backend import Params
 from ..context import offline
 from ..inference import typed
-from ..read import Origin, Reader, as_module, check_operator_count, read
+from ..read import Reader, RelayOrigin, as_module, check_operator_count, read
 from ..trees import leaves, shaped
 from ..walk import dag_of
 from .nodes import rebound
@@ -86,7 +86,7 @@ def compiler_view(
     ]
     with target, offline(listener := Listener()), tvm.transform.PassContext(opt_level=3):
         seen = tvm.transform.Sequential(early)(_own(mod))
-    graph = read(seen, params, _Reader)
+    graph = read(seen, params, _CompilerReader)
     module = graph.origin.module
     functions = [module[name.name_hint] for name, f in seen.functions.items() if _is_compiled(f)]
     if len(functions) > 1 and len(mod.functions) > _ORDERED_FUNCTIONS:
@@ -117,7 +117,7 @@ def _is_compiled(function: Any) -> bool:
     return isinstance(function, relay.Function) and not external
 
 
-class _Reader(Reader):
+class _CompilerReader(Reader):
     """Keeps a mark where AlterOpLayout restores the written layout: at a let, and around a call."""
 
     def __init__(self, *args: Any) -> None:
@@ -129,13 +129,14 @@ class _Reader(Reader):
             known = self.graph.values[value] if isinstance(value, int) else None
             if not known or not known.is_data or len(known.shape or ()) < 4:
                 return value
-            call, type_ = relay.annotation.stop_fusion(relay.var("x")), known[:2]
-            origin = Origin(call, [value], type_)
+            call = relay.annotation.stop_fusion(relay.var("x"))
+            type_ = known[:2]
+            origin = RelayOrigin(call, [value], type_)
             return self.graph.add_node(call.op.name, [value], [type_], origin=origin)[0]
 
         return shaped(tree, [mark(value) for value in leaves(tree)])
 
-    def _operator(self, op: str, origin: Origin) -> Any:
+    def _operator(self, op: str, origin: RelayOrigin) -> Any:
         """As SimplifyExpr does, drop a change of layout that the next one undoes."""
         result = super()._operator(op, origin)
         if op in ("transpose", "layout_transform"):

@@ -1,66 +1,41 @@
-"""Tensors with numpy's manners, whose arithmetic adds nodes to a Graph.
+"""The one way to build a graph: tensors with numpy's manners, whose arithmetic adds nodes.
 
-Constants are worked out at once, so that shapes computed from shapes are known while reading.
+The ONNX reader and the rewrites each have a GraphBuilder of their own kind.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..graph.constants import Constants
-from ..graph.graph import Graph, check_size
-from ..graph.layouts import Shape
-from ..graph.ops import OPS
-from ..graph.ops.spec import TensorType
-from .fallback import Fallback
+from .graph import Graph, check_size
+from .layouts import Shape
 
 
-class Unsupported(Exception):
-    """The node cannot be read. The message says why, and `cure` what to do."""
-
-    def __init__(self, reason: str, cure: str = "export the model without it") -> None:
-        super().__init__(reason)
-        self.cure = cure
-
-
-class NotStatic(Unsupported):
-    """What decides a shape is known only when the model runs."""
-
-    def __init__(self, reason: str = "a shape or an axis depends on the data") -> None:
-        super().__init__(reason, "make it a constant")
-
-
-@dataclass
-class Draft:
-    """A graph in the making, and the name of the ONNX node that is being read."""
-
-    fallback: Fallback
-    graph: Graph = field(default_factory=Graph)
-    node_name: str = ""
+class GraphBuilder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.node_name = ""  # for the nodes that are given none
 
     def constant(self, array: Any, dtype: str | None = None) -> "Tensor":
         array = np.asarray(array, dtype)
         return Tensor(self, array.shape, str(array.dtype), array)
 
     def tensor(self, value: int) -> "Tensor":
-        shape, dtype = self.graph.static_type(value)
-        if 0 in shape:  # TVM's loops and buffers do not all take an empty tensor
-            return self.constant(np.zeros(shape, dtype))
-        return Tensor(self, shape, dtype, None, value)
+        return Tensor(self, *self.graph.static_type(value), None, value)
 
     def apply(self, op: str, *inputs: "Tensor", **attrs: Any) -> list["Tensor"]:
-        spec = OPS[op]
-        arrays = [x.array for x in inputs if x.array is not None]
-        if spec.numpy and spec.shape and len(arrays) == len(inputs):
-            attrs = {**spec.attrs, **attrs}
-            types = spec.shape([TensorType(x.shape, x.dtype) for x in inputs], attrs)
-            dtype = (types[0] if isinstance(types, list) else types).dtype
-            return list(map(self.constant, spec.evaluate(arrays, attrs, dtype)))
-        values = self.graph.add(op, *(x.value for x in inputs), name=self.node_name, **attrs)
-        return list(map(self.tensor, values))
+        attrs.setdefault("name", self.node_name)
+        return list(map(self.tensor, self.graph.add(op, *(x.value for x in inputs), **attrs)))
+
+    def reshape(self, x: "Tensor", shape: Shape) -> "Tensor":
+        return x if shape == x.shape else x.apply("reshape", newshape=shape)
+
+    def evaluate(self, x: "Tensor") -> np.ndarray:
+        """The array of a constant."""
+        return self.graph.constants[x.value]()
 
 
 def _binary(op: str, swapped: bool = False) -> Any:
@@ -75,10 +50,10 @@ def _binary(op: str, swapped: bool = False) -> Any:
 
 @dataclass(eq=False)
 class Tensor:
-    draft: Draft
+    builder: GraphBuilder
     shape: Shape
     dtype: str
-    array: np.ndarray | None = None  # of a constant
+    array: np.ndarray | None = None  # a constant's, once it is known
     _value: int | None = None
     declared: str = ""  # the file's type, where float32 stands in for it
     label: str = ""  # a constant's name in the file
@@ -89,8 +64,8 @@ class Tensor:
     def value(self) -> int:
         if self._value is None:
             assert self.array is not None
-            self._value = self.draft.graph.add_array(self.array)
-            self.draft.graph.constant_names.setdefault(self._value, self.label)
+            self._value = self.builder.graph.add_array(self.array)
+            self.builder.graph.constant_names.setdefault(self._value, self.label)
         return self._value
 
     @property
@@ -107,14 +82,12 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        return self.array is not None or not self.draft.graph.values[self.value].is_data
+        return self.array is not None or not self.builder.graph.values[self.value].is_data
 
     def known(self) -> np.ndarray:
         """The value of a constant."""
-        if not self.is_constant:
-            raise NotStatic
         if self.array is None:
-            self.array = Constants(self.draft.graph, self.draft.fallback.evaluate)[self.value]
+            self.array = self.builder.evaluate(self)
         return self.array
 
     def declaring(self, dtype: str) -> "Tensor":
@@ -122,25 +95,34 @@ class Tensor:
 
     def like(self, other: Any) -> "Tensor":
         """A number or an array as a constant of this tensor's type."""
-        return other if isinstance(other, Tensor) else self.draft.constant(other, self.dtype)
+        return other if isinstance(other, Tensor) else self.builder.constant(other, self.dtype)
 
     def apply(self, op: str, *others: "Tensor", **attrs: Any) -> "Tensor":
-        return self.draft.apply(op, self, *others, **attrs)[0]
+        return self.builder.apply(op, self, *others, **attrs)[0]
 
     def axis(self, axis: int) -> int:
         if not -self.rank <= axis < self.rank:
             raise ValueError(f"a tensor of shape {self.shape} has no axis {axis}")
         return int(axis) % self.rank
 
-    __add__, __radd__ = _binary("add"), _binary("add")
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply")
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
+    __add__ = _binary("add")
+    __radd__ = _binary("add")
+    __mul__ = _binary("multiply")
+    __rmul__ = _binary("multiply")
+    __sub__ = _binary("subtract")
+    __rsub__ = _binary("subtract", swapped=True)
+    __truediv__ = _binary("divide")
+    __rtruediv__ = _binary("divide", swapped=True)
     __mod__ = _binary("floor_mod")
-    __lt__, __le__ = _binary("less"), _binary("less_equal")
-    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __and__, __or__ = _binary("logical_and"), _binary("logical_or")
-    equals, maximum, minimum = _binary("equal"), _binary("maximum"), _binary("minimum")
+    __lt__ = _binary("less")
+    __le__ = _binary("less_equal")
+    __gt__ = _binary("greater")
+    __ge__ = _binary("greater_equal")
+    __and__ = _binary("logical_and")
+    __or__ = _binary("logical_or")
+    equals = _binary("equal")
+    maximum = _binary("maximum")
+    minimum = _binary("minimum")
 
     def __neg__(self) -> "Tensor":
         return self.apply("negative")
@@ -161,22 +143,20 @@ class Tensor:
         return self.maximum(low).minimum(high)
 
     def reshape(self, *sizes: int) -> "Tensor":
-        shape = np.broadcast_to(0, self.shape).reshape(sizes).shape
-        return self if shape == self.shape else self.apply("reshape", newshape=shape)
+        """One of the sizes may be -1."""
+        return self.builder.reshape(self, np.broadcast_to(0, self.shape).reshape(sizes).shape)
 
     def resized(self, start: int, stop: int, *sizes: int) -> "Tensor":
-        """With `sizes` in place of the axes from `start` to before `stop`."""
+        """The tensor with `sizes` in place of the axes from `start` to before `stop`."""
         return self.reshape(*self.shape[:start], *sizes, *self.shape[stop:])
 
     def along(self, axis: int, rank: int) -> "Tensor":
         """A vector, shaped to broadcast along one axis of a tensor."""
-        return self.reshape(self.size, *[1] * (rank - 1 - axis))
+        return self.reshape(self.size, *[1] * (rank - 1 - axis % max(rank, 1)))
 
     def transpose(self, *axes: int) -> "Tensor":
         if sorted(axes) != list(range(self.rank)):
             raise ValueError(f"{axes} is no order of {self.rank} axes")
-        if (long := [axis for axis in axes if self.shape[axis] != 1]) == sorted(long):
-            return self.reshape(*(self.shape[axis] for axis in axes))
         return self.apply("transpose", axes=tuple(map(int, axes)))
 
     def moveaxis(self, source: int, destination: int) -> "Tensor":
@@ -185,8 +165,6 @@ class Tensor:
         return self.transpose(*order)
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
-        if math.prod(shape) == self.size:
-            return self.reshape(*shape)
         return self.apply("broadcast_to", shape=tuple(map(int, shape)))
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Tensor":
@@ -199,12 +177,13 @@ class Tensor:
         return self.apply("strided_slice", **ends, strides=(step if len(places) > 1 else 1,))
 
     def split(self, sizes: Sequence[int], axis: int) -> list["Tensor"]:
-        axis, ends = self.axis(axis), np.cumsum([0, *sizes]).tolist()
+        axis = self.axis(axis)
+        ends = np.cumsum([0, *sizes]).tolist()
         if ends[-1] != self.shape[axis] or min(sizes) < 0:
             raise ValueError(f"an axis of {self.shape[axis]} cannot be split into {list(sizes)}")
         if len(sizes) == 1 or 0 in sizes:
             return [self.slice(axis, start, stop) for start, stop in zip(ends, ends[1:])]
-        return self.draft.apply("split", self, indices_or_sections=tuple(ends[1:-1]), axis=axis)
+        return self.builder.apply("split", self, indices_or_sections=tuple(ends[1:-1]), axis=axis)
 
     def unstack(self, axis: int) -> list["Tensor"]:
         check_size(self.shape[axis := self.axis(axis)])
@@ -214,14 +193,15 @@ class Tensor:
         """Negative indices count from the end. No index reads outside the tensor."""
         axis = self.axis(axis)
         if not isinstance(indices, Tensor):
-            indices = self.draft.constant(indices, "int64")
-        size, array = self.shape[axis], indices.array
+            indices = self.builder.constant(indices, "int64")
+        size = self.shape[axis]
+        array = indices.array
         if array is not None and array.size and not -size <= array.min() <= array.max() < size:
             raise ValueError(f"an index lies outside an axis of {size}")
         return self.apply("take", indices, axis=axis)
 
     def pad(self, widths: Sequence[tuple[int, int]], fill: float = 0) -> "Tensor":
-        """A negative width crops."""
+        """The tensor with `fill` around it. A negative width crops."""
         x = self
         if any(max(pair) > 0 for pair in widths):
             grown = tuple((max(int(before), 0), max(int(after), 0)) for before, after in widths)
@@ -240,10 +220,10 @@ class Tensor:
         return self.reshape(*(n for i, n in enumerate(self.shape) if keepdims or i not in axes))
 
 
-def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+def where(condition: Tensor, a: Any, b: Any, **attrs: Any) -> Tensor:
     """One of `a` and `b` is a Tensor."""
     like = (a if isinstance(a, Tensor) else b).like
-    return condition.apply("where", like(a), like(b))
+    return condition.apply("where", like(a), like(b), **attrs)
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -255,8 +235,3 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis %= parts[0].rank + 1
     return concat([part.resized(axis, axis, 1) for part in parts], axis)
-
-
-def integers(given: Tensor | Sequence[int] | int) -> list[int]:
-    """The numbers in a constant input, or in the attribute that it was in older opsets."""
-    return [int(n) for n in np.ravel(given.known() if isinstance(given, Tensor) else given)]

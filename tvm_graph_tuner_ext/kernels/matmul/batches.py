@@ -8,20 +8,23 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from ...graph.layouts import Shape
 from ...graph.strided import Steps, Strided, is_run
-from ...graph.workloads import Workload
+from ...graph.workloads import BatchedProduct, Workload
 from .. import estimates
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr
 from ..emit.dots import Dot
 from ..emit.gemm import Accumulators, Tiles
 from ..emit.runs import each_vector
 from ..emit.tensors import ceil_div, share, vector_width
-from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, in_neon_form
+from ..family import CHUNKS, LANES, PIXELS, BareFamily, Knob, Knobs, doubling, in_neon_form
 from ..product import VECTORS, ProductFamily, divisions, register_tiles
-from ..spec import Config, Cpu, Kernel
+from ..provider import ArrayType
+from ..spec import Config, Cpu
 
+Products = TypeVar("Products", bound=BatchedProduct)
 _UNROLL = 4
 BLOCK = Knob(256, doubling)
 # Takes a row of the block, a first column, and the vector there.
@@ -30,7 +33,7 @@ Store = Callable[[Expr, Expr, Expr], None]
 
 @dataclass(frozen=True)
 class Matrix:
-    """One matrix of a stack."""
+    """One matrix of a batch."""
 
     b: Builder
     array: Array
@@ -50,13 +53,14 @@ class Matrix:
         return _place(self.b, self.columns, column)
 
     @property
-    def is_turned(self) -> bool:
+    def is_transposed(self) -> bool:
         """Whether neighbours in memory lie down a column."""
         return is_run(self.rows) and not is_run(self.columns)
 
     def square(self, columns: Sequence[Expr], row: Expr) -> Sequence[Expr]:
-        """Of a turned matrix: vectors along as many rows as there are starts of `columns`."""
-        b, lanes = self.b, len(columns)
+        """Transpose a square in registers. It has as many rows as there are `columns`."""
+        b = self.b
+        lanes = len(columns)
         loaded = (b.load(self.array, start + row, lanes) for start in columns)
         return b.transposed([b.let(b.to_float(value, lanes)) for value in loaded])
 
@@ -76,7 +80,8 @@ class Matrix:
 def _place(b: Builder, steps: Steps, index: Expr) -> Expr:
     total: Expr = 0
     for count, stride in steps[:0:-1]:
-        total, index = total + b.mod(index, count) * stride, b.div(index, count)
+        total = total + b.mod(index, count) * stride
+        index = b.div(index, count)
     return total + index * steps[0][1] if steps else 0
 
 
@@ -87,7 +92,7 @@ def line_stride(size: int) -> int:
 
 @dataclass(frozen=True)
 class Product:
-    """Of a matrix with `depth` rows and `columns`. The last vector overlaps the one before.
+    """A product by a matrix of `depth` by `columns`. Its last vector overlaps the one before.
 
     With a `dot`, both copies are then narrowed to its units, which hold two steps of the depth.
     """
@@ -115,7 +120,8 @@ class Product:
         return self.vectors * self.lanes * self.depth
 
     def cycles(self, tiles: Tiles) -> float:
-        by_lane, p = in_neon_form(self.config), self.panels
+        by_lane = in_neon_form(self.config)
+        p = self.panels
         sizes = (p.size, p.full), (p.size - 1, p.count - p.full)
         each = (
             count
@@ -134,12 +140,14 @@ class Product:
 
     def pack(self, b: Builder, source: Matrix, panels: tuple[Expr, Expr] | None = None) -> Array:
         """All the panels, or the given run of them, each in its own place."""
-        packed, lanes = b.allocate(self.size), self.lanes
-        turns = source.is_turned and self.depth >= lanes > 1
+        packed = b.allocate(self.size)
+        lanes = self.lanes
+        transposes = source.is_transposed and self.depth >= lanes > 1
 
         def write(first: Expr, count: int) -> None:
-            start, width = b.index(first * (lanes * self.depth)), count * lanes
-            if not turns:
+            start = b.index(first * (lanes * self.depth))
+            width = count * lanes
+            if not transposes:
                 columns = [self._column(b, first + v) for v in range(count)]
                 with b.loop(self.depth) as k:
                     row = source.row(k)
@@ -163,12 +171,14 @@ class Product:
     def _narrow_panels(
         self, b: Builder, dot: Dot, packed: Array, panels: tuple[Expr, Expr] | None
     ) -> Array:
-        lanes, narrow = self.lanes, b.allocate(self.vectors * self.lanes * self.steps)
+        lanes = self.lanes
+        narrow = b.allocate(self.vectors * self.lanes * self.steps)
         order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
         order = sorted(order) if dot.in_halves else order
 
         def write(first: Expr, count: int) -> None:
-            source, width = b.index(first * (lanes * self.depth)), count * lanes
+            source = b.index(first * (lanes * self.depth))
+            width = count * lanes
             target = b.index(first * (lanes * self.steps))
 
             def pair(k: Expr, rows: int) -> None:
@@ -188,7 +198,8 @@ class Product:
         return narrow
 
     def _narrow_rows(self, b: Builder, dot: Dot, rows: "Block", left: Array) -> Array:
-        narrow, lanes = b.allocate(rows.most * line_stride(self.steps)), self.lanes
+        narrow = b.allocate(rows.most * line_stride(self.steps))
+        lanes = self.lanes
         lanes = vector_width(lanes, self.steps)
         with b.loop(rows.tiles * rows.size) as i:
             source = b.index(i * line_stride(self.depth))
@@ -212,19 +223,23 @@ class Product:
         panels: tuple[Expr, Expr] | None = None,
     ) -> None:
         """`left` holds the block's rows, `line_stride(depth)` apart."""
-        stride, by_lane = line_stride(self.steps), in_neon_form(self.config)
+        stride = line_stride(self.steps)
+        by_lane = in_neon_form(self.config)
         left = self._narrow_rows(b, self.dot, rows, left) if self.dot else left
-        offsets, (steps, rest) = [r * stride for r in range(rows.size)], divmod(self.steps, _UNROLL)
+        offsets = [r * stride for r in range(rows.size)]
+        steps, rest = divmod(self.steps, _UNROLL)
 
         def write(first: Expr, count: int) -> None:
-            start, width = b.index(first * (self.lanes * self.steps)), count * self.lanes
+            start = b.index(first * (self.lanes * self.steps))
+            width = count * self.lanes
             columns = [self._column(b, first + v) for v in range(count)]
             with b.loop(rows.tiles) as tile:
                 sums = Accumulators(b, rows.size, count, self.lanes, by_lane, self.dot)
                 origin = b.index(tile * (rows.size * stride))
 
                 def step(k: Expr, length: int) -> None:
-                    at, weights = b.index(origin + k), b.index(start + k * width)
+                    at = b.index(origin + k)
+                    weights = b.index(start + k * width)
                     sums.multiply(left, at, offsets, range(length), packed, weights)
 
                 if steps:
@@ -263,13 +278,16 @@ class Block:
 
     def gather(self, source: Matrix, product: Product, scale: Expr = None) -> Array:
         """The block's rows, as the product's left operand."""
-        b, depth, stride = self.b, product.depth, line_stride(product.depth)
+        b = self.b
+        depth = product.depth
+        stride = line_stride(product.depth)
         lanes = vector_width(product.config["lanes"], depth)
         side = product.lanes if product.lanes > 1 else lanes  # as wide as the kernel's registers
-        turns = source.is_turned and min(self.total, depth) >= side > 1
-        margin = side * turns  # a square may reach past either end of the block
+        transposes = source.is_transposed and min(self.total, depth) >= side > 1
+        margin = side if transposes else 0  # a square may reach past either end of the block
         memory = b.allocate((self.most + 2 * margin) * stride)
-        rows, count = memory._replace(start=memory.start + margin * stride), self.tiles * self.size
+        rows = memory._replace(start=memory.start + margin * stride)
+        count = self.tiles * self.size
 
         def store(i: Expr, k: Expr, value: Expr, lanes: int) -> None:
             value = value if scale is None else value * b.splat(scale, lanes)
@@ -282,8 +300,8 @@ class Block:
                 for j, value in enumerate(source.square(lines, first)):
                     store(b.index(first - self.first + j), k, value, side)
 
-        done = b.index(b.min(count, self.total - self.first)) if turns else 0
-        if turns:
+        done = b.index(b.min(count, self.total - self.first)) if transposes else 0
+        if transposes:
             each_vector(b, depth, side, squares)
         with b.loop(count - done, done) as i:
             start = source.row(self.row(i))
@@ -291,48 +309,41 @@ class Block:
         return rows
 
 
-class StackFamily(ProductFamily):
-    """Threads share the matrices of the stack, and chunks of their rows."""
+class BatchedFamily(ProductFamily[Products], BareFamily[Products]):
+    """Threads share the matrices of the batch, and chunks of their rows."""
 
-    dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
     knobs = dict(lanes=LANES, vectors=VECTORS, pixels=PIXELS, block=BLOCK, chunks=CHUNKS)
 
     def __init__(self, dot: Dot | None = None) -> None:
         if dot:
-            self.name, self.dot = f"{self.name}_{dot.name}", dot
+            self.name = f"{self.name}_{dot.name}"
+            self.dot = dot
             self.dtypes = self.dtypes if dot.is_float else (("int16", "int16", "int32"),)
 
-    def config_refusal(self, w: Workload, config: Config) -> str | None:
+    def config_refusal(self, w: Products, config: Config) -> str | None:
         if self.dot and self.products(w, config)[0].lanes not in self.dot.widths:
             return f"needs results of {min(self.dot.widths)} columns at least"
         return super().config_refusal(w, config)
 
     @abstractmethod
-    def products(self, w: Workload, config: Config) -> list[Product]: ...
+    def products(self, w: Products, config: Config) -> list[Product]: ...
 
-    @abstractmethod
-    def compute(self, b: Builder, w: Workload, config: Config, arrays: Sequence[Array]) -> None:
-        """`arrays` hold the operands, then the result."""
-
-    def operands(self, workload: Workload, config: Config) -> list[tuple[Shape, str]]:
+    def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
+        assert isinstance(workload, BatchedProduct)
         return [((view.size,), workload.dtypes[0]) for view in workload.views[:-1]]
 
-    def write(
-        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
-    ) -> None:
-        self.compute(b, kernel.task.workload, kernel.config, [*arguments, out])
-
-    def tilings(self, w: Workload, cpu: Cpu, row_floats: int) -> Iterator[Knobs]:
-        """For blocks whose rows take `row_floats` each in the cache."""
+    def tilings(self, w: Products, cpu: Cpu, row_floats: int) -> Iterator[Knobs]:
+        """The knobs for blocks whose rows take `row_floats` each in the cache."""
         for vectors, pixels in register_tiles(w, w.shape[1], cpu, self.dot):
             for floats in (estimates.near_cache(cpu) // 16, estimates.near_cache(cpu) // 2):
                 block = min(max(floats // (row_floats * pixels), 2), 32)
                 for division in divisions(w, cpu, 1, ceil_div(w.shape[1], pixels)):
                     yield {"vectors": vectors, "pixels": pixels, "block": block, **division}
 
-    def cycles(self, w: Workload, config: Config, cpu: Cpu) -> float:
-        """Of the products and their copies."""
-        tiles, products = row_tiles(w, config), self.products(w, config)
+    def cycles(self, w: Products, config: Config, cpu: Cpu) -> float:
+        """The cycles of the products and their copies."""
+        tiles = row_tiles(w, config)
+        products = self.products(w, config)
         chunks = min(config["chunks"], tiles.count)
         blocks = chunks * ceil_div(ceil_div(tiles.count, chunks), config["block"])
         near = sum(product.size for product in products) < estimates.near_cache(cpu)
@@ -342,7 +353,7 @@ class StackFamily(ProductFamily):
     def variety(self, config: Config) -> Hashable:
         return config["vectors"]
 
-    def effect(self, w: Workload, config: Config) -> Hashable:
+    def effect(self, w: Products, config: Config) -> Hashable:
         tiles = row_tiles(w, config)
         chunks = min(config["chunks"], tiles.count)
         block = min(config["block"], ceil_div(tiles.count, chunks))
@@ -351,7 +362,7 @@ class StackFamily(ProductFamily):
 
 
 def row_tiles(w: Workload, config: Config) -> Tiles:
-    """All of one size, which halves the code."""
+    """The register tiles of the rows. All have one size, which halves the code."""
     tiles = Tiles(w.shape[1], config["pixels"])
     return Tiles(tiles.count * tiles.size, tiles.size)
 
@@ -365,8 +376,6 @@ def each_block(
     most = Tiles(longest, config["block"]).size
     first, count = share(b, tiles.count, chunks, chunk)
     with b.loop(b.div(count + (most - 1), most)) as i:
-        start, length = (
-            b.index((first + i * most) * tiles.size),
-            b.index(b.min(count - i * most, most)),
-        )
+        start = b.index((first + i * most) * tiles.size)
+        length = b.index(b.min(count - i * most, most))
         write(Block(b, w.shape[1], tiles.size, most * tiles.size, start, length))

@@ -1,0 +1,128 @@
+"""A workload as plans and stores hold it: one record for all kinds.
+
+What only some kinds have is a list of numbers in `extra`, which nothing but this module reads.
+"""
+
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+
+from ..layouts import Shape
+from ..strided import Strided
+from .base import Weighted, Workload, kind_of
+from .batches import SCATTERS, Attention, Join, Scatter, Top, Transpose
+from .images import COORDINATES, DepthToSpace, GroupNorm, Lrn, Pool, Resize
+from .matrices import Lookup, Norm
+
+_Extra = tuple[int | float, ...]
+
+
+class _Record(msgspec.Struct, forbid_unknown_fields=True):
+    op: str
+    shape: Shape
+    channels: int
+    window: Shape = (1, 1)
+    strides: Shape = (1, 1)
+    padding: Shape = (0, 0, 0, 0)
+    dilation: Shape = (1, 1)
+    groups: int = 1
+    dtypes: tuple[str, ...] = ("float32", "float32", "float32")
+    extra: _Extra = ()
+    views: tuple[Strided, ...] = ()
+    score_steps: tuple[str, ...] = ()
+
+
+def to_stored(workload: Workload) -> dict[str, Any]:
+    stored = msgspec.structs.asdict(_record_of(workload))
+    if not stored["views"]:
+        del stored["views"], stored["score_steps"]
+    return stored
+
+
+def from_stored(stored: Any) -> Workload:
+    """Raises ValueError unless the workload would be stored just so."""
+    record = msgspec.convert(stored, _Record)
+    kind = kind_of(record.op)
+    try:
+        workload = kind(**_shared_fields(record, kind), **_parameters(record, kind))
+    except (ValueError, LookupError, OverflowError):
+        raise ValueError(f"{record.op} cannot have the parameters {record.extra}") from None
+    again = _record_of(workload)
+    for name in _Record.__struct_fields__:
+        if getattr(again, name) != getattr(record, name):
+            raise ValueError(f"{record.op} cannot have the {name} {getattr(record, name)}")
+    return workload
+
+
+def _shared_fields(source: Workload | _Record, kind: type[Workload]) -> dict[str, Any]:
+    names = (each.name for each in fields(kind) if each.name in _Record.__struct_fields__)
+    return {name: getattr(source, name) for name in names}
+
+
+def _record_of(workload: Workload) -> _Record:
+    record = _Record(**_shared_fields(workload, type(workload)), extra=_extra_of(workload))
+    if isinstance(workload, DepthToSpace):
+        record.window = workload.block
+    return record
+
+
+def _extra_of(w: Workload) -> _Extra:
+    match w:
+        case Weighted(has_zero_point=True):
+            return (1,)
+        case Pool(op="avg_pool2d"):
+            return w.counted_padding
+        case Lrn():
+            return w.size, w.bias, w.alpha, w.beta
+        case Norm() | GroupNorm():
+            return (w.epsilon,)
+        case Lookup():
+            return (w.table_rows,)
+        case Resize():
+            return *w.plane, COORDINATES.index(w.coordinates)
+        case DepthToSpace():
+            return *w.plane, *w.corner
+        case Attention():
+            return w.keys, int(w.zeros_for_nan)
+        case Top():
+            return w.count, int(w.largest_first)
+        case Scatter():
+            return w.count, SCATTERS.index(w.way), int(w.whole_rows)
+        case Transpose():
+            return *w.sizes, *w.order
+        case Join():
+            return w.widths
+    return ()
+
+
+def _parameters(record: _Record, kind: type[Workload]) -> dict[str, Any]:
+    """The inverse of `_extra_of`."""
+    extra = record.extra
+    if kind is Lrn:
+        return dict(size=int(extra[0]), bias=extra[1], alpha=extra[2], beta=extra[3])
+    if kind in (Norm, GroupNorm):
+        return dict(epsilon=extra[0])
+    whole = tuple(map(int, extra))
+    if issubclass(kind, Weighted):
+        return dict(has_zero_point=bool(whole))
+    if record.op == "avg_pool2d":
+        return dict(counted_padding=whole)
+    if kind is Lookup:
+        return dict(table_rows=whole[0])
+    if kind is Resize:
+        return dict(plane=whole[:2], coordinates=COORDINATES[whole[2]])
+    if kind is DepthToSpace:
+        return dict(plane=whole[:2], corner=whole[2:], block=record.window)
+    if kind is Attention:
+        return dict(keys=whole[0], zeros_for_nan=bool(whole[1]))
+    if kind is Top:
+        return dict(count=whole[0], largest_first=bool(whole[1]))
+    if kind is Scatter:
+        return dict(count=whole[0], way=SCATTERS[whole[1]], whole_rows=bool(whole[2]))
+    if kind is Transpose:
+        rank = len(whole) // 2
+        return dict(sizes=whole[:rank], order=whole[rank:])
+    if kind is Join:
+        return dict(widths=whole)
+    return {}

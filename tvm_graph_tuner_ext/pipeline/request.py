@@ -1,0 +1,118 @@
+"""The arguments of `tune`, checked before any work begins."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..backends.backend import Params
+from ..backends.toolchain import load_toolchain
+from ..core import arguments
+from ..core.errors import TunerError
+from ..graph.layouts import Shape
+from ..measure.jobs import Progress
+from ..search.pricing import TransformCost, checked_cost
+from ..solvers import METHODS
+from ..verify.inputs import read_inputs
+
+logger = logging.getLogger(__name__)
+BASELINES = "untuned", "onnxruntime"
+PRECISIONS = "float32", "bfloat16"
+
+
+@dataclass(frozen=True)
+class Request:
+    """`tune` describes the fields."""
+
+    mod: Any
+    params: Params | None
+    target: Any
+    records: Any
+    budget: float
+    transform_cost: TransformCost
+    solver: str
+    opt_out_ops: Collection[Any]
+    threads: int | None
+    winograd: bool
+    output: Any
+    progress: Progress | None
+    device: str | None
+    input_shapes: Mapping[str, Shape] | None
+    inputs: Any
+    reference: Callable[[dict[str, Any]], Any] | None
+    baseline: str
+    precision: str
+    tolerance: float | None
+
+    @property
+    def is_file(self) -> bool:
+        return isinstance(self.mod, str | os.PathLike)
+
+    @property
+    def beside_peer(self) -> bool:
+        return self.baseline == "onnxruntime"
+
+    @property
+    def builds(self) -> bool:
+        """Whether anything that was asked for needs a library."""
+        return bool(self.budget or self.output or self.reference or self.tolerance)
+
+    def report(self, message: str, seconds_left: float | None) -> None:
+        if self.progress:
+            self.progress(message, seconds_left)
+        else:
+            logger.debug("%s", message)
+
+    def checked(self) -> "Request":
+        """The request with each argument in one form: `output` a Path, and `inputs` arrays."""
+        self._check_target()
+        self._check_model()
+        arguments.records("records", self.records)
+        checked_cost("transform_cost", self.transform_cost)
+        arguments.one_of("solver", self.solver, METHODS)
+        arguments.one_of("baseline", self.baseline, BASELINES)
+        arguments.one_of("precision", self.precision, PRECISIONS)
+        if self.progress is not None:
+            wanted = "a function of a message and the seconds left"
+            arguments.function("progress", self.progress, wanted)
+        if self.reference is not None:
+            wanted = "a function from a dict of inputs to outputs"
+            arguments.function("reference", self.reference, wanted)
+        if self.beside_peer and self.device is not None:
+            raise TunerError("ONNX Runtime cannot be timed on a board; use the baseline untuned")
+        shapes = arguments.by_name(
+            "input_shapes", self.input_shapes, "a dict from input names to shapes"
+        )
+        if shapes and not self.is_file:
+            raise TunerError("input_shapes is for an ONNX file, and mod is a module; leave it out")
+        output: Path | None = None if self.output is None else arguments.path("output", self.output)
+        tolerance = None if self.tolerance is None else arguments.share("tolerance", self.tolerance)
+        return replace(
+            self,
+            budget=arguments.seconds("budget", self.budget),
+            opt_out_ops=arguments.op_names("opt_out_ops", self.opt_out_ops),
+            winograd=arguments.flag("winograd", self.winograd),
+            output=output,
+            input_shapes=shapes,
+            inputs=read_inputs(self.inputs),
+            tolerance=tolerance,
+        )
+
+    def _check_target(self) -> None:
+        kind = load_toolchain().target(self.target).kind
+        if kind != "llvm":
+            raise TunerError(
+                f"kernels cannot be tuned for {kind}; tune supports llvm targets (x86 and ARM "
+                "CPUs), and `tvm-graph-tuner profile` measures transforms on CUDA"
+            )
+
+    def _check_model(self) -> None:
+        # Modules and functions of either IR have attrs.
+        if not self.is_file and not hasattr(self.mod, "attrs"):
+            raise TunerError(
+                f"mod: expected a {load_toolchain().name.capitalize()} IRModule or Function, not "
+                f"{type(self.mod).__name__}; give one, or the path of an ONNX file"
+            )
+        arguments.params(self.params)
