@@ -7,6 +7,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "tune": "pipeline.tuning",
+    "extract_tasks": "pipeline.extraction",
     "load": "pipeline.serving",
     "load_model": "backends.reading",
     "Plan": "pipeline.plan",

@@ -13,7 +13,8 @@ from ..core.files import PathLike
 from ..graph.graph import Graph, Node
 from ..graph.layouts import Transform
 from ..graph.workloads import Workload
-from ..kernels.spec import Candidate, Config, Cpu
+from ..kernels.provider import ArrayType
+from ..kernels.spec import Candidate, Config, Cpu, Kernel
 from ..planning.network import Network
 from ..planning.plan import PlanRecord
 from ..runtime.model import TimedCall
@@ -81,8 +82,17 @@ class Backend(Compiler, Protocol):
 
     # Single kernels. Only Relay has templates and records.
 
+    def trial_signature(self, kernel: Kernel, info: TargetInfo) -> list[ArrayType]:
+        """The types of a trial kernel's arguments, and then of its result."""
+
     def untimed_candidates(self, workload: Workload, info: TargetInfo) -> list[Candidate]:
-        """The template that TVM gives a workload with no record, if it has one."""
+        """The template that TVM gives a workload with no record. A GPU has one for each layout."""
+
+    def launch_fault(self, workload: Workload, config: Config, info: TargetInfo) -> str | None:
+        """Why a GPU could not run the template's config, if it could not."""
+
+    def tuning_tasks(self, workload: Workload, info: TargetInfo) -> list[Any]:
+        """An autotvm task for each template that can run the workload."""
 
     def template_proposals(
         self, workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
@@ -100,6 +110,14 @@ class Backend(Compiler, Protocol):
 @cache
 def load_backend() -> Backend:
     return cast(Backend, import_module(f"{__package__}.{load_toolchain().name}.backend"))
+
+
+def require_autotvm(purpose: str) -> None:
+    if required_ir() != "relay":
+        raise WrongTVM(
+            f"{purpose} autotvm's templates, which only TVM 0.19 has; in a new environment run "
+            'pip install ".[relay]"'
+        )
 
 
 def require_ir(plan: PlanRecord) -> None:

@@ -19,7 +19,7 @@ from ..onnx.fallback import Fallback
 from ..onnx.files import OnnxFile, is_built_in, open_onnx
 from ..planning.anchors import with_kernels
 from ..planning.network import Network
-from ..rewrites import REVISION, simplify
+from ..rewrites import REVISION, simplify, simplify_for_gpu
 from ..rewrites.non_finite import in_ieee_terms
 from .backend import Params, load_backend
 from .origins import OnnxGraph, remember
@@ -69,15 +69,25 @@ def read_network(
     mod: Any, params: Params | None, opt_out_ops: Any, revision: int = REVISION
 ) -> tuple[Network, list[str]]:
     """A module as the planner sees it, and what was changed on the way."""
-    backend = load_backend()
-    names = backend.check_op_names(opt_out_ops)
-    if isinstance(mod, OnnxGraph):
-        graph = mod.graph
-        notes = list[str]()
-    else:
-        mod, notes = backend.prepare(mod)
-        graph = backend.read(mod, params)
+    names = load_backend().check_op_names(opt_out_ops)
+    graph, notes = _prepared_graph(mod, params)
     return with_kernels(Network(simplify(graph, revision), names)), notes
+
+
+def read_gpu_network(
+    mod: Any, params: Params | None, opt_out_ops: Any
+) -> tuple[Network, list[str]]:
+    """As `read_network`. A GPU has no kernels of ours, and so no fusion groups."""
+    names = load_backend().check_op_names(opt_out_ops)
+    graph, notes = _prepared_graph(mod, params)
+    return Network(simplify_for_gpu(graph), names), notes
+
+
+def _prepared_graph(mod: Any, params: Params | None) -> tuple[Graph, list[str]]:
+    if isinstance(mod, OnnxGraph):
+        return mod.graph, []
+    mod, notes = load_backend().prepare(mod)
+    return load_backend().read(mod, params), notes
 
 
 def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:

@@ -37,6 +37,11 @@ def lower(
     return in_ieee_terms(with_checks(graph)) if fold else graph
 
 
+def lower_for_gpu(net: Network, choice: Sequence[Option], evaluate: Evaluator) -> Graph:
+    """TVM's executor runs it, so it gets none of a Program's checks."""
+    return _Lowering(net, choice, None, Constants(net.graph, evaluate), True).run()
+
+
 def lower_with_switches(
     net: Network,
     choice: Sequence[Option],
@@ -171,7 +176,10 @@ class _Lowering:
 
     def _template(self, op: Op, option: Option, config: Config) -> None:
         assert op.workload is not None
-        attrs = {"kernel": Kernel(Task(op.workload), config)}
+        attrs = {
+            "kernel": Kernel(Task(op.workload), config),
+            "kernel_layout": op.node.attrs.get("kernel_layout"),
+        }
         node = Node("template", (), op.node.outputs, attrs, name=op.node.name)
         rest = (self._read(use.value, None) for use in op.uses[1:])
         self._add(node, [self._operand(op, op.uses[0], option), *rest])

@@ -76,6 +76,11 @@ def option_string(text: str) -> str:
     return shlex.join(words)
 
 
+def kind_of(text: str) -> str:
+    """Either "llvm" or "cuda", for a target's JSON or its option string."""
+    return "cuda" if re.match(r'cuda\b|\{.*"kind": "cuda"', text) else "llvm"
+
+
 def describe(spec: Any, api: Any, gpu_arch: Callable[[], str | None] = str) -> TargetInfo:
     """Resolve a user's target, or a Processor's. `api` is the installed `tvm.target` package."""
     if isinstance(spec, TargetInfo):

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..graph.layouts import Transform
 from .model import CostModel
+from .stated import StatedBandwidth
 
 _NOISE = 0.15  # of one measurement's logarithm, about what like transforms share
 
@@ -17,7 +18,9 @@ class ScaledModel:
     and the kinds of transform.
     """
 
-    def __init__(self, model: CostModel, measured: Mapping[Transform, float]) -> None:
+    def __init__(
+        self, model: CostModel | StatedBandwidth, measured: Mapping[Transform, float]
+    ) -> None:
         seen = list(measured)
         predicted = np.array(model.predict(seen, quiet=True))
         logs = np.log([measured[t] for t in seen] / predicted)

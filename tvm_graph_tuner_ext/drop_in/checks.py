@@ -55,11 +55,11 @@ def with_host(target: Any, target_host: Any) -> Any:
         raise arguments.wrong("target_host", target_host, 'a target like "llvm"') from error
 
 
-def cpu_target(target: Any) -> Any:
+def template_target(target: Any) -> Any:
     parsed = parsed_target("target", target)
-    if parsed.kind.name != "llvm" or "cpu" not in parsed.keys:
+    if {"cpu", "cuda"}.isdisjoint(parsed.keys):
         raise TunerError(
-            f"apply_graph_best chooses layouts only for TVM's x86 and ARM templates, which "
+            f"apply_graph_best chooses only among TVM's templates for x86, ARM and CUDA, which "
             f"{parsed} does not use; call tune() instead"
         )
     return parsed

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -38,12 +38,20 @@ class TransformCosts:
         times = defaultdict(list)
         for record, seconds in self._given:
             times[record.task].append(seconds)
+        self._recorded = {task: statistics.fmean(row) for task, row in times.items()}
         self.prices = {
-            transform: Price(statistics.fmean(times[task_of(transform)]), "given")
+            transform: Price(self._recorded[task_of(transform)], "given")
             for transform in problem.transforms
-            if task_of(transform) in times
+            if task_of(transform) in self._recorded
         }
         self._missing = [t for t in problem.transforms if t not in self.prices]
+        self._predict: Callable[[Transform], float]
+        self.notes: list[str] = []
+
+    def seconds(self, transform: Transform) -> float:
+        """The price of any transform, once `infer` or `measure` has run. Nothing is measured."""
+        recorded = self._recorded.get(task_of(transform))
+        return self._predict(transform) if recorded is None else recorded
 
     def infer(self) -> None:
         """Price the rest by their size, at the mean rate of the given records."""
@@ -57,9 +65,9 @@ class TransformCosts:
                 "infer_layout=True needs at least one successful layout_transform record; "
                 "pass layout_records, or leave infer_layout out to measure"
             )
+        self._predict = lambda transform: transform.elements * (total_time / total_elements)
         for transform in self._missing:
-            seconds = transform.elements * (total_time / total_elements)
-            self._note(transform, Price(seconds, "predicted"))
+            self._note(transform, Price(self._predict(transform), "predicted"))
 
     def measure(
         self,
@@ -70,7 +78,7 @@ class TransformCosts:
     ) -> None:
         """Measure the rest, those in or near the best plan first. With a model, only those."""
         if budget is None:
-            budget = 0 if model is not None else math.inf if runner or boards else LOCAL_BUDGET
+            budget = self._usual_budget(model, is_remote=bool(runner or boards))
         measures = bool(budget and self._missing)
         with open_device(boards if measures else None, self._info, None) as device:
             deadline = time.monotonic() + budget
@@ -83,12 +91,21 @@ class TransformCosts:
                 refine(self._problem, pricer, deadline)
             if model is None:
                 pricer.measure(self._missing, deadline)
+        self._predict = lambda transform: pricer.prices([transform])[transform].seconds
+        self.notes = pricer.notes(self._missing)
         for transform, price in pricer.prices(self._missing).items():
             self.prices[transform] = price
             if runner and transform in runner.transform_seconds:
                 self.records[task_of(transform)] = runner.pairs[transform]
             elif model is not None or price.source == "measured":
                 self._note(transform, price)
+
+    def _usual_budget(self, model: TransformCost, is_remote: bool) -> float:
+        if model is not None:
+            return 0
+        if is_remote:
+            return math.inf
+        return 0 if self._info.kind == "cuda" and not self._info.native else LOCAL_BUDGET
 
     def _note(self, transform: Transform, price: Price) -> None:
         # The stock tuner marks what it did not measure with times of -1.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tvm import autotvm
 
-from ..backends.relay.logs import Record, Records
+from ..backends.relay.logs import Record, Records, stream
 from ..backends.relay.read import check_op_names
 from ..backends.relay.records import write_records
 from ..backends.relay.stock.errors import as_stock_errors
@@ -26,6 +26,7 @@ from ..search.pricing import TransformCost, checked_cost
 from ..solvers import SolverError
 from . import checks
 from .answers import Answers, MeasurePair, as_pair
+from .free_layouts import FreeLayouts
 from .propagation import PropagatedProblem
 from .runners import RunnerTimer
 from .transform_costs import TransformCosts
@@ -44,6 +45,7 @@ class BaseGraphTuner:
     Call `benchmark_layout_transform`, `run`, then `write_opt_sch2record_file`, and build under
     `autotvm.apply_graph_best`. Parameters that `input_shapes` does not name count as weights.
     `max_sch_num` bounds the layout pairs per conv. The tuner looks through `opt_out_ops`.
+    On CUDA such a build keeps the layouts as written, so `run` also says what `tune` would gain.
     """
 
     _info: TargetInfo
@@ -76,7 +78,7 @@ class BaseGraphTuner:
         verbose = verbose is not None and arguments.flag("verbose", verbose)
         checks.log(log_file, log_level, name)
         self._info = load_toolchain().target(target)
-        self._target = checks.cpu_target(target)
+        self._target = checks.template_target(target)
         self._log = TunerLog(name, log_file, log_level, verbose)
 
         mod = with_inputs(graph, input_shapes, dtype)
@@ -85,8 +87,14 @@ class BaseGraphTuner:
         present = {node.op for node in view.net.graph.nodes} | {s.call.op.name for s in view.sites}
         if present.isdisjoint(targets):
             raise TunerError(f"the graph has none of the target_ops {list(targets)}; name its ops")
-        for op in sorted(present.intersection(targets) - {CONV, DENSE}):
+        is_gpu = self._info.kind == "cuda"
+        # On CUDA a dense asks for its record only once the log has been used up.
+        for op in sorted(present.intersection(targets) - ({CONV} if is_gpu else {CONV, DENSE})):
             self._log.log(logging.WARNING, f"{op} keeps TVM's default schedule and its layout.")
+        self._free: FreeLayouts | None = None
+        if is_gpu:
+            records = list(stream(records))  # an iterator could be read only once
+            self._free = FreeLayouts(mod, weights, records, self._info, listed)
         self._answers = Answers(view, records, self._target, targets, int(max_sch_num))
         self._problem = PropagatedProblem(view.net, self._answers.candidates, self._answers.twins)
         self._costs: TransformCosts | None = None
@@ -115,7 +123,8 @@ class BaseGraphTuner:
         `layout_records` are taken as they are. The rest are inferred from them by size, or
         predicted by `cost_model`, or measured: over RPC, by `runner`, or in a local worker.
         `budget` is the seconds of measuring, spent first on transforms in or near the best plan.
-        By default it is 0 with a model, 20 locally, and unlimited with RPC or a runner.
+        By default it is unlimited with RPC or a runner, and 20 locally. It is 0 with a model, and
+        for a GPU that is not here.
         """
         arguments.flag("use_rpc", use_rpc)
         arguments.flag("infer_layout", infer_layout)
@@ -202,10 +211,14 @@ class BaseGraphTuner:
         cpu = Cpu(info.lanes, info.registers, resolve_threads(None))
         plan = Plan.of(self._problem.net, solved, self._answers.candidates, prices, str(info), cpu)
         plan = replace(plan, drop_in=True)
+        if self._free:
+            plan = plan.noting(self._free.gain_over(plan, self._costs.seconds), *self._costs.notes)
         records = self._answers.records(solved.choice)
         self._result = _Solution(plan, records, list(map(as_pair, records)))
         proof = "optimal" if plan.optimal else f"no plan is below {plan.lower_bound * 1e3:.3f} ms"
         self._log.log(logging.INFO, f"Chose a plan of {plan.cost * 1e3:.3f} ms ({proof}).")
+        for note in plan.notes:
+            self._log.log(logging.INFO, f"Note: {note}.")
 
 
 class DPTuner(BaseGraphTuner):

@@ -14,6 +14,7 @@ from .emit.builder import Array, Builder
 from .emit.dots import DOTS
 from .emit.tensors import as_image
 from .family import Family, in_neon_form
+from .logged import logged_template
 from .matmul import attention, matmul
 from .move import join, scatter, streams, transpose
 from .provider import Provider
@@ -52,7 +53,8 @@ _X86_BY_LANES = {4: "sse", 8: "avx2", 16: "avx512"}
 
 
 def provider_of(config: Config) -> Provider | None:
-    return FAMILIES.get(config.kernel) or TEMPLATES.get(config.kernel)
+    name = config.kernel
+    return FAMILIES.get(name) or TEMPLATES.get(name) or logged_template(name)
 
 
 def config_fault(workload: Workload, config: Config) -> str | None:
@@ -110,6 +112,16 @@ def instruction_set(info: TargetInfo) -> str:
 def is_template(config: Config) -> bool:
     provider = provider_of(config)
     return bool(provider and provider.is_template)
+
+
+def is_for_gpu(config: Config) -> bool:
+    template = logged_template(config.kernel)
+    return bool(template and template.is_for_gpu)
+
+
+def rounds_to_float16(workload: Workload, config: Config) -> bool:
+    template = logged_template(config.kernel)
+    return bool(template and template.rounds_to_float16(workload))
 
 
 def rounds_more(config: Config) -> bool:

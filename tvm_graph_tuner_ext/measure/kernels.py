@@ -16,7 +16,7 @@ from ..backends.toolchain import load_toolchain
 from ..codegen.objects import link_kernel
 from ..core.hardware import Machine
 from ..graph.epilogues import Task
-from ..kernels.arguments import signature, trial_kernel
+from ..kernels.arguments import trial_kernel
 from ..kernels.families import checked_provider
 from ..kernels.spec import Config, Kernel
 from .jobs import Job, Site, Stage
@@ -51,7 +51,7 @@ def _compiled(site: Site, kernel: Kernel) -> tuple[Any, str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         library, name = link_kernel(load_backend(), kernel, site.info, Path(folder))
         module = site.upload(library) if site.session else load_runtime().load_module(str(library))
-        return module, name, signature(kernel)
+        return module, name, load_backend().trial_signature(kernel, site.info)
 
 
 def _compile(site: Site, task: dict[str, Any], config: dict[str, Any]) -> None:

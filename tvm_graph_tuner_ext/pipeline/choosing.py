@@ -24,6 +24,21 @@ class InfeasiblePlan(TunerError, Infeasible):
     """Every plan needs a transform that is forbidden."""
 
 
+@contextmanager
+def solving(solver: str) -> Iterator[None]:
+    """Turn a solver's errors into those that a user can act on."""
+    try:
+        yield
+    except Infeasible as error:
+        raise InfeasiblePlan(
+            "the problem is infeasible: every plan needs a transform that transform_cost "
+            "prices at inf; allow more of them"
+        ) from error
+    except SolverError as error:
+        cause = f"solver {solver!r} cannot plan this model ({error})"
+        raise TunerError(f'{cause}; use "auto"') from error
+
+
 class Chooser:
     """The budget's clock starts once this has read the log and the store."""
 
@@ -74,7 +89,7 @@ class Chooser:
             self.search.take_last_timings()
         else:
             last_start = self._deadline - self._margin
-            with self._solving():
+            with solving(self._request.solver):
                 self.search.run(last_start, self._deadline, self._choose_so_far, progress)
         progress("Measuring transforms", min(self._deadline - time.monotonic(), self._margin))
 
@@ -91,20 +106,7 @@ class Chooser:
         """The best plan. If `in_bfloat16` is given, only those ops may round their operands."""
         cpu = self.search.cpu
         problem = LayoutProblem.of(self._net, self.search.candidates(in_bfloat16), cpu)
-        with self._solving():
+        with solving(self._request.solver):
             solved, prices = refine(problem, self._pricer, self._deadline, self._request.solver)
         plan = Plan.of(self._net, solved, problem.fastest, prices, self._info.text, cpu)
         return replace(plan, tolerance=self._request.tolerance)
-
-    @contextmanager
-    def _solving(self) -> Iterator[None]:
-        try:
-            yield
-        except Infeasible as error:
-            raise InfeasiblePlan(
-                "the problem is infeasible: every plan needs a transform that transform_cost "
-                "prices at inf; allow more of them"
-            ) from error
-        except SolverError as error:
-            cause = f"solver {self._request.solver!r} cannot plan this model ({error})"
-            raise TunerError(f'{cause}; use "auto"') from error

@@ -34,6 +34,13 @@ def prepare(folder: Path) -> None:
             )
 
 
+def publish_plan(plan: Plan, folder: Path) -> None:
+    """The folder of a plan for a GPU, which has no library."""
+    with publishing.publishing(folder, FILES) as stage:
+        plan.save(stage / "plan.json")
+        leave_page(plan, stage)
+
+
 def published(
     job: BuildJob, plan: Plan, log: Iterable[tuple[Workload, Config, float]] | Path, folder: Path
 ) -> Plan:

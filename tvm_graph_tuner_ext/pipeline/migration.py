@@ -40,6 +40,8 @@ def fitted(plan: AnyPlan, net: Network) -> AnyPlan:
     inexact = [i for i in net.fragile & kept.keys() if _rounds_more(kept[i])]
     if not inexact and checks.fits_by_position(plan, net) and checks.has_its_transforms(plan, net):
         return plan
+    if plan.is_for_gpu:  # only the log has other kernels
+        raise TunerError("this release reads the model in another way; tune again from the log")
     for i in inexact:
         kept[i] = replace(kept[i], kernel=exact_kernel(plan, kept[i]), fastest=None)
     candidates = {i: [old.kernel] for i, old in kept.items() if old.kernel}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends.backend import Params, load_backend, target_of
-from ..backends.reading import read_network, untuned_module
+from ..backends.reading import read_gpu_network, read_network, untuned_module
 from ..backends.toolchain import TargetInfo, load_toolchain
-from ..codegen.lowering import lower
+from ..codegen.lowering import lower, lower_for_gpu
 from ..core import arguments
 from ..core.errors import TunerError
 from ..core.files import PathLike
@@ -72,8 +72,9 @@ class Plan(PlanRecord):
     def build(self, mod: Any, params: Params | None = None, *, check: bool = True) -> Any:
         """What relay.build returns, or a VM executable for control flow, calls and Relax.
 
-        With `check`, the build of a module from `load_model` must agree with ONNX Runtime. A plan
-        that has had no check keeps that one in `check`, which is all that ever changes in it.
+        With `check`, the build of a module from `load_model` for this CPU must agree with ONNX
+        Runtime. A plan that has had no check keeps that one in `check`, which is all that ever
+        changes in it.
         """
         check = arguments.flag("check", check)
         backend = load_backend()
@@ -87,10 +88,10 @@ class Plan(PlanRecord):
 
         # What a build returns cannot leave its process. Only integer code has been seen to
         # abort LLVM, so only that is worth compiling twice.
-        if any("int8" in value.dtype for value in net.graph.values):
+        if not self.is_for_gpu and any("int8" in value.dtype for value in net.graph.values):
             compile_apart(build)
         built = build()
-        if check:
+        if check and not self.is_for_gpu:
             from ..verify.built import check_built  # a server that loads a plan checks nothing
 
             passed = check_built(plan, built, mod, params, net.graph)
@@ -105,6 +106,8 @@ class Plan(PlanRecord):
 
     def lower(self, net: Network) -> Graph:
         """The graph that runs, for the network that the plan was made from."""
+        if self.is_for_gpu:
+            return lower_for_gpu(net, self.choice, load_backend().evaluate)
         return lower(net, self.choice, self.cpu, load_backend().evaluate)
 
     def target_here(self) -> TargetInfo:
@@ -121,6 +124,8 @@ class Plan(PlanRecord):
         if self.drop_in:
             net = load_backend().compiler_view(mod, params, self.target_here(), self.opt_out_ops)
             net = with_groups(net)
+        elif self.is_for_gpu:
+            net, _ = read_gpu_network(mod, params, self.opt_out_ops)
         else:
             net, _ = read_network(mod, params, self.opt_out_ops, self.revision)
         plan = self

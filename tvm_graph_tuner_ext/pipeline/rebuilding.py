@@ -13,6 +13,7 @@ from ..graph.layouts import Shape
 from ..measure.choice import open_device
 from ..measure.jobs import Progress
 from ..onnx.files import open_onnx
+from ..planning.plan import FOR_GPU
 from ..verify.inputs import read_inputs
 from ..verify.reference import of_module
 from . import folders
@@ -38,6 +39,8 @@ def rebuild(
     folder = output or path.parent
     if plan.drop_in:
         raise TunerError(f"{path} is a drop-in tuner's; use its Plan.build, or tune the model")
+    if plan.is_for_gpu:
+        raise TunerError(f"{path} is {FOR_GPU}")
     info = plan.target_here()
     find_compiler(info)
     folders.prepare(folder)

@@ -7,19 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..backends.backend import Params
+from ..backends.backend import Params, require_autotvm
+from ..backends.reading import load_model, read_model
 from ..backends.toolchain import load_toolchain
 from ..core import arguments
 from ..core.errors import TunerError
 from ..graph.layouts import Shape
 from ..measure.jobs import Progress
+from ..onnx.files import open_onnx
 from ..search.pricing import TransformCost, checked_cost
 from ..solvers import METHODS
-from ..verify.inputs import read_inputs
+from ..verify.inputs import read_inputs, shapes_of
 
 logger = logging.getLogger(__name__)
 BASELINES = "untuned", "onnxruntime"
-PRECISIONS = "float32", "bfloat16"
+PRECISIONS = "float32", "bfloat16", "float16"
 
 
 @dataclass(frozen=True)
@@ -100,12 +102,37 @@ class Request:
             tolerance=tolerance,
         )
 
+    def read_model(self) -> Any:
+        """The module, or an ONNX file's graph."""
+        if not self.is_file:
+            return self.mod
+        shapes = dict(self.input_shapes or {})
+        if self.inputs is not None:
+            shapes = shapes_of(self.inputs, open_onnx(self.mod).proto) | shapes
+        if self.params:  # only a module can have params in place of some of its inputs
+            return load_model(self.mod, shapes)[0]
+        return read_model(self.mod, shapes)
+
     def _check_target(self) -> None:
-        kind = load_toolchain().target(self.target).kind
-        if kind != "llvm":
+        info = load_toolchain().target(self.target)
+        if info.kind != "cuda":
+            if self.precision == "float16":
+                raise TunerError(
+                    "the precision float16 is for a GPU's tensor cores; on a CPU use bfloat16"
+                )
+            return
+        require_autotvm(f"a plan for {info} chooses among")
+        if self.records is None:
             raise TunerError(
-                f"kernels cannot be tuned for {kind}; tune supports llvm targets (x86 and ARM "
-                "CPUs), and `tvm-graph-tuner profile` measures transforms on CUDA"
+                f"a plan for {info} chooses among the kernels in an autotvm log; tune the tasks "
+                "of extract_tasks, and give their log as records"
+            )
+        if self.precision == "bfloat16":
+            raise TunerError("TVM's templates for CUDA have no bfloat16; use float16")
+        if self.reference or self.tolerance is not None or self.beside_peer:
+            raise TunerError(
+                f"tune builds no library for {info}, so it has none to check or to time; leave "
+                "out reference, tolerance and baseline"
             )
 
     def _check_model(self) -> None:

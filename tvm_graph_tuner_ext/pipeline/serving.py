@@ -43,8 +43,10 @@ def load(folder: PathLike, *, threads: int | None = None) -> "Model | ExecutorMo
     try:
         model = _open(folder, threads)
     except loader.ModelError as error:
+        _refuse_gpu_plan(folder)
         raise TunerError(str(error)) from None
     except OSError as error:
+        _refuse_gpu_plan(folder)
         raise TunerError(
             f"cannot load {error.filename or folder}: {error.strerror}; "
             "give a folder that tune wrote"
@@ -52,6 +54,18 @@ def load(folder: PathLike, *, threads: int | None = None) -> "Model | ExecutorMo
     if threads is None and model.threads < model.tuned_threads:
         warn(loader.lack_of_cores(model.tuned_threads, model.threads))
     return model
+
+
+def _refuse_gpu_plan(folder: Path) -> None:
+    from ..planning.plan import FOR_GPU
+    from .plan import Plan
+
+    try:
+        is_for_gpu = Plan.load(folder / "plan.json").is_for_gpu
+    except TunerError:  # the caller's own error says more
+        return
+    if is_for_gpu:
+        raise TunerError(f"{folder} holds {FOR_GPU}") from None
 
 
 def _open(folder: Path, threads: int | None) -> "Model | ExecutorModel":

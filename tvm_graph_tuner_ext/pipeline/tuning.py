@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.backend import Params
-from ..backends.reading import load_model, read_model, read_network
+from ..backends.reading import read_network
 from ..core.compilers import find_compiler
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
@@ -19,16 +19,16 @@ from ..graph.roles import OPT_OUT_OP
 from ..measure.choice import open_device
 from ..measure.device import Device
 from ..measure.jobs import Progress
-from ..onnx.files import open_onnx
 from ..planning.network import Network
 from ..planning.parts import Check
 from ..search.pricing import TransformCost
-from ..verify.inputs import checked, shapes_of
+from ..verify.inputs import checked
 from ..verify.reference import Reference, of_module
 from . import folders
 from .choosing import Chooser
 from .countdown import Countdown, checking_seconds, compiling_seconds
 from .delivery import delivered
+from .gpu import tuned_for_gpu
 from .job import BuildJob
 from .notes import plan_notes, refusal_notes, store_notes
 from .plan import Plan
@@ -67,6 +67,7 @@ def tune(
             left unchanged.
         params: Values for main's parameters, by name. The other parameters are the inputs.
         target: A TVM target in any form. None is the device's CPU with its vector instructions.
+            For CUDA, the kernels are those in `records`, and no library is built.
         records: An autotvm log: a path, (MeasureInput, MeasureResult) pairs, or several of them.
         budget: Seconds of measuring, stored trials included. 0 compiles and measures nothing.
         transform_cost: A CostModel, or a function from a Transform to seconds.
@@ -83,6 +84,7 @@ def tune(
         reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
         baseline: What the library is timed beside: "untuned", or "onnxruntime", which is quicker.
         precision: "bfloat16" lets convs, products and attention round their operands to it.
+            "float16" lets float32 convs run on a GPU's tensor cores.
         tolerance: The largest error allowed, as a share of an output's scale. Layers go back to
             float32 until it holds. None is the number type's: 0.05 for bfloat16.
     """
@@ -91,6 +93,8 @@ def tune(
     if device is not None:
         countdown("Connecting to the boards", None)
     with open_device(device, target, threads) as hardware, ExitStack() as cleanup:
+        if hardware.info.kind == "cuda":
+            return _logged(tuned_for_gpu(request, hardware, countdown))
         if request.budget and not hardware.runs_target:
             warn(
                 f"this machine cannot run code for {hardware.info}, so nothing is measured; tune "
@@ -105,7 +109,10 @@ def tune(
             scratch = Path(cleanup.enter_context(scratch_folder(runs_here)))
         if request.output:
             folders.prepare(request.output)
-        plan = _tuned(request, hardware, countdown, scratch)
+        return _logged(_tuned(request, hardware, countdown, scratch))
+
+
+def _logged(plan: Plan) -> Plan:
     for note in plan.notes:
         logger.info("%s", note)
     return plan
@@ -116,7 +123,7 @@ def _tuned(request: Request, device: Device, progress: Countdown, scratch: Path 
     if request.budget:
         device.launch()
     progress("Reading the model", None)
-    mod = _model_of(request)
+    mod = request.read_model()
     net, notes = read_network(mod, request.params, request.opt_out_ops)
     cpu, precision_notes = cpu_for(request.precision, device, net)
     reference = _reference_of(request, mod, net, device, progress)
@@ -155,17 +162,6 @@ def _tuned(request: Request, device: Device, progress: Countdown, scratch: Path 
     if request.output:
         plan = folders.published(job, plan, chooser.search.log_entries(), request.output)
     return plan
-
-
-def _model_of(request: Request) -> Any:
-    if not request.is_file:
-        return request.mod
-    shapes = dict(request.input_shapes or {})
-    if request.inputs is not None:
-        shapes = shapes_of(request.inputs, open_onnx(request.mod).proto) | shapes
-    if request.params:  # only a module can have params in place of some of its inputs
-        return load_model(request.mod, shapes)[0]
-    return read_model(request.mod, shapes)
 
 
 def _reference_of(

@@ -6,7 +6,7 @@ from collections import Counter
 from ..core.errors import TunerError
 from ..core.targets import TargetInfo
 from ..graph.layouts import fits, is_layout
-from ..kernels.families import config_fault, runs_on
+from ..kernels.families import config_fault, is_for_gpu, runs_on
 from ..kernels.spec import Candidate
 from .network import Network, Op
 from .parts import Layer
@@ -33,6 +33,8 @@ def check_alone(plan: PlanRecord) -> None:
         fault = _fault(layer)
         if not fault and layer.kernel and not runs_on(layer.kernel.config, cpu):
             fault = f"its CPU has no instruction for '{layer.kernel.config}'"
+        if not fault and layer.kernel and is_for_gpu(layer.kernel.config) != plan.is_for_gpu:
+            fault = f"{layer.kernel.config.kernel} is for another kind of device"
         if fault:
             raise TunerError(f"{_label(i, layer)} of the plan is wrong: {fault}; tune again")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..graph.layouts import Shape, Transform
 from ..graph.workloads import BatchedProduct, Weighted, Workload
-from ..kernels.families import is_bfloat16
+from ..kernels.families import is_bfloat16, rounds_to_float16
 from ..kernels.spec import Candidate
 from .network import Network
 from .problem import Option, chosen_groups, conversions
@@ -55,6 +55,8 @@ class Layer:
             return ""
         if is_bfloat16(self.kernel.config):
             return "bfloat16"
+        if rounds_to_float16(self.workload, self.kernel.config):
+            return "float16"
         return self.workload.dtypes[1 if self.workload.op == "lookup" else 0]
 
     @property

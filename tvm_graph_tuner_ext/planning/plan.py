@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from ..core.targets import kind_of
 from ..graph.graph import Type
 from ..graph.layouts import Transform
 from ..kernels.spec import Cpu
@@ -12,6 +13,7 @@ from .parts import TOLERANCES, Check, Conversion, Layer, Timing
 from .problem import Option
 
 AnyPlan = TypeVar("AnyPlan", bound="PlanRecord")
+FOR_GPU = "a plan for a GPU, which has no library; build it with Plan.load(path).build(mod, params)"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class PlanRecord:
     instructions: tuple[str, ...] = ()
     library_digest: str = ""
     model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return kind_of(self.target) == "cuda"
 
     @property
     def transforms(self) -> list[Transform]:

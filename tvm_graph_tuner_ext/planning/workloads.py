@@ -34,10 +34,10 @@ def workload_of(
     data = graph.shape(node.inputs[0])
     out = graph.shape(node.outputs[0])
     dtypes = (types[0].dtype, types[1].dtype, types[-1].dtype)
-    has_zero_point = node.op in (INTEGER_CONV, INTEGER_DENSE)
     if node.op in _CONVS + _DENSES and types[1].is_data:
         return None  # its weights could not be packed at compile time
     if node.op in _DENSES:
+        has_zero_point = node.op == INTEGER_DENSE
         dense = Dense("dense", data, out[-1], dtypes=dtypes, has_zero_point=has_zero_point)
         return dense if len(data) == 2 else None
     if layout is None or len(data) != 4:
@@ -46,20 +46,8 @@ def workload_of(
     out = logical_shape(out, layout)
     attrs = node.attrs
     if node.op in _CONVS and attrs["kernel_layout"] == "OIHW":
-        weight = graph.shape(node.inputs[1])
-        conv = Conv(
-            "conv2d",
-            data,
-            out[1],
-            window=weight[2:],
-            strides=attrs["strides"],
-            padding=four_sides(attrs["padding"]),
-            dilation=attrs["dilation"],
-            groups=attrs["groups"],
-            dtypes=dtypes,
-            has_zero_point=has_zero_point,
-        )
-        return conv if conv.weight_shape == weight and min(conv.padding) >= 0 else None
+        conv = conv_of(graph, node, layout)
+        return conv if conv and conv.weight_shape == graph.shape(node.inputs[1]) else None
     if dtypes[0] != dtype:
         return None
     dtypes = dtype, dtype, dtypes[2]
@@ -75,6 +63,26 @@ def workload_of(
             "channel_shuffle", data, data[1], groups=attrs["groups"], dtypes=dtypes
         )
     return None
+
+
+def conv_of(graph: Graph, node: Node, layout: str) -> Conv | None:
+    """The workload of a conv whose weight has its four axes in any order."""
+    data, weight = node.inputs[:2]
+    (result,) = node.outputs
+    attrs = node.attrs
+    conv = Conv(
+        "conv2d",
+        logical_shape(graph.shape(data), layout),
+        logical_shape(graph.shape(result), layout)[1],
+        window=tuple(graph.shape(weight)[attrs["kernel_layout"].index(axis)] for axis in "HW"),
+        strides=attrs["strides"],
+        padding=four_sides(attrs["padding"]),
+        dilation=attrs["dilation"],
+        groups=attrs["groups"],
+        dtypes=(graph.values[data].dtype, graph.values[weight].dtype, graph.values[result].dtype),
+        has_zero_point=node.op == INTEGER_CONV,
+    )
+    return conv if min(conv.padding) >= 0 else None
 
 
 def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:

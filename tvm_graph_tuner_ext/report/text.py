@@ -79,7 +79,7 @@ def _cost_rows(plan: PlanRecord) -> list[tuple[str, str]]:
 
 def default_schedules(plan: PlanRecord) -> str:
     """The ops that have no kernel: their time, its share, and the largest."""
-    if plan.drop_in:
+    if plan.drop_in or plan.is_for_gpu:
         return "not priced"
     left = [layer for layer in plan.layers if layer.seconds]
     if not left or not plan.cost:

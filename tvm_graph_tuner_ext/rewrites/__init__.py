@@ -3,9 +3,12 @@
 New constants are nodes too, so no weight is touched until a module is written.
 """
 
+from collections.abc import Sequence
+
 from ..graph.graph import Graph
 from . import (
     folds,
+    gpu,
     idioms,
     integer_layers,
     lines,
@@ -17,7 +20,7 @@ from . import (
     shapes,
     spellings,
 )
-from .rewriter import rewritten
+from .rewriter import Table, rewritten
 
 # Goes up whenever the same model may come to another graph, here or in a reader. A plan of
 # another revision is then matched by its workloads, and not by its fingerprint.
@@ -41,6 +44,16 @@ _TABLES = [
     requantizing.TABLE,
     folds.TABLE,
 ]
+# On a GPU, TVM schedules every op, so only the convs and dense layers are brought to one form.
+_GPU_TABLES = [
+    qnn.TABLE,
+    spellings.TABLE,
+    folds.EXPANSIONS,
+    integer_layers.TABLE,
+    requantizing.TABLE,
+    folds.TABLE,
+    gpu.TABLE,
+]
 # These change a model's convs and dense layers, so a plan from before that revision goes without.
 _SINCE = {
     4: [qnn.TABLE, integer_layers.MATMULS, integer_layers.TABLE, requantizing.TABLE],
@@ -50,10 +63,17 @@ _SINCE = {
 
 def simplify(graph: Graph, revision: int = REVISION) -> Graph:
     """An equivalent graph in canonical form."""
+    later = [table for first, tables in _SINCE.items() if revision < first for table in tables]
+    return _through(graph, [table for table in _TABLES if table not in later])
+
+
+def simplify_for_gpu(graph: Graph) -> Graph:
+    return _through(graph, _GPU_TABLES)
+
+
+def _through(graph: Graph, tables: Sequence[Table]) -> Graph:
     # Some rewrites go by which operand comes later, and a file and its module differ in that.
     graph = graph.pruned().in_depth_first_order()
-    later = [table for first, tables in _SINCE.items() if revision < first for table in tables]
-    for table in _TABLES:
-        if table not in later:
-            graph = rewritten(graph, table)
+    for table in tables:
+        graph = rewritten(graph, table)
     return graph.in_depth_first_order()

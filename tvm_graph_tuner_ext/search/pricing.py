@@ -8,11 +8,13 @@ from typing import NamedTuple, Protocol
 
 from ..backends.toolchain import TargetInfo, installed_ir
 from ..core import arguments
-from ..core.errors import TunerError, warn
+from ..core.errors import TunerError, counted, warn
 from ..core.hardware import Machine
+from ..core.targets import kind_of
 from ..cost.model import CostModel
 from ..cost.scaling import ScaledModel
 from ..cost.shipped import nearest_model, shipped_model
+from ..cost.stated import StatedBandwidth
 from ..graph.layouts import Transform
 
 TransformCost = CostModel | Callable[[Transform], float] | None
@@ -50,6 +52,7 @@ class Pricer:
 
     With no model given, predictions come from the shipped profile that matches, else from the
     nearest one, scaled by the timer's measurements, or from a fit of those once they are many.
+    For a GPU, a stated bandwidth stands in for the nearest profile.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Pricer:
         board: Machine | None = None,
     ) -> None:
         if isinstance(transform_cost, CostModel):
+            _refuse_for_gpu(transform_cost, info)
             transform_cost.check(info, threads, board=board)
         checked_cost("transform_cost", transform_cost)
         self._board = board
@@ -120,6 +124,20 @@ class Pricer:
         if by_size and len(self._timer.transform_seconds) < len(_PROBES):
             self.measure((by_size[int(share * len(by_size))] for share in _PROBES), deadline)
 
+    def notes(self, used: Iterable[Transform]) -> list[str]:
+        """What a plan with these transforms should say of its prices."""
+        if self._info.kind != "cuda" or self._cost is not None or self._model():
+            return []
+        measured = self._timer.transform_seconds if self._timer else {}
+        used = set(used)
+        if len(measured) >= _ENOUGH or (used and used <= measured.keys()):
+            return []
+        scaled = f", scaled by {counted(len(measured), 'measurement')}" if measured else ""
+        return [
+            f"there is no profile of this GPU, so transforms are priced from {StatedBandwidth()}"
+            f"{scaled}; `tvm-graph-tuner profile` makes one"
+        ]
+
     def _measured(self, transform: Transform) -> float | None:
         if self._timer is None:
             return None
@@ -144,8 +162,18 @@ class Pricer:
             self._stale_at = 1.1 * len(measured)  # a fit is slow, and one more hardly changes it
             return partial(CostModel.fit(measured, measured.values()).predict, quiet=True)
         self._stale_at = len(measured) + 1
+        if self._info.kind == "cuda":
+            return ScaledModel(StatedBandwidth(), measured).predict
         nearest = nearest_model(self._info, self._threads, installed_ir(), self._board)
         return ScaledModel(nearest, measured).predict
+
+
+def _refuse_for_gpu(model: CostModel, info: TargetInfo) -> None:
+    if info.kind == "cuda" and model.setup and kind_of(model.setup.target) != "cuda":
+        raise TunerError(
+            f"the cost model is of a CPU [{model.setup}], and says nothing of {info}; give a "
+            "profile of the GPU, or none"
+        )
 
 
 def _ask(cost: Callable[[Transform], float], transform: Transform) -> float:

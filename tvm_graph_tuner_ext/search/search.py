@@ -114,7 +114,7 @@ class Search:
     def _row(self, study: Study, pace: float | None) -> list[Candidate]:
         if not self._measures:
             # With no measuring, nothing puts the log and the store on one scale.
-            known = list(study.records) or study.candidates()
+            known = study.logged() or study.candidates()
             return known or study.defaults() or self._untuned(study)
         known = study.candidates()
         if all(is_template(candidate.config) for candidate in known):

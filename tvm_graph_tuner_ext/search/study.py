@@ -47,6 +47,10 @@ class Study:
         """The timed configs, fastest first. Noise only adds time, so the best timing counts."""
         return self._best_times(self.results, "measured")
 
+    def logged(self) -> list[Candidate]:
+        """The log's configs that may be used, fastest first."""
+        return [record for record in self.records if self._allowed(record.config)]
+
     def borrowed(self) -> list[Candidate]:
         """The siblings' timings of configs that have had no trial here, fastest first."""
         rows = (self._best_times(results, "predicted") for results in self.siblings)
@@ -64,15 +68,16 @@ class Study:
     def candidates(self) -> list[Candidate]:
         """What was measured, the log's other configs, and the best schedule in other layouts."""
         measured = self.measured()
-        if not (measured or self.records):
+        records = self.logged()
+        if not (measured or records):
             measured = self.borrowed()
         seconds = {candidate.config: candidate.seconds for candidate in measured}
         # The log's times came by another method, perhaps from another machine.
-        ratios = [seconds[r.config] / r.seconds for r in self.records if r.config in seconds]
+        ratios = [seconds[r.config] / r.seconds for r in records if r.config in seconds]
         scale = statistics.median(ratios) if ratios else 1.0
         logged = [
             Candidate(r.config, r.seconds * scale, "record")
-            for r in self.records
+            for r in records
             if r.config not in self.results
         ]
         predicted = []
@@ -101,7 +106,7 @@ class Study:
 
     def seconds(self) -> float:
         """The time that the model spends on this task, as far as is known."""
-        known = self.measured() or self.records or self.defaults()
+        known = self.measured() or self.logged() or self.defaults()
         each = min((c.seconds for c in known), default=self.task.workload.flops / 5e10)
         return each * len(self.ops)
 
@@ -185,7 +190,7 @@ class Study:
             backend.template_proposals(workload, *p, self.cpu)[:6] for p in dict.fromkeys(pairs)
         ]
         proposed = [config for rank in itertools.zip_longest(*rows) for config in rank if config]
-        return [record.config for record in self.records[:2]] + proposed
+        return [record.config for record in self.logged()[:2]] + proposed
 
     def _proposals(self, pair: LayoutPair) -> list[Config]:
         return space.varied(self._estimates(self._allowed_proposals(pair)[:_PROPOSALS]))

@@ -17,6 +17,8 @@ from ...core.targets import checkable
 from ...graph.graph import Graph
 from ...graph.layouts import Transform
 from ...graph.workloads import Workload
+from ...kernels.arguments import signature
+from ...kernels.provider import ArrayType
 from ...kernels.spec import Candidate, Config, Cpu, Kernel
 from ...planning.network import Network
 from ..backend import Params
@@ -125,6 +127,18 @@ def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
         graph = replace(graph, origin=graph.origin._replace(module=alone))
     built = relax.build(_with_main(write(as_one_call(graph), info)), tvm_target(info))
     return files_of(built, info, folder)
+
+
+def trial_signature(kernel: Kernel, info: TargetInfo) -> list[ArrayType]:
+    return signature(kernel)
+
+
+def launch_fault(workload: Workload, config: Config, info: TargetInfo) -> str | None:
+    return "only TVM 0.19 has autotvm's templates"
+
+
+def tuning_tasks(workload: Workload, info: TargetInfo) -> list[Any]:
+    return []
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:

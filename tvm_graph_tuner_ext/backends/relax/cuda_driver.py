@@ -5,15 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import tvm
-
 from ...core.compilers import find_nvcc
-
-
-def gpu_arch() -> str | None:
-    """The architecture of the first GPU, such as "sm_90". None if TVM sees none."""
-    gpu = tvm.cuda(0)
-    return "sm_" + gpu.compute_version.replace(".", "") if gpu.exist else None
+from ..cuda import gpu_arch
 
 
 @contextmanager

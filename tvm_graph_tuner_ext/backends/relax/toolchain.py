@@ -11,8 +11,9 @@ import tvm
 
 from ...core.targets import TargetInfo, describe
 from ...kernels.transforms.trials import ScheduledTransform
+from ..cuda import gpu_arch
 from ..toolchain import code_generators_of, compile_one, link
-from .cuda_driver import compiling_cuda, gpu_arch
+from .cuda_driver import compiling_cuda
 from .transforms import transform_func
 from .transforms_cuda import with_launcher
 

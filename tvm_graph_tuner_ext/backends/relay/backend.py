@@ -16,12 +16,24 @@ from ...graph.graph import Graph
 from ...graph.layouts import Transform, is_layout, logical_shape
 from ...graph.workloads import Workload
 from ...kernels import space
+from ...kernels.arguments import signature
 from ...kernels.families import is_template
+from ...kernels.logged import in_one_type, logged_template
+from ...kernels.provider import ArrayType
 from ...kernels.spec import Candidate, Config, Kernel
 from ...planning.network import Network
 from ..backend import Params
 from ..toolchain import TargetInfo, files_of, link
-from . import passes, records, rewrite, template_configs, templates
+from . import (
+    logged_templates,
+    passes,
+    records,
+    rewrite,
+    strategies,
+    tasks,
+    template_configs,
+    templates,
+)
 from .context import offline, pass_context
 from .inference import typed
 from .intrinsics import may_saturate
@@ -29,13 +41,13 @@ from .kernels import compile_kernels
 from .objects import ops_of
 from .passes.type_transforms import insert_type_transforms
 from .read import as_module, check_op_names, check_operator_count, read
-from .rewrite import evaluate
+from .rewrite import evaluate, write
 from .running import load_tracer, start_library
 from .stock import view
-from .toolchain import tvm_target
+from .toolchain import require_code_generator, tvm_target
 from .walk import Functions, op_name
 
-__all__ = ["check_op_names", "evaluate", "start_library", "load_tracer", "read"]
+__all__ = ["check_op_names", "evaluate", "start_library", "load_tracer", "read", "write"]
 
 version = tvm.__version__
 symbol_prefix = ""
@@ -61,10 +73,6 @@ def prepare(module: Any) -> tuple[Any, list[str]]:
     module = as_module(module)
     check_operator_count(module)
     return passes.prepare(module)
-
-
-def write(graph: Graph, info: TargetInfo) -> Any:
-    return rewrite.write(graph)
 
 
 def compiler_view(
@@ -156,6 +164,7 @@ def transforms_in(module: Any) -> list[Transform]:
 def _compile(
     module: Any, needs_vm: bool, info: TargetInfo, disabled: list[str], bare: bool = False
 ) -> Any:
+    require_code_generator(info)
     relay.backend.te_compiler.get().clear()
     exact = info.arch == "x86_64" and may_saturate(module)
     with offline(), pass_context(disabled, "AlterOpLayout" not in disabled, exact, bare):
@@ -179,9 +188,31 @@ def write_kernels(kernels: Sequence[Kernel], symbol: str, info: TargetInfo, path
         compile_kernels(kernels, target, symbol).save(str(path))
 
 
+def trial_signature(kernel: Kernel, info: TargetInfo) -> list[ArrayType]:
+    if logged_template(kernel.config.kernel):
+        return logged_templates.signature(kernel.task.workload, kernel.config, tvm_target(info))
+    return signature(kernel)
+
+
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:
-    config = template_configs.default(workload, tvm_target(info))
-    return [Candidate(config, 0.0, "default")] if config else []
+    if info.kind == "cuda":
+        configs = strategies.default_configs(workload, tvm_target(info))
+    else:
+        configs = list(filter(None, [template_configs.default(workload, tvm_target(info))]))
+    return [Candidate(config, 0.0, "default") for config in configs]
+
+
+def launch_fault(workload: Workload, config: Config, info: TargetInfo) -> str | None:
+    return logged_templates.gpu_fault(in_one_type(workload), config, tvm_target(info))
+
+
+def tuning_tasks(workload: Workload, info: TargetInfo) -> list[Any]:
+    target = tvm_target(info)
+    found = [offer.task for offer in strategies.offers(workload, target).values()]
+    if info.kind == "llvm":
+        blocked = template_configs.templates_for(workload, target)
+        found += [tasks.task_of(workload, name) for name in blocked]
+    return [strategies.new_task(task, target) for task in found]
 
 
 def read_records(

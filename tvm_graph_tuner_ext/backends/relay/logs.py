@@ -52,6 +52,8 @@ def stream(records: Records) -> Iterator[Record]:
         yield from _from_path(os.fsdecode(records))
     elif hasattr(records, "readline"):
         yield from _from_file(records, str(getattr(records, "name", "the open log")))
+    elif isinstance(records, Record):
+        yield records
     elif _is_pair(records):
         yield _from_pair(records)
     elif isinstance(records, Iterable):

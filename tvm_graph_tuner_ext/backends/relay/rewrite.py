@@ -10,6 +10,7 @@ from tvm import relay
 
 from ...codegen.checks import CHECK
 from ...codegen.compiler import EXTERN
+from ...core.targets import TargetInfo
 from ...graph.emission import emitted
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.ops.spec import OpCall
@@ -33,8 +34,11 @@ def source_of(graph: Graph) -> RelaySource:
     )
 
 
-def write(graph: Graph) -> Any:
-    """A module with the graph as its main, and the other functions of any that it was read from."""
+def write(graph: Graph, info: TargetInfo | None = None) -> Any:
+    """A module with the graph as its main, and the other functions of any that it was read from.
+
+    Only a graph with templates needs their target.
+    """
     source = source_of(graph)
     exprs: dict[int, Any] = {}
     for var, tree in source.variables:
@@ -60,6 +64,9 @@ def write(graph: Graph) -> Any:
             if symbol not in linked:
                 linked[symbol] = relay.GlobalVar(symbol), _declaration(graph, node)
             results = unpack(linked[symbol][0](*args), _tree_of(node))
+        elif node.op == "template":
+            assert info is not None
+            results = [_template(node, args, info)]
         else:
             results = _emit(node, args, types)
         exprs.update(zip(node.outputs, results))
@@ -73,6 +80,14 @@ def write(graph: Graph) -> Any:
     # A new name for main, since type inference writes the new signature into it.
     module = tvm.IRModule({**others, relay.GlobalVar("main"): main}, old.type_definitions)
     return relay.transform.InferType()(relay.transform.RemoveUnusedFunctions()(module))
+
+
+def _template(node: Node, args: list[Any], info: TargetInfo) -> Any:
+    data, weight, *zero = args
+    array = weight.data.numpy()
+    if order := node.attrs["kernel_layout"]:
+        array = array.transpose([order.index(axis) for axis in "OIHW"])
+    return templates.apply(node.attrs["kernel"], data, array, zero[0] if zero else None, info)
 
 
 def _tree_of(node: Node) -> Any:
@@ -116,10 +131,6 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
         return args
     if node.op == "kernel":
         return [kernels.call(node.attrs["kernels"], args)]
-    if node.op == "template":
-        task, config = node.attrs["kernel"]
-        data, weight, *zero = args
-        return [templates.apply(task.workload, config, data, weight.data.numpy(), *zero)]
     if node.emitter:
         call = emitted("relay", node.op, OpCall.of(tvm, relay, args, types, node.attrs))
         call = relay.Call(call.op, call.args, call.attrs, span=_span(node.name))

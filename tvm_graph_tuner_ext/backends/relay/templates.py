@@ -14,11 +14,13 @@ from tvm import relay, te
 from tvm.autotvm.task import ConfigEntity
 from tvm.topi import arm_cpu, x86
 
+from ...core.targets import TargetInfo
 from ...graph.epilogues import Task
 from ...graph.layouts import to_layout
-from ...graph.workloads import Conv, Weighted, Workload
-from ...kernels.arguments import pack_weight, signature
+from ...graph.workloads import BYTES, Conv, Weighted, Workload
+from ...kernels.arguments import pack_weight, signature, trial_kernel
 from ...kernels.family import array_shape
+from ...kernels.logged import logged_template
 from ...kernels.spec import Config, Kernel
 from ...kernels.templates import (
     CONV,
@@ -27,8 +29,8 @@ from ...kernels.templates import (
     DENSE_NOPACK,
     DENSE_PACK,
     DEPTHWISE,
-    TEMPLATES,
 )
+from . import logged_templates
 from .context import pass_context
 from .operators import declare
 from .tasks import entity_of
@@ -56,51 +58,77 @@ def call(
 
 
 def apply(
-    workload: Workload, config: Config, data: relay.Expr, weight: np.ndarray, zero: Any = None
+    kernel: Kernel, data: relay.Expr, weight: np.ndarray, zero: Any, info: TargetInfo
 ) -> relay.Expr:
-    """`call`, with the weight packed, and with what the legalised workload needs around it."""
-    given = config.in_layout
-    wanted = config.out_layout
-    w, config = TEMPLATES[config.kernel].as_compiled(workload, config)
+    """Run any template, with its weight packed, and with what its own workload needs around it."""
+    workload = kernel.task.workload
+    given = kernel.config.in_layout
+    wanted = kernel.config.out_layout
+    task, config = trial_kernel(kernel)
+    w = task.workload
     assert isinstance(w, Weighted)
-    inputs = workload.shape[1]
-    outputs = workload.channels
-    if w != workload:
-        weight = np.pad(
-            weight, [(0, w.channels - outputs), (0, w.shape[1] - inputs), (0, 0), (0, 0)]
-        )
+    more_inputs = w.shape[1] - workload.shape[1]
+    more_outputs = w.channels - workload.channels
+    if more_inputs or more_outputs:
+        weight = np.pad(weight, [(0, more_outputs), (0, more_inputs), (0, 0), (0, 0)])
     if given != config.in_layout:
-        data = relay.nn.pad(data, [(0, 0), (0, w.shape[1] - inputs), (0, 0), (0, 0)])
+        data = relay.nn.pad(data, [(0, 0), (0, more_inputs), (0, 0), (0, 0)])
         data = relay.layout_transform(data, given, config.in_layout)
-    if w.dtypes != workload.dtypes:
-        shift = relay.const(128, "int32")
-        data = relay.cast(relay.cast(data, "int32") + shift, "uint8")
-        zero = shift if zero is None else zero + shift
-    if zero is not None and w.shape[2:] != workload.shape[2:]:
+    data, zero = _in_type(data, zero, workload.dtypes[0], w.dtypes[0])
+    if w.shape[2:] != workload.shape[2:]:
         assert isinstance(workload, Conv)
-        top, left, bottom, right = workload.padding
-        widths = [(0, 0), (0, 0), (top, bottom), (left, right), (0, 0)]
-        data = relay.nn.pad(data, widths, relay.cast(relay.reshape(zero, ()), "uint8"))
-    result = call(w, config, data, relay.Constant(tvm.nd.array(pack_weight(w, config, weight))))
+        fill = relay.const(0) if zero is None else relay.reshape(zero, ())
+        data = relay.nn.pad(data, _widths(workload, config), relay.cast(fill, w.dtypes[0]))
+    if logged_template(config.kernel):
+        result = logged_templates.call(w, config, data, weight.astype(w.dtypes[1]), info)
+    else:
+        result = call(w, config, data, relay.Constant(tvm.nd.array(pack_weight(w, config, weight))))
     if zero is not None:
-        sums = weight.sum((1, 2, 3), "int32").reshape(1, -1, 1, 1)
-        result -= zero * relay.const(to_layout(sums, config.out_layout), "int32")
+        sums = weight.reshape(w.channels, -1).sum(1, "int32")
+        if isinstance(w, Conv):
+            sums = to_layout(sums.reshape(1, -1, 1, 1), config.out_layout)
+        result -= zero * relay.const(sums, "int32")
     if wanted != config.out_layout:
         result = relay.layout_transform(result, config.out_layout, wanted)
-        result = relay.strided_slice(result, [0], [outputs], axes=[1])
+        result = relay.strided_slice(result, [0], [workload.channels], axes=[1])
     return result
+
+
+def _in_type(data: relay.Expr, zero: Any, given: str, wanted: str) -> tuple[relay.Expr, Any]:
+    """The same numbers in another type, and their zero point there, if they still have one."""
+    if wanted not in BYTES and zero is not None:
+        return relay.cast(data, wanted) - relay.cast(zero, wanted), None
+    if wanted == given:
+        return data, zero
+    if wanted not in BYTES:
+        return relay.cast(data, wanted), None
+    shift = relay.const(128 if wanted == "uint8" else -128, "int32")
+    data = relay.cast(relay.cast(data, "int32") + shift, wanted)
+    return data, shift if zero is None else zero + shift
+
+
+def _widths(conv: Conv, config: Config) -> list[tuple[int, int]]:
+    """A conv's padding, for each axis of its data."""
+    top, left, bottom, right = conv.padding
+    sides = {"H": (top, bottom), "W": (left, right)}
+    return [sides.get(axis, (0, 0)) for axis in config.in_layout if axis.isalpha()]
 
 
 def compile_kernel(
     kernel: Kernel, target: tvm.target.Target, symbol: str = "main"
 ) -> tvm.runtime.Module:
     """A module whose function takes the data, the packed weight and the output."""
-    inputs = [te.placeholder(shape, dtype) for shape, dtype in signature(kernel)[:-1]]
-    with target:
-        out = _compute(kernel.task.workload, kernel.config, inputs)
-        schedule = _schedule(kernel.config, [out])
+    workload = kernel.task.workload
+    if logged_template(kernel.config.kernel):
+        schedule, arguments = logged_templates.scheduled(workload, kernel.config, target)
+    else:
+        inputs = [te.placeholder(shape, dtype) for shape, dtype in signature(kernel)[:-1]]
+        with target:
+            out = _compute(workload, kernel.config, inputs)
+            schedule = _schedule(kernel.config, [out])
+        arguments = [*inputs, out]
     with pass_context():
-        return tvm.build(schedule, [*inputs, out], target, name=symbol)
+        return tvm.build(schedule, arguments, target, name=symbol)
 
 
 def _compute(w: Workload, config: Config, inputs: Sequence[te.Tensor]) -> te.Tensor:

@@ -13,6 +13,7 @@ from tvm.driver.build_module import schedule_to_module
 from ...core.errors import WrongTVM
 from ...core.targets import TargetInfo, describe
 from ...kernels.transforms.trials import ScheduledTransform
+from ..cuda import gpu_arch
 from ..toolchain import code_generators_of, compile_one, link
 from . import running
 
@@ -26,22 +27,33 @@ connect_tracker = rpc.connect_tracker
 
 
 def target(spec: Any = None) -> TargetInfo:
-    return describe(spec, tvm.target)
+    return describe(spec, tvm.target, gpu_arch)
+
+
+def tvm_target(info: TargetInfo) -> tvm.target.Target:
+    return parsed_target(info.text)
 
 
 @cache
-def tvm_target(info: TargetInfo) -> tvm.target.Target:
-    if info.kind == "cuda":
-        raise WrongTVM('CUDA needs Relax; in a new environment run pip install ".[relax]"')
-    return tvm.target.Target(info.text)
+def parsed_target(text: str) -> tvm.target.Target:
+    """One object for each text, since targets compare by identity."""
+    return tvm.target.Target(text)
 
 
 def code_generators() -> list[str]:
-    return [generator for generator in code_generators_of(tvm) if generator != "cuda"]
+    return code_generators_of(tvm)
+
+
+def require_code_generator(info: TargetInfo) -> None:
+    if info.kind == "cuda" and "cuda" not in code_generators():
+        raise WrongTVM(
+            f"this TVM {version} was built without CUDA, so it cannot compile for {info}; build "
+            "TVM 0.19 with USE_CUDA=ON and use that one, which loads the plans that were saved here"
+        )
 
 
 def device(info: TargetInfo, session: Any = None) -> Any:
-    return (session or tvm).cpu(0)
+    return (session or tvm).cuda(0) if info.kind == "cuda" else (session or tvm).cpu(0)
 
 
 def tensor(array: np.ndarray, device: Any = None) -> Any:
@@ -49,6 +61,11 @@ def tensor(array: np.ndarray, device: Any = None) -> Any:
 
 
 def write_kernel(trial: ScheduledTransform, info: TargetInfo, stem: Path) -> tuple[Path, str]:
+    if info.kind == "cuda":
+        raise WrongTVM(
+            "a CUDA bundle, which times the transforms of both TVMs, is exported under Relax; "
+            'in a new environment run pip install ".[relax]"'
+        )
     path = stem.with_suffix(".o")
     compile_trials({stem.name: trial}, info).save(str(path))
     return path, stem.name
@@ -62,6 +79,7 @@ def compile_trials(
     trials: Mapping[str, ScheduledTransform], info: TargetInfo, checks: bool = False
 ) -> tvm.runtime.Module:
     """The compute and schedule that relay.build picks, without the time of its graph passes."""
+    require_code_generator(info)
     functions = tvm.IRModule()
     config = {"tir.disable_assert": not checks}
     with tvm_target(info) as chosen, tvm.transform.PassContext(opt_level=3, config=config):
@@ -70,4 +88,5 @@ def compile_trials(
             result = topi.layout_transform(source, transform.src, transform.dst)
             schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
             functions.update(schedule_to_module(schedule, [source, result], symbol))
-        return tvm.build({tvm.target.Target(chosen, chosen): functions})
+        host = (chosen.host or "llvm") if info.kind == "cuda" else chosen
+        return tvm.build({tvm.target.Target(chosen, host): functions})

@@ -1,11 +1,13 @@
 """The questions that a build puts to autotvm, in order, found without building.
 
 ApplyGraphBest answers each question with its next record, whatever is asked. On x86 a conv asks
-once, in AlterOpLayout. A dense, or a conv on ARM, asks there twice per template and then for the
-one that it picked. Before that, an op on constants alone asks while FoldConstant compiles it.
+once, in AlterOpLayout. A dense, or a conv on ARM or CUDA, asks there twice per template and then
+for the one that it picked. Before that, an op on constants alone asks while FoldConstant
+compiles it.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from tvm.autotvm.task.space import ConfigEntity, FallbackConfigEntity
 
 from ....core.walks import post_order
 from ....graph.ops import CONV, DENSE
+from .. import strategies
 from ..context import offline
 from ..walk import op_name, operands
 
@@ -80,15 +83,20 @@ class Listener(autotvm.task.DispatchContext):
 
     def _query_inside(self, target: Any, workload: tuple) -> Any:
         self._tasks.append(workload)
+        self._target = target
         return self._configs.setdefault(workload, FallbackConfigEntity())
 
     def update(self, target: Any, workload: tuple, cfg: Any) -> None:
         pass
 
     def queries(self) -> list[Query]:
-        knobs = (self._configs[task]._entity_map for task in self._tasks)
-        configs = (ConfigEntity(-1, None, entities, []).to_json_dict() for entities in knobs)
-        return list(map(Query, self._tasks, configs))
+        return [Query(task, self._default(task)) for task in self._tasks]
+
+    def _default(self, task: tuple) -> dict[str, Any]:
+        if self._target.kind.name == "cuda":  # its schedules have knobs that no compute defines
+            with suppress(*strategies.REFUSALS):
+                return strategies.first_entity(task, self._target)
+        return ConfigEntity(-1, None, self._configs[task]._entity_map, []).to_json_dict()
 
 
 def _types(call: relay.Call) -> list[Any]:
@@ -112,7 +120,7 @@ def _ask_templates(call: relay.Call, target: Any) -> tuple[str, list[Query]]:
 
 
 def _ask_altering(call: relay.Call, target: Any, winner: Query | None) -> list[Query]:
-    if call.op.name == CONV and "arm_cpu" not in target.keys:
+    if call.op.name == CONV and not {"arm_cpu", "cuda"} & {*target.keys}:
         # A conv with no template still takes a record, and ignores it.
         name, queries = _ask_templates(call, target)
         task = autotvm.task.args_to_workload(_tensors(call), name)

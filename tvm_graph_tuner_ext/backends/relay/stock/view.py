@@ -17,6 +17,7 @@ from ....graph.graph import Node
 from ....graph.ops import CONV
 from ....planning.network import Network, Op, Use
 from ....planning.orientation import named_layouts
+from ....planning.workloads import conv_of
 from ...backend import Params
 from ..context import offline
 from ..inference import typed
@@ -95,9 +96,8 @@ def compiler_view(
             "apply_graph_best may mismatch the records; build with tuner.plan.build(mod, params)"
         )
     bound = [param for param in module["main"].params if param.name_hint in params]
-    return CompilerView(
-        _Network(graph, opt_out_ops), listener.queries(), sites(functions, bound, target)
-    )
+    net = (_GpuNetwork if target.kind.name == "cuda" else _Network)(graph, opt_out_ops)
+    return CompilerView(net, listener.queries(), sites(functions, bound, target))
 
 
 def _shape(name: str, sizes: Any) -> tuple[int, ...]:
@@ -166,3 +166,16 @@ class _Network(Network):
             op = self.ops[-1]
             uses = (u._replace(is_view=u.is_view and u.written != op.written) for u in op.uses)
             self.ops[-1] = replace(op, uses=tuple(uses))
+
+
+class _GpuNetwork(_Network):
+    """A GPU's templates also run the convs that are written in NHWC, with their weights."""
+
+    def _add(self, node: Node) -> None:
+        super()._add(node)
+        if node.op != CONV or node.attrs["kernel_layout"] not in ("HWIO", "HWOI"):
+            return
+        op = self.ops[-1]
+        has_constant_weight = not self.graph.values[node.inputs[1]].is_data
+        if op.uses[0].written == op.written == "NHWC" and has_constant_weight:
+            self.ops[-1] = replace(op, workload=conv_of(self.graph, node, "NHWC"))
