@@ -5,15 +5,13 @@ python -m benchmarks.cost_fresh FOLDER THREADS
 If FOLDER holds no profile, 50 s of measuring put one there.
 """
 
-import random
 import sys
 from pathlib import Path
 
 import numpy as np
 
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.cost.scaling import ScaledModel
-from tvm_graph_tuner_ext.cost.shipped import nearest_model
+from tvm_graph_tuner_ext.cost.shipped import shipped_model
 from tvm_graph_tuner_ext.graph.layouts import block_of
 from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
 from tvm_graph_tuner_ext.measure.device import ThisMachine
@@ -41,6 +39,9 @@ def show(label, values):
 
 def main(folder, threads):
     info = TOOLS.target()
+    model = shipped_model(info, threads, TOOLS.name)
+    if model is None:
+        sys.exit("no shipped profile is of this CPU with that many threads")
     if not (folder / FILE_NAME).exists():
         with (
             ThisMachine(info, threads) as device,
@@ -48,7 +49,6 @@ def main(folder, threads):
         ):
             fill_profile(draft, device, map(ScheduledTransform, sample_transforms(SEED)))
     fresh = Samples.load(folder)
-    model = nearest_model(info, threads, TOOLS.name)
     measured = fresh.timings()
     seen = model.samples.timings()
     asked = [t for t in measured if t not in seen]
@@ -64,20 +64,6 @@ def main(folder, threads):
         f"all, with predictions times {drift:.2f}",
         errors(np.multiply(predicted, drift), asked, measured),
     )
-
-    # The profile of the other thread count stands in for another CPU's.
-    other = nearest_model(info, 1 if threads > 1 else 2, TOOLS.name)
-    scaled = []
-    for draw in range(20):
-        few = random.Random(draw).sample(asked, 6)
-        rest = [t for t in asked if t not in few]
-        predicted = ScaledModel(other, {t: measured[t] for t in few}).predict(rest)
-        scaled.append(errors(predicted, rest, measured))
-    show(
-        "the other thread count's model", errors(other.predict(asked, quiet=True), asked, measured)
-    )
-    show("the same, scaled by 6 measurements", scaled)
-    show("10 GB/s", errors([1e-7 + t.nbytes / 1e10 for t in asked], asked, measured))
 
 
 if __name__ == "__main__":

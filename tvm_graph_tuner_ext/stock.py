@@ -9,6 +9,17 @@ if installed_ir() != "relay":
         'pip install ".[relay]" in a new environment, or call tune(), which also runs on Relax'
     )
 
+# No tuner here uses these three. They work on what a script gives them, so TVM's own serve.
+from tvm.autotvm.graph_tuner.base_graph_tuner import get_infer_layout, layout_transform
+from tvm.autotvm.graph_tuner.dynamic_programming_stage import DPStage
+
 from .drop_in.tuners import BaseGraphTuner, DPTuner, PBQPTuner
 
-__all__ = ["BaseGraphTuner", "DPTuner", "PBQPTuner"]
+__all__ = [
+    "BaseGraphTuner",
+    "DPTuner",
+    "PBQPTuner",
+    "DPStage",
+    "get_infer_layout",
+    "layout_transform",
+]

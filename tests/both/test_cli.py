@@ -147,7 +147,7 @@ def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
         ("dynamic.onnx --input-shape 1,8,12,12", "NAME=1,3,224,224"),
         ("dynamic.onnx --inputs flat.npz", "has shape (4,); give 4 axes"),
         ("net.onnx --inputs net.onnx", "not an .npz file"),
-        ("net.onnx --target cuda", "tune supports llvm"),
+        ("net.onnx --target cuda", "a plan for cuda"),
         ("net.onnx --tracker nowhere --key k", "write HOST:PORT"),
         ("net.onnx --threads 0", "positive"),
         ("net.onnx -o net.onnx/out", "cannot write"),

@@ -130,7 +130,7 @@ def test_tuning_on_boards_outlives_one_of_them(tmp_path, monkeypatch):
         if INFO.arch == "x86_64" and shutil.which("aarch64-linux-gnu-g++"):
             with pytest.raises(gt.TunerError, match="cannot run code for.*leave the target out"):
                 gt.measure_transforms([T], qemu.TARGET, device=name)
-            wait_until(lambda: Tracker.parse(name.split("/")[0]).boards()["board"].free == 2)
+            wait_until(lambda: Tracker.parse(name.split("/")[0]).boards()["board"] == 2)
 
         def add_kernel(store, *arguments, real=Store.add_kernel):
             kill(servers[0])
@@ -147,3 +147,11 @@ def test_tuning_on_boards_outlives_one_of_them(tmp_path, monkeypatch):
     inputs = example_inputs(IMAGE)
     outputs = load_backend().start_library(tmp_path / "out/model.so", inputs)[1]
     assert_close(outputs, onnx_nets.reference(file, inputs))
+
+
+def test_boards_behind_a_proxy_are_found_and_measure(tmp_path):
+    transform = gt.Transform((1, 8, 4, 4), "NCHW", "NHWC")
+    with two_boards(tmp_path, proxied=True) as (name, _):
+        assert gt.measure_transforms([transform], device=name, threads=1)[0] > 0
+        with pytest.raises(gt.TunerError, match=r"its keys are board\)"):
+            gt.measure_transforms([transform], device=f"{name}s")

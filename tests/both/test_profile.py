@@ -102,7 +102,9 @@ def test_a_bundle_runs_alone_resumes_and_catches_a_wrong_result(tmp_path, monkey
     whole = (there / "results.jsonl").read_text()
     (there / "results.jsonl").write_text(whole[:-9])
     subprocess.run([there / "run"], env={})
-    assert (there / "results.jsonl").read_text().splitlines()[:-1] == whole.splitlines()[:-1]
+    lines = (there / "results.jsonl").read_text().splitlines()
+    assert lines[:3] == whole.splitlines()[:3]
+    assert [json.loads(line)["kernel"] for line in lines[1:]] == [0, 1, 2, 1]  # it is retried last
     samples = read_results(there)
     assert (len(samples.repeats), [t.transform for t in samples.failures]) == (2, [wrong])
     assert gt.CostModel(samples).check(TOOLS.target(), 2)

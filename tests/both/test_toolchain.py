@@ -52,6 +52,30 @@ def test_a_board_is_targeted_by_its_big_cores(files, mcpu):
     assert "asimddp" in info.flags and set(info.flags.split()) <= board.flags
 
 
+@pytest.mark.parametrize(
+    "files, arch, kept, dropped",
+    [
+        (cpus.APPLE_VM, "aarch64", {"i8mm", "bf16", "asimddp"}, {"sve", "sve2"}),
+        (cpus.GRAVITON_3, "aarch64", {"sve"}, {"sve2"}),
+        (
+            {path: text.replace(" bmi2", " bmi2 avx512_vnni") for path, text in cpus.RYZEN.items()},
+            "x86_64",
+            {"avx2"},
+            {"avx512f", "avx512_vnni"},
+        ),
+    ],
+    ids=["sve2 alone", "sve", "vnni alone"],
+)
+def test_a_machine_runs_its_own_target_whatever_it_lists(files, arch, kept, dropped, monkeypatch):
+    processor = cpus.processor(files, range(4), arch)
+    monkeypatch.setattr("tvm_graph_tuner_ext.core.targets.this_processor", lambda: processor)
+    monkeypatch.setattr("tvm_graph_tuner_ext.core.targets.this_machine", lambda: processor.machine)
+    monkeypatch.setattr("tvm.target.codegen.llvm_get_system_cpu", lambda: "generic")
+    monkeypatch.setattr("tvm.target.codegen.llvm_get_system_triple", lambda: f"{arch}-linux-gnu")
+    info = TOOLS.target()
+    assert info.native and set(info.flags.split()) & (kept | dropped) == kept
+
+
 def test_only_code_that_runs_here_is_native():
     assert TOOLS.target(None).native and TOOLS.target("llvm").native
     assert not TOOLS.target(f"{X86} -mattr=+xop,+avx512f").native  # no CPU has both

@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -232,17 +233,29 @@ def test_the_nearest_profile_has_the_schedule_then_the_threads_then_the_cpu(tmp_
     }
     for name, setup in setups.items():
         replace(made_up_samples(1), setup=setup).save(tmp_path / name)
-    for name, arch, last_cache, threads, ir in [
-        ("one", "x86_64", 24, 1, "relay"),
-        ("small", "x86_64", 6, 1, "relay"),
-        ("eight", "x86_64", 24, 6, "relay"),
-        ("arm", "aarch64", 24, 1, "relay"),
-        ("two", "aarch64", 2, 3, "relay"),
-        ("relax", "x86_64", 24, 1, "relax"),
+    for names, arch, threads, ir in [
+        (["one", "small"], "x86_64", 1, "relay"),
+        (["eight"], "x86_64", 6, "relay"),
+        (["arm"], "aarch64", 1, "relay"),
+        (["two"], "aarch64", 3, "relay"),
+        (["relax"], "x86_64", 1, "relax"),
     ]:
-        board = Machine("New", arch, 8, (1, 2, last_cache))
-        found = shipped.nearest_model(replace(INFO, arch=arch), threads, ir, board)
-        assert found.setup == setups[name], name
+        board = Machine("New", arch, 8, (1, 2, 24))
+        found = shipped.nearest_models(replace(INFO, arch=arch), threads, ir, board)
+        assert [model.setup for model in found] == [setups[name] for name in names]
+
+
+def test_measurements_tell_which_other_machine_this_one_resembles():
+    def machines(transforms):
+        to_nhwc = np.array([t.dst == "NHWC" for t in transforms])
+        return np.array([1e-10 * t.nbytes for t in transforms]) * [1 + 3 * to_nhwc, 1 + 0 * to_nhwc]
+
+    seen, asked = (
+        [Transform((1, 8, n, n), "NCHW", x) for x in ("NHWC", "NCHW4c")] for n in (9, 200)
+    )
+    for machine in range(2):
+        scaled = ScaledModel(machines, dict(zip(seen, 5 * machines(seen)[machine])))
+        assert scaled.predict(asked) == pytest.approx(5 * machines(asked)[machine], rel=0.15)
 
 
 def test_a_few_measurements_scale_calls_and_bytes_apart(model):
@@ -250,10 +263,12 @@ def test_a_few_measurements_scale_calls_and_bytes_apart(model):
         return 3 * made_up_seconds(t) + 5e-6
 
     by_size = sorted(some_transforms(100, seed=1), key=lambda t: t.nbytes)
-    scaled = ScaledModel(model, {t: elsewhere(t) for t in by_size[4::13]})
+    scaled = ScaledModel(
+        partial(model.predict, quiet=True), {t: elsewhere(t) for t in by_size[4::13]}
+    )
     errors = abs(np.divide(scaled.predict(by_size), list(map(elsewhere, by_size))) - 1)
     assert np.median(errors) < 0.15
-    assert ScaledModel(model, {}).predict([T]) == model.predict([T])
+    assert ScaledModel(model.predict, {}).predict([T]) == pytest.approx(model.predict([T]))
     assert scaled.predict([replace(T, dst=T.src)]) == [0]
 
 
@@ -279,6 +294,10 @@ PINNED = {
     "zen4-avx2-relax-2": [11.062, 0.98297],
     "zen4-avx2-relay-1": [105.39, 4.8773],
     "zen4-avx2-relay-2": [53.51, 3.213],
+    "zen4-relax-1": [16.924, 0.5948],
+    "zen4-relax-2": [8.2402, 0.59123],
+    "zen4-relay-1": [81.446, 4.0638],
+    "zen4-relay-2": [41.144, 2.7668],
 }
 
 

@@ -1,6 +1,7 @@
 """The GPU's features and figures. All times here are SYNTHETIC."""
 
 import json
+import warnings
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,7 @@ from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
 from tvm_graph_tuner_ext.measure.results import read_results
 from tvm_graph_tuner_ext.measure.samples import EMULATOR, Samples, Setup
 from tvm_graph_tuner_ext.measure.sampling import profile_kernels
+from tvm_graph_tuner_ext.search.pricing import Pricer
 
 INFO = TargetInfo('{"arch": "sm_90", "kind": "cuda"}', "cuda", "sm_90", 4, 64, False)
 DEVICE = Machine("Made up", "sm_90", 4, (1 << 24,))
@@ -38,8 +40,8 @@ def samples_of(times):
     [
         # Two whole tiles of 64 by 32, padded to 65; a warp moves 4 whole sectors.
         (Transform((1, 64, 8, 8), "NCHW", "NHWC"), (2, 8, 32 * 65 * 4, 1, 512, 512, 512)),
-        # In int8 a warp moves one.
-        (Transform((1, 64, 8, 8), "NCHW", "NHWC", "int8"), (2, 8, 32 * 65, 1, 128, 128, 128)),
+        # In int8 it is one tile, with a gap after each 16 rows, and a thread moves 16 at once.
+        (Transform((1, 64, 8, 8), "NCHW", "NHWC", "int8"), (1, 1, 4096 + 16, 1, 128, 128, 128)),
         # The second tile has 1 of 32 channels. The result's rows are 132 bytes apart, so 7 in 8
         # of the first tile's take 5 sectors, and each element of the second takes its own.
         (
@@ -60,6 +62,34 @@ def samples_of(times):
 )
 def test_traffic_by_hand(transform, expected):
     assert traffic(transform) == pytest.approx(expected)
+
+
+def test_relay_reads_a_sector_for_each_element_of_a_transpose():
+    transform = Transform((1, 64, 8, 8), "NCHW", "NHWC")
+    # 4 blocks of 1,024 threads, each of which reads 16 pixels of every channel
+    assert traffic(transform, plain=True) == pytest.approx((4, 1, 0, 1, 4096, 512, 512))
+    assert traffic(LARGE, plain=True)[:2] == (256, 128)
+
+
+@pytest.mark.parametrize("ir, factor", [("relax", 1), ("relay", 3)])
+def test_one_run_gives_a_model_for_each_tvm(ir, factor, tmp_path, monkeypatch):
+    kernels = islice(profile_kernels(INFO, bundled=True), 24)
+    times = {k: (3 if k.is_plain else 1) * (2e-6 + k.transform.nbytes * 1e-12) for k in kernels}
+    model = CostModel(samples_of(times))
+    model.error = None  # spares ten fits
+    model.save(tmp_path / "gpu")
+    asked = list(model.under("relay").samples.timings())
+    assert len(asked) >= 8 and set(asked) <= model.samples.timings().keys()
+    monkeypatch.setattr("tvm_graph_tuner_ext.cost.shipped.FOLDER", tmp_path)
+    for module in "search.pricing", "cost.model":
+        monkeypatch.setattr(f"tvm_graph_tuner_ext.{module}.installed_ir", lambda: ir)
+    expected = [factor * times[ScheduledTransform(t)] for t in asked]
+    for given in None, CostModel.load(tmp_path / "gpu"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "the cost model was measured")
+            pricer = Pricer(given, INFO, 1)
+        prices = [price.seconds for price in pricer.prices(asked).values()]
+        assert prices == pytest.approx(expected, rel=0.2) and not pricer.notes(asked)
 
 
 def test_the_columns_by_hand():
@@ -96,7 +126,7 @@ def test_each_figure_is_of_one_state_of_the_cache():
         cold_over_warm=pytest.approx(1.5),
     )
     assert ["L2" in line for line in gpu_lines(figures)] == [True] * 5
-    assert Gpu.of(samples_of(warm | cold)) == (4, 1 << 24, LARGE.nbytes / 4)
+    assert Gpu.of(samples_of(warm | cold)) == (4, 1 << 24, LARGE.nbytes / 4, False)
     apart = samples_of(warm | cold | {(LAUNCH, "launched"): 0.75})
     assert gpu_figures(apart) == figures | dict(launch_seconds=0.75, start_seconds=0.5)
     assert Gpu.of(apart).launch_bytes == 0
@@ -109,7 +139,7 @@ def test_a_gpu_is_fitted_on_its_own_features_and_an_older_fit_is_redone(tmp_path
     def seconds(t):
         return max(3e-6, t.nbytes * 4e-13 * (2 if 2 * t.nbytes > 1 << 24 else 1))
 
-    kernels = list(islice(profile_kernels(INFO), 90))
+    kernels = list(islice(profile_kernels(INFO, ir="relay"), 90))
     model = CostModel(samples_of({kernel: seconds(kernel.transform) for kernel in kernels[:70]}))
     unseen = [t for t, _ in kernels[71:]]
     predicted = model.predict(unseen, quiet=True)
@@ -118,7 +148,7 @@ def test_a_gpu_is_fitted_on_its_own_features_and_an_older_fit_is_redone(tmp_path
     model.error = None  # spares ten fits
     model.save(tmp_path)
     document = json.loads((tmp_path / "model.json").read_text())
-    assert document.pop("features") == "gpu-2"
+    assert document.pop("features") == "gpu-3"
     assert CostModel.load(tmp_path).predict(unseen, quiet=True) == predicted
     (tmp_path / "model.json").write_text(json.dumps(document | {"fit": {}}))
     assert CostModel.load(tmp_path).predict(unseen, quiet=True) == predicted

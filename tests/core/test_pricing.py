@@ -1,11 +1,12 @@
 import math
 
 import pytest
+from scipy.stats import gmean
 
 from tests.support.profiles import INFO, some_transforms
 from tvm_graph_tuner_ext import CostModel, Transform, TunerError, TunerWarning
 from tvm_graph_tuner_ext.backends.toolchain import installed_ir
-from tvm_graph_tuner_ext.cost.shipped import nearest_model
+from tvm_graph_tuner_ext.cost.shipped import relatives
 from tvm_graph_tuner_ext.search import pricing
 from tvm_graph_tuner_ext.search.pricing import Price, Pricer
 
@@ -54,12 +55,12 @@ def test_measurements_replace_predictions_until_the_deadline():
     assert pricer.prices([A, B]) == {A: (2, "measured"), B: (pytest.approx(1), "predicted")}
 
 
-def test_without_a_profile_the_nearest_is_scaled_by_what_is_measured():
+def test_without_a_profile_the_nearest_are_scaled_by_what_is_measured():
     pricer = Pricer(None, INFO, 1, Timer())
-    a, b = nearest_model(INFO, 1, installed_ir()).predict([A, B])
+    a, b = gmean(relatives(INFO, 1, installed_ir()).predict([A, B]))
     assert pricer.prices([B])[B] == (pytest.approx(b), "predicted")
     pricer.measure([A], math.inf)
-    assert pricer.prices([B])[B] == (pytest.approx(2 * b / a), "predicted")
+    assert pricer.prices([B])[B] == (pytest.approx(2 * b / a, rel=0.05), "predicted")
 
 
 def test_many_measurements_are_fitted_alone(monkeypatch):

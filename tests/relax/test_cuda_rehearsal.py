@@ -19,7 +19,7 @@ from tvm_graph_tuner_ext.measure.sampling import profile_kernels
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 INFO = toolchain.target("cuda -arch=sm_90")
-KERNELS = list(islice(profile_kernels(INFO, bundled=True), 8))
+KERNELS = list(islice(profile_kernels(INFO, bundled=True), 9))
 MIDDLING = KERNELS[4].transform
 # as in cuda_stub.cc
 LAUNCH = 4e-5
@@ -56,10 +56,11 @@ def test_the_two_commands(driver, tmp_path):
         "NOT",
         "Samples",
         "Error",
+        "On",
         "Launch",
         "Start",
         "Copy",
-        "Tiled",
+        "Transposes",
         "Plain",
         "L2",
         "Saved",
@@ -79,15 +80,19 @@ def test_the_two_commands(driver, tmp_path):
     expected |= dict(share_of_copy=1, plain_over_default=1, cold_over_warm=cold / warm)
     assert figures == pytest.approx(expected, rel=1e-3)
 
-    # With no Python there, it resumes, outlives a kernel's fault, and leaves what an import needs.
-    lines = (bundle / "results.jsonl").read_text().splitlines(keepends=True)
-    (bundle / "results.jsonl").write_text("".join(lines[:6]))
+    # An error in every kernel stops the run after a few, and is told in CUDA's words.
+    (bundle / "results.jsonl").unlink()
+    broken = call(driver, run, bundle, raw, STUB_FAULT="all")
+    assert broken.returncode == 1 and "5 kernels in a row failed (CUDA: a stub's" in broken.stderr
+    assert (raw / "results.jsonl").read_text().count('"failure": "CUDA: a stub') == 5
+
+    # With no Python there, it retries, outlives a kernel's fault, and leaves what an import needs.
     resumed = call(driver, run, bundle, raw, STUB_FAULT="k5_kernel", PYTHON="none")
     assert resumed.returncode == 3 and "--import" in resumed.stdout
     shutil.rmtree(bundle)
     with pytest.warns(gt.TunerWarning, match="emulator"):
         samples = read_results(raw)
-    assert (list(samples.failures), len(samples.repeats)) == ([KERNELS[5]], 7)
+    assert (samples.failures, len(samples.repeats)) == ({KERNELS[5]: "CUDA: a stub's error"}, 8)
 
 
 IN_TVM = """

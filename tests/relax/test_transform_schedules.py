@@ -1,6 +1,8 @@
 import ctypes
 import math
 import random
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from tests.support.cuda import kernels_on_cpu
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
-from tvm_graph_tuner_ext.kernels.transforms.cuda_grid import THREADS, grid_of
+from tvm_graph_tuner_ext.kernels.transforms.cuda_grid import grid_of
 from tvm_graph_tuner_ext.kernels.transforms.nest import axes_of, offsets
 from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
 from tvm_graph_tuner_ext.measure.timing import example
@@ -32,6 +34,16 @@ RAGGED = [  # several blocks, the last of which overhang
     Transform((1, 150, 7, 11), "NCHW3c", "NHWC", "float16"),
     Transform((3, 48, 5, 7), "NCHW8c", "NCHW24c"),
 ]
+NARROW = [  # both sides of each can move 16 bytes at once
+    Transform((1, 144, 12, 12), "NCHW", "NHWC", "int8"),
+    Transform((2, 160, 7, 7), "NHWC", "NCHW", "int8"),
+    Transform((1, 8, 56, 56), "NCHW", "NCHW4c", "int8"),
+    Transform((1, 8, 56, 56), "NCHW4c", "NCHW", "int8"),
+    Transform((1, 48, 14, 14), "NCHW4c", "NHWC", "int8"),
+    Transform((1, 72, 10, 12), "NCHW", "NHWC", "float16"),
+    Transform((1, 96, 13, 13), "NCHW16c", "NCHW32c", "float16"),
+]
+TRAP_MISALIGNED = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
 
 
 def random_transforms(count):
@@ -63,32 +75,53 @@ def test_the_cpu_schedule_matches_numpy(transform):
     np.testing.assert_array_equal(result.numpy(), expected)
 
 
-def test_a_cuda_grid_moves_every_element_once():
-    for transform in [*AWKWARD, *random_transforms(300)]:
+def moves_of(grid, loading):
+    """For each element that a sweep moves: its block, its offset in memory, and its slot."""
+    steps, width = grid.loads if loading else grid.stores
+    block, index = np.indices((grid.blocks, steps * grid.threads * width))
+    place = grid.place(block, index, loading)
+    inside = np.logical_and.reduce(place.inside)
+    offset = (place.src if loading else place.dst) + 0 * block
+    slot = place.slot if grid.slots else index
+    vectors = inside.reshape(-1, width)
+    assert (vectors == vectors[:, :1]).all(), "a vector is partly inside"
+    return block[inside], offset[inside], slot[inside]
+
+
+def assert_whole_vectors(offsets, width):
+    vectors = offsets.reshape(-1, width)
+    assert (vectors == vectors[:, :1] // width * width + np.arange(width)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_a_cuda_grid_moves_every_element_once_in_aligned_vectors(dtype):
+    for transform in [*AWKWARD, *RAGGED, *NARROW, *random_transforms(200)]:
+        transform = replace(transform, dtype=dtype)
         source, expected = example(transform)
         grid = grid_of(transform)
-        block, index = np.indices((grid.blocks, grid.steps * THREADS))
-        loads, stores = (grid.place(block, index, loading) for loading in (True, False))
-        loaded, stored = (np.logical_and.reduce(p.inside) for p in (loads, stores))
-        src = (loads.src + 0 * block)[loaded]
-        dst = (stores.dst + 0 * block)[stored]
+        block, src, slot = moves_of(grid, loading=True)
+        stored_block, dst, stored_slot = moves_of(grid, loading=False)
         assert np.array_equal(np.sort([src, dst]), [range(transform.elements)] * 2), transform
-        values = source.flat[src]
-        if grid.slots:
-            tiles = np.zeros((grid.blocks, grid.slots), source.dtype)
-            filled = loads.slot[0][loads.inside[0][0]]
-            assert len(set(filled)) == len(filled) and filled.max() < grid.slots <= 4096
-            tiles[block[loaded], loads.slot[loaded]] = values
-            values = tiles[block[stored], stores.slot[stored]]
-        np.testing.assert_array_equal(values, expected.flat[dst], str(transform))
+        assert_whole_vectors(src, grid.loads.width)
+        assert_whole_vectors(dst, grid.stores.width)
+        assert_whole_vectors(slot, min(grid.loads.width, 4 // transform.item_size))
+        assert grid.slots * transform.item_size <= 16 << 10
+        tiles = np.zeros((grid.blocks, grid.slots or slot.max() + 1), source.dtype)
+        tiles[block, slot] = source.flat[src]
+        moved = tiles[stored_block, stored_slot]
+        np.testing.assert_array_equal(moved, expected.flat[dst], str(transform))
 
 
 def test_cuda_source_matches_numpy_when_run_on_the_cpu(tmp_path):
     cases = [ScheduledTransform(t, schedule) for t in AWKWARD for schedule in ("default", "plain")]
-    cases += map(ScheduledTransform, RAGGED)
-    library = ctypes.CDLL(str(kernels_on_cpu(cases, tmp_path)))
-    tiled = ["__shared__" in (tmp_path / f"k{index}.cu").read_text() for index in range(8)]
-    assert tiled == [True, False] * 4
+    cases += map(ScheduledTransform, [*RAGGED, *NARROW])
+    cases += [ScheduledTransform(Transform((1, 70, 90, 91), "NCHW", "NHWC", "float16"), "plain")]
+    # The sanitizer ends the process at a vector that a GPU would refuse as misaligned.
+    library = ctypes.CDLL(str(kernels_on_cpu(cases, tmp_path, *TRAP_MISALIGNED)))
+    sources = [(tmp_path / f"k{index}.cu").read_text() for index in range(len(cases))]
+    assert ["__shared__" in source for source in sources[:8]] == [True, False] * 4
+    for source in sources[-1 - len(NARROW) : -1]:
+        assert re.search(r"\(uint4\*\)\(src", source) and re.search(r"\(uint4\*\)\(dst", source)
     for index, (transform, _) in enumerate(cases):
         source, expected = example(transform)
         result = np.zeros(expected.size + 4096, expected.dtype)  # with room to see an overrun

@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import pkgutil
+import re
 
 import pytest
 import tvm
@@ -11,6 +13,7 @@ from tvm.autotvm.graph_tuner import utils as theirs
 import tvm_graph_tuner_ext as gt
 from tests.support.records import CONV2D, TARGET
 from tests.support.relay_graphs import GRAPHS, Net, data, input_shapes
+from tests.support.stock_tuning import records_for
 from tvm_graph_tuner_ext import utils as ours
 from tvm_graph_tuner_ext._base import OPT_OUT_OP
 
@@ -136,3 +139,22 @@ def test_a_wrong_argument_is_named(name):
         with pytest.raises(gt.TunerError, match=key):
             helper(**given | {key: 99})
     helper(**given)
+
+
+def test_every_module_and_public_name_of_the_stock_package_has_a_counterpart():
+    stock = importlib.import_module("tvm.autotvm.graph_tuner")
+    for found in pkgutil.walk_packages(stock.__path__, f"{stock.__name__}."):
+        module = importlib.import_module(found.name)
+        twin = importlib.import_module(found.name.replace(stock.__name__, gt.__name__))
+        defined = re.findall(r"^(?:def|class) ([a-zA-Z]\w*)", inspect.getsource(module), re.M)
+        assert [name for name in defined if not hasattr(twin, name)] == [], found.name
+
+
+def test_get_infer_layout_gives_the_layouts_of_a_record():
+    from tvm_graph_tuner_ext.base_graph_tuner import get_infer_layout
+
+    given, _ = records_for(GRAPHS["single"]()[0])[0]
+    with tvm.target.Target(TARGET):
+        reads, writes = get_infer_layout(given.task.name)(given.task.workload, given.config)
+    blocks = (given.config[knob].size[-1] for knob in ("tile_ic", "tile_oc"))
+    assert [reads[0][1], writes[0][1]] == [f"NCHW{block}c" for block in blocks]

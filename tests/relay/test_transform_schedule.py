@@ -1,12 +1,16 @@
 import re
+from itertools import islice
 
 import pytest
 import tvm
 from tvm import relay
 
+from tests.support.template_logs import CUDA, launch_of, stand_in_code_generator
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relay import toolchain
 from tvm_graph_tuner_ext.core.errors import WrongTVM
+from tvm_graph_tuner_ext.kernels.transforms.cuda_grid import grid_of
+from tvm_graph_tuner_ext.measure.sampling import profile_kernels
 
 T = Transform((1, 32, 6, 20), "NCHW8c", "NCHW")
 
@@ -43,6 +47,38 @@ def test_a_transform_is_timed_under_the_schedule_of_a_built_model(target, monkey
     assert timed == built and any("parallel" in loop for loop in built)
 
 
-def test_cuda_is_sent_to_relax():
-    with pytest.raises(WrongTVM, match=r"\[relax\]"):
-        toolchain.compile_transform(T, toolchain.target("cuda -arch=sm_80"))
+def test_a_tvm_with_no_cuda_names_the_cure():
+    with pytest.raises(WrongTVM, match="USE_CUDA=ON"):
+        toolchain.compile_transform(T, toolchain.target(CUDA))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        T,
+        Transform((1, 4, 5, 5), "NCHW", "NCHW4c", "int8"),
+        Transform((1, 70, 90, 91), "NHWC", "NCHW"),
+        Transform((1, 8, 5, 5), "NCHW", "NHWC", "float16"),
+        Transform((1, 64, 14, 14), "NCHW", "NHWC", "float16"),
+        Transform((1, 70, 90, 91), "NCHW", "NHWC", "float16"),
+        Transform((8, 96, 56, 56), "NHWC", "NCHW", "float16"),
+    ],
+    ids=str,
+)
+def test_a_gpu_transform_is_timed_and_bundled_with_the_launch_of_a_built_model(transform):
+    x = relay.var("x", shape=transform.src_shape, dtype=transform.dtype)
+    mod = tvm.IRModule.from_expr(relay.layout_transform(x, transform.src, transform.dst))
+    with stand_in_code_generator() as kernels:
+        relay.build(mod, CUDA)
+        toolchain.compile_transform(transform, toolchain.target(CUDA))
+    grid = grid_of(transform, plain=True)
+    expected = {"blockIdx.x": grid.blocks, "threadIdx.x": grid.threads}
+    assert list(map(launch_of, kernels)) == [expected] * 2
+
+
+def test_a_cuda_build_compiles_every_kind_of_kernel_in_a_profile():
+    info = toolchain.target(CUDA)
+    trials = islice(profile_kernels(info, ir="relay"), 8)
+    with stand_in_code_generator() as kernels:
+        toolchain.compile_trials({f"k{index}": trial for index, trial in enumerate(trials)}, info)
+    assert len(kernels) == 8

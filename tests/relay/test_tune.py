@@ -176,7 +176,7 @@ def test_a_workload_with_no_record_is_named():
         ({"opt_out_ops": ["layout_transfrom"]}, "did you mean 'layout_transform'"),
         ({"params": {"w0": np.zeros(3, "float32")}}, "'w0' is"),
         ({"mod": 7}, "expected a Relay IRModule"),
-        ({"target": "cuda"}, "llvm"),
+        ({"target": "cuda"}, "extract_tasks"),
         ({"transform_cost": lambda t: float("inf")}, "infeasible"),
         ({"mod": relay.Function([x := relay.var("x", shape=(relay.Any(), 3))], x)}, "axis 0"),
     ],

@@ -21,3 +21,9 @@ def test_opt_out_operators(tmp_path):
 def test_passes_and_scope_rules(tmp_path):
     text = shown_by("6_passes_and_scope_rules", tmp_path)
     assert "'nn.batch_norm': 3" in text and "'nn.leaky_relu': 3" in text
+
+
+def test_layouts_for_a_gpu(tmp_path):
+    text = shown_by("7_layouts_for_a_gpu", tmp_path)
+    assert "['NCHW', 'NCHW', 'NHWC', 'NHWC']" in text and "2 transforms in the module" in text
+    assert re.search(r"would gain \d", text) and "USE_CUDA=ON" in text

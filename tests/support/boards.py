@@ -22,6 +22,23 @@ first = 20000 + os.getpid() % 9000  # two that start together may both bind one 
 server = Server("127.0.0.1", first, 30000, tracker_addr=("127.0.0.1", int(input())), key="board")
 os.read(0, 1)  # input() would hold a lock that the forked sessions need
 """
+PROXY = """
+from tvm.rpc.proxy import PopenProxyServerState as Proxy
+proxy = Proxy("127.0.0.1", 30190, 30990, tracker_addr=("127.0.0.1", int(input())))
+print(proxy.port, flush=True)
+input()
+"""
+BEHIND_PROXY = """
+import os
+from tvm.rpc.server import PopenRPCServerState as Server
+server = Server("127.0.0.1", int(input()), is_proxy=True, key="board")
+os.read(0, 1)
+"""
+
+
+def tell(process, port):
+    process.stdin.write(b"%d\n" % port)
+    process.stdin.flush()
 
 
 def kill(process):
@@ -30,7 +47,7 @@ def kill(process):
 
 
 @contextmanager
-def two_boards(tmp_path):
+def two_boards(tmp_path, proxied=False):
     """Yields the device's name, and the servers' processes."""
     with ExitStack() as stack:
 
@@ -43,10 +60,15 @@ def two_boards(tmp_path):
             stack.callback(kill, process)
             return process
 
-        first, *servers = map(start, (TRACKER, SERVER, SERVER))
-        tracker = Tracker("127.0.0.1", int(first.stdout.readline()))
+        first = start(TRACKER)
+        proxy = start(PROXY) if proxied else None
+        servers = [start(BEHIND_PROXY if proxied else SERVER) for _ in range(2)]
+        port = int(first.stdout.readline())
+        tracker = Tracker("127.0.0.1", port)
+        if proxy:
+            tell(proxy, port)
+            port = int(proxy.stdout.readline())
         for server in servers:
-            server.stdin.write(b"%d\n" % tracker.port)
-            server.stdin.flush()
-        wait_until(lambda: tracker.boards().get("board") == (2, 2))
+            tell(server, port)
+        wait_until(lambda: tracker.boards().get("board") == 2)
         yield f"{tracker}/board", servers

@@ -11,6 +11,7 @@ CPU part\t: {part}
 CPU revision\t: 1"""
 _A55, _A76 = (_ARM.format(part=part, more="") for part in ("0xd05", "0xd0b"))
 _V1 = _ARM.format(part="0xd40", more=" sha3 sve svei8mm svebf16 i8mm bf16")
+_APPLE = _ARM.format(part="0x000", more=" sve2 i8mm bf16 sme sme2").replace("0x41", "0x61")
 _ZEN = """vendor_id\t: AuthenticAMD
 cpu family\t: 25
 model\t\t: 97
@@ -44,6 +45,7 @@ RK3588 = _files(
     4 * [(_A55, 1800, 32, 128, 3072)] + [(_A76, f, 64, 512, 3072) for f in (2256, 2256, 2304, 2304)]
 )
 GRAVITON_3 = _files(16 * [(_V1, None, 64, 1024, 32768)])
+APPLE_VM = _files(4 * [(_APPLE, None, 128, 16384, 16384)])
 RYZEN = _files(2 * [(_ZEN, 5250, 32, 1024, 98304)] + 2 * [(_ZEN, 5750, 32, 1024, 32768)])
 
 

@@ -2,7 +2,15 @@
 #define __global__
 #define __launch_bounds__(n)
 #define __shared__ static
+#undef alignas
 #define alignas(n)
+
+#include <cstdint>
+typedef uint32_t uint;
+struct __attribute__((aligned(8), may_alias)) uint2 { uint x, y; };
+struct __attribute__((aligned(16), may_alias)) uint4 { uint x, y, z, w; };
+static uint2 make_uint2(uint x, uint y) { return {x, y}; }
+static uint4 make_uint4(uint x, uint y, uint z, uint w) { return {x, y, z, w}; }
 
 // Threads first run up to the one barrier. Then each runs again from the start, and passes it.
 #define __syncthreads() \

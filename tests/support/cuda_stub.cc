@@ -89,6 +89,8 @@ double perform(const Work& work) {
 }
 
 cudaError_t submit(const Work& work, cudaStream_t stream) {
+  bool is_trial = work.kernel.empty() || work.kernel.find("_kernel") != std::string::npos;
+  if (is_trial && setting("STUB_FAULT") == "all") fault = cudaErrorIllegalAddress;
   if (captured && stream == capturing) return captured->push_back(work), cudaSuccess;
   if (!(last = outside_capture())) now += std::max(kLaunch, perform(work));
   return last;

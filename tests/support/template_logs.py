@@ -5,11 +5,13 @@ import zlib
 from contextlib import contextmanager
 
 import tvm
-from tvm import autotvm
+from tvm import autotvm, relay
 from tvm.autotvm.measure import MeasureInput, MeasureResult
 from tvm.autotvm.measure.measure_methods import gpu_verify_pass
 
+from tests.support.checks import run_built
 from tvm_graph_tuner_ext.backends.relay.context import offline
+from tvm_graph_tuner_ext.graph.workloads import Conv
 
 CUDA = "cuda -arch=sm_80"
 LIMITS = {
@@ -37,16 +39,21 @@ def runs(task, config):
         return False
 
 
-def config_of(task, wanted=True):
-    """A seeded config that runs, or one that does not. It unrolls little, to compile quickly."""
-    key = task.workload, str(task.target), wanted
+def config_of(task):
+    """A seeded config that runs. It unrolls little, to compile quickly."""
+    key = task.workload, str(task.target)
     if key not in _configs:
         rng = random.Random(str(task.workload))
         knobs = task.config_space.space_map
+        # Few configs for tensor cores suit a small layer, but for the first.
+        is_drawn = "tensorcore" not in task.name
         for _ in range(_TRIES):
-            choice = [0 if "unroll" in name else rng.randrange(len(k)) for name, k in knobs.items()]
+            choice = [
+                rng.randrange(len(knob)) if is_drawn and "unroll" not in name else 0
+                for name, knob in knobs.items()
+            ]
             config = task.config_space.get(task.config_space.knob2point(choice))
-            if runs(task, config) == wanted:
+            if runs(task, config):
                 _configs[key] = config.index
                 break
     return task.config_space.get(_configs[key])
@@ -87,8 +94,8 @@ def stand_in_code_generator():
         tvm._ffi.registry.remove_global_func("target.build.cuda")
 
 
-def threads_of(kernel):
-    """Those in one block of a compiled kernel."""
+def launch_of(kernel):
+    """The extent of each of a compiled kernel's indices, such as threadIdx.x."""
     extents = {}
 
     def note(node):
@@ -96,4 +103,16 @@ def threads_of(kernel):
             extents[node.node.thread_tag] = int(node.value)
 
     tvm.tir.stmt_functor.post_order_visit(kernel.body, note)
-    return [extents.get(f"threadIdx.{axis}", 1) for axis in "xyz"]
+    return extents
+
+
+def convs_of(plan):
+    """The template and layout of each conv."""
+    layers = (x for x in plan.layers if x.kernel and isinstance(x.workload, Conv))
+    return [(x.kernel.config.kernel, x.kernel.config.in_layout) for x in layers]
+
+
+def run_on_cpu(module, inputs):
+    """The outputs of a module that was written for another device."""
+    with offline(), tvm.transform.PassContext(opt_level=2):
+        return run_built(relay.build(module, "llvm -opt-level=0"), inputs)

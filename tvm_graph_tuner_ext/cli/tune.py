@@ -48,7 +48,11 @@ def tune(
         str, typer.Option(help="What to time it beside: untuned, or onnxruntime, which is quicker.")
     ] = "untuned",
     precision: Annotated[
-        str, typer.Option(help="float32, or bfloat16 wherever that is faster and within tolerance.")
+        str,
+        typer.Option(
+            help="float32; bfloat16 wherever that is faster and within tolerance; or float16 for a "
+            "GPU's tensor cores."
+        ),
     ] = "float32",
     tolerance: Annotated[
         float | None,

@@ -243,11 +243,19 @@ def _present(processor: Processor, api: Any) -> set[str]:
     return _features(_named(processor, api), api) & set(_FLAGS)
 
 
+def _usable(listed: set[str], options: dict[str, Any], api: Any) -> set[str]:
+    """Those whose prerequisites are listed too. A VM on Apple's M4 lists sve2, but no sve."""
+    added = [f"+{name}" for name in sorted(listed)]
+    implied = _features({**options, "mattr": added}, api) & set(_FLAGS)
+    removed = [f"-{name}" for name in sorted(implied - listed)]
+    return listed & _features({**options, "mattr": added + removed}, api)
+
+
 def _options_for(processor: Processor, api: Any) -> dict[str, Any]:
     """A hypervisor may hide some of a CPU's features, and LLVM may not know its name."""
     options = _named(processor, api)
     named = _features(options, api) & set(_FLAGS)
-    present = _present(processor, api)
+    present = _usable(_present(processor, api), options, api)
     changes = [f"+{name}" for name in sorted(present - named)]
     changes += [f"-{name}" for name in sorted(named - present)]
     if processor.machine.arch == "aarch64":

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.layouts import Transform
-from ..kernels.transforms.cuda_grid import SECTOR, THREADS, WARP, grid_of
+from ..kernels.transforms.cuda_grid import SECTOR, WARP, grid_of
 from ..measure.samples import Samples
 from .gpu_figures import gpu_figures, is_of_gpu
 
-VERSION = "gpu-2"  # change it with any column; older fits are then redone
+VERSION = "gpu-3"  # change it with any column; older fits are then redone
 _BLOCKS_FOLLOWED = 6
+_MOVES_FOLLOWED = 8192  # in a block; only Relay's make more
 _USUAL_L2 = 32 << 20  # for a profile that did not record it
 
 
@@ -20,7 +21,7 @@ class Traffic(NamedTuple):
     """What a kernel's launch does, whatever the GPU."""
 
     blocks: int
-    steps: int  # elements that a thread can move
+    steps: int  # stores that a thread can make
     shared_bytes: int
     fill: float  # the share of all threads' steps that move an element
     read_sectors: float  # summed over each load of each warp
@@ -29,33 +30,41 @@ class Traffic(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 14)  # each fold of a cross-validation asks again
-def traffic(transform: Transform) -> Traffic:
+def traffic(transform: Transform, plain: bool = False) -> Traffic:
     """Sectors are counted in a few evenly spaced blocks, and scaled by the elements moved."""
-    grid = grid_of(transform)
-    item = transform.nbytes // transform.elements
+    grid = grid_of(transform, plain)
+    item = transform.item_size
     followed = np.linspace(0, grid.blocks - 1, min(grid.blocks, _BLOCKS_FOLLOWED), dtype=np.int64)
-    block, index = np.meshgrid(followed, np.arange(grid.steps * THREADS), indexing="ij")
-    warp = np.arange(block.size).reshape(block.shape) // WARP
 
-    def sectors(loading: bool, *groupings: np.ndarray) -> list[float]:
+    def sectors(loading: bool) -> tuple[float, float]:
+        """Summed over the warps' accesses, and over the blocks."""
+        steps, width = grid.loads if loading else grid.stores
+        count = min(steps * grid.threads, _MOVES_FOLLOWED) * width
+        block, index = np.meshgrid(followed, np.arange(count), indexing="ij")
         place = grid.place(block, index, loading)
         inside = np.logical_and.reduce(place.inside)
         sector = (place.src if loading else place.dst) * item // SECTOR
-        keys = [(sector * (groups.max() + 1) + groups)[inside] for groups in groupings]
-        return [len(np.unique(key)) * transform.elements / len(key) for key in keys]
 
-    read, fetched = sectors(True, warp, block)
-    (written,) = sectors(False, warp)
-    fill = transform.elements / (grid.blocks * grid.steps * THREADS)
-    return Traffic(grid.blocks, grid.steps, grid.slots * item, fill, read, written, fetched)
+        def summed(groups: np.ndarray) -> float:
+            keys = (sector * (groups.max() + 1) + groups)[inside]
+            return len(np.unique(keys)) * transform.elements / len(keys)
+
+        step, thread = np.divmod(index // width, grid.threads)
+        warp = (block * steps + step) * -(-grid.threads // WARP) + thread // WARP
+        return summed(warp), summed(block)
+
+    read, fetched = sectors(True)
+    written, _ = sectors(False)
+    steps, width = grid.stores
+    fill = transform.elements / (grid.blocks * steps * grid.threads * width)
+    return Traffic(grid.blocks, steps, grid.slots * item, fill, read, written, fetched)
 
 
 class Gpu(NamedTuple):
     multiprocessors: int
     l2_bytes: int
-    launch_bytes: (
-        float  # of a tensor that is copied in the time of a launch, if timings include that
-    )
+    launch_bytes: float  # that are copied in the time of a launch, if timings include that
+    plain: bool = False  # whether transforms run as Relay launches them
 
     @staticmethod
     def of(samples: Samples) -> "Gpu | None":
@@ -66,12 +75,14 @@ class Gpu(NamedTuple):
         figures = gpu_figures(samples)
         included = 0 if "start_seconds" in figures else figures.get("launch_seconds", 0)
         launch = included * figures.get("copy_bandwidth", 0) / 2
-        return Gpu(max(device.cores, 1), max(device.caches, default=_USUAL_L2), launch)
+        l2_bytes = max(device.caches, default=_USUAL_L2)
+        return Gpu(max(device.cores, 1), l2_bytes, launch, samples.setup.ir == "relay")
 
     def explain(self, transforms: Sequence[Transform]) -> tuple[np.ndarray, np.ndarray]:
         """Amounts of work whose times add up, launch and bytes first; and columns for the trees."""
         nbytes, elements = np.array([(t.nbytes, t.elements) for t in transforms], float).T
-        blocks, steps, shared, fill, *sectors = np.array(list(map(traffic, transforms)), float).T
+        launches = [traffic(transform, self.plain) for transform in transforms]
+        blocks, steps, shared, fill, *sectors = np.array(launches, float).T
         per_multiprocessor = blocks / self.multiprocessors
         l2_share = 2 * nbytes / self.l2_bytes
         # The host makes the next launch while a kernel runs, so a launch hides the first bytes.

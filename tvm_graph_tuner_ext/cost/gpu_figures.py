@@ -78,7 +78,7 @@ def gpu_lines(figures: dict[str, Any]) -> list[str]:
         lines.append(f"Copy        {copy / 1e9:.0f} GB/s by {by}, read plus written, {cache}")
     if share := figures.get("share_of_copy"):
         each = ", ".join(f"{dtype} {s:.0%}" for dtype, s in figures["share_by_dtype"].items())
-        lines.append(f"Tiled       {share:.0%} of the copy from {LARGE >> 20} MB ({each}), {cache}")
+        lines.append(f"Transposes  {share:.0%} of the copy from {LARGE >> 20} MB ({each}), {cache}")
     if ratio := figures.get("plain_over_default"):
         lines.append(f"Plain       takes {ratio:.2f}x as long as tiled, L2 warm")
     if ratio := figures.get("cold_over_warm"):

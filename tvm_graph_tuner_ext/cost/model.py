@@ -52,7 +52,7 @@ class CostModel:
         self._timings = samples.timings()
         if not self._timings:
             raise TunerError("there are no timings to fit; measure for longer")
-        self._regression = regression or Regression.fit(self._timings, _hardware(samples))
+        self.regression = regression or Regression.fit(self._timings, _hardware(samples))
 
     @classmethod
     def fit(cls, data: Any, seconds: Iterable[float] | None = None) -> "CostModel":
@@ -82,7 +82,7 @@ class CostModel:
                 f"{sum(flags)} of {len(flags)} transforms, such as {transforms[flags.index(True)]},"
                 " are unlike any that the cost model has seen; measure them, or profile for longer"
             )
-        return self._regression.predict(transforms)
+        return self.regression.predict(transforms)
 
     def out_of_range(self, transforms: Iterable[Transform]) -> list[bool]:
         """Whether each transform's size, block, dtype or kinds of layout are new to the model."""
@@ -109,12 +109,24 @@ class CostModel:
         """The model's error on shapes held out from it; None if it knows only one shape."""
         return HeldOutError.of(self.held_out, self._timings) if self.held_out else None
 
+    def under(self, ir: str | None) -> "CostModel":
+        """The model of the kernels that "relay" or "relax" runs. Only a GPU's profile has both."""
+        if ir is not None:
+            arguments.one_of("ir", ir, ("relay", "relax"))
+        return (ir == "relay" and self._of_relay) or self
+
+    @cached_property
+    def _of_relay(self) -> "CostModel | None":
+        samples = self.samples.of_relay()
+        return CostModel(samples) if samples else None
+
     def check(self, info: TargetInfo, threads: int, *, board: Machine | None = None) -> bool:
         """Whether the model suits this target and thread count. If not, warns, naming both."""
         arguments.instance("info", info, TargetInfo, "what load_toolchain().target() returns")
         arguments.instance("board", board, Machine | None, "a Machine, or None for this one")
         threads = arguments.count("threads", threads)
-        if self.setup is None or self.setup.suits(info, threads, installed_ir(), board):
+        setup = self.under(installed_ir()).setup
+        if setup is None or setup.suits(info, threads, installed_ir(), board):
             return True
         machine = board or (this_machine() if info.native else None)
         here = label(machine, info, threads, installed_ir())
@@ -127,11 +139,11 @@ class CostModel:
     def save(self, folder: PathLike) -> None:
         """Write samples.json and model.json."""
         self.samples.save(folder := arguments.path("folder", folder))
-        trees = self._regression.trees
+        trees = self.regression.trees
         fit = _Fit(
             timings=_timings_digest(self.samples),
             error=self.error._asdict() if self.error else None,
-            rates=self._regression.rates,
+            rates=self.regression.rates,
             trees=trees.to_text() if trees else None,
         )
         written = msgspec.to_builtins(fit)

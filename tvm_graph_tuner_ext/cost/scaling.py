@@ -1,50 +1,96 @@
-"""Another machine's cost model, scaled by a few measurements on this one."""
+"""The cost models of other machines, blended and scaled by a few measurements on this one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..graph.layouts import Transform
-from .model import CostModel
-from .stated import StatedBandwidth
+from .features import Platform
+from .regression import Regression
 
-_NOISE = 0.15  # of one measurement's logarithm, about what like transforms share
+# Standard deviations of a time's logarithm. `benchmarks.cost_scaling` scores them.
+_NOISE = 0.15  # of one measurement, apart from what like transforms share
+_SCALE = 3.0  # of what all transforms share, which is as good as unknown
+_BY_SIZE = 0.1
+_BY_PACE = 0.1
+_ALONE = 2.5  # times the last two, where no second machine shows how machines differ
+
+
+class Relatives(NamedTuple):
+    """The fits of CPUs like ours, each asked about our caches and vectors."""
+
+    regressions: Sequence[Regression]
+    platform: Platform
+
+    def predict(self, transforms: Sequence[Transform]) -> list[np.ndarray]:
+        """A row of seconds from each."""
+        work = self.platform.explain(transforms)
+        return [regression.seconds(work) for regression in self.regressions]
+
+
+class _Guess(NamedTuple):
+    """What is known of some transforms before any is measured. Each field holds logarithms."""
+
+    mean: np.ndarray
+    deviations: np.ndarray  # from the mean, in a row for each machine, less its overall speed
+    size: np.ndarray
+    width: np.ndarray  # of an element
 
 
 class ScaledModel:
-    """The logarithm of measured over predicted time is its mean plus a Gaussian process.
+    """The logarithm of a time is the other machines' mean, plus a Gaussian process.
 
-    So one measurement scales every price alike, and more tell apart the cost of a call, the caches
-    and the kinds of transform.
+    One measurement scales every price about alike. More tell which of the machines this one
+    resembles, and tell apart the cost of a call, the caches and the kinds of transform.
+    `predict` gives seconds, in one row or in a row for each machine.
     """
 
     def __init__(
-        self, model: CostModel | StatedBandwidth, measured: Mapping[Transform, float]
+        self,
+        predict: Callable[[Sequence[Transform]], ArrayLike],
+        measured: Mapping[Transform, float],
     ) -> None:
-        seen = list(measured)
-        predicted = np.array(model.predict(seen, quiet=True))
-        logs = np.log([measured[t] for t in seen] / predicted)
-        self._model = model
-        self._seen = _traits(seen, predicted)
-        self._mean = float(np.median(logs)) if seen else 0.0
-        covariance = _covariance(self._seen, self._seen) + _NOISE**2 * np.eye(len(seen))
-        self._weights = np.linalg.solve(covariance, logs - self._mean)
+        self._predict = predict
+        self._seen: _Guess | None = None
+        if not measured:
+            return
+        logs = self._logs(list(measured))
+        self._speeds = (logs - logs.mean(axis=0)).mean(axis=1, keepdims=True)
+        self._seen = seen = self._guess(list(measured), logs)
+        covariance = _covariance(seen, seen) + _NOISE**2 * np.eye(len(measured))
+        self._weights = np.linalg.solve(covariance, np.log(list(measured.values())) - seen.mean)
 
     def predict(self, transforms: Sequence[Transform]) -> list[float]:
-        predicted = np.array(self._model.predict(transforms, quiet=True))
-        local = _covariance(_traits(transforms, predicted), self._seen) @ self._weights
-        return (predicted * np.exp(self._mean + local)).tolist()
+        if not transforms:
+            return []
+        logs = self._logs(transforms)
+        estimates = logs.mean(axis=0)
+        if self._seen is not None:
+            estimates += _covariance(self._guess(transforms, logs), self._seen) @ self._weights
+        return [
+            0.0 if t.src == t.dst else s for t, s in zip(transforms, np.exp(estimates).tolist())
+        ]
+
+    def _logs(self, transforms: Sequence[Transform]) -> np.ndarray:
+        return np.log(np.atleast_2d(self._predict(transforms)).clip(1e-15))
+
+    def _guess(self, transforms: Sequence[Transform], logs: np.ndarray) -> _Guess:
+        mean = logs.mean(axis=0)
+        size, width = np.log([(t.nbytes, t.item_size) for t in transforms]).T
+        return _Guess(mean, logs - mean - self._speeds, size, width)
 
 
-def _traits(transforms: Sequence[Transform], seconds: np.ndarray) -> np.ndarray:
-    """Rows of the size, the time for a byte and the element's width, in units of likeness."""
-    nbytes, elements = (
-        np.array([getattr(t, n) for t in transforms]) for n in ("nbytes", "elements")
-    )
-    columns = nbytes, seconds.clip(1e-15) / nbytes, nbytes / elements
-    return np.log(np.array(columns, float)) / np.array([[2.0], [1.5], [1.0]])
+def _covariance(a: _Guess, b: _Guess) -> np.ndarray:
+    def likeness(x: np.ndarray, y: np.ndarray, reach: float) -> np.ndarray:
+        return np.exp(-0.5 * ((x[:, None] - y) / reach) ** 2)
 
-
-def _covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    size, pace, width = (np.exp(-0.5 * (x[:, None] - y) ** 2) for x, y in zip(a, b))
-    return 0.3**2 * size + 0.2**2 * pace * (1 + size * width)
+    size = likeness(a.size, b.size, 3)
+    pace = likeness(a.mean - a.size, b.mean - b.size, 1.5)  # the time for a byte
+    width = likeness(a.width, b.width, 1)
+    smooth = _BY_SIZE**2 * size + _BY_PACE**2 * pace * (1 + size * width)
+    machines = len(a.deviations)
+    if machines == 1:
+        return _SCALE**2 + _ALONE**2 * smooth
+    return _SCALE**2 + smooth + a.deviations.T @ b.deviations / machines

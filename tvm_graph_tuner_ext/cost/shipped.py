@@ -3,11 +3,15 @@
 import math
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ..backends.toolchain import TargetInfo
 from ..core.hardware import Machine, this_machine
 from ..measure.samples import FILE_NAME, Setup, read_setup
+from .caches import Caches
+from .features import Platform
 from .model import CostModel
+from .scaling import Relatives
 
 FOLDER = Path(__file__).parent / "profiles"
 
@@ -17,35 +21,47 @@ def shipped_model(
 ) -> CostModel | None:
     """The model measured on such hardware with that many threads under that IR, if any."""
     for folder, setup in _setups(FOLDER).items():
-        if setup.suits(info, threads, ir, board):
-            return _load(folder)
+        # A GPU's profile from Relax has a model for each.
+        if setup.suits(info, threads, "relax" if info.kind == "cuda" else ir, board):
+            return _load(folder).under(ir)
     return None
 
 
-def nearest_model(
+def nearest_models(
     info: TargetInfo, threads: int, ir: str | None, board: Machine | None = None
-) -> CostModel:
-    """The model of the CPU and thread count that are most like these."""
-    machine = board or (this_machine() if info.native else None)
+) -> list[CostModel]:
+    """The models of all the CPUs that are as like this one as any is."""
+    machine = _machine(info, board)
 
-    def distance(setup: Setup) -> tuple[float, ...]:
+    def distance(setup: Setup) -> tuple[Any, ...]:
         """The schedule matters most, then whether threads must meet, and then the hardware."""
-        caches = zip(setup.device.caches, machine.caches if machine else ())
         return (
             ir not in (None, setup.ir),
             (setup.threads > 1) != (threads > 1),
             setup.device.arch != info.arch,
             not (machine and setup.device.same_design(machine)),
-            _apart(setup.lanes, info.lanes) + _apart(setup.threads, threads),
-            sum(_apart(*sizes) for sizes in caches),
+            abs(math.log(setup.threads / threads)),
+            setup.ir,  # these two only part what cannot be blended
+            setup.threads,
         )
 
-    cpus = {f: setup for f, setup in _setups(FOLDER).items() if setup.target.startswith("llvm")}
-    return _load(min(cpus, key=lambda folder: distance(cpus[folder])))
+    cpus = {f: distance(x) for f, x in _setups(FOLDER).items() if x.target.startswith("llvm")}
+    least = min(cpus.values())
+    return [_load(folder) for folder in cpus if cpus[folder] == least]
 
 
-def _apart(a: int, b: int) -> float:
-    return abs(math.log(a / b))
+def relatives(
+    info: TargetInfo, threads: int, ir: str | None, board: Machine | None = None
+) -> Relatives:
+    models = nearest_models(info, threads, ir, board)
+    machine = _machine(info, board)
+    caches = Caches.of(machine.caches if machine else ())
+    platform = Platform.of(models[0].setup)._replace(caches=caches, lanes=info.lanes)
+    return Relatives([model.regression for model in models], platform)
+
+
+def _machine(info: TargetInfo, board: Machine | None) -> Machine | None:
+    return board or (this_machine() if info.native else None)
 
 
 @cache

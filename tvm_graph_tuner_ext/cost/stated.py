@@ -11,7 +11,7 @@ _LAUNCH_SECONDS = 4e-6
 class StatedBandwidth:
     """A transform is one launch, and reads and writes each byte once."""
 
-    def predict(self, transforms: Iterable[Transform], *, quiet: bool = False) -> list[float]:
+    def predict(self, transforms: Iterable[Transform]) -> list[float]:
         return [
             _LAUNCH_SECONDS + 2 * t.nbytes / _BYTES_PER_SECOND if t.src != t.dst else 0.0
             for t in transforms

@@ -5,6 +5,7 @@ from typing import Any
 
 from .gpu_figures import gpu_figures, gpu_lines
 from .model import CostModel
+from .regression import HeldOutError
 
 
 def summarise(model: CostModel) -> tuple[dict[str, Any], list[str]]:
@@ -21,6 +22,14 @@ def summarise(model: CostModel) -> tuple[dict[str, Any], list[str]]:
     lines = [
         samples.setup.origin if samples.setup else "Measured on unknown hardware",
         f"Samples     {len(samples.repeats)}, each checked against numpy",
-        f"Error       {f'{error} on unseen shapes' if error else 'unknown: too few shapes'}",
+        f"Error       {_in_words(error)}",
     ]
+    if (of_relay := model.under("relay")) is not model:
+        error = of_relay.error
+        result["relay_held_out_error"] = error and error._asdict()
+        lines.append(f"On Relay    {_in_words(error)}")
     return result, lines + gpu_lines(result) + [f"Failed      {failure}" for failure in failures]
+
+
+def _in_words(error: HeldOutError | None) -> str:
+    return f"{error} on unseen shapes" if error else "unknown: too few shapes"

@@ -137,9 +137,14 @@ class Transform:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def item_size(self) -> int:
+        """The bytes of one element."""
         bits = re.search(r"[0-9]+", self.dtype)
-        return self.elements * (max(1, int(bits[0]) // 8) if bits else 1)
+        return max(1, int(bits[0]) // 8) if bits else 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.item_size
 
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.shape))} {self.dtype} {self.src} -> {self.dst}"

@@ -53,6 +53,9 @@ class LoggedTemplate(Provider):
         needs_floats = self.rounds_more or self.rounds_to_float16(workload)
         if needs_floats and workload.dtypes[0] not in _FLOATS:
             return f"{self.name} is not exact for {workload.number_types}"
+        # ARM's tiles are larger than CUDA's, and one layer's error is then over the tolerance.
+        if self.rounds_more and not self.is_for_gpu and workload.dtypes[0] == "float16":
+            return f"{self.name} rounds too much in float16"
         return None
 
     def estimate(self, workload: Workload, config: Config, cpu: Cpu) -> float:

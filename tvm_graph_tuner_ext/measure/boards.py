@@ -144,11 +144,10 @@ class Boards(Device):
 
     def _free(self) -> int:
         try:
-            count = self._tracker.boards().get(self._key)
+            return self._tracker.boards().get(self._key, 0)
         except TunerError as error:  # sessions outlive their tracker
             self._trouble = str(error)
             return 0
-        return count.free if count else 0
 
     def _connect(self, count: int) -> None:
         workers = [Worker(1) for _ in range(count)]

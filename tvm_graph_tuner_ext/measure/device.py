@@ -12,7 +12,7 @@ from dataclasses import astuple, replace
 from functools import cached_property, partial
 from typing import Any
 
-from ..backends.toolchain import TargetInfo, load_toolchain
+from ..backends.toolchain import TargetInfo, installed_ir, load_toolchain
 from ..core.errors import TunerError
 from ..core.hardware import Machine, resolve_threads, this_machine, usable_cores
 from ..core.scratch import blame_scratch
@@ -228,7 +228,8 @@ class ThisMachine(Device):
 
 def require_native(info: TargetInfo) -> None:
     if not info.native:
-        gpu = "TVM sees no such GPU, for which it needs a driver and libcudart.so.13"
+        needs = "a build with USE_CUDA=ON" if installed_ir() == "relay" else "libcudart.so.13"
+        gpu = f"TVM sees no such GPU, for which it needs a driver and {needs}"
         reason = gpu if info.kind == "cuda" else this_machine()
         raise TunerError(
             f"this machine ({reason}) cannot run code for {info}; measure on the device "

@@ -14,13 +14,16 @@ GPU_SIZES = {(2**10, 2**20): 0.25, (2**20, 2**24): 0.5, (2**24, 2**27): 0.25}
 _EMPTY = Transform((1, 1, 1, 1), PLAIN, PLAIN)
 _COPY = Transform((1, 64, 1024, 512), PLAIN, PLAIN)
 _TRANSPOSE = Transform(_COPY.shape, PLAIN, "NHWC")
-_MIDDLING = Transform(
-    (1, 64, 48, 48), PLAIN, "NHWC"
-)  # fits L2, so that any profile has each figure
+_MIDDLING = Transform((1, 64, 48, 48), PLAIN, "NHWC")  # fits L2, so any profile has each figure
 
 
-def gpu_kernels(transforms: Iterable[Transform], bundled: bool) -> Iterator[ScheduledTransform]:
-    """Only a bundle's runner can empty L2, or leave the host's launches out of a timing."""
+def gpu_kernels(
+    transforms: Iterable[Transform], bundled: bool, ir: str
+) -> Iterator[ScheduledTransform]:
+    """Only a bundle's runner can empty L2, or leave the host's launches out of a timing.
+
+    Relax times each transform both ways, so that one profile serves both TVMs.
+    """
     yield ScheduledTransform(_EMPTY)
     if bundled:
         references = (_EMPTY, LAUNCHED), (_COPY, MEMCPY), (_TRANSPOSE, COLD)
@@ -29,7 +32,7 @@ def gpu_kernels(transforms: Iterable[Transform], bundled: bool) -> Iterator[Sche
         yield from map(ScheduledTransform, (_COPY, _TRANSPOSE))
     for index, transform in enumerate(chain([_MIDDLING], transforms)):
         yield ScheduledTransform(transform)
-        if is_tiled(transform) and index % 4 == 0:
+        if ir == "relax":
             yield ScheduledTransform(transform, PLAIN_SCHEDULE)
         if bundled and (index % 4 == 0 or (is_tiled(transform) and transform.nbytes >= LARGE)):
             yield ScheduledTransform(transform, COLD)

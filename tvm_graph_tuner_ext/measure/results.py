@@ -82,8 +82,11 @@ def read_results(bundle: Path) -> Samples:
         except MALFORMED as error:
             faults.append((number, error))
     warn_of_skipped(path, faults)
-    if len(lines) - 1 < len(kernels):
-        warn(f"only {len(lines) - 1} of {len(kernels)} kernels were measured; ./run resumes")
+    # A later run retries a kernel that failed.
+    samples.failures = {k: why for k, why in samples.failures.items() if k not in samples.repeats}
+    tried = len(samples.repeats) + len(samples.failures) + len(faults)
+    if tried < len(kernels):
+        warn(f"only {tried} of {len(kernels)} kernels were measured; ./run resumes")
     return samples
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -107,6 +107,18 @@ class Samples:
             for (transform, schedule), repeats in self.repeats.items()
             if schedule == DEFAULT and transform.src != transform.dst
         }
+
+    def of_relay(self) -> "Samples | None":
+        """A GPU's samples from Relax, as Relay's own would be. None if they time no such kernel."""
+        plain = {ScheduledTransform(k.transform): x for k, x in self.repeats.items() if k.is_plain}
+        if not (plain and self.setup):
+            return None
+        references = {
+            kernel: repeats
+            for kernel, repeats in self.repeats.items()
+            if kernel.transform.src == kernel.transform.dst
+        }
+        return Samples(replace(self.setup, ir="relay"), references | plain)
 
     def save(self, folder: PathLike) -> None:
         head = {

@@ -29,9 +29,11 @@ _LAYOUTS = {
 }
 
 
-def profile_kernels(info: TargetInfo, bundled: bool = False) -> Iterator[ScheduledTransform]:
+def profile_kernels(
+    info: TargetInfo, bundled: bool = False, ir: str = "relax"
+) -> Iterator[ScheduledTransform]:
     if info.kind == "cuda":
-        return gpu_kernels(sample_transforms(sizes=GPU_SIZES), bundled)
+        return gpu_kernels(sample_transforms(sizes=GPU_SIZES), bundled, ir)
     return map(ScheduledTransform, sample_transforms())
 
 

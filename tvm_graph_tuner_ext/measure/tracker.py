@@ -4,6 +4,7 @@ TVM's own client retries a dead address for a minute and waits for ever on a sil
 """
 
 import json
+import re
 import socket
 import struct
 import time
@@ -16,11 +17,6 @@ _MAGIC = 0x2F271
 _SUMMARY = 6
 _SECONDS = 3
 _INTEGER = struct.Struct("<i")
-
-
-class BoardCount(NamedTuple):
-    registered: int
-    free: int
 
 
 class Tracker(NamedTuple):
@@ -40,8 +36,8 @@ class Tracker(NamedTuple):
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
-    def boards(self) -> dict[str, BoardCount]:
-        """How many boards the tracker lists under each key."""
+    def boards(self) -> dict[str, int]:
+        """The keys that the tracker lists boards under, and how many of each are free."""
         try:
             with socket.create_connection(self, _SECONDS) as link, link.makefile("rb") as replies:
                 link.sendall(_INTEGER.pack(_MAGIC))
@@ -55,11 +51,8 @@ class Tracker(NamedTuple):
                 f"cannot reach an RPC tracker at {self} ({one_line(error)}); check the address, "
                 "or start one with python -m tvm.exec.rpc_tracker"
             ) from error
-        keys = [server["key"].partition(":")[2] for server in summary["server_info"]]
-        queues = summary["queue_info"]
-        return {
-            key: BoardCount(keys.count(key), queues.get(key, {}).get("free", 0)) for key in keys
-        }
+        keys = [key for server in summary["server_info"] for key in _keys_of(server["key"])]
+        return {key: summary["queue_info"].get(key, {}).get("free", 0) for key in keys}
 
     def require(self, key: str) -> None:
         give_up = time.monotonic() + _SECONDS
@@ -69,3 +62,9 @@ class Tracker(NamedTuple):
             listing = f"its keys are {', '.join(sorted(known))}" if known else "it has no boards"
             cure = suggest(key, known) or "; start tvm.exec.rpc_server on a board with that --key"
             raise TunerError(f"the tracker at {self} has no board {key!r} ({listing}){cure}")
+
+
+def _keys_of(name: str) -> list[str]:
+    """A board calls itself "server:KEY", and a proxy for boards "server:proxy[KEY,KEY]"."""
+    proxy = re.fullmatch(r"server:proxy\[(.*)\]", name)
+    return proxy[1].split(",") if proxy else [name.partition(":")[2]]

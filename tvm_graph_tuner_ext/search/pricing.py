@@ -13,13 +13,13 @@ from ..core.hardware import Machine
 from ..core.targets import kind_of
 from ..cost.model import CostModel
 from ..cost.scaling import ScaledModel
-from ..cost.shipped import nearest_model, shipped_model
+from ..cost.shipped import relatives, shipped_model
 from ..cost.stated import StatedBandwidth
 from ..graph.layouts import Transform
 
 TransformCost = CostModel | Callable[[Transform], float] | None
 # Quantiles of size at which to scale another CPU's profile. There may be time for only the first.
-_PROBES = 0.5, 0.95, 0.05, 0.75, 0.25, 0.85
+PROBES = 0.5, 0.95, 0.05, 0.75, 0.25, 0.85
 _ENOUGH = 200  # measurements, from which a fit of them alone is better
 
 
@@ -51,8 +51,8 @@ class Pricer:
     """A callable `transform_cost` is the last word. Otherwise the timer's measurements are.
 
     With no model given, predictions come from the shipped profile that matches, else from the
-    nearest one, scaled by the timer's measurements, or from a fit of those once they are many.
-    For a GPU, a stated bandwidth stands in for the nearest profile.
+    nearest ones, scaled by the timer's measurements, or from a fit of those once they are many.
+    For a GPU, a stated bandwidth stands in for those.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class Pricer:
         if isinstance(transform_cost, CostModel):
             _refuse_for_gpu(transform_cost, info)
             transform_cost.check(info, threads, board=board)
+            transform_cost = transform_cost.under(installed_ir())
         checked_cost("transform_cost", transform_cost)
         self._board = board
         self._cost = transform_cost
@@ -121,8 +122,8 @@ class Pricer:
         if self._timer is None or self._cost is not None or self._model():
             return
         by_size = sorted(set(transforms), key=lambda t: (t.nbytes, t))
-        if by_size and len(self._timer.transform_seconds) < len(_PROBES):
-            self.measure((by_size[int(share * len(by_size))] for share in _PROBES), deadline)
+        if by_size and len(self._timer.transform_seconds) < len(PROBES):
+            self.measure((by_size[int(share * len(by_size))] for share in PROBES), deadline)
 
     def notes(self, used: Iterable[Transform]) -> list[str]:
         """What a plan with these transforms should say of its prices."""
@@ -163,9 +164,9 @@ class Pricer:
             return partial(CostModel.fit(measured, measured.values()).predict, quiet=True)
         self._stale_at = len(measured) + 1
         if self._info.kind == "cuda":
-            return ScaledModel(StatedBandwidth(), measured).predict
-        nearest = nearest_model(self._info, self._threads, installed_ir(), self._board)
-        return ScaledModel(nearest, measured).predict
+            return ScaledModel(StatedBandwidth().predict, measured).predict
+        others = relatives(self._info, self._threads, installed_ir(), self._board)
+        return ScaledModel(others.predict, measured).predict
 
 
 def _refuse_for_gpu(model: CostModel, info: TargetInfo) -> None:

@@ -43,7 +43,7 @@ def fill_profile(
     setup = setup_of(device.machine, device.info, device.threads, _METHOD + device.reached)
     if draft.samples.setup == replace(setup, method=_RELEASED_METHOD + device.reached):
         draft.samples.setup = setup  # its kernels are short of rounds, so they are timed again
-    draft.begin(setup, wanted or profile_kernels(device.info), _LEAST_ROUNDS)
+    draft.begin(setup, wanted or profile_kernels(device.info, ir=setup.ir), _LEAST_ROUNDS)
     repeats = draft.samples.repeats
     left = draft.seconds_left
     while jobs := _gather(draft, device):

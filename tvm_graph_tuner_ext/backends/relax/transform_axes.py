@@ -9,18 +9,25 @@ from ...graph.layouts import Transform
 
 
 class TransformWriter:
-    """Makes a function whose body sees both tensors as flat arrays of unsigned integers."""
+    """Makes a function whose body sees both tensors as flat arrays of unsigned integers.
 
-    def __init__(self, transform: Transform) -> None:
-        self.item = transform.nbytes // transform.elements
+    One of the source's holds `loaded` elements, and one of the result's `stored`.
+    """
+
+    def __init__(self, transform: Transform, loaded: int = 1, stored: int = 1) -> None:
+        self.item = transform.item_size
         self.dtype = f"uint{8 * self.item}"
         self._index = "int32" if transform.elements < 2**30 else "int64"
         self._params = [
             tirx.decl_buffer([tirx.IntImm("int64", n) for n in shape], transform.dtype, name)
             for name, shape in (("source", transform.src_shape), ("result", transform.dst_shape))
         ]
-        flat = [self.index(transform.elements)]
-        self.source, self.result = (tirx.decl_buffer(flat, self.dtype, n) for n in ("src", "dst"))
+        self.source, self.result = (
+            tirx.decl_buffer(
+                [self.index(transform.elements // n)], f"uint{8 * self.item * n}", name
+            )
+            for name, n in (("src", loaded), ("dst", stored))
+        )
 
     def index(self, value: Any) -> Any:
         return tirx.IntImm(self._index, value) if isinstance(value, int) else value

@@ -72,7 +72,9 @@ def _frozen(value: Any) -> Any:
 
 
 def _is_pair(item: Any) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2 and hasattr(item[0], "task")
+    """A list of two Records is none, though a Record has a task as a MeasureInput has."""
+    is_two = isinstance(item, tuple | list) and len(item) == 2
+    return is_two and hasattr(item[0], "task") and not isinstance(item[0], Record)
 
 
 def _from_pair(pair: Any) -> Record:

@@ -1,9 +1,11 @@
 """What TVM's own strategies offer for a layer in each layout, and how they prepare its weight."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import tvm
@@ -67,7 +69,8 @@ def offers(workload: Workload, target: Target) -> dict[str, Offer]:
 
 def _offers_for(call: relay.Call, target: Target) -> Iterator[Offer]:
     given = _arguments(call)
-    with target, offline():
+    # A strategy warns of a layout that it has no template for, though nobody asked to run in it.
+    with target, offline(), patch.object(logging.getLogger("strategy"), "disabled", True):
         try:
             implementations = te_compiler.get_valid_implementations(call.op, *given, target)
         except REFUSALS:

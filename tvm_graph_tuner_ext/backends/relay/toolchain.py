@@ -86,6 +86,8 @@ def compile_trials(
         for symbol, (transform, _) in trials.items():
             source = te.placeholder(transform.src_shape, transform.dtype, "source")
             result = topi.layout_transform(source, transform.src, transform.dst)
+            if transform.src == transform.dst:  # a GPU's profile times a copy, for reference
+                result = topi.identity(source)
             schedule = relay.op.strategy.schedule_injective(None, [result], chosen)
             functions.update(schedule_to_module(schedule, [source, result], symbol))
         host = (chosen.host or "llvm") if info.kind == "cuda" else chosen

@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
 
 def tiling_of(transform: Transform, lanes: int) -> Tiling:
     nest = nest_of(transform)
-    run_bytes = nest.run * transform.nbytes // transform.elements
+    run_bytes = nest.run * transform.item_size
     side = max(1, min(lanes, 8) // nest.run) if nest.is_transpose else 1
     long, short = sorted((nest.read, nest.write), key=lambda axis: -axis.extent)
     short_side = short.extent if short.extent < side else floor_power(side)

@@ -8,7 +8,7 @@ from ...core.errors import TunerError
 from ...graph.layouts import Transform
 
 DEFAULT = "default"  # the schedule that a built model runs
-PLAIN_SCHEDULE = "plain"  # on CUDA, a thread per element, to compare with
+PLAIN_SCHEDULE = "plain"  # on CUDA under Relax, the schedule that Relay would run
 COLD = "cold"  # on CUDA, the default schedule on buffers that have left the L2 cache
 MEMCPY = "memcpy"  # on CUDA, the driver's own copy, on such buffers too
 LAUNCHED = "launched"  # on CUDA, the default schedule, each run launched by the host

@@ -30,6 +30,8 @@ struct Bundle {
 extern const Bundle bundle;
 
 [[noreturn]] void fail(const std::string& reason);
+// Ends the process as well, and the runner starts another for the kernels after this one.
+[[noreturn]] void fail_kernel(const std::string& reason);
 std::string quoted(const std::string& text);
 
 namespace device {

@@ -1,8 +1,6 @@
 // The first CUDA device, timed by its own events. A kernel's function launches it once.
 #include <cuda_runtime.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <vector>
 
 #include "bundle.h"
@@ -22,8 +20,7 @@ void check(cudaError_t status) {
     fail("this GPU cannot run the bundle's code; export with its -arch in --target");
   if (!measuring || status == cudaErrorMemoryAllocation)
     fail(std::string("no usable GPU (") + cudaGetErrorString(status) + "); check nvidia-smi");
-  fprintf(stderr, "CUDA: %s\n", cudaGetErrorString(status));
-  abort();
+  fail_kernel(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
 __global__ void sign(int* mark) { *mark = 1; }
