@@ -9,16 +9,24 @@ BYTECODE := -m compileall -q tvm_graph_tuner_ext
 UNDER_RELAX_ALONE := \
 	tests/both/test_mutants.py \
 	tests/both/test_cli.py::test_a_killed_run_resumes_and_delivers \
+	tests/both/test_delivery.py::test_only_the_layer_at_fault_takes_its_plain_form \
+	tests/both/test_delivery.py::test_only_the_winograd_layer_at_fault_steps_back \
+	tests/both/test_devices.py::test_a_crash_or_a_hang_costs_one_job \
+	tests/both/test_devices.py::test_boards_behind_a_proxy_are_found_and_measure \
+	tests/both/test_devices.py::test_tuning_on_boards_outlives_one_of_them \
 	tests/both/test_plan_checks.py::test_a_mutated_plan_is_refused_or_right \
 	tests/both/test_profile.py::test_a_killed_job_resumes \
 	tests/both/test_profile.py::test_boards_share_the_job_and_one_may_drop_out
 
-.PHONY: demo test lint test-relay test-relax tools
+.PHONY: demo test lint test-relay test-relax tools system-tools
 
 demo: .venv-relay/installed
 	$(RELAY)/tvm-graph-tuner tune resnet-18 -o out/resnet-18 --budget 45 --baseline onnxruntime
 
-test: lint test-relay test-relax
+# Each installation keeps one core busy, and the tests all.
+test:
+	$(MAKE) --jobs 3 --output-sync lint tools
+	$(MAKE) test-relay test-relax
 
 lint: .venv-relay/installed-test
 	$(RELAY)/ruff check .
@@ -37,17 +45,22 @@ test-relax: .venv-relax/installed-test tools
 	$(RELAX)/python $(PYTEST) tests/relax tests/both
 
 # qemu and a browser. Where they cannot be installed, their tests are skipped.
-tools: .venv-relay/installed-test .venv-relax/installed-test
-	-.ci/emulation $(RELAY)/python
-	-.ci/emulation $(RELAX)/python
+tools: .venv-relay/tools .venv-relax/tools
+
+system-tools:
+	-.ci/emulation
 	-.ci/browser
 
-.PRECIOUS: .venv-%/installed
+.venv-%/tools: .venv-%/installed-test system-tools
+	-.ci/emulation .venv-$*/bin/python
+
+.PRECIOUS: .venv-%/installed .venv-%/installed-test
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet --editable ".[$*]"
 	touch $@
 
-.venv-%/installed-test: .venv-%/installed
+.venv-%/installed-test: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet --editable ".[$*,test]"
 	touch $@

@@ -284,7 +284,7 @@ def test_bad_arguments():
         (dict(mod=7), "expected a Relax IRModule"),
         (dict(mod=two), "several public functions"),
         (dict(params={"conv.weight": np.zeros(3)}), "the parameter 'conv.weight' is"),
-        (dict(target="cuda"), "supports llvm"),
+        (dict(target="cuda"), "only TVM 0.19 has"),
         (dict(opt_out_ops=["relax.nn.rellu"]), "did you mean 'nn.relu'"),
     ]:
         with pytest.raises(TunerError, match=message):

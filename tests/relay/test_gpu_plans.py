@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tvm
 from tvm import autotvm, relay
-from tvm.autotvm.task.space import SplitEntity
 
 import tvm_graph_tuner_ext as gt
 from tests.support import optimum
@@ -183,9 +182,13 @@ def test_a_log_of_one_layout_gives_it_and_the_fastest_records():
 def test_a_record_over_the_limits_of_a_gpu_gives_way_to_the_next():
     model = one_conv(channels=64, size=16)
     (task,) = (task for task in gt.extract_tasks(*model, CUDA) if task.name == NCHW)
-    too_wide = task.config_space.get(0)
-    for knob, threads in ("tile_f", 8), ("tile_y", 16), ("tile_x", 16):
-        too_wide[knob] = SplitEntity([-1, 1, threads, 1])
+    threads = dict(tile_f=8, tile_y=16, tile_x=16)
+    entity = task.config_space.get(0).to_json_dict()
+    entity["entity"] = [
+        (knob, kind, [-1, 1, threads[knob], 1] if knob in threads else value)
+        for knob, kind, value in entity["entity"]
+    ]
+    too_wide = autotvm.task.ConfigEntity.from_json_dict(entity)
     log = [record(task, 1e-6, too_wide), record(task, 2e-5, task.config_space.get(0))]
     with pytest.warns(gt.TunerWarning, match="is not used, as it is over"):
         assert gt.tune(*model, CUDA, records=log).cost == pytest.approx(2e-5)
@@ -249,10 +252,10 @@ def test_the_command_writes_a_plan_that_opens_and_names_the_cure(run, tmp_path):
     assert_right(plan, model)
     with pytest.raises(gt.TunerError, match="USE_CUDA=ON"):
         plan.build(*model)
-    with pytest.raises(gt.TunerError, match="plan.build"):
+    with pytest.raises(gt.TunerError, match="a plan for a GPU"):
         gt.load(folder)
-    for command in ("verify", folder), ("ops", folder), ("build", path, folder):
-        assert "plan.build" in str(run(*command)[0])
+    for command in ("verify", folder), ("ops", folder), ("build", path, "--plan", folder):
+        assert "a plan for a GPU" in str(run(*command)[0])
 
 
 def test_an_edited_config_is_refused(tmp_path):
