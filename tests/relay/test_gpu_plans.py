@@ -254,7 +254,7 @@ def test_the_command_writes_a_plan_that_opens_and_names_the_cure(run, tmp_path):
         plan.build(*model)
     with pytest.raises(gt.TunerError, match="a plan for a GPU"):
         gt.load(folder)
-    for command in ("verify", folder), ("ops", folder), ("build", path, "--plan", folder):
+    for command in ("verify", folder, path), ("ops", folder), ("build", path, "--plan", folder):
         assert "a plan for a GPU" in str(run(*command)[0])
 
 

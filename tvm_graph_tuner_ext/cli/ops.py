@@ -16,9 +16,12 @@ def ops(
     from ..measure.device import ThisMachine
     from ..measure.models import profile_ops
     from ..pipeline.plan import Plan
+    from ..planning.plan import FOR_GPU
     from ..report.text import ops_table
 
     plan = Plan.load(folder / "plan.json")
+    if plan.is_for_gpu:
+        raise TunerError(f"{folder} holds {FOR_GPU}")
     library = folder / "model.so"
     if not library.is_file():
         raise TunerError(f"{folder} has no model.so; give the folder that `tune` wrote")
