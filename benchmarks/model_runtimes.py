@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -27,22 +28,40 @@ PEAK_TURNS = 2_000_000
 
 
 def export(model, path):
-    """Write the model, and its inputs and first output beside it."""
+    """Write the model, and its inputs or calls, and their first outputs beside it."""
     from tests.support import zoo
 
-    given = Path(model).with_suffix(".inputs.npz")
-    inputs = Path(path).with_suffix(".inputs.npz")
     proto = load_onnx(model) if model in BUILT_IN or model.endswith(".onnx") else zoo.load(model)
-    if given.exists():
-        np.savez(inputs, **np.load(given))
+    for suffix in (".inputs.npz", ".calls.npz"):
+        if (given := Path(model).with_suffix(suffix)).exists():
+            np.savez(Path(path).with_suffix(suffix), **np.load(given))
+            break
     else:
         (image,) = proto.graph.input
         shape = [dim.dim_value for dim in image.type.tensor_type.shape.dim]
-        np.savez(inputs, **{image.name: np.random.default_rng(0).random(shape, "float32")})
+        pixels = np.random.default_rng(0).random(shape, "float32")
+        np.savez(Path(path).with_suffix(".inputs.npz"), **{image.name: pixels})
     onnx.save(proto, path)
     # With no sum saturated.
-    (exact,) = onnx_runtime(proto, "", [dict(np.load(inputs))]).outputs
-    np.save(Path(path).with_suffix(".expected.npy"), next(iter(exact.values())))
+    exact = onnx_runtime(proto, "", calls_of(path)).outputs
+    np.save(Path(path).with_suffix(".expected.npy"), joined(next(iter(x.values())) for x in exact))
+
+
+def calls_of(model):
+    """The inputs of each call. A model of fixed sizes has one."""
+    if not (path := Path(model).with_suffix(".calls.npz")).exists():
+        return [dict(np.load(Path(model).with_suffix(".inputs.npz")))]
+    calls = defaultdict(dict)
+    for key, array in np.load(path).items():
+        call, _, name = key.partition("/")
+        calls[call][name] = array
+    return list(calls.values())
+
+
+def joined(outputs):
+    """One call's output as it is, or those of several in a row."""
+    first, *others = outputs
+    return np.concatenate([x.ravel() for x in (first, *others)]) if others else first
 
 
 def retrain(path, other):
@@ -148,8 +167,14 @@ def imported(name):
     return gt.load if name.startswith(("relay", "relax")) else load_runtime()
 
 
-def load(name, path, inputs):
-    """A function that runs the model, and its output."""
+def load(name, path, calls):
+    """A function that makes all the calls, and their first outputs."""
+
+    def making_all(call, quick_call=None):
+        outputs = joined([np.array(call(inputs)) for inputs in calls])
+        timed = quick_call or call
+        return lambda: [timed(inputs) for inputs in calls], outputs
+
     threads = int(os.environ["TVM_NUM_THREADS"])
     runtime = imported(name)
     if name == "peak":
@@ -168,18 +193,22 @@ def load(name, path, inputs):
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         if threads > 1:
             os.sched_setaffinity(0, {first})
-        return lambda: session.run(None, inputs), session.run(None, inputs)[0]
+        return making_all(lambda inputs: session.run(None, inputs)[0])
     if name == "openvino":
         config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
         if os.environ["BENCHMARK_PRECISION"] == "float32":  # its default is bfloat16, if it can
             config["INFERENCE_PRECISION_HINT"] = "f32"
         request = runtime.Core().compile_model(path, "CPU", config).create_infer_request()
-        output = request.infer(inputs)[0]
-        return lambda: request.infer(share_outputs=True), output
+        # One call's inputs stay in the request.
+        shared = dict(share_inputs=True, share_outputs=True)
+        return making_all(
+            lambda inputs: request.infer(inputs)[0],
+            lambda inputs: request.infer(inputs if calls[1:] else None, **shared),
+        )
     if Path(path).with_name("plan.json").exists():  # as a user would serve it
         model = gt.load(Path(path).parent)
-        return lambda: model(inputs), next(iter(model(inputs).values()))
-    run, outputs = load_backend().start_library(path, inputs)
+        return making_all(lambda inputs: next(iter(model(inputs).values())), model)
+    run, outputs = load_backend().start_library(path, calls[0])
     return run, outputs[0]
 
 
@@ -189,10 +218,10 @@ def megabytes(field):
 
 def serve(name, path, model, output_file):
     """Say what memory a run takes, then answer each line with the median seconds of a burst."""
-    inputs = dict(np.load(Path(model).with_suffix(".inputs.npz")))
+    calls = calls_of(model)
     imported(name)
     before = megabytes("VmRSS")
-    run, output = load(name, path, inputs)
+    run, output = load(name, path, calls)
     np.save(output_file, output)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
     run()

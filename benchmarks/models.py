@@ -6,6 +6,8 @@ The Relay environment needs the `benchmarks` extra. FOLDER keeps every library a
 own store, so tuning is from cold and the command resumes. Each runtime has a process to itself,
 and they take turns, so that a noisy machine slows all alike. A model is a built-in name, one of the
 zoo's, or an ONNX file with its NAME.inputs.npz beside it, as benchmarks/export_models.py writes.
+One with open sizes has NAME.calls.npz, as benchmarks/published_models.py writes. It is tuned with
+no word on its sizes, and its time is that of all its calls.
 
 --against PATH races another checkout of this project, tuned and run by its own code under the same
 Pythons. With --from-its-store this tree starts from that one's measurements, so the two choose
@@ -28,9 +30,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.model_runtimes import calls_of
 from tvm_graph_tuner_ext import Plan
 from tvm_graph_tuner_ext.core.hardware import this_machine
+from tvm_graph_tuner_ext.graph.sizes import at
 from tvm_graph_tuner_ext.planning.parts import TOLERANCES
+from tvm_graph_tuner_ext.verify.sizes import point_of
 
 MODELS = ["resnet50", "squeezenet", "inception_v1", "shufflenet", "mobilenet-v2"]
 OURS = ["relay", "relax"]
@@ -143,8 +148,9 @@ class Case:
         budget = self.options.budget[0] if entrant.budget is None else entrant.budget
         arguments = "tune", model, "-o", output, "--budget", budget
         if entrant.tree == ROOT:
-            inputs = self.onnx.with_suffix(".inputs.npz")
-            arguments += "--inputs", inputs, "--baseline", "onnxruntime"
+            if (inputs := self.onnx.with_suffix(".inputs.npz")).exists():
+                arguments += "--inputs", inputs
+            arguments += "--baseline", "onnxruntime"
             arguments += "--precision", self.options.precision
         command = self.process(name, "tvm_graph_tuner_ext", *arguments)
         started = time.monotonic()
@@ -157,14 +163,18 @@ class Case:
     def check(self, names):
         """The peers' errors are only recorded."""
         expected = np.load(self.onnx.with_suffix(".expected.npy")).astype("float64")
+        scale = max(np.abs(expected).max(), 1e-3)  # a detector may find nothing at all
         for name in names:
             difference = np.load(self.folder / f"{name}.npy") - expected
-            self.errors[name] = np.abs(difference).max() / np.abs(expected).max()
+            self.errors[name] = np.abs(difference).max() / scale
             if name not in PEERS:
                 plan = self.folder / name / "plan.json"
                 check = Plan.load(plan).check if plan.exists() else None
                 bound = check.allowed or TOLERANCES[check.number_type] if check else 1e-3
-                assert self.errors[name] <= bound, f"{name} is off by {self.errors[name]}"
+                error = self.errors[name]
+                if check and check.number_type == "quantized":  # a flipped rounding may run away
+                    error = np.quantile(np.abs(difference), 0.999) / scale
+                assert error <= bound, f"{name} is off by {error}"
 
     def race(self):
         """Each runtime's median seconds in each round."""
@@ -269,10 +279,13 @@ def report(results, ours):
             )
             seconds = statistics.median(times[name])
             final = plan.timing.tuned if plan.timing else math.nan
-            accuracy = (f"{plan.cost / s:.2f}" for s in (final, seconds))
+            accuracy = ("-" if plan.usual else f"{plan.cost / s:.2f}" for s in (final, seconds))
             share = f"{plan.default_seconds / plan.cost:.1%}"
             rows.append([case.model, case.threads, name, *figures, *accuracy, share])
             flops = sum(x.workload.flops for x in plan.layers if x.is_product)
+            shapes = {name: shape for name, (shape, _) in plan.inputs.items()}
+            given = ({n: x.shape for n, x in call.items()} for call in calls_of(case.onnx))
+            flops = sum(at(flops, point_of(shapes, call)) for call in given)
             spun = case.threads * np.load(case.folder / f"{PEAK}.npy")
             peak = spun / statistics.median(times[PEAK])
             speed = f"{flops / seconds / 1e9:.0f}", f"{peak / 1e9:.0f}"

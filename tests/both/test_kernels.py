@@ -21,6 +21,7 @@ from tests.support.workloads import (
     matmul_of,
 )
 from tvm_graph_tuner_ext.graph.epilogues import Operand, Step, Task
+from tvm_graph_tuner_ext.graph.ops.movement import Places
 from tvm_graph_tuner_ext.graph.strided import Strided
 from tvm_graph_tuner_ext.graph.workloads import (
     COORDINATES,
@@ -77,7 +78,7 @@ def random_view(rng, shape, kind):
     held = [own[axis] for axis in order]
     spare = 0 if kind == "result" else rng.choice([0, 5])
     wide = (*held[:2], held[2] + spare)
-    view = Strided.whole(math.prod(wide)).sliced(wide, 2, range(spare, wide[2]))
+    view = Strided.whole(math.prod(wide)).sliced(wide, 2, Places(spare, wide[2] - spare))
     return view.transposed(held, np.argsort(order)).broadcast(tuple(own), shape)
 
 

@@ -197,7 +197,8 @@ def test_a_file_and_its_module_are_one_graph(name, tmp_path):
 
 def test_a_named_size_holds_for_every_input(tmp_path):
     model = parsed("g (float[n, 2] a, float[n, 1] b, float[m] c) => (y) { y = Sum (a, b, c) }")
-    assert "as in --input-shape a=1,2 --input-shape c=1, or" in refusal(model, tmp_path)
+    onnx.save(model, tmp_path / "model.onnx")
+    assert [symbol.name for symbol in read_graph(tmp_path / "model.onnx").symbols] == ["m", "n"]
     graph = read_graph(tmp_path / "model.onnx", {"c": (2,), "b": (5, 1)})
     assert [shape for shape, _ in graph.input_types().values()] == [(5, 2), (5, 1), (2,)]
 

@@ -10,7 +10,14 @@ from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
 from tvm_graph_tuner_ext.graph.graph import Graph
 from tvm_graph_tuner_ext.graph.layouts import to_layout
-from tvm_graph_tuner_ext.graph.ops import OPS, SHUFFLE, composites, elementwise, quantized
+from tvm_graph_tuner_ext.graph.ops import (
+    OPS,
+    SHUFFLE,
+    composites,
+    elementwise,
+    open_sizes,
+    quantized,
+)
 from tvm_graph_tuner_ext.graph.strided import Strided
 from tvm_graph_tuner_ext.rewrites import simplify
 
@@ -150,6 +157,11 @@ CASES += [
     for spec in elementwise.OPS
     if spec.shape and spec.name not in [case[0] for case in CASES]
 ]
+FOR_OPEN_SIZES = [
+    (open_sizes.SIZES, [], dict(sizes=(3, 5)), [3, 5]),
+    (open_sizes.ARANGE, [], dict(count=3), [0, 1, 2]),
+    (open_sizes.STRETCH, [X], dict(shape=(2, 8, 4, 6)), np.concatenate([X, X])),
+]
 BRANCH = ("if", [np.array(False), X, Y], {}, Y)
 
 
@@ -173,12 +185,14 @@ def by_hand(cases):
 
 
 def test_every_op_that_can_be_made_has_a_case():
-    assert {case[0] for case in [*CASES, *COMPOSITES, BRANCH]} == {
+    assert {case[0] for case in [*CASES, *COMPOSITES, *FOR_OPEN_SIZES, BRANCH]} == {
         op for op in OPS if OPS[op].shape
     }
 
 
-@pytest.mark.parametrize("cases", [CASES + COMPOSITES, [BRANCH]], ids=["flat", "branch"])
+@pytest.mark.parametrize(
+    "cases", [CASES + COMPOSITES + FOR_OPEN_SIZES, [BRANCH]], ids=["flat", "branch"]
+)
 def test_a_graph_made_by_hand_compiles(cases):
     graph, inputs, expected = by_hand(cases)
     backend = load_backend()

@@ -65,9 +65,7 @@ def test_a_mark_for_an_open_size_names_no_shared_one(mark, tmp_path):
     for value in model.graph.input:
         value.type.tensor_type.shape.dim[0].dim_param = mark
     onnx.save(model, file := tmp_path / "net.onnx")
-    with pytest.raises(gt.TunerError, match="'b' has a dynamic shape"):
-        gt.load_model(file, {"a": (4,)})
-    assert tuned(file, tmp_path, inputs=dict(a=X, b=X[:3]))(a=X, b=X[:3])["y"].shape == (7,)
+    assert tuned(file, tmp_path, input_shapes={"a": (4,)})(a=X, b=X[:3])["y"].shape == (7,)
 
 
 def test_a_sparse_weight_may_be_listed_as_an_input(tmp_path):

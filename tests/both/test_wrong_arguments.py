@@ -35,6 +35,7 @@ WRONG = {
         progress=[5, "bar", False],
         device=DEVICES,
         input_shapes=[3, {1: 2}, {"image": (1, 8, 12, 12)}],
+        usual=[3, {1: 2}, {"n": 0}, {"n": []}, {"n": "many"}],
         inputs=[3, "missing.npz", [1], {"image": [1.0]}, {}],
         reference=[3, "net.onnx"],
         baseline=["tvm", 3],

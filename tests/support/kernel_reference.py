@@ -5,6 +5,7 @@ from scipy import special
 
 from tvm_graph_tuner_ext.graph.epilogues import TENSORS
 from tvm_graph_tuner_ext.graph.layouts import to_layout
+from tvm_graph_tuner_ext.graph.sizes import at
 from tvm_graph_tuner_ext.graph.workloads import BYTES, MATRIX, REDUCTIONS, BatchedProduct
 from tvm_graph_tuner_ext.kernels.arguments import pack_channel, pack_weight
 from tvm_graph_tuner_ext.kernels.families import is_bfloat16
@@ -108,6 +109,7 @@ def _resized(w, data, axis):
     places = {
         "asymmetric": np.arange(count) * size / count,
         "half_pixel": (np.arange(count) + 0.5) * size / count - 0.5,
+        "pytorch_half_pixel": ((np.arange(count) + 0.5) * size / count - 0.5) * (count > 1),
         "align_corners": np.linspace(0, size - 1, count),
     }[w.coordinates].clip(0)
     places = np.floor(places + 1e-9) if w.op == "resize_nearest" else places
@@ -140,13 +142,18 @@ def laid_out(array, layout, dtype="float32"):
     return np.ascontiguousarray(array if layout == MATRIX else to_layout(array, layout), dtype)
 
 
-def example(kernel, rng, change=np.asarray):
+def example(kernel, rng, change=np.asarray, point=None):
     """Arguments as the kernel takes them, and its result in logical order.
 
-    `change` is applied to the data, which is the first argument.
+    `change` is applied to the data, which is the first argument. `point` has any open sizes.
     """
+    arguments, result = _example(kernel, at(kernel.task.workload, point or {}), rng, change)
+    sizes = [point[symbol.name] for symbol in kernel.task.workload.symbols]
+    return [*arguments, np.array(sizes)] if sizes else arguments, result
+
+
+def _example(kernel, w, rng, change):
     task, config = kernel
-    w = kernel.task.workload
 
     def random(shape, dtype="float32"):
         if dtype == "float32":
@@ -170,7 +177,7 @@ def example(kernel, rng, change=np.asarray):
     if w.has_weight:
         weight = random(w.weight_shape, w.dtypes[1])
         weight /= np.sqrt(np.prod(w.weight_shape[1:])) if w.dtypes[1] == "float32" else 1
-        arguments.append(pack_weight(w, config, weight := weight.astype(w.dtypes[1])))
+        arguments.append(pack_weight(task.workload, config, weight := weight.astype(w.dtypes[1])))
         data = narrowed(data)
         weight = narrowed(weight.astype("float64"))
     if w.has_weight and w.has_zero_point:

@@ -1,12 +1,15 @@
 """Runs our kernels under the installed TVM, alone or inside a model."""
 
+import ctypes
 from functools import lru_cache
 
 import numpy as np
 import tvm
 
 from tests.conftest import IR
+from tests.support.guards import guarded
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.graph.sizes import at
 from tvm_graph_tuner_ext.kernels.arguments import signature
 
 if IR == "relay":
@@ -16,12 +19,22 @@ if IR == "relay":
     from tvm_graph_tuner_ext.backends.relay.kernels import call, compile_kernels
 
     tensor = tvm.nd.array
+
+    def in_place(array):
+        view, _ = array_with_shape = tvm.runtime.ndarray.numpyasarray(array)
+        handle = tvm.runtime.ndarray._make_array(ctypes.pointer(view), True, False)
+        return handle, array_with_shape
 else:
+    import tvm_ffi
     from tvm import relax
 
     from tvm_graph_tuner_ext.backends.relax.kernels import call, compile_kernels
 
     tensor = tvm.runtime.tensor
+
+    def in_place(array):
+        return tvm_ffi.from_dlpack(array), array
+
 
 # Not by the name of the CPU, which under a hypervisor may imply other instructions than it has.
 HOST = load_toolchain().tvm_target(load_toolchain().target())
@@ -41,6 +54,15 @@ def run_alone(kernel, arguments):
     out = tensor(np.full(shape, np.nan if dtype == "float32" else 99, dtype))
     _compiled_here(kernel)["main"](*map(tensor, arguments), out)
     return out.numpy()
+
+
+def run_guarded(kernel, arguments, point):
+    """At those sizes, with each array's end against a page that cannot be touched."""
+    shape, dtype = at(signature(kernel)[-1], point)
+    arrays = [guarded(x) for x in (*arguments, np.full(shape, 99, dtype))]
+    held = list(map(in_place, arrays))
+    _compiled_here(kernel)["main"](*(handle for handle, _ in held))
+    return arrays[-1]
 
 
 def run_in_model(calls, executor="graph"):

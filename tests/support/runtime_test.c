@@ -1,4 +1,5 @@
-/* Drives the C runtime on a Program written by hand, for the sanitizers: y[i] = table[ids[i]].
+/* Drives the C runtime on a Program written by hand, for the sanitizers: y[i] = table[ids[i]],
+ * for any even number n of ids.
  *
  * With the argument "cores" or "big" it only prints how many such the process may use.
  */
@@ -12,6 +13,7 @@ struct lookup {
   const int64_t *ids;
   const float *table;
   float *result;
+  int64_t count;
 };
 
 static int count_tasks(int number, struct task_group *group, void *total) {
@@ -26,7 +28,7 @@ static int look_up_some(int number, struct task_group *group, void *closure) {
   assert(outer != inner && (uintptr_t)inner % 64 == 0);
   int nested = 0;
   assert(__TVMBackendParallelLaunch(count_tasks, &nested, 0) == 0 && nested == 1);
-  for (int i = number; i < COUNT; i += group->count) {
+  for (int i = number; i < lookup->count; i += group->count) {
     *outer = inner[1023] = lookup->table[(lookup->ids[i] + ROWS) % ROWS];
     lookup->result[i] = *outer;
   }
@@ -37,21 +39,39 @@ static int look_up(void *self, struct tvm_value *arguments, int32_t count, struc
   assert(!self && count == 3 && out);
   void *data[3];
   for (int i = 0; i < 3; i++) data[i] = ((struct dl_tensor *)arguments[i].pointer)->data;
-  struct lookup lookup = {data[0], data[1], data[2]};
+  const struct dl_tensor *ids = arguments[0].pointer;
+  struct lookup lookup = {data[0], data[1], data[2], ids->shape[0]};
   return __TVMBackendParallelLaunch(look_up_some, &lookup, 0);
 }
 
 static const float table[ROWS] = {10, 11, 12, 13, 14};
-static const int64_t sizes[] = {COUNT, ROWS};
+enum { N, ZERO, TABLE_ROWS, MINUS_TWO, TWO, HALF, EVEN, REST, ROOM, BYTES, ENTRIES };
+/* The arena is roomy, so that it must grow. */
+static const int64_t constants[ENTRIES] = {
+    [TABLE_ROWS] = ROWS, [MINUS_TWO] = -2, [TWO] = 2, [ROOM] = 1024};
+static const struct formula formulas[] = {
+    {QUOTIENT, HALF, N, TWO},
+    {PRODUCT, EVEN, HALF, MINUS_TWO},
+    {SUM, REST, N, EVEN},
+    {PRODUCT, BYTES, N, ROOM},
+    {0},
+};
+static const struct open_size open_size = {"n", 0, 0};
+static const struct requirement requirements[] = {{"it is odd", REST, ZERO, 1}, {0}};
 static const struct operand operands[] = {
-    {IN_CALLER, SIGNED, 64, 1, 0, 0, 0},
-    {IN_WEIGHTS, FLOATING, 32, 1, 1, 0, 0},
-    {IN_ARENA, FLOATING, 32, 1, 0, 0, 0},
-    {IN_CALLER, FLOATING, 32, 1, 0, 1, 0},
+    {IN_CALLER, SIGNED, 64, 1, N, 0, ZERO},
+    {IN_WEIGHTS, FLOATING, 32, 1, TABLE_ROWS, 0, ZERO},
+    {IN_ARENA, FLOATING, 32, 1, N, 0, ZERO},
+    {IN_CALLER, FLOATING, 32, 1, N, 1, ZERO},
+};
+static const struct operand ends[] = {
+    {IN_CALLER, SIGNED, 64, 1, N, 0, ZERO},
+    {IN_CALLER, FLOATING, 32, 1, N, 1, ZERO},
 };
 
 static int run_steps(const struct run *run) {
-  if (step_check_indices(run, &operands[0], &sizes[1], 1, COUNT, "it has")) return -1;
+  const int64_t *sizes = run->sizes;
+  if (step_check_indices(run, &operands[0], &sizes[TABLE_ROWS], 1, sizes[N], "it has")) return -1;
   for (int i = 0; i < 3; i++) {
     if (step_call(run, i, (compiled *)look_up, operands, 3)) return -1;
   }
@@ -59,18 +79,32 @@ static int run_steps(const struct run *run) {
   return 0;
 }
 
-static const model_tensor own_input = {"ids", "int64", 1, {COUNT}, NULL, COUNT * 8};
-static const model_tensor own_output = {"y", "float32", 1, {COUNT}, NULL, COUNT * 4};
+static const model_tensor ids_type = {"ids", "int64", 1, {MODEL_OPEN}, NULL, 0, {"n"}};
+static const model_tensor y_type = {"y", "float32", 1, {MODEL_OPEN}, NULL, 0, {"n"}};
+static const model_tensor own_input = {"ids", "int64", 1, {COUNT}, NULL, COUNT * 8, {0}};
+static const model_tensor own_output = {"y", "float32", 1, {COUNT}, NULL, COUNT * 4, {0}};
 
 const struct program the_program = {
-    {1, &own_input, 1, &own_output, 3, ""}, sizes, COUNT * 4, (const char *)table, run_steps};
+    .description = {1, &ids_type, 1, &y_type, 3, ""},
+    .ends = ends,
+    .constants = constants,
+    .size_count = ENTRIES,
+    .formulas = formulas,
+    .open_sizes = &open_size,
+    .open_size_count = 1,
+    .requirements = requirements,
+    .arena_bytes = BYTES,
+    .weights = (const char *)table,
+    .run = run_steps,
+};
 
 static void call_once(model *instance, int seed) {
   int64_t ids[COUNT];
   for (int i = 0; i < COUNT; i++) ids[i] = (i + seed) % (2 * ROWS) - ROWS;
   model_tensor input = own_input, output = {0};
   input.data = ids;
-  if (seed % 7 == 0) {
+  int count = input.shape[0] = seed * 2 % (COUNT + 2);
+  if (seed % 7 == 0 && count > 9) {
     int64_t kept = ids[9];
     ids[9] = ROWS + seed;
     char expected[64];
@@ -80,8 +114,8 @@ static void call_once(model *instance, int seed) {
     ids[9] = kept;
   }
   assert(model_run(instance, &input, 1, &output, 1) == 0);
-  assert(!strcmp(output.name, "y") && output.rank == 1 && output.shape[0] == COUNT);
-  for (int i = 0; i < COUNT; i++) assert(((float *)output.data)[i] == table[(ids[i] + ROWS) % ROWS]);
+  assert(!strcmp(output.name, "y") && output.rank == 1 && output.shape[0] == count);
+  for (int i = 0; i < count; i++) assert(((float *)output.data)[i] == table[(ids[i] + ROWS) % ROWS]);
   free(output.data);
 }
 
@@ -106,9 +140,11 @@ static void make_wrong_calls(model *instance) {
   bad = good, bad.name = "idz";
   expect_refusal(instance, bad, none, "no input 'idz'");
   bad = good, bad.type = "int32";
-  expect_refusal(instance, bad, none, "is int32 (64); give int64 (64)");
+  expect_refusal(instance, bad, none, "is int32 (64); give int64 (n)");
   bad = good, bad.shape[0] = 3;
-  expect_refusal(instance, bad, none, "is int64 (3)");
+  expect_refusal(instance, bad, none, "cannot take n = 3: it is odd");
+  bad = good, bad.shape[0] = -2;
+  expect_refusal(instance, bad, none, "cannot take n = -2");
   bad = good, bad.rank = 99;
   expect_refusal(instance, bad, none, "no rank");
   bad = good, bad.bytes = 8;

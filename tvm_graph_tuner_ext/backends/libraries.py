@@ -13,6 +13,8 @@ from ..codegen.description import describe_module
 from ..codegen.library import write_for_executor, write_program
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
+from ..graph.layouts import Shape
+from ..graph.sizes import at, parsed
 from ..runtime.model import Library, Model, TimedCall
 from .backend import Params, load_backend
 from .reading import untuned_graph, untuned_module
@@ -62,6 +64,17 @@ def tracer(path: Path, inputs: Inputs) -> Callable[[], list[TimedCall]]:
         return partial(model.trace, dict(zip(model.inputs, inputs.values(), strict=True)))
     trace = load_backend().load_tracer(path, inputs)
     return lambda: [call._replace(name=_kind_of(call.name)) for call in trace()]
+
+
+def open_outputs(path: Path, inputs: Inputs) -> list[tuple[Shape, str]] | None:
+    """The outputs' types for those inputs, if the library is a Program with open sizes."""
+    description = Library(path).description or {}
+    if "output_formulas" not in description:
+        return None
+    shapes = zip((tensor["shape"] for tensor in description["inputs"]), inputs.values())
+    point = {size: n for shape, array in shapes for size, n in zip(shape, array.shape)}
+    formulas = parsed(description["output_formulas"], dict.fromkeys(point, (1,)))
+    return [(shape, x["type"]) for shape, x in zip(at(formulas, point), description["outputs"])]
 
 
 def _program_in(path: Path) -> Model | None:

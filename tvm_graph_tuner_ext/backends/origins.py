@@ -1,11 +1,12 @@
 """The file that each module from `load_model` was read from, so that builds can be checked."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.files import PathLike, file_digest
 from ..graph.graph import Graph
+from ..graph.layouts import Shape
 from ..onnx.files import OnnxFile, is_built_in, tensors_within
 
 
@@ -13,6 +14,7 @@ class FileOrigin(NamedTuple):
     model: str  # an absolute path, or a built-in name
     inputs: frozenset[str]
     digests: Mapping[Path, str | None]  # of the file and its external data
+    open_shapes: Mapping[str, Shape] | None  # of its inputs, if a size is open
 
 
 class OnnxGraph(NamedTuple):
@@ -25,17 +27,19 @@ class OnnxGraph(NamedTuple):
 _known: dict[int, FileOrigin] = {}
 
 
-def remember(module: Any, model: PathLike, file: OnnxFile, inputs: Iterable[str]) -> None:
+def remember(module: Any, model: PathLike, file: OnnxFile, graph: Graph) -> None:
     from ..onnx.external import file_of  # and this the onnx package
     from .hashing import structural_hash  # it needs TVM
 
+    inputs = frozenset(graph.inputs)
+    shapes = {name: graph.shape(v) for name, v in graph.inputs.items()} if graph.symbols else None
     if is_built_in(model):
-        origin = FileOrigin(str(model), frozenset(inputs), {})
+        origin = FileOrigin(str(model), inputs, {}, shapes)
     else:
         path = Path(model).absolute()
         external = (file_of(tensor, file.folder) for tensor in tensors_within(file.proto))
         digests = {each: _digest(each) for each in {path, *filter(None, external)}}
-        origin = FileOrigin(str(path), frozenset(inputs), digests)
+        origin = FileOrigin(str(path), inputs, digests, shapes)
     for form in (module, module["main"]):
         _known[structural_hash(form)] = origin
 
@@ -60,6 +64,14 @@ def origin_of(module: Any, graph: Graph) -> tuple[str | None, str]:
         if (now := _digest(file)) != digest:
             return None, f"{file} was {'changed' if now else 'removed'} after load_model read it"
     return origin.model, ""
+
+
+def open_origin(module: Any, graph: Graph) -> FileOrigin | None:
+    """The file with open sizes that a module still equals."""
+    from .hashing import structural_hash
+
+    is_file = bool(graph.symbols and origin_of(module, graph)[0])
+    return _known[structural_hash(module)] if is_file else None
 
 
 def _digest(path: Path) -> str | None:

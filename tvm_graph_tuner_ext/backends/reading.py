@@ -13,37 +13,37 @@ from ..core.errors import TunerError, one_line
 from ..core.files import PathLike
 from ..core.isolation import compile_apart
 from ..graph.graph import Graph, Node
-from ..graph.layouts import Shape
+from ..graph.usual import Usual, at_usual_sizes, with_usual
 from ..onnx import graph_of
 from ..onnx.fallback import Fallback
-from ..onnx.files import OnnxFile, is_built_in, open_onnx
+from ..onnx.files import GivenShape, OnnxFile, is_built_in, open_onnx
 from ..planning.anchors import with_kernels
 from ..planning.network import Network
 from ..rewrites import REVISION, simplify, simplify_for_gpu
 from ..rewrites.non_finite import in_ieee_terms
 from .backend import Params, load_backend
-from .origins import OnnxGraph, remember
+from .origins import OnnxGraph, open_origin, remember
 from .toolchain import TargetInfo, installed_ir, load_toolchain
 
+Shapes = Mapping[str, GivenShape] | None
 
-def read_graph(model: PathLike, input_shapes: Mapping[str, Shape] | None = None) -> Graph:
+
+def read_graph(model: PathLike, input_shapes: Shapes = None, usual: Usual | None = None) -> Graph:
     """The Graph of an ONNX file or a built-in name. It is the same under both TVMs."""
-    return graph_of(open_onnx(model), str(model), input_shapes, fallback())
+    return graph_of(open_onnx(model), str(model), input_shapes, fallback(), usual)
 
 
-def load_model(
-    model: PathLike, input_shapes: Mapping[str, Shape] | None = None
-) -> tuple[Any, Params]:
+def load_model(model: PathLike, input_shapes: Shapes = None) -> tuple[Any, Params]:
     """The module and params of an ONNX file or a built-in name, for the installed TVM."""
     load_backend()  # a missing TVM is reported before any fault of the file
     file = open_onnx(model)
     return _module_of(graph_of(file, str(model), input_shapes, fallback()), model, file), {}
 
 
-def read_model(model: PathLike, input_shapes: Mapping[str, Shape] | None = None) -> Any:
+def read_model(model: PathLike, input_shapes: Shapes = None, usual: Usual | None = None) -> Any:
     """An ONNX model as tuning takes it: an OnnxGraph, unless TVM has a part in reading it."""
     file = open_onnx(model)
-    graph = graph_of(file, str(model), input_shapes, fallback())
+    graph = graph_of(file, str(model), input_shapes, fallback(), usual)
     if needs_module(graph):
         return _module_of(graph, model, file)
     return OnnxGraph(graph, str(model if is_built_in(model) else Path(model).absolute()))
@@ -51,26 +51,39 @@ def read_model(model: PathLike, input_shapes: Mapping[str, Shape] | None = None)
 
 def needs_module(graph: Graph) -> bool:
     """Whether a graph from ONNX must be read again as a module, since TVM has a part in it."""
+    if graph.symbols:
+        return False
     return any(node.origin for node in graph.nodes) or load_backend().may_prepare(graph)
 
 
 def _module_of(graph: Graph, model: PathLike, file: OnnxFile) -> Any:
+    if graph.symbols and installed_ir() == "relay":
+        names = ", ".join(symbol.name for symbol in graph.symbols)
+        raise TunerError(
+            f"{model} has open sizes ({names}), which a Relay module does not take; fix them with "
+            "input_shapes, or tune the file itself and run it with load or the C API"
+        )
     try:
         module = load_backend().write(graph, load_toolchain().target())
     except Exception as error:  # TVM raises many types
         raise TunerError(
             f"TVM does not take {model} ({one_line(error)}); replace the operator that it names"
         ) from error
-    remember(module, model, file, graph.inputs)
+    remember(module, model, file, graph)
     return module
 
 
 def read_network(
-    mod: Any, params: Params | None, opt_out_ops: Any, revision: int = REVISION
+    mod: Any,
+    params: Params | None,
+    opt_out_ops: Any,
+    revision: int = REVISION,
+    usual: Usual | None = None,
 ) -> tuple[Network, list[str]]:
     """A module as the planner sees it, and what was changed on the way."""
     names = load_backend().check_op_names(opt_out_ops)
     graph, notes = _prepared_graph(mod, params)
+    graph = with_usual(graph, usual)
     return with_kernels(Network(simplify(graph, revision), names)), notes
 
 
@@ -80,25 +93,34 @@ def read_gpu_network(
     """As `read_network`. A GPU has no kernels of ours, and so no fusion groups."""
     names = load_backend().check_op_names(opt_out_ops)
     graph, notes = _prepared_graph(mod, params)
+    for symbol in graph.symbols:
+        raise TunerError(
+            f"a plan for a GPU takes no open sizes, such as {symbol.name}; fix it with input_shapes"
+        )
     return Network(simplify_for_gpu(graph), names), notes
 
 
 def _prepared_graph(mod: Any, params: Params | None) -> tuple[Graph, list[str]]:
     if isinstance(mod, OnnxGraph):
         return mod.graph, []
-    mod, notes = load_backend().prepare(mod)
-    return load_backend().read(mod, params), notes
+    prepared, notes = load_backend().prepare(mod)
+    graph = load_backend().read(prepared, params)
+    # Relax spells out some ops with open sizes, so the file says more than its module.
+    if origin := open_origin(mod, graph):
+        return read_graph(origin.model, origin.open_shapes), notes
+    return graph, notes
 
 
 def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:
     """The module with its params as constants, for TVM's own build.
 
     One from an ONNX file keeps that file's meaning for NaN and infinities. Any other stays as it
-    was written, so that its build owes nothing to our reading of it.
+    was written, so that its build owes nothing to our reading of it. A file's open sizes get their
+    usual values.
     """
     backend = load_backend()
     if isinstance(mod, OnnxGraph):
-        return backend.write(untuned_graph(mod, params), info)
+        return backend.write(at_usual_sizes(untuned_graph(mod, params)), info)
     module = backend.bind(mod, params)
     graph = backend.read(module, None)
     return backend.write(_guarded(graph), info) if graph.output_names else module

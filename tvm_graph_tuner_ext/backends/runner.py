@@ -22,6 +22,7 @@ class Runner(NamedTuple):
     inputs: list[np.ndarray]  # the memory that it reads, to be filled before a run
     run: Callable[[], Any]  # TVM's own function
     outputs: Callable[[Any], list[np.ndarray]]  # copies of them, given what `run` returned
+    resized: Callable[[InputTypes], "Runner"] | None = None  # the same VM, for other open sizes
 
 
 class Runtime(Protocol):

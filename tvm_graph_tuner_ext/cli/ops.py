@@ -13,6 +13,7 @@ def ops(
     runs: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 20,
 ) -> None:
     """Time each kernel of a tuned model as it runs in the whole model."""
+    from ..graph.sizes import usual
     from ..measure.device import ThisMachine
     from ..measure.models import profile_ops
     from ..pipeline.plan import Plan
@@ -26,5 +27,5 @@ def ops(
     if not library.is_file():
         raise TunerError(f"{folder} has no model.so; give the folder that `tune` wrote")
     with ThisMachine(plan.target_here(), plan.cpu.threads) as device:
-        print(ops_table(profile_ops(device, library.resolve(), plan.inputs, runs), plan))
+        print(ops_table(profile_ops(device, library.resolve(), usual(plan.inputs), runs), plan))
     print(f"measured on {device.machine}; threads: {device.threads}")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-_FIELDS = "untuned", "fallback", "timing", "check", "cost", "optimal", "spent", "notes"
+_FIELDS = "untuned", "fallback", "timing", "check", "cost", "optimal", "usual", "spent", "notes"
 
 
 def print_result(plan: Any, folder: Path, as_json: bool) -> None:

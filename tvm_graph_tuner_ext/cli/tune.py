@@ -32,7 +32,16 @@ def tune(
     ] = None,
     input_shape: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=1,3,224,224", help="Fix an input's shape; may be repeated."),
+        typer.Option(
+            metavar="NAME=1,3,224,224",
+            help="Fix an input's shape, where ? leaves a size open; may be repeated.",
+        ),
+    ] = None,
+    usual: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SIZE=N[,N...]", help="Values to tune an open size for; may be repeated."
+        ),
     ] = None,
     cost_model: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder that `profile` wrote.")
@@ -42,7 +51,7 @@ def tune(
     key: KeyOption = None,
     inputs: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.npz", help="Real inputs to check on; they fix dynamic shapes."),
+        typer.Option(metavar="FILE.npz", help="Real inputs to check on; they fix open sizes."),
     ] = None,
     baseline: Annotated[
         str, typer.Option(help="What to time it beside: untuned, or onnxruntime, which is quicker.")
@@ -71,6 +80,7 @@ def tune(
 
     device = device_name(tracker, key)
     shapes = dict(map(_parse_shape, input_shape or ()))
+    usual_values = dict(map(_parse_usual, usual or ()))
     transform_cost = CostModel.load(cost_model) if cost_model else None
     try:
         with progress_display(quiet) as progress:
@@ -78,7 +88,7 @@ def tune(
                 threads=threads, winograd=winograd, output=output, progress=progress, device=device
             )
             extras |= dict(input_shapes=shapes, inputs=inputs, baseline=baseline)
-            extras |= dict(precision=precision, tolerance=tolerance)
+            extras |= dict(precision=precision, tolerance=tolerance, usual=usual_values)
             plan = tuning.tune(
                 model, None, target, records or None, budget, transform_cost, **extras
             )
@@ -88,8 +98,16 @@ def tune(
     print_result(plan, output, as_json)
 
 
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _parse_shape(text: str) -> tuple[str, tuple[int | None, ...]]:
     name, _, sizes = text.rpartition("=")
-    if not name or not re.fullmatch(r" *[1-9][0-9]* *([,x] *[1-9][0-9]* *)*", sizes):
+    words = [word.strip() for word in re.split("[,x]", sizes)]
+    if not name or not all(re.fullmatch(r"[1-9][0-9]*|\?", word) for word in words):
         raise TunerError(f"cannot read --input-shape {text!r}; write it as NAME=1,3,224,224")
-    return name, tuple(map(int, re.split("[,x]", sizes)))
+    return name, tuple(None if word == "?" else int(word) for word in words)
+
+
+def _parse_usual(text: str) -> tuple[str, list[int]]:
+    name, _, values = text.rpartition("=")
+    if not name or not re.fullmatch(r" *[1-9][0-9]* *(, *[1-9][0-9]* *)*", values):
+        raise TunerError(f"cannot read --usual {text!r}; write it as sequence_length=16,128")
+    return name, list(map(int, values.split(",")))

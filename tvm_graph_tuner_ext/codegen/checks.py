@@ -14,6 +14,7 @@ from ..graph.builder import GraphBuilder, where
 from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape
 from ..graph.ops.composites import SCATTER
+from ..graph.sizes import is_open
 from ..graph.workloads import Lookup
 from ..kernels.arguments import argument_shapes
 
@@ -36,7 +37,7 @@ class _Indices(NamedTuple):
 def with_checks(graph: Graph) -> Graph:
     checked = graph.emptied()
     for node in graph.nodes:
-        if not graph.is_static(node) or not any(math.prod(graph.shape(v)) for v in node.outputs):
+        if not graph.has_shapes(node) or not any(math.prod(graph.shape(v)) for v in node.outputs):
             checked.nodes.append(node)
         elif node.op in _QUOTIENTS + _REMAINDERS:
             _add_division(checked, node)
@@ -101,6 +102,12 @@ def _checked_indices(graph: Graph, node: Node, indices: _Indices) -> int:
     shape, dtype = graph.static_type(value)
     if "int" not in dtype or not math.prod(shape):
         return value
+    if is_open(indices.axes):
+        size, *others = indices.axes
+        if others:  # TVM's executor runs such an op, and makes no checks
+            return value
+        value = _add_check(graph, value, node, axes=indices.axes, period=math.prod(shape))
+        return value if indices.is_safe else _wrapped(graph, value, size)
     sizes = np.array(indices.axes, "int64")
     if indices.coordinates_first:
         sizes = sizes.reshape(-1, *[1] * (len(shape) - 1))
@@ -117,6 +124,10 @@ def _checked_indices(graph: Graph, node: Node, indices: _Indices) -> int:
     value = _add_check(graph, value, node, axes=indices.axes, period=period)
     if indices.is_safe or 0 in indices.axes:
         return value
+    return _wrapped(graph, value, sizes)
+
+
+def _wrapped(graph: Graph, value: int, sizes: np.ndarray | int) -> int:
     return (GraphBuilder(graph).tensor(value).astype("int64") % sizes).value
 
 

@@ -1,24 +1,31 @@
 """What code generation needs from a TVM. Each backend provides it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ..core.files import PathLike
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
+from ..graph.sizes import larger
 from ..kernels.spec import Kernel
 
 # The op that calls a function which is linked in: its `symbol` takes the inputs, then the outputs.
 EXTERN = "extern"
+WHOLE_MODEL = "model_tvm_run"
 
 
 def as_one_call(graph: Graph) -> Graph:
     """The graph that TVM sees in the library of a Program. runtime/tvm_api.c has its function."""
-    outer = graph.emptied()
+    outer = replace(graph.emptied(), requirements=[])  # the function tests them
     inputs = list(graph.inputs.values())
-    types = [graph.static_type(value) for value in graph.outputs]
-    outer.outputs += outer.add_node(EXTERN, inputs, types, {"symbol": "model_tvm_run"}, opaque=True)
+    # TVM allocates the outputs before the function can refuse the inputs.
+    types = [
+        (tuple(larger(size, 0) for size in shape), dtype)
+        for shape, dtype in map(graph.static_type, graph.outputs)
+    ]
+    outer.outputs += outer.add_node(EXTERN, inputs, types, {"symbol": WHOLE_MODEL}, opaque=True)
     return outer
 
 

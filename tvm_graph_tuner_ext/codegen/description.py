@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
+from ..graph.sizes import named_sizes, stored
 from ..runtime.model import FOOTER, FORMAT, MAGIC, VERSION
 from .program import Program
 from .sequencing import output_names
@@ -17,8 +18,10 @@ def describe_program(
     path: Path, graph: Graph, program: Program, info: TargetInfo, threads: int, weights: range
 ) -> None:
     """`weights` are the bytes of the file that hold them."""
-    calls = [(call.name, [tensor.shape for tensor in call.tensors]) for call in program.calls]
+    calls = [(call.name, [named_sizes(x.shape) for x in call.tensors]) for call in program.calls]
     details = {"needs_tvm": "", "weights": (weights.start, len(weights)), "calls": calls}
+    if program.symbols:
+        details["output_formulas"] = stored([tensor.shape for _, tensor in program.outputs])
     _append(path, _common(graph, info, threads) | details)
 
 
@@ -30,8 +33,9 @@ def describe_module(path: Path, graph: Graph, info: TargetInfo, threads: int, re
 def _common(graph: Graph, info: TargetInfo, threads: int) -> dict[str, Any]:
     def tensors(named: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
         return [
-            {"name": name, "type": graph.values[value].dtype, "shape": graph.values[value].shape}
+            {"name": name, "type": dtype, "shape": shape and named_sizes(shape)}
             for name, value in named
+            for shape, dtype, _ in [graph.values[value]]
         ]
 
     return {

@@ -15,7 +15,9 @@ from ..kernels.spec import Kernel
 from . import linking
 from .compiler import EXTERN, Compiler, NeedsExecutor
 from .description import describe_program
-from .memory import place_temporaries, write_weights
+from .loops import LOOP, source_file, with_loops
+from .loops.expressions import NUMBER_TYPES
+from .memory import write_weights
 from .objects import compiling_kernels, symbol_of
 from .program import Program
 from .render import WEIGHTS_FILE, render
@@ -23,10 +25,6 @@ from .sequencing import functions_of, program_of
 from .tvm_ops import with_compiled_ops
 
 _MOST_AXES = 16  # MODEL_MAX_RANK in model.h
-_NUMBER_TYPES = {
-    *("bool", "float16", "float32", "float64"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-}
 
 
 def write_program(
@@ -34,6 +32,8 @@ def write_program(
 ) -> Program:
     """Write a graph's library. A `tuned` graph is a lowered one. Raises NeedsExecutor."""
     _require_plain_tensors(graph)
+    looped = with_loops(graph) if graph.symbols else graph
+    loops = [node.attrs["function"] for node in looped.nodes if node.op == LOOP]
     functions = [f for node in graph.nodes if node.op == "kernel" for f in functions_of(node)]
 
     def linker_name(kernels: Sequence[Kernel]) -> str:
@@ -44,20 +44,19 @@ def write_program(
         with (
             compiling_kernels(compiler, functions, info, folder) as kernels,
             compiling_apart([partial(linking.write_runtime, compiler, info, folder)]),
+            linking.compiling_loops(source_file(loops) if loops else "", info, folder) as ours,
         ):
             module = compiler.write_module(graph, info, folder)
-            compiled, ops = with_compiled_ops(compiler, graph, info, folder, tuned)
+            compiled, ops = with_compiled_ops(compiler, looped, info, folder, tuned)
             linking.check_needs_no_tvm(ops)
             _require_plain_tensors(compiled)
             program = program_of(compiled, linker_name)
             weights = write_weights(program, folder / WEIGHTS_FILE)
             source = folder / "program.c"
-            source.write_text(
-                render(program, place_temporaries(program), weights, threads, info.flags)
-            )
+            source.write_text(render(program, weights, threads, info.flags))
             steps = linking.compile_c(source, info, folder)
             (folder / WEIGHTS_FILE).unlink()
-        objects = [folder / "runtime.o", steps, *kernels, *ops, *module]
+        objects = [folder / "runtime.o", steps, *kernels, *ours, *ops, *module]
         linking.link(objects, info, folder, library)
         start = linking.seal(library)
         describe_program(
@@ -71,8 +70,8 @@ def _require_plain_tensors(graph: Graph) -> None:
     for value in (*ends, *(v for node in graph.nodes for v in node.inputs + node.outputs)):
         shape, dtype, _ = graph.values[value]
         if shape is None:
-            raise NeedsExecutor("some of its values are not tensors of fixed sizes")
-        if dtype not in _NUMBER_TYPES:
+            raise NeedsExecutor("some of its values are not tensors of known sizes")
+        if dtype not in NUMBER_TYPES:
             raise NeedsExecutor(f"it has tensors of {dtype}")
     if any(len(graph.shape(value)) > _MOST_AXES for value in ends):
         raise NeedsExecutor(f"an input or an output has over {_MOST_AXES} axes")

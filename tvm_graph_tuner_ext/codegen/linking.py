@@ -7,7 +7,8 @@ import re
 import struct
 import subprocess
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
@@ -16,12 +17,16 @@ from .. import runtime
 from ..core import kept
 from ..core.compilers import find_compiler
 from ..core.errors import TunerError
+from ..core.isolation import compiling_apart
 from ..core.targets import TargetInfo
 from .compiler import Compiler, NeedsExecutor
 from .render import WEIGHTS_SECTION
 
 RUNTIME_FOLDER = Path(runtime.__file__).parent
 C_OPTIONS = "-std=gnu11", "-fPIC", "-U_FORTIFY_SOURCE", f"-I{RUNTIME_FOLDER}"
+# Integers wrap around, and floats are rounded after each op, as numpy's are.
+_LOOP_OPTIONS = "-O3", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"
+_VECTOR_OPTIONS = {"sse4_1": "-msse4.1", "avx2": "-mavx2"}
 
 _HOOKS = {f"__TVMBackend{name}" for name in ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")}
 _SEALED = ".text", ".ltext", ".rodata", ".lrodata", WEIGHTS_SECTION
@@ -30,6 +35,7 @@ _SEAL = struct.Struct("<qQQ")  # runtime/seals.c has its fields
 # Our entries, and what Python and each TVM look for.
 _EXPORTS = """{
   global: model_*; PyInit_model; __tvm_dev_mblob; __tvm_ffi_model_*; __tvm_ffi__library_bin;
+    "default";
   local: *;
 };
 """
@@ -65,6 +71,19 @@ def write_runtime(compiler: Compiler, info: TargetInfo, folder: Path) -> None:
         compiled = compile_c(RUNTIME_FOLDER / "runtime.c", info, folder, "-O1", *compiler.c_options)
         kept.keep("runtimes", name, compiled)
         kept.prune("runtimes", 8)
+
+
+@contextmanager
+def compiling_loops(source: str, info: TargetInfo, folder: Path) -> Iterator[list[Path]]:
+    """The object file of generated loops, if there are any. It is written while the block runs."""
+    vectors = [option for flag, option in _VECTOR_OPTIONS.items() if flag in info.flags.split()]
+
+    def write() -> None:
+        (folder / "loops.c").write_text(source)
+        compile_c(folder / "loops.c", info, folder, *_LOOP_OPTIONS, *vectors)
+
+    with compiling_apart([write] if source else []):
+        yield [folder / "loops.o"] if source else []
 
 
 def check_needs_no_tvm(objects: Sequence[Path]) -> None:

@@ -15,7 +15,8 @@ from ..graph.constants import Constants, Evaluator
 from ..graph.epilogues import Task
 from ..graph.graph import Graph, Node, Type
 from ..graph.layouts import Shape, from_layout, physical_shape, to_layout
-from ..graph.workloads import ChannelCopy, Weighted
+from ..graph.ops.open_sizes import SIZES
+from ..graph.workloads import ChannelCopy, Weighted, Workload
 from ..kernels import arguments, space
 from ..kernels.packing import Packing
 from ..kernels.spec import Config, Cpu, Kernel
@@ -143,7 +144,7 @@ class _Lowering:
 
     def _argument(self, placed: int, shape: Shape) -> int:
         """A single number serves for every channel."""
-        if math.prod(self.graph.shape(placed)) == 1 < math.prod(shape):
+        if math.prod(self.graph.shape(placed)) == 1 != math.prod(shape):
             return self.graph.add("broadcast_to", self._reshape(placed, (1,)), shape=shape)[0]
         return self._reshape(placed, shape)
 
@@ -201,7 +202,13 @@ class _Lowering:
                 args.append(self.graph.add_array(arguments.pack_channel(workload, config, vector)))
             else:
                 args.append(self._operand(readers[use], use, Option(option.layout)))
+        args += self._sizes(workload)
         return kernel, list(map(self._argument, args, arguments.argument_shapes(kernel)))
+
+    def _sizes(self, workload: Workload) -> list[int]:
+        """A kernel's last argument, if it has open sizes."""
+        sizes = tuple(symbol.size for symbol in workload.symbols)
+        return list(self.graph.add(SIZES, sizes=sizes)) if sizes else []
 
     def _packed(self, weight: int, workload: Weighted, config: Config) -> int:
         """Layers that share a weight and its packing share one array in the library."""
@@ -240,7 +247,9 @@ class _Lowering:
                 return False
             copies[value] = Kernel(Task(copy), configs[0])
         parts = [
-            self.pending.pop(v) if v in direct else (copies[v], [self._read(v, layout)])
+            self.pending.pop(v)
+            if v in direct
+            else (copies[v], [self._read(v, layout), *self._sizes(copies[v].task.workload)])
             for v in values
         ]
         self._emit(parts, op.node.outputs[0])

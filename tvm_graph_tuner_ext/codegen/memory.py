@@ -2,12 +2,15 @@
 
 import bisect
 import hashlib
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ..graph.sizes import ceil_div, larger, most_usual, smaller
 from .program import Buffer, Program
+from .size_table import Entry, SizeTable
 
 ALIGNMENT = 64  # a cache line
 
@@ -17,12 +20,31 @@ class Placement(NamedTuple):
     bytes: int
 
 
+class Arena(NamedTuple):
+    """Where the temporaries lie, as entries of the table of sizes."""
+
+    offsets: dict[Buffer, Entry]
+    bytes: Entry
+
+
 def _aligned(offset: int) -> int:
-    return -(-offset // ALIGNMENT) * ALIGNMENT
+    return ceil_div(offset, ALIGNMENT) * ALIGNMENT
 
 
-def place_temporaries(program: Program) -> Placement:
-    """Each takes the first gap that is free while it lives. That is most often still in a cache."""
+def own_bytes(program: Program, buffer: Buffer) -> int:
+    """There are none in a call in which it lies in another buffer."""
+    return buffer.bytes * _is_apart(program, buffer)
+
+
+def _is_apart(program: Program, buffer: Buffer) -> int:
+    if buffer not in program.aliases:
+        return 1
+    gap = buffer.bytes - program.aliases[buffer].bytes
+    return smaller(larger(gap, -gap), 1)
+
+
+def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
+    """Each temporary's first and last step, in the order of the first."""
     first_use: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
     for time, step in enumerate(program.steps):
@@ -30,18 +52,59 @@ def place_temporaries(program: Program) -> Placement:
             if tensor.buffer.kind == "temporary":
                 first_use.setdefault(tensor.buffer, time)
                 last_use[tensor.buffer] = time
+    for buffer, holder in reversed(program.aliases.items()):
+        last_use[holder] = max(last_use[holder], last_use[buffer])
+    return {buffer: (time, last_use[buffer]) for buffer, time in first_use.items()}
+
+
+def place_temporaries(program: Program) -> Placement:
+    """Each takes the first gap that is free while it lives. That is most often still in a cache.
+
+    Open sizes have their largest usual values.
+    """
+    lifetimes = _lifetimes(program)
+    sizes = {
+        x: max(most_usual(own_bytes(program, x)), int(bool(program.symbols))) for x in lifetimes
+    }
     offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []  # by offset
-    for buffer, time in first_use.items():
-        live = [other for other in live if last_use[other] >= time]
+    for buffer, (time, _) in lifetimes.items():
+        live = [other for other in live if lifetimes[other][1] >= time]
         offset = 0
         for other in live:
-            if offset + buffer.bytes <= offsets[other]:
+            if offset + sizes[buffer] <= offsets[other]:
                 break
-            offset = max(offset, _aligned(offsets[other] + other.bytes))
+            offset = max(offset, _aligned(offsets[other] + sizes[other]))
         offsets[buffer] = offset
         bisect.insort(live, buffer, key=offsets.__getitem__)
-    return Placement(offsets, max((at + x.bytes for x, at in offsets.items()), default=0))
+    return Placement(offsets, max((at + sizes[x] for x, at in offsets.items()), default=0))
+
+
+def arena_of(program: Program, table: SizeTable) -> Arena:
+    """With open sizes, a buffer begins where the last of those ends that are usually below it."""
+    usual = place_temporaries(program)
+    if not program.symbols:
+        offsets = {buffer: table.entry(offset) for buffer, offset in usual.offsets.items()}
+        return Arena(offsets, table.entry(usual.bytes))
+    below: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in usual.offsets}
+    lifetimes = _lifetimes(program)
+    live: list[Buffer] = []
+    for buffer, (time, _) in lifetimes.items():
+        live = [other for other in live if lifetimes[other][1] >= time]
+        for other in live:
+            lower, upper = sorted((buffer, other), key=usual.offsets.__getitem__)
+            below[upper].append(lower)
+        live.append(buffer)
+    offsets = {}
+    ends: dict[Buffer, Entry] = {}
+    for buffer in sorted(below, key=usual.offsets.__getitem__):
+        offsets[buffer] = reduce(Entry.larger, (ends[x] for x in below[buffer]), table.entry(0))
+        ends[buffer] = offsets[buffer] + table.entry(_aligned(own_bytes(program, buffer)))
+    for buffer, holder in program.aliases.items():
+        is_apart = _is_apart(program, buffer)
+        own = offsets[buffer] * table.entry(is_apart)
+        offsets[buffer] = own + offsets[holder] * table.entry(1 - is_apart)
+    return Arena(offsets, reduce(Entry.larger, ends.values(), table.entry(0)))
 
 
 def write_weights(program: Program, path: Path) -> Placement:

@@ -8,6 +8,8 @@ from typing import Literal
 import numpy as np
 
 from ..graph.layouts import Shape
+from ..graph.sizes import Requirement, Symbol
+from .loops import Function
 
 Kind = Literal["input", "output", "weight", "temporary"]
 
@@ -58,6 +60,13 @@ class KernelCall(ProgramStep):
 
 
 @dataclass(frozen=True)
+class LoopCall(KernelCall):
+    """A call of generated C, whose one result comes last."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
 class Copy(ProgramStep):
     """A copy from the first tensor to the second."""
 
@@ -97,6 +106,10 @@ class Program:
     outputs: list[tuple[str, BufferView]] = field(default_factory=list)
     weights: dict[Buffer, Callable[[], np.ndarray]] = field(default_factory=dict)
     steps: list[ProgramStep] = field(default_factory=list)
+    symbols: list[Symbol] = field(default_factory=list)
+    requirements: list[Requirement] = field(default_factory=list)
+    # A temporary that lies in another in every call in which the two are as large.
+    aliases: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @property
     def calls(self) -> list[KernelCall]:

@@ -1,12 +1,13 @@
 """A Program as C, on top of runtime/program.h."""
 
+import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..graph.layouts import Shape
-from .memory import Placement
+from ..graph.sizes import is_open, symbols_in
+from .memory import Placement, arena_of, own_bytes
 from .program import (
     BufferView,
     CheckDivisors,
@@ -15,9 +16,11 @@ from .program import (
     Else,
     If,
     KernelCall,
+    LoopCall,
     Program,
     ProgramStep,
 )
+from .size_table import Entry, SizeTable
 
 WEIGHTS_FILE = "weights.bin"
 WEIGHTS_SECTION = ".model_weights"
@@ -38,15 +41,32 @@ extern const char weights[] __attribute__((visibility("hidden")));
 
 {declarations}
 
-static const int64_t sizes[] = {{{sizes}}};
+static const int64_t constants[] = {{{constants}}};
 
+static const struct formula formulas[] = {{
+{formulas}
+  {{0}}
+}};
+
+static const struct open_size open_sizes[] = {{
+{open_sizes}
+  {{0}}
+}};
+
+static const struct requirement requirements[] = {{
+{requirements}
+  {{0}}
+}};
+
+/* The inputs and the outputs come first. */
 static const struct operand operands[] = {{
 {operands}
   {{0}}
 }};
 
 static int run(const struct run *state) {{
-  (void)state, (void)operands;
+  const int64_t *sizes = state->sizes;
+  (void)sizes;
 {steps}
   return 0;
 }}
@@ -63,7 +83,13 @@ static const model_tensor outputs[] = {{
 
 const struct program the_program = {{
   .description = {{{input_count}, inputs, {output_count}, outputs, {threads}, {instructions}}},
-  .sizes = sizes,
+  .ends = operands,
+  .constants = constants,
+  .size_count = {size_count},
+  .formulas = formulas,
+  .open_sizes = open_sizes,
+  .open_size_count = {open_size_count},
+  .requirements = requirements,
   .arena_bytes = {arena_bytes},
   .weights = weights,
   .run = run,
@@ -78,28 +104,30 @@ def c_string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def render(
-    program: Program, arena: Placement, weights: Placement, threads: int, instructions: str
-) -> str:
-    writer = _StepWriter(program, arena, weights)
+def render(program: Program, weights: Placement, threads: int, instructions: str) -> str:
+    writer = _StepWriter(program, weights)
     steps = [writer.statement(step) for step in program.steps]
+    table = writer.table
+    requirements = list(_requirements(program, table))
     return _TEMPLATE.format(
         section=WEIGHTS_SECTION,
         file=WEIGHTS_FILE,
-        declarations="\n".join(
-            f"compiled function{number} __asm__({c_string(symbol)});"
-            for symbol, number in writer.functions.items()
-        ),
-        sizes=_listed([*writer.sizes, 0]),
-        operands="\n".join(writer.operands),
+        declarations="\n".join(writer.declarations.values()),
+        constants=_listed([*table.constants, 0]),
+        size_count=len(table.constants),
+        formulas=_rows(table.formulas),
+        open_sizes=_rows(_open_sizes(program)),
+        open_size_count=len(program.symbols),
+        requirements=_rows(requirements),
+        operands=_rows(writer.operands),
         steps="\n".join(f"  {step}" for step in steps),
-        inputs=_described(program.inputs),
-        outputs=_described(program.outputs),
+        inputs=_rows(_described(*pair) for pair in program.inputs),
+        outputs=_rows(_described(*pair) for pair in program.outputs),
         input_count=len(program.inputs),
         output_count=len(program.outputs),
         threads=threads,
         instructions=c_string(instructions),
-        arena_bytes=arena.bytes,
+        arena_bytes=writer.arena.bytes,
     )
 
 
@@ -107,39 +135,62 @@ def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def _described(tensors: Sequence[tuple[str, BufferView]]) -> str:
-    rows = []
-    for name, tensor in tensors:
-        shape = f"{{{_listed(tensor.shape or [0])}}}"
-        fields = c_string(name), c_string(tensor.dtype), len(tensor.shape), shape, 0, tensor.bytes
-        rows.append(f"  {{{_listed(fields)}}},")
-    return "\n".join(rows)
+def _rows(rows: Iterable[Iterable[object]]) -> str:
+    return "\n".join(f"  {{{_listed(row)}}}," for row in rows)
+
+
+def _described(name: str, tensor: BufferView) -> Sequence[object]:
+    shape = ["MODEL_OPEN" if is_open(size) else size for size in tensor.shape]
+    names = [c_string(str(size)) if is_open(size) else 0 for size in tensor.shape]
+    return (
+        c_string(name),
+        c_string(tensor.dtype),
+        len(shape),
+        f"{{{_listed(shape or [0])}}}",
+        0,
+        0 if is_open(tensor.bytes) else tensor.bytes,
+        f"{{{_listed(names or [0])}}}",
+    )
+
+
+def _open_sizes(program: Program) -> Iterator[Sequence[object]]:
+    """Each with the first input, and the axis, that tells it."""
+    for symbol in program.symbols:
+        shapes = (tensor.shape for _, tensor in program.inputs)
+        yield next(
+            (c_string(symbol.name), number, shape.index(symbol.size))
+            for number, shape in enumerate(shapes)
+            if symbol.size in shape
+        )
+
+
+def _requirements(program: Program, table: SizeTable) -> Iterator[Sequence[object]]:
+    for gap, reason in program.requirements:
+        numbers = list(map(program.symbols.index, symbols_in(gap)))
+        yield c_string(reason), table.entry(gap), table.row(numbers), len(numbers)
 
 
 class _StepWriter:
     """Gives each step's statement, and gathers the tables that those refer to."""
 
-    def __init__(self, program: Program, arena: Placement, weights: Placement) -> None:
-        self.offsets = arena.offsets | weights.offsets
-        self.input_count = len(program.inputs)
-        self.functions: dict[str, int] = {}
-        self.operands: list[str] = []
-        self.sizes: list[int] = []
-        self.shapes: dict[Shape, int] = {}  # where each starts in `sizes`
+    def __init__(self, program: Program, weights: Placement) -> None:
+        self.program = program
+        self.table = SizeTable(program.symbols)
+        self.arena = arena_of(program, self.table)
+        self.weights = weights
+        self.declarations: dict[str, str] = {}  # by symbol
+        self.operands = [self._operand(x) for _, x in program.inputs + program.outputs]
         self.calls = 0
 
     def statement(self, step: ProgramStep) -> str:
         operands = f"&operands[{len(self.operands)}]"
         self.operands += map(self._operand, step.tensors)
         if isinstance(step, KernelCall):
-            function = self.functions.setdefault(step.symbol, len(self.functions))
-            arguments = self.calls, f"function{function}", operands, len(step.tensors)
-            self.calls += 1
-            return _or_fail("step_call", *arguments)
+            return self._call(step, operands)
         if isinstance(step, CheckDivisors):
             return _or_fail("step_check_divisors", operands, c_string(step.subject))
         if isinstance(step, CheckIndices):
-            axes = f"&sizes[{self._start_of(step.axes)}]", len(step.axes), step.period
+            axes = f"&sizes[{self.table.row(step.axes)}]", len(step.axes), self._size(step.period)
             return _or_fail("step_check_indices", operands, *axes, c_string(step.subject))
         if isinstance(step, Copy):
             return f"step_copy(state, {operands});"
@@ -147,26 +198,52 @@ class _StepWriter:
             return f"if (step_is_true(state, {operands})) {{"
         return "} else {" if isinstance(step, Else) else "}"
 
-    def _start_of(self, shape: Shape) -> int:
-        if shape not in self.shapes:
-            self.shapes[shape] = len(self.sizes)
-            self.sizes += shape
-        return self.shapes[shape]
+    def _call(self, step: KernelCall, operands: str) -> str:
+        """It is left out in a call in which it has nothing to write."""
+        name = self._declared(step)
+        arguments = [self.calls, name, operands, len(step.tensors)]
+        self.calls += 1
+        if isinstance(step, LoopCall):
+            function = step.function
+            arguments += f"&sizes[{self.table.row(function.sizes)}]", self._size(function.work)
+        statement = _or_fail("step_loop" if isinstance(step, LoopCall) else "step_call", *arguments)
+        result = step.tensors[-1]
+        is_alias = result.buffer in self.program.aliases
+        written = own_bytes(self.program, result.buffer) if is_alias else result.bytes
+        return f"if ({self._size(written)}) {statement}" if is_open(written) else statement
 
-    def _operand(self, tensor: BufferView) -> str:
+    def _declared(self, step: KernelCall) -> str:
+        symbol = step.symbol
+        name = f"function_{hashlib.sha256(symbol.encode()).hexdigest()[:16]}"
+        kind = "loop" if isinstance(step, LoopCall) else "compiled"
+        self.declarations[symbol] = f"{kind} {name} __asm__({c_string(symbol)});"
+        return name
+
+    def _size(self, size: int) -> str:
+        return f"sizes[{self.table.entry(size)}]" if is_open(size) else str(size)
+
+    def _offset(self, tensor: BufferView) -> Entry:
+        buffer = tensor.buffer
+        if buffer.kind != "temporary":
+            return self.table.entry(self.weights.offsets.get(buffer, 0) + tensor.offset)
+        start = self.arena.offsets[buffer]
+        if not self.program.symbols:
+            return self.table.entry(self.table.constants[start.place] + tensor.offset)
+        return start + self.table.entry(tensor.offset) if tensor.offset else start
+
+    def _operand(self, tensor: BufferView) -> Sequence[object]:
         buffer = tensor.buffer
         dtype = np.dtype(tensor.dtype)
-        numbers = {"input": buffer.number, "output": self.input_count + buffer.number}
-        fields = (
+        numbers = {"input": buffer.number, "output": len(self.program.inputs) + buffer.number}
+        return (
             _PLACES[buffer.kind],
             _KINDS[dtype.kind],
             8 * dtype.itemsize,
             len(tensor.shape),
-            self._start_of(tensor.shape),
+            self.table.row(tensor.shape),
             numbers.get(buffer.kind, 0),
-            self.offsets.get(buffer, 0) + tensor.offset,
+            self._offset(tensor),
         )
-        return f"  {{{_listed(fields)}}},"
 
 
 def _or_fail(function: str, *arguments: object) -> str:

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 from ..graph.branches import Branch, nodes_by_branch, walk_branches
 from ..graph.graph import Graph, Node
+from ..graph.needs import distinct, listed, needs_of_tensor
+from ..graph.sizes import equal
 from ..kernels.arguments import check_arguments, signature
 from ..kernels.families import are_adjacent, function_name
 from ..kernels.spec import Kernel
 from .checks import CHECK
 from .compiler import EXTERN
+from .loops import LOOP
 from .program import (
     Buffer,
     BufferView,
@@ -22,6 +25,7 @@ from .program import (
     If,
     KernelCall,
     Kind,
+    LoopCall,
     Program,
     bytes_of,
 )
@@ -42,7 +46,7 @@ def output_names(graph: Graph) -> list[str]:
 
 
 def program_of(graph: Graph, symbol_of: SymbolOf) -> Program:
-    """The graph has only kernels, EXTERN nodes, reshapes, checks and branches."""
+    """The graph has only kernels, EXTERN and LOOP nodes, reshapes, checks and branches."""
     return _Sequencer(graph.pruned(), symbol_of).run()
 
 
@@ -51,7 +55,7 @@ class _Sequencer:
         self.graph = graph
         self.symbol_of = symbol_of
         self.members = nodes_by_branch(graph)
-        self.program = Program()
+        self.program = Program(symbols=graph.symbols, requirements=list(graph.requirements))
         self.temporaries = itertools.count()
         self.buffers: dict[int, Buffer] = {}  # of the values that are no aliases
         self.sources: dict[int, int] = {}  # of those that are
@@ -79,6 +83,7 @@ class _Sequencer:
         walk_branches(self._branch)
         for value, output in copied:
             self._copy(self._tensor(value), output)
+        program.requirements = distinct(program.requirements)
         return program
 
     def _source(self, value: int) -> int:
@@ -95,7 +100,11 @@ class _Sequencer:
                 self.program.weights[self.buffers[source]] = load
             else:
                 self.buffers[source] = self._new_buffer("temporary", next(self.temporaries), source)
-        return BufferView(self.buffers[source], *self.graph.static_type(value))
+        tensor = BufferView(self.buffers[source], *self.graph.static_type(value))
+        reason = f"a tensor cannot have the shape {listed(tensor.shape)}"
+        self.program.requirements += needs_of_tensor(tensor.shape)
+        self.program.requirements.append(equal(tensor.bytes, tensor.buffer.bytes, reason))
+        return tensor
 
     def _copy(self, source: BufferView, target: BufferView) -> None:
         if target.bytes:
@@ -130,8 +139,16 @@ class _Sequencer:
             self.program.steps.append(
                 KernelCall((*inputs, *outputs), node.attrs["symbol"], node.name)
             )
+        elif node.op == LOOP:
+            self._add_loop(node, inputs, outputs[0])
         else:
             self._add_kernels(node, inputs, outputs[0])
+
+    def _add_loop(self, node: Node, inputs: list[BufferView], output: BufferView) -> None:
+        function = node.attrs["function"]
+        self.program.steps.append(LoopCall((*inputs, output), function.symbol, node.name, function))
+        if node.attrs["may_alias"] and inputs[0].buffer.kind == output.buffer.kind == "temporary":
+            self.program.aliases[output.buffer] = inputs[0].buffer
 
     def _add_kernels(self, node: Node, inputs: list[BufferView], output: BufferView) -> None:
         check_arguments(node.attrs["kernels"], [tensor.shape for tensor in inputs])

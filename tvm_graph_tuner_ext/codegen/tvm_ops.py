@@ -6,9 +6,10 @@ from pathlib import Path
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph, Node
 from .checks import CHECK
-from .compiler import Compiler
+from .compiler import Compiler, NeedsExecutor
+from .loops import LOOP
 
-_OUR_OPS = ("kernel", "if", CHECK)
+_OUR_OPS = ("kernel", "if", CHECK, LOOP)
 
 
 def with_compiled_ops(
@@ -18,6 +19,8 @@ def with_compiled_ops(
     ours, theirs = _divided(graph)
     if not theirs:
         return graph, []
+    for node in filter(graph.is_open, theirs):
+        raise NeedsExecutor(f"only TVM runs {node.op} with open sizes")
     part = _part(graph, ours, theirs)
     compiled = compiler.compile_ops(part, info, folder, tuned)
     merged = replace(graph.emptied(), nodes=ours, outputs=graph.outputs)
@@ -33,9 +36,11 @@ def _divided(graph: Graph) -> tuple[list[Node], list[Node]]:
     ours: list[Node] = []
     theirs: list[Node] = []
     made_by_tvm: set[int] = set()
+    is_open = bool(graph.symbols)
     for node in graph.nodes:
         is_alias = node.op == "reshape" and node.inputs[0] not in made_by_tvm
-        if node.op in _OUR_OPS or (is_alias and node.inputs[0] not in graph.constants):
+        is_alias = is_alias and node.inputs[0] not in graph.constants
+        if node.op in _OUR_OPS or is_alias or (node.op == "reshape" and is_open):
             ours.append(node)
         else:
             theirs.append(node)

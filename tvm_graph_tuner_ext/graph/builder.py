@@ -6,12 +6,18 @@ The ONNX reader and the rewrites each have a GraphBuilder of their own kind.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from .graph import Graph, check_size
 from .layouts import Shape
+from .ops.movement import Places
+from .ops.open_sizes import ARANGE, SIZES
+from .sizes import LARGEST, Size, ceil_div, int_or_size, is_open, larger, smaller, surely
+
+_ENDLESS = LARGEST + 1  # a place that lies beyond any axis
 
 
 class GraphBuilder:
@@ -22,6 +28,35 @@ class GraphBuilder:
     def constant(self, array: Any, dtype: str | None = None) -> "Tensor":
         array = np.asarray(array, dtype)
         return Tensor(self, array.shape, str(array.dtype), array)
+
+    def surely(self, size: int) -> bool:
+        """Whether it is at least 0 in every call that the graph takes."""
+        return surely(size)
+
+    def larger(self, a: int, b: int) -> int:
+        return a if self.surely(a - b) else b if self.surely(b - a) else larger(a, b)
+
+    def smaller(self, a: int, b: int) -> int:
+        return a if self.surely(b - a) else b if self.surely(a - b) else smaller(a, b)
+
+    def one_if_negative(self, size: int) -> int:
+        return self.smaller(self.larger(-size, 0), 1)
+
+    def sizes(self, sizes: Sequence[int]) -> "Tensor":
+        """A vector of int64, whose numbers may be open."""
+        if not is_open(sizes):
+            return self.constant(sizes, "int64")
+        return self.apply(SIZES, sizes=tuple(map(int_or_size, sizes)))[0]
+
+    def arange(self, count: int) -> "Tensor":
+        if not is_open(count):
+            return self.constant(np.arange(count), "int64")
+        return self.apply(ARANGE, count=count)[0]
+
+    def full(self, shape: Sequence[int], fill: Any, dtype: str) -> "Tensor":
+        if not is_open(shape):
+            return self.constant(np.full(shape, fill, dtype))
+        return self.constant(fill, dtype).broadcast_to(shape)
 
     def tensor(self, value: int) -> "Tensor":
         return Tensor(self, *self.graph.static_type(value), None, value)
@@ -94,7 +129,9 @@ class Tensor:
         return replace(self, declared=dtype)
 
     def like(self, other: Any) -> "Tensor":
-        """A number or an array as a constant of this tensor's type."""
+        """A number, a size or an array as a tensor of this one's type."""
+        if isinstance(other, Size):
+            return self.builder.sizes([other]).reshape().astype(self.dtype)
         return other if isinstance(other, Tensor) else self.builder.constant(other, self.dtype)
 
     def apply(self, op: str, *others: "Tensor", **attrs: Any) -> "Tensor":
@@ -137,14 +174,21 @@ class Tensor:
         return self if dtype == self.dtype else self.apply("cast", dtype=dtype)
 
     def clip(self, low: float, high: float) -> "Tensor":
-        if self.dtype == "float32" and low <= high:
+        if self.dtype == "float32" and not is_open((low, high)) and low <= high:
             bounds = (float(np.float32(bound)) for bound in (low, high))
             return self.apply("clip", **dict(zip(("a_min", "a_max"), bounds)))
         return self.maximum(low).minimum(high)
 
     def reshape(self, *sizes: int) -> "Tensor":
         """One of the sizes may be -1."""
-        return self.builder.reshape(self, np.broadcast_to(0, self.shape).reshape(sizes).shape)
+        if not is_open((self.shape, sizes)):
+            return self.builder.reshape(self, np.broadcast_to(0, self.shape).reshape(sizes).shape)
+        given = [size for size in map(int_or_size, sizes) if size != -1]
+        if len(sizes) - len(given) > 1 or any(surely(-1 - size) for size in given):
+            raise ValueError(f"{self.shape} cannot be reshaped to {sizes}")
+        if len(given) < len(sizes):
+            given.insert(sizes.index(-1), self.size // math.prod(given))
+        return self.builder.reshape(self, tuple(given))
 
     def resized(self, start: int, stop: int, *sizes: int) -> "Tensor":
         """The tensor with `sizes` in place of the axes from `start` to before `stop`."""
@@ -165,9 +209,11 @@ class Tensor:
         return self.transpose(*order)
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
-        return self.apply("broadcast_to", shape=tuple(map(int, shape)))
+        return self.apply("broadcast_to", shape=tuple(map(int_or_size, shape)))
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> "Tensor":
+        if is_open((self.shape[axis], start, stop)):
+            return self.cut(axis, _open_places(self.builder, self.shape[axis], start, stop, step))
         places = range(self.shape[axis])[start:stop:step]
         if places == range(self.shape[axis]):
             return self
@@ -176,17 +222,30 @@ class Tensor:
         ends = dict(begin=(places[0],), end=(places[-1] + 1,), axes=(self.axis(axis),))
         return self.apply("strided_slice", **ends, strides=(step if len(places) > 1 else 1,))
 
+    def cut(self, axis: int, places: Places) -> "Tensor":
+        """A slice whose places are known to lie within the axis."""
+        start, length, step = places
+        if places == Places(0, self.shape[axis]):
+            return self
+        if step < 0:
+            indices = self.builder.arange(length) * step + start
+            return self.apply("take", indices, axis=self.axis(axis), mode="fast")
+        ends = dict(begin=(start,), end=(start + length * step,), axes=(self.axis(axis),))
+        return self.apply("strided_slice", **ends, strides=(step,))
+
     def split(self, sizes: Sequence[int], axis: int) -> list["Tensor"]:
         axis = self.axis(axis)
-        ends = np.cumsum([0, *sizes]).tolist()
-        if ends[-1] != self.shape[axis] or min(sizes) < 0:
+        ends = list(accumulate(map(int_or_size, sizes), initial=0))
+        if ends[-1] != self.shape[axis] or any(surely(-1 - size) for size in sizes):
             raise ValueError(f"an axis of {self.shape[axis]} cannot be split into {list(sizes)}")
+        if is_open(sizes):
+            return [self.cut(axis, Places(start, size)) for start, size in zip(ends, sizes)]
         if len(sizes) == 1 or 0 in sizes:
             return [self.slice(axis, start, stop) for start, stop in zip(ends, ends[1:])]
         return self.builder.apply("split", self, indices_or_sections=tuple(ends[1:-1]), axis=axis)
 
     def unstack(self, axis: int) -> list["Tensor"]:
-        check_size(self.shape[axis := self.axis(axis)])
+        check_size(int(self.shape[axis := self.axis(axis)]))
         return [part.resized(axis, axis + 1) for part in self.split([1] * self.shape[axis], axis)]
 
     def take(self, indices: "Tensor | np.ndarray", axis: int) -> "Tensor":
@@ -195,7 +254,7 @@ class Tensor:
         if not isinstance(indices, Tensor):
             indices = self.builder.constant(indices, "int64")
         size = self.shape[axis]
-        array = indices.array
+        array = None if is_open(size) else indices.array
         if array is not None and array.size and not -size <= array.min() <= array.max() < size:
             raise ValueError(f"an index lies outside an axis of {size}")
         return self.apply("take", indices, axis=axis)
@@ -203,14 +262,18 @@ class Tensor:
     def pad(self, widths: Sequence[tuple[int, int]], fill: float = 0) -> "Tensor":
         """The tensor with `fill` around it. A negative width crops."""
         x = self
-        if any(max(pair) > 0 for pair in widths):
-            grown = tuple((max(int(before), 0), max(int(after), 0)) for before, after in widths)
-            if x.array is not None:
+        builder = self.builder
+        grown = tuple(tuple(builder.larger(int_or_size(n), 0) for n in pair) for pair in widths)
+        if any(map(any, grown)):
+            if x.array is not None and not is_open(grown):
                 x = x.like(np.pad(x.array, grown, constant_values=fill))
             else:
                 x = x.apply("nn.pad", pad_width=grown, pad_value=float(fill))
         for axis, (before, after) in enumerate(widths):
-            x = x.slice(axis, max(-before, 0), x.shape[axis] + min(after, 0))
+            start = builder.larger(-before, 0)
+            stop = x.shape[axis] + builder.smaller(after, 0)
+            if (start, stop) != (0, x.shape[axis]):
+                x = x.slice(axis, start, stop)
         return x
 
     def reduce(self, op: str, axes: Sequence[int], keepdims: bool = True) -> "Tensor":
@@ -218,6 +281,25 @@ class Tensor:
         if any(self.shape[axis] != 1 for axis in axes):
             return self.apply(op, axis=axes, keepdims=bool(keepdims))
         return self.reshape(*(n for i, n in enumerate(self.shape) if keepdims or i not in axes))
+
+
+def _open_places(
+    b: GraphBuilder, size: int, start: int | None, stop: int | None, step: int
+) -> Places:
+    """As Python has them, where the axis or an end is open."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def within(place: int | None, otherwise: int) -> int:
+        if place is None:
+            return otherwise
+        if is_open(place) or abs(place) < _ENDLESS:
+            return b.smaller(b.larger(place + size * b.one_if_negative(place), low), high)
+        return low if place < 0 else high
+
+    first = within(start, low if step > 0 else high)
+    end = within(stop, high if step > 0 else low)
+    distance = b.larger(end - first if step > 0 else first - end, 0)
+    return Places(first, ceil_div(distance, abs(step)), step)
 
 
 def where(condition: Tensor, a: Any, b: Any, **attrs: Any) -> Tensor:

@@ -66,7 +66,7 @@ class _Analysis:
         self.producers = {value: node for node in graph.nodes for value in node.outputs}
 
     def averages_a_plane(self, node: Node) -> bool:
-        if node.op not in _GLOBAL_MEANS or not self.graph.is_static(node):
+        if node.op not in _GLOBAL_MEANS or not self.graph.has_shapes(node):
             return False
         before, after = map(self.graph.shape, (node.inputs[0], node.outputs[0]))
         return node.op != "mean" or (len(before) > 2 and math.prod(after) == math.prod(before[:2]))

@@ -18,12 +18,13 @@ from ..core.errors import TunerError, suggest
 from .layouts import Shape
 from .ops import OPS
 from .ops.spec import REQUIRED, OpSpec, TensorType
+from .sizes import Requirement, Symbol, is_open, substituted, symbols_in
 
 MAX_NODES = 1_000_000
 # The attribute in which a module's entry function lists its outputs' names, as JSON.
 OUTPUT_NAMES = "graph_tuner.outputs"
 
-# The shape is None for anything but a tensor of static shape.
+# The shape is None for anything but a tensor whose sizes follow from those of the inputs.
 Type = tuple[Shape | None, str]
 
 
@@ -76,6 +77,8 @@ class Graph:
     # Loaded on demand, so that planning never copies a weight.
     constants: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
     constant_names: dict[int, str] = field(default_factory=dict)
+    # What the open sizes must meet, in the order of the ops that need it.
+    requirements: list[Requirement] = field(default_factory=list)
     _seen: dict[tuple[Any, ...], tuple[int, ...]] = field(default_factory=dict, repr=False)
     _scalars: dict[tuple[str, bytes], int] = field(default_factory=dict, repr=False)
     _numbers: dict[int, float] = field(default_factory=dict, repr=False)
@@ -144,6 +147,7 @@ class Graph:
             or op == "if"
             or any(self.values[value].is_data for value in inputs)
             or any(shape is None for shape, _ in types)
+            or is_open(attrs)
         )
         outputs = tuple(self._add_value(type_, is_data) for type_ in types)
         self.nodes.append(Node(op, tuple(inputs), outputs, attrs, **details))
@@ -175,8 +179,26 @@ class Graph:
     def static_type(self, value: int) -> tuple[Shape, str]:
         return self.shape(value), self.values[value].dtype
 
-    def is_static(self, node: Node) -> bool:
+    def has_shapes(self, node: Node) -> bool:
         return all(self.values[value].shape is not None for value in node.inputs + node.outputs)
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """The open sizes. Each is some axis of an input."""
+        return symbols_in(self.input_types())
+
+    def is_open(self, node: Node) -> bool:
+        shapes = [self.values[value].shape for value in node.inputs + node.outputs]
+        return is_open(shapes) or is_open(node.attrs)
+
+    def with_symbols(self, value_of: Callable[[Symbol], int]) -> "Graph":
+        """The graph with numbers, or other symbols, in place of its own."""
+        graph = self.emptied()
+        graph.values = substituted(self.values, value_of)
+        graph.nodes = [replace(n, attrs=substituted(n.attrs, value_of)) for n in self.nodes]
+        graph.outputs = self.outputs
+        graph.requirements = [r for r in substituted(self.requirements, value_of) if r.gap]
+        return graph
 
     def input_types(self) -> dict[str, Type]:
         return {name: self.values[value][:2] for name, value in self.inputs.items()}
@@ -189,7 +211,7 @@ class Graph:
 
     def emptied(self) -> "Graph":
         """A graph with the same values and no nodes, for a rewrite to fill."""
-        shared = ("values", "constants", "_scalars", "_numbers")
+        shared = ("values", "constants", "requirements", "_scalars", "_numbers")
         copies = {name: getattr(self, name).copy() for name in shared}
         return replace(self, **copies, nodes=[], outputs=[], _seen={})
 

@@ -1,8 +1,10 @@
 """Which values the inputs that serve as indices may have."""
 
 from .graph import Graph
+from .ops.open_sizes import STRETCH
+from .sizes import is_open
 
-_KEEP_EVERY_VALUE = ("reshape", "transpose", "broadcast_to", "cast")
+_KEEP_EVERY_VALUE = ("reshape", "transpose", "broadcast_to", "cast", STRETCH)
 
 
 def index_ranges(graph: Graph) -> dict[str, tuple[int, int]]:
@@ -13,7 +15,7 @@ def index_ranges(graph: Graph) -> dict[str, tuple[int, int]]:
     lengths = dict[int, int]()
 
     def limit(value: int, length: int) -> None:
-        if "int" in graph.values[value].dtype:
+        if "int" in graph.values[value].dtype and not is_open(length):
             lengths[value] = min(length, lengths.get(value, length))
 
     for node in reversed(graph.nodes):
@@ -22,6 +24,6 @@ def index_ranges(graph: Graph) -> dict[str, tuple[int, int]]:
         always.update(node.inputs[:1] if node.op == "if" else node.inputs)
         if node.op in _KEEP_EVERY_VALUE and node.outputs[0] in lengths:
             limit(node.inputs[0], lengths[node.outputs[0]])
-        elif node.op == "take" and node.attrs["mode"] == "wrap" and graph.is_static(node):
+        elif node.op == "take" and node.attrs["mode"] == "wrap" and graph.has_shapes(node):
             limit(node.inputs[1], graph.shape(node.inputs[0])[node.attrs["axis"] or 0])
     return {n: (-lengths[v], lengths[v] - 1) for n, v in graph.inputs.items() if v in lengths}

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core import arguments
 from ..core.errors import TunerError
+from .sizes import is_open
 
 PLAIN = "NCHW"
 Shape = tuple[int, ...]
@@ -44,7 +45,8 @@ def blocked(block: int, order: str = PLAIN) -> str:
 
 
 def fits(shape: Shape, layout: str) -> bool:
-    return shape[1] % (block_of(layout) or 1) == 0
+    block = block_of(layout)
+    return not block or (not is_open(shape[1]) and shape[1] % block == 0)
 
 
 def physical_shape(shape: Shape, layout: str) -> Shape:
@@ -59,6 +61,23 @@ def logical_shape(shape: Shape, layout: str) -> Shape:
     size = dict(zip(layout[:4], shape))
     size["C"] *= shape[4] if block_of(layout) else 1
     return tuple(size[axis] for axis in PLAIN)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As numpy's. Open sizes must be known to be equal."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def is_vector(shape: Shape) -> bool:
+    """Whether all its elements lie along one axis."""
+    return sum(size != 1 for size in shape) <= 1
 
 
 def transposed_axes(rank: int, axes: Sequence[int] | None) -> Shape:

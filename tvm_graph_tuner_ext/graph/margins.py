@@ -12,6 +12,7 @@ _KEEP_MARGIN = """
     reshape transpose broadcast_to strided_slice split take copy layout_transform squeeze
     expand_dims nn.batch_flatten sum mean max min cumsum nn.max_pool2d nn.avg_pool2d
     nn.global_avg_pool2d nn.global_max_pool2d nn.adaptive_avg_pool2d nn.adaptive_max_pool2d
+    graph_tuner.stretch
 """
 _POSITIVE = "exp", "sigmoid", "nn.softmax", "cosh"
 _NEVER_NEGATIVE = "abs", "nn.relu"

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from .sizes import larger
+
 
 class Phase(NamedTuple):
     """Along one axis, the conv that gives every stride-th output."""
@@ -28,7 +30,7 @@ def phases_of(
     rows = [[tap for tap in range(taps) if tap * dilation % stride == p] for p in range(stride)]
     # How many inputs back each phase's first and last taps look.
     reaches = [[tap * dilation // stride for tap in row] or [0] for row in rows]
-    outputs = max(-(-end // stride), size + max(reach[0] for reach in reaches))
+    outputs = larger(-(-end // stride), size + max(reach[0] for reach in reaches))
     step = dilation // math.gcd(stride, dilation)
     return [
         Phase(row[::-1], step, reach[-1], outputs - size - reach[0])

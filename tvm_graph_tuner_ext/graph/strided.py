@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .layouts import Shape
+from .ops.movement import Places
+from .sizes import exact_quotient
 
 Steps = tuple[tuple[int, int], ...]  # the count and stride of nested loops, outermost first
 
@@ -25,25 +27,34 @@ class Strided(NamedTuple):
     def whole(size: int) -> "Strided":
         return Strided(size, 0, _merged([((size, 1),)]))
 
+    @staticmethod
+    def of(shape: Shape, strides: Shape) -> "Strided":
+        """The loops alone, of a tensor with those strides."""
+        return Strided(0, 0, _merged([tuple(zip(shape, strides))]))
+
     @property
     def is_whole(self) -> bool:
         return self == Strided.whole(self.size)
 
     def axes(self, shape: Shape) -> list[Steps] | None:
         """The loops of each axis."""
-        rest = list(self.steps)
+        rest = list(_merged([self.steps]))  # open sizes may have been given values since
         axes = list[Steps]()
         for size in reversed(shape):
             own: Steps = ()
-            while size > 1:
+            while size not in (0, 1):
                 count, stride = rest.pop() if rest else (0, 0)
-                taken = min(count, size)
-                if not taken or count % taken or size % taken:
+                if not count:
                     return None
-                if count > taken:
-                    rest.append((count // taken, stride * taken))
-                own = ((taken, stride), *own)
-                size = size // taken
+                if (further := exact_quotient(size, count)) is not None:
+                    own = ((count, stride), *own)
+                    size = further
+                elif (left := exact_quotient(count, size)) is not None:
+                    rest.append((left, stride * size))
+                    own = ((size, stride), *own)
+                    size = 1
+                else:
+                    return None
             axes.insert(0, own)
         return None if rest else axes
 
@@ -58,13 +69,13 @@ class Strided(NamedTuple):
         grown = (own if a == b else ((b, 0),) for own, a, b in zip(axes, shape, to))
         return self._replace(steps=_merged(grown))
 
-    def sliced(self, shape: Shape, axis: int, places: range) -> "Strided | None":
-        if places == range(shape[axis]):
+    def sliced(self, shape: Shape, axis: int, places: Places) -> "Strided | None":
+        if places.start == 0 and places.length == shape[axis]:
             return self
         if (axes := self.axes(shape)) is None or len(axes[axis]) != 1 or places.step < 0:
             return None
         ((_, stride),) = axes[axis]
-        axes[axis] = ((len(places), stride * places.step),)
+        axes[axis] = ((places.length, stride * places.step),)
         return Strided(self.size, self.offset + places.start * stride, _merged(axes))
 
     def indices(self, shape: Shape) -> np.ndarray:
@@ -109,7 +120,7 @@ def repeats(steps: Steps) -> bool:
 def _merged(axes: Iterable[Steps]) -> Steps:
     """As few loops as will do, so that equal views compare equal."""
     steps: list[tuple[int, int]] = []
-    for count, stride in (step for own in axes for step in own if step[0] > 1):
+    for count, stride in (step for own in axes for step in own if step[0] not in (0, 1)):
         if steps and steps[-1][1] == count * stride:
             count *= steps.pop()[0]
         steps.append((count, stride))

@@ -35,7 +35,7 @@ def pack_channel(workload: Workload, config: Config, vector: np.ndarray) -> np.n
 
 
 def argument_shapes(kernel: Kernel) -> list[Shape]:
-    """The shapes of the operands, with a weight packed, and of the epilogue's arguments."""
+    """The shapes of the operands, with a weight packed, the epilogue's arguments and any sizes."""
     return [shape for shape, _ in signature(kernel)[:-1]]
 
 
@@ -49,6 +49,8 @@ def signature(*kernels: Kernel) -> list[ArrayType]:
         types = {kind: (result_shape(kernel), dtype) for kind, dtype in TENSORS.items()}
         types |= {"channel": ((w.channels,), "float32"), "plane": (planes, "float32")}
         found += [types[kind] for kind in kernel.task.epilogue_arguments]
+        if w.symbols:
+            found.append(((len(w.symbols),), "int64"))
     return [*found, (result_shape(*kernels), kernels[0].task.result_type)]
 
 

@@ -6,10 +6,11 @@ The constants describe a core with two multiply-add pipes. They rank configs; th
 import math
 from typing import NamedTuple
 
+from ..graph.sizes import ceil_div
 from ..graph.workloads import Workload
 from .emit.builder import LINE_FLOATS
 from .emit.gemm import Tiles
-from .emit.tensors import ceil_div, channel_block, channel_lanes, vector_width
+from .emit.tensors import channel_block, channel_lanes, vector_width
 from .spec import Config, Cpu
 
 _FIRST_CACHE = 6 << 10

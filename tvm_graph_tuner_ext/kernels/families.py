@@ -13,7 +13,7 @@ from .conv import cross_channel, direct, narrow, wide_window, window, winograd, 
 from .emit.builder import Array, Builder
 from .emit.dots import DOTS
 from .emit.tensors import as_image
-from .family import Family, in_neon_form
+from .family import Channels, Family, in_neon_form
 from .logged import logged_template
 from .matmul import attention, matmul
 from .move import join, scatter, streams, transpose
@@ -62,6 +62,8 @@ def config_fault(workload: Workload, config: Config) -> str | None:
     if reason := workload.fault() or config.fault():
         return reason
     if provider := provider_of(config):
+        if provider.is_template and workload.symbols:
+            return "TVM's templates take no open sizes"
         return provider.fault(workload, config)
     return f"there is no kernel {config.kernel!r}{suggest(config.kernel, [*FAMILIES, *TEMPLATES])}"
 
@@ -193,5 +195,8 @@ def emit(b: Builder, kernels: Sequence[Kernel], arguments: Sequence[Array], out:
         _check_epilogue(task)
         b.neon = in_neon_form(config)
         kinds = [*family.operands(task.workload, config), *task.epilogue_arguments]
-        family.write(b, kernel, [next(remaining) for _ in kinds], out, range(first, total))
+        own = [next(remaining) for _ in kinds]
+        if task.workload.symbols:
+            b.take_sizes(task.workload.symbols, next(remaining))
+        family.write(b, kernel, own, out, Channels(first, total))
         first += task.workload.channels

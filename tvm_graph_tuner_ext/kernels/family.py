@@ -1,5 +1,6 @@
 """What a family of kernels states about itself."""
 
+import statistics
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..graph.epilogues import TENSORS
 from ..graph.layouts import PLAIN, Shape, fits, is_layout, physical_shape
+from ..graph.sizes import is_open
 from ..graph.workloads import MATRIX, Weighted, Workload, number_types
 from .emit.builder import MOST_ELEMENTS, Array, Builder
 from .emit.tensors import Output, Planes, View, as_image, view_of
@@ -53,6 +55,13 @@ def in_neon_form(config: Config) -> bool:
     return _NEON in dict(config.knobs)
 
 
+class Channels(NamedTuple):
+    """Where a kernel writes, in an output that it may share with others."""
+
+    first: int
+    total: int
+
+
 class Family(Provider, Generic[Kind]):
     """Kernels that share a generator, and differ in their knobs.
 
@@ -63,6 +72,8 @@ class Family(Provider, Generic[Kind]):
     ops: tuple[str, ...]
     dtypes: tuple[tuple[str, ...], ...]  # each has the types of data, weight and output
     knobs: Mapping[str, Knob]  # "lanes" is among them
+    open_knobs: Mapping[str, Knob] = {}  # that a config also has where its pixels are open
+    takes_open_sizes = True
     has_neon_form = False  # whether `emit` heeds `in_neon_form`
 
     def shape_refusal(self, w: Kind) -> str | None:
@@ -79,7 +90,7 @@ class Family(Provider, Generic[Kind]):
 
     @abstractmethod
     def work(self, w: Kind, config: Config, cpu: Cpu) -> Work:
-        """An estimate of the config's cycles, and of the pieces that threads share."""
+        """An estimate of the cycles, and of the pieces that threads share. No size is open."""
 
     def variety(self, config: Config) -> Hashable:
         """What the first few proposals should differ in."""
@@ -124,9 +135,9 @@ class Family(Provider, Generic[Kind]):
         raise NotImplementedError(f"{self.name} must override `emit`, or else `write`")
 
     def write(
-        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
+        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: Channels
     ) -> None:
-        """`emit`, on bare arrays. `channels` go from the kernel's first to the end of `out`."""
+        """`emit`, on bare arrays."""
         task, config = kernel
         w = as_image(kernel.task.workload)
         count = len(self.operands(task.workload, config))
@@ -139,8 +150,8 @@ class Family(Provider, Generic[Kind]):
             extras.append(
                 tensor if kind in TENSORS else Planes(array) if kind == "plane" else array
             )
-        whole = view_of(b, out, (shape[0], channels.stop, *shape[2:]), config.out_layout)
-        output = Output(b, whole, channels.start, w.channels, task.epilogue, extras)
+        whole = view_of(b, out, (shape[0], channels.total, *shape[2:]), config.out_layout)
+        output = Output(b, whole, channels.first, w.channels, task.epilogue, extras)
         view = view_of(b, data, w.shape, config.in_layout)
         if isinstance(w, Weighted) and w.has_zero_point:
             view = replace(view, zero=b.load(arguments[2], 0))
@@ -168,7 +179,10 @@ class Family(Provider, Generic[Kind]):
         return reason and f"{self.name} {reason}"
 
     def estimate(self, workload: Workload, config: Config, cpu: Cpu) -> float:
-        return self.work(as_image(workload), config, cpu).seconds(cpu.threads)
+        return statistics.fmean(
+            self.work(as_image(fixed), config, cpu).seconds(cpu.threads)
+            for fixed in workload.at_usual_points
+        )
 
     def for_cpu(self, config: Config, cpu: Cpu) -> Config:
         """The config in the form that suits the CPU."""
@@ -180,12 +194,14 @@ class Family(Provider, Generic[Kind]):
         """Why no config can run a sound workload, if none can."""
         if workload.op not in self.ops:
             return f"runs {', '.join(self.ops)}, not {workload.op}"
+        if workload.symbols and not self.takes_open_sizes:
+            return "takes no open sizes"
         if reason := self.shape_refusal(as_image(workload)):
             return reason
         if workload.dtypes not in self.dtypes:
             taken = " or ".join(map(number_types, self.dtypes))
             return f"takes {taken}, not {workload.number_types}"
-        if workload.largest_tensor > MOST_ELEMENTS:
+        if workload.at_usual_points[0].largest_tensor > MOST_ELEMENTS:
             return f"takes tensors of {MOST_ELEMENTS} elements at most"
         return None
 
@@ -196,15 +212,20 @@ class Family(Provider, Generic[Kind]):
                 return f"cannot hold shape {shape} in layout {layout}"
         return None
 
+    def knobs_of(self, workload: Workload) -> Mapping[str, Knob]:
+        has_open_rows = workload.symbols and is_open(as_image(workload).out_shape[2:])
+        return {**self.knobs, **self.open_knobs} if has_open_rows else self.knobs
+
     def knob_fault(self, workload: Workload, config: Config) -> str | None:
         """Why the knobs are wrong, if they are. The workload and the layouts are right."""
         values = dict(config.knobs)
         neon = values.pop(_NEON, 1) if self.has_neon_form else 1
         if type(neon) is not int or neon != 1:
             return f"needs {_NEON} to be 1, or left out"
-        if values.keys() != self.knobs.keys():
-            return f"needs the knobs {', '.join(self.knobs)}"
-        for name, (most, _, least) in self.knobs.items():
+        knobs = self.knobs_of(workload)
+        if values.keys() != knobs.keys():
+            return f"needs the knobs {', '.join(knobs)}"
+        for name, (most, _, least) in knobs.items():
             if type(values[name]) is not int or not least <= values[name] <= most:
                 return f"needs {name} to be a whole number from {least} to {most}"
         if values["lanes"].bit_count() != 1:
@@ -255,7 +276,7 @@ class BareFamily(LayoutKeeper[Kind]):
         """`arrays` hold the operands, then the result."""
 
     def write(
-        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: range
+        self, b: Builder, kernel: Kernel, arguments: Sequence[Array], out: Array, channels: Channels
     ) -> None:
         self.compute(b, as_image(kernel.task.workload), kernel.config, [*arguments, out])
 

@@ -5,19 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
+from ..graph.sizes import ceil_div, known_factor, most_usual, one_if_negative, smaller
 from ..graph.workloads import Conv, Workload
 from . import estimates
 from .emit.builder import Builder
 from .emit.dots import Dot
-from .emit.gemm import Accumulators, Tiles
-from .emit.tensors import ceil_div
+from .emit.gemm import Accumulators, Tiles, tiles_of
 from .estimates import imbalance
 from .family import Family, Kind, Knob, Knobs, doubling, has_neon, in_neon_form
 from .spec import Config, Cpu
 
 VECTORS = Knob(16)
 SPLITS = Knob(1 << 10, lambda value, cpu: doubling(value, cpu) if cpu.threads > 1 else [])
+# Where the rows are open, this is the most tiles in a chunk, and the chunks come in multiples of
+# the knob `chunks`.
+CHUNK_TILES = Knob(1 << 16, doubling)
 _MOST_ACCUMULATORS = 32
 _MOST_POINTERS = 10  # that stay in AArch64's integer registers, one for each pixel
 
@@ -28,6 +32,8 @@ class WorkSplit(ABC):
 
     workload: Conv
     config: Config
+
+    few_tiles: ClassVar[int] = 8  # for each thread
 
     @property
     @abstractmethod
@@ -50,15 +56,39 @@ class WorkSplit(ABC):
 
     @cached_property
     def tiles(self) -> Tiles:
-        return Tiles(self.rows, self.config["pixels"])
+        return tiles_of(self.rows, self.config["pixels"], is_line=self.workload.shape[2] == 1)
 
     @cached_property
     def chunks(self) -> int:
-        return min(self.config["chunks"], self.tiles.count)
+        count = self.config["chunks"]
+        if self.chunk_tiles:
+            least = ceil_div(self.tiles.count, self.chunk_tiles)
+            count = ceil_div(least, count) * count
+            count += (least - count) * self._has_few_tiles
+        return smaller(count, self.tiles.count)
 
     @cached_property
     def splits(self) -> int:
-        return min(self.config["splits"], self.blocks)
+        threads = 1 + (self.config["chunks"] - 1) * self._has_few_tiles
+        return smaller(self.config["splits"] * threads, self.blocks)
+
+    @cached_property
+    def chunk_tiles(self) -> int:
+        """0 where the rows are fixed."""
+        return dict(self.config.knobs).get("chunk_tiles", 0)
+
+    @cached_property
+    def _has_few_tiles(self) -> int:
+        """1 in a call with too few tiles to share evenly. Its threads share the channels."""
+        threads = self.config["chunks"]
+        if (
+            not self.chunk_tiles
+            or threads == 1
+            or self.workload.groups > 1
+            or self.blocks % threads
+        ):
+            return 0
+        return one_if_negative(self.tiles.count - self.few_tiles * threads)
 
     @property
     def items(self) -> int:
@@ -112,15 +142,27 @@ def register_tiles(
     counts = [1, 2, 3, 4]
     if isinstance(w, Conv) and w.groups > 1:
         counts.append(5)
-    if rows < 3:
+    if most_usual(rows) < 3:
         counts += [6, 8]
-    counts = sorted({min(count, ceil_div(w.channels, cpu.lanes)) for count in counts})
-    return [(count, Tiles(rows, _most_pixels(count, cpu, dot)).size) for count in counts]
+    counts = sorted({min(count, ceil_div(most_usual(w.channels), cpu.lanes)) for count in counts})
+    return [(count, tiles_of(rows, _most_pixels(count, cpu, dot)).size) for count in counts]
 
 
-def divisions(w: Workload, cpu: Cpu, chunks: int, most: int) -> Iterator[Knobs]:
-    """Ways to share the work among the threads, with at least `chunks` chunks."""
-    threads = cpu.threads // math.gcd(cpu.threads, w.shape[0])
+def divisions(
+    w: Workload, cpu: Cpu, chunks: int, most: int, chunk_tiles: int = 0
+) -> Iterator[Knobs]:
+    """Ways to share the work among the threads, with at least `chunks` chunks and at `most`.
+
+    Where the rows are open, `chunk_tiles` takes the place of both.
+    """
+    threads = cpu.threads // math.gcd(cpu.threads, known_factor(w.shape[0]))
     for splits in (n for n in range(1, threads + 1) if threads % n == 0):
         step = threads // splits
-        yield {"chunks": min(ceil_div(chunks, step) * step, most), "splits": splits}
+        if chunk_tiles:
+            yield {
+                "chunks": step,
+                "splits": splits,
+                "chunk_tiles": min(chunk_tiles, CHUNK_TILES.most),
+            }
+        else:
+            yield {"chunks": min(ceil_div(chunks, step) * step, most), "splits": splits}

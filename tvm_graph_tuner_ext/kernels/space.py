@@ -33,6 +33,8 @@ def template_proposals(
     workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
 ) -> list[Config]:
     """Valid configs of TVM's templates, the most promising first."""
+    if workload.symbols:
+        return []
     seconds = _estimates(TEMPLATES.values(), workload, in_layout, out_layout, cpu)
     return sorted(seconds, key=seconds.__getitem__)
 
@@ -85,12 +87,13 @@ def neighbours(workload: Workload, config: Config, cpu: Cpu) -> list[Config]:
     """Valid configs that differ in one knob, and in their code, the most promising first."""
     family = family_of(workload, config)
     knobs = dict(config.knobs)
+    tunable = family.knobs_of(workload)
     w = as_image(workload)
     found = (
         family.for_cpu(replace(config, knobs=tuple({**knobs, name: near}.items())), cpu)
         for name, value in config.knobs
-        if name in family.knobs
-        for near in family.knobs[name].near(value, cpu)
+        if name in tunable
+        for near in tunable[name].near(value, cpu)
     )
     distinct = {
         family.effect(w, other): other

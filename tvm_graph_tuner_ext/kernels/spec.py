@@ -59,7 +59,7 @@ def _is_knob(knob: Any) -> bool:
 
 
 class Kernel(NamedTuple):
-    """Its arguments are the data, the packed weight if any, then the epilogue's arguments."""
+    """Its arguments are the data, the packed weight if any, the epilogue's, then any open sizes."""
 
     task: Task
     config: Config

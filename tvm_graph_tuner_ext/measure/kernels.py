@@ -16,8 +16,10 @@ from ..backends.toolchain import load_toolchain
 from ..codegen.objects import link_kernel
 from ..core.hardware import Machine
 from ..graph.epilogues import Task
+from ..graph.sizes import Point, at, most_usual
 from ..kernels.arguments import trial_kernel
 from ..kernels.families import checked_provider
+from ..kernels.provider import ArrayType
 from ..kernels.spec import Config, Kernel
 from .jobs import Job, Site, Stage
 
@@ -36,7 +38,8 @@ def kernel_job(kernel: Kernel, cold: bool, cache_bytes: int, hopeless: float = m
     A kernel whose first runs take over `hopeless` seconds is timed no further.
     """
     written = kernel.task.to_json(), kernel.config.to_json()
-    timeout = 20 + kernel.task.workload.flops / 1e8
+    workload = kernel.task.workload
+    timeout = 20 + len(workload.usual_points) * most_usual(workload.flops) / 1e8
     run = Stage(_time_kernel, (*written, cold, cache_bytes, hopeless), timeout)
     return Job(kernel, run, Stage(_compile, written, timeout), kernel)
 
@@ -67,17 +70,29 @@ def _time_kernel(
     hopeless: float,
 ) -> float:
     kernel = Kernel(Task.from_json(task), Config.from_json(config))
+    workload = kernel.task.workload
     module, name, types = _compiled(site, kernel)
-    arrays = [np.ones(shape, dtype) for shape, dtype in types]
-    provider = checked_provider(kernel.task.workload, kernel.config)
-    usual = provider.usual_operands(kernel.task.workload, np.random.default_rng(0))
-    for place, values in usual.items():
-        arrays[place].flat[:] = values
-    has_weight = kernel.task.workload.has_weight
-    if site.session:
-        return _timed_on_board(site, module, name, arrays, cold and has_weight)
     sweep_bytes = 3 * cache_bytes // 2 if cold else 4 * _MB
-    return _timed_here(module[name], arrays, sweep_bytes if has_weight else 0, hopeless)
+
+    def seconds_at(point: Point) -> float:
+        arrays = _arguments(kernel, at(types, point), point)
+        if site.session:
+            return _timed_on_board(site, module, name, arrays, cold and workload.has_weight)
+        most = hopeless * len(workload.usual_points)
+        return _timed_here(module[name], arrays, sweep_bytes if workload.has_weight else 0, most)
+
+    return statistics.fmean(map(seconds_at, workload.usual_points))
+
+
+def _arguments(kernel: Kernel, types: list[ArrayType], point: Point) -> list[np.ndarray]:
+    workload = kernel.task.workload
+    arrays = [np.ones(shape, dtype) for shape, dtype in types]
+    provider = checked_provider(workload, kernel.config)
+    for place, values in provider.usual_operands(workload, np.random.default_rng(0)).items():
+        arrays[place].flat[:] = values
+    if workload.symbols:
+        arrays[-2][:] = [point[symbol.name] for symbol in workload.symbols]
+    return arrays
 
 
 def _timed_on_board(

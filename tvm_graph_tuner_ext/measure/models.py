@@ -228,8 +228,8 @@ def _inputs(folder: str, names: Sequence[str]) -> dict[str, Any]:
 
 def _load(site: Site, path: str, inputs: dict[str, Any]) -> tuple[Timer, list[np.ndarray]]:
     if site.session:
-        clock, outputs = load_toolchain().start_model(site.upload(path), inputs, site.device)
-        return clock, outputs
+        types = libraries.open_outputs(Path(path), inputs)
+        return load_toolchain().start_model(site.upload(path), inputs, site.device, types)
     run, outputs = libraries.start(Path(path), inputs)
     return partial(_burst, run), outputs
 

@@ -10,9 +10,11 @@ from ..core.errors import TunerError, one_line, suggest
 from ..core.files import PathLike
 from ..graph.graph import TooManyOperators
 from ..graph.layouts import Shape
+from ..graph.sizes import Symbol, is_open
 from .size import check_file_size
 
 BUILT_IN = ("resnet-18", "mobilenet-v2")
+GivenShape = tuple[int | None, ...]  # None leaves a size open
 _LARGE_FILE = 256 << 20  # bytes
 _FIRST_WITH_DEFAULTS = 4  # before this IR version, every weight was listed as an input too
 _NO_NAMES = "none", "null", "unk", "unknown", "dynamic"  # what exporters call any open size
@@ -103,8 +105,13 @@ def inputs_of(proto: Any, named: Collection[str] = ()) -> dict[str, Any]:
     return {value.name: value.type for value in graph.input if value.name not in weights}
 
 
-def input_shapes_of(proto: Any, given: Mapping[str, Shape] | None) -> dict[str, Shape]:
-    """The shape of each input: the one `given`, or else the file's."""
+def input_shapes_of(
+    proto: Any, given: Mapping[str, GivenShape] | None, left_open: Collection[str] = ()
+) -> dict[str, Shape]:
+    """The shape of each input: the one `given`, or else the file's, with symbols for open sizes.
+
+    The sizes that are named in `left_open` stay so, whatever is given for them.
+    """
     given = arguments.by_name("input_shapes", given, "a dict from input names to shapes")
     inputs = inputs_of(proto, given)
     for name in given.keys() - inputs.keys():
@@ -112,32 +119,32 @@ def input_shapes_of(proto: Any, given: Mapping[str, Shape] | None) -> dict[str, 
     for name in (name for name, type_ in inputs.items() if not type_.HasField("tensor_type")):
         raise TunerError(f"the input {name!r} is no tensor; export the model with tensors alone")
     types = {name: type_.tensor_type for name, type_ in inputs.items()}
-    shapes = {name: _given_shape(name, sizes, types[name]) for name, sizes in given.items()}
+    chosen = {name: _given_shape(name, sizes, types[name]) for name, sizes in given.items()}
     # A size that has a name is the same in every input, unless those given say otherwise.
     seen = defaultdict(set)
-    for name, shape in shapes.items():
+    for name, shape in chosen.items():
         for dim, size in zip(types[name].shape.dim, shape):
             seen[dim.dim_param].add(size)
     named = {name: size for name, (size, *others) in seen.items() if _is_name(name) and not others}
-    loose = {}
+    shapes = {}
     for name, type_ in types.items():
         dims = type_.shape.dim
-        sizes = [
+        if name not in chosen and not type_.HasField("shape"):
+            raise TunerError(
+                f"the input {name!r} has no rank; give its shape, as in --input-shape "
+                f"{name}=1,3,?,?, or give --inputs"
+            )
+        own = [
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else named.get(d.dim_param)
             for d in dims
         ]
-        if name not in shapes and (None in sizes or not type_.HasField("shape")):
-            axes = [dims[i].dim_param or f"axis {i}" for i, n in enumerate(sizes) if n is None]
-            example = ",".join(str(n or 1) for n in sizes) or "1,3,224,224"
-            loose[name] = ", ".join(axes) or "no rank", f"--input-shape {name}={example}"
-            named = {dim.dim_param: 1 for dim in dims if _is_name(dim.dim_param)} | named
-        shapes.setdefault(name, tuple(n or 0 for n in sizes))
-    for name, (axes_text, _) in loose.items():
-        raise TunerError(
-            f"the input {name!r} has a dynamic shape ({axes_text}); fix it, as in "
-            f"{' '.join(flag for _, flag in loose.values())}, or give --inputs"
-        )
-    return {name: shapes[name] for name in types}
+        sizes = []
+        for axis, size in enumerate(chosen.get(name, own)):
+            word = dims[axis].dim_param if dims else ""
+            symbol = Symbol(word if _is_name(word) else f"{name}.axis{axis}")
+            sizes.append(symbol.size if size is None or symbol.name in left_open else size)
+        shapes[name] = tuple(sizes)
+    return shapes
 
 
 def _is_name(text: str) -> bool:
@@ -145,10 +152,13 @@ def _is_name(text: str) -> bool:
     return any(map(str.isalpha, text)) and text.lower() not in _NO_NAMES
 
 
-def _given_shape(name: str, given: Any, type_: Any) -> Shape:
+def _given_shape(name: str, given: Any, type_: Any) -> GivenShape:
     label = f"input_shapes[{name!r}]"
     sizes = arguments.items(label, given, "a shape, such as (1, 3, 224, 224)")
-    shape = tuple(n if n == 0 else arguments.count(f"a size in {label}", n) for n in sizes)
+    shape = tuple(
+        n if n is None or n == 0 or is_open(n) else arguments.count(f"a size in {label}", n)
+        for n in sizes
+    )
     if type_.HasField("shape") and len(shape) != (rank := len(type_.shape.dim)):
         raise TunerError(f"the input {name!r} has {rank} axes; give that many sizes")
     return shape

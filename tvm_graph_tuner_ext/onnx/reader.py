@@ -14,6 +14,7 @@ from ..core.errors import TunerError, one_line
 from ..graph.builder import Tensor
 from ..graph.graph import Graph, TooManyOperators, check_size
 from ..graph.layouts import Shape
+from ..graph.sizes import Undecided, at, fixed_by, is_open, symbols_in
 from . import functions, tvm_ops
 from .converters import CONVERTERS, MICROSOFT
 from .draft import Draft, NotStatic, Unsupported
@@ -43,7 +44,20 @@ def read(
 ) -> Graph:
     """`folder` holds the external data, and `label` names the model in a refusal."""
     functions.check_node_count(model)
-    reader = _OnnxReader(model, folder, fallback)
+    while True:
+        reader = _OnnxReader(model, shapes, folder, fallback)
+        _read_with(reader, model)
+        # What the model leaves one value for, such as a conv's channels, is read again as that.
+        if not (fixed := fixed_by(reader.draft.graph.requirements)):
+            break
+        shapes = at(shapes, fixed)
+    if reader.refusals:
+        raise TunerError(f"cannot read {label}: {reader.listing(_upgrade_for(model, fallback.ir))}")
+    return reader.draft.graph.pruned()
+
+
+def _read_with(reader: "_OnnxReader", model: Any) -> None:
+    shapes = reader.shapes
     draft = reader.draft
     graph = reader.draft.graph
     scope = _Scope(reader, ChainMap(), _opsets(model))
@@ -68,10 +82,7 @@ def read(
             graph.outputs = reader.tail.finish([result for _, result in results])
     except Unsupported as reason:
         reader.refuse("what follows", ", ".join(reader.tail.starts), reason)
-    if reader.refusals:
-        raise TunerError(f"cannot read {label}: {reader.listing(_upgrade_for(model, fallback.ir))}")
     graph.output_names = tuple(name for name, _ in results)
-    return graph.pruned()
 
 
 def _upgrade_for(model: Any, ir: str | None) -> str:
@@ -117,8 +128,11 @@ def _domain(thing: Any) -> str:
 
 
 class _OnnxReader:
-    def __init__(self, model: Any, folder: str, fallback: Fallback) -> None:
+    def __init__(
+        self, model: Any, shapes: Mapping[str, Shape], folder: str, fallback: Fallback
+    ) -> None:
         self.draft = Draft(fallback)
+        self.shapes = shapes
         self.folder = folder
         self.nodes_read = 0
         self.functions = functions.local_functions(model)
@@ -127,6 +141,19 @@ class _OnnxReader:
 
     def refuse(self, what: str, name: str, reason: Unsupported) -> None:
         self.refusals.setdefault((what, str(reason), reason.cure), []).append(name)
+
+    def needing_fixed(self, sizes: Any) -> Unsupported:
+        """The refusal of a node that cannot do with those sizes open."""
+        symbols = symbols_in(sizes)
+        wanted = {symbol.size for symbol in symbols}
+        flags = [
+            f"--input-shape {name}="
+            + ",".join("N" if n in wanted else "?" if is_open(n) else str(n) for n in shape)
+            for name, shape in self.shapes.items()
+            if wanted.intersection(shape)
+        ]
+        names = " and ".join(symbol.name for symbol in symbols)
+        return Unsupported(f"it needs {names} to be fixed", f"give {' '.join(flags)}")
 
     def listing(self, upgrade: str) -> str:
         """An `upgrade` is the cure for whatever the file would otherwise be blamed for."""
@@ -187,6 +214,8 @@ class _Scope:
             raise
         except Exception as error:  # a node that breaks the spec can fail anywhere
             what = f"{node.domain + '.' if node.domain else ''}{proto.op_type} (opset {node.opset})"
+            if isinstance(error, Undecided):
+                error = self.reader.needing_fixed(error.size)
             self.reader.refuse(f"{what} at node", node.name, _as_refusal(error))
         return [_Unread()] * len(proto.output)
 
@@ -352,7 +381,15 @@ class _Node:
         captured = {name: self.scope.known[name] for name in functions.outer_names(node)}
         if any(isinstance(x, _Unread) for x in captured.values()):
             raise _Unread
-        return self.scope.reader.tail.add(node, self.name, inputs, captured, reason)
+        reader = self.scope.reader
+        # TVM's converters take no open sizes, and what they give must fit in a Program.
+        operands = [x.shape for x in (*inputs, *captured.values()) if isinstance(x, Tensor)]
+        if is_open(operands):
+            raise reader.needing_fixed(operands)
+        results = reader.tail.add(node, self.name, inputs, captured, reason)
+        if reader.tail.starts and is_open(reader.shapes):
+            raise reader.needing_fixed(reader.shapes)
+        return results
 
 
 def _is_constant(x: Any) -> bool:

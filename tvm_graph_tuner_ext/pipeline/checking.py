@@ -48,7 +48,9 @@ def fallen_back(job: BuildJob, plan: Plan, reason: str) -> Plan:
     job.compile(plan, library)
     plan = _judged(job, plan, library)
     info = plan.target_here()
-    transforms = load_backend().untuned_transforms(untuned_module(*job.model, info), None, info)
+    transforms = []
+    if not plan.usual:  # TVM compiles no op with open sizes
+        transforms = load_backend().untuned_transforms(untuned_module(*job.model, info), None, info)
     library.replace(job.library)
     # Nothing of the rejected plan's cost or proof holds for it.
     return replace(

@@ -50,6 +50,7 @@ class Chooser:
         logged = {}
         if request.records is not None:
             workloads = {op.workload for op in net.ops if op.workload and op.workload.has_weight}
+            workloads = {workload for workload in workloads if not workload.symbols}
             logged = load_backend().read_records(request.records, device.info, workloads)
         # A cost model that the caller gives is not second-guessed by the store, unless we measure.
         uses_store = budget or (request.transform_cost is None and device.runs_target)

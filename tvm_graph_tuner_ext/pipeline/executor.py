@@ -19,6 +19,7 @@ from ..core.errors import TunerError, WrongTVM, one_line
 from ..core.hardware import this_machine, this_processor, usable_cores
 from ..graph.graph import Type
 from ..graph.layouts import Shape
+from ..graph.sizes import named_sizes, usual
 from ..runtime.model import COPY_AGAIN, Inputs, Library
 from .plan import Plan
 
@@ -36,7 +37,11 @@ class ExecutorModel:
         self._module = _load_module(library.path)
         try:
             types = _input_types(library, self._module, plan)
-            self.inputs = {name: _tensor_type(name, *type_) for name, type_ in types.items()}
+            self._usual = {name: _tensor_type(name, *type_) for name, type_ in usual(types).items()}
+            self.inputs = {
+                name: (tuple(named_sizes(types[name][0] or ())), dtype)
+                for name, (_, dtype) in self._usual.items()
+            }
             self._idle = [self._new_runner()]
         except TunerError:
             raise
@@ -48,7 +53,7 @@ class ExecutorModel:
         self._inputs = Inputs(self.inputs, TunerError)
 
     def _new_runner(self) -> Runner:
-        return load_runtime().new_runner(self._module, self.inputs)
+        return load_runtime().new_runner(self._module, self._usual)
 
     def __call__(
         self, inputs: Mapping[str, np.ndarray] | None = None, /, **named: np.ndarray
@@ -59,6 +64,8 @@ class ExecutorModel:
             runner = self._idle.pop()  # atomic, so no two calls share one
         except IndexError:
             runner = self._new_runner()
+        if runner.resized and any(a.shape != b.shape for a, b in zip(arrays, runner.inputs)):
+            runner = runner.resized({n: (x.shape, x.dtype) for n, x in zip(self.inputs, arrays)})
         try:
             for name, memory, array in zip(self.inputs, runner.inputs, arrays):
                 memory[...] = array
@@ -72,8 +79,8 @@ class ExecutorModel:
             outputs = runner.outputs(run_on(self.threads, runner.run))
         except Exception as error:  # the runner is dropped: a VM that stopped midway is unsound
             raise TunerError(
-                f"the model failed ({one_line(error)}); check the inputs' values, and that "
-                "model.so and plan.json are from one run of tune"
+                f"the model failed ({one_line(error)}); check the inputs' sizes and values, and "
+                "that model.so and plan.json are from one run of tune"
             ) from error
         self._idle.append(runner)
         if len(outputs) != len(self._outputs):

@@ -127,7 +127,7 @@ class Plan(PlanRecord):
         elif self.is_for_gpu:
             net, _ = read_gpu_network(mod, params, self.opt_out_ops)
         else:
-            net, _ = read_network(mod, params, self.opt_out_ops, self.revision)
+            net, _ = read_network(mod, params, self.opt_out_ops, self.revision, self.usual)
         plan = self
         if self.revision != REVISION:
             plan = migration.fitted(self, net)

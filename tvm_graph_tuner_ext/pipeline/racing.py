@@ -5,9 +5,11 @@ from pathlib import Path
 
 from ..core.errors import TunerError, warn
 from ..core.scratch import blame_scratch
+from ..graph.sizes import usual, usual_point
 from ..measure import models
 from ..measure.worker import TrialFailed
 from ..planning.parts import Timing
+from ..verify.inputs import Arrays
 from ..verify.verdict import Mismatch
 from .checking import fallen_back
 from .job import BuildJob
@@ -21,28 +23,39 @@ def timed(job: BuildJob, plan: Plan, seconds: float, beside_peer: bool) -> Plan:
     """
     try:
         if beside_peer:
-            return _beside_onnx_runtime(job, plan, seconds)
-        if not plan.untuned:
-            return _beside_untuned(job, plan, seconds)
-        (untuned,) = _times(job, [job.library], seconds)
-        return replace(plan, timing=Timing(str(job.device.machine), untuned, None))
+            plan = _beside_onnx_runtime(job, plan, seconds)
+        elif not plan.untuned:
+            plan = _beside_untuned(job, plan, seconds)
+        else:
+            (untuned,) = _times(job, [job.library], seconds)
+            plan = replace(plan, timing=Timing(str(job.device.machine), untuned, None))
     except TrialFailed as error:
         blame_scratch(error)
         return _remarked(plan, f"the model could not be timed ({error})")
+    return replace(
+        plan, timing=plan.timing and replace(plan.timing, sizes=usual_point(plan.inputs))
+    )
+
+
+def _inputs(job: BuildJob) -> Arrays:
+    """Open sizes get their usual values, which are the only ones that TVM's own build takes."""
+    assert job.reference is not None
+    shapes = {name: usual(shape) for name, (shape, _) in job.net.graph.input_types().items()}
+    sets = [job.reference.inputs, *job.reference.sets.values()]
+    return next(x for x in sets if all(s is None or x[n].shape == s for n, s in shapes.items()))
 
 
 def _times(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
-    assert job.reference is not None
     job.progress("Timing the model", seconds)
     with job.spending("measuring"):
-        runs = models.run_models(job.device, libraries, job.reference.inputs, seconds)
+        runs = models.run_models(job.device, libraries, _inputs(job), seconds)
     return [run.seconds for run in runs]
 
 
 def _beside_onnx_runtime(job: BuildJob, plan: Plan, seconds: float) -> Plan:
     assert job.reference and job.reference.model
     file = job.reference.model
-    inputs = job.reference.inputs
+    inputs = _inputs(job)
     job.progress("Timing the model beside ONNX Runtime", seconds)
     with job.spending("measuring"):
         model = file.showing(file.outputs, inputs).SerializeToString()
@@ -72,7 +85,7 @@ def _beside_untuned(job: BuildJob, plan: Plan, seconds: float) -> Plan:
     tuned, *others = _times(job, libraries, seconds)
     untuned = others[0] if others else None
     plan = replace(plan, timing=Timing(str(job.device.machine), untuned, tuned))
-    if untuned is None or tuned <= untuned:
+    if untuned is None or tuned <= untuned or plan.usual:  # that one has fixed sizes
         return plan
     try:
         return fallen_back(job, plan, "it was the faster")

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from ..backends.reading import load_model, read_model
 from ..backends.toolchain import load_toolchain
 from ..core import arguments
 from ..core.errors import TunerError
-from ..graph.layouts import Shape
+from ..graph.sizes import LARGEST
+from ..graph.usual import Usual
 from ..measure.jobs import Progress
-from ..onnx.files import open_onnx
+from ..onnx.files import GivenShape, open_onnx
 from ..search.pricing import TransformCost, checked_cost
 from ..solvers import METHODS
 from ..verify.inputs import read_inputs, shapes_of
@@ -41,7 +43,8 @@ class Request:
     output: Any
     progress: Progress | None
     device: str | None
-    input_shapes: Mapping[str, Shape] | None
+    input_shapes: Mapping[str, GivenShape] | None
+    usual: Usual | None
     inputs: Any
     reference: Callable[[dict[str, Any]], Any] | None
     baseline: str
@@ -98,6 +101,7 @@ class Request:
             winograd=arguments.flag("winograd", self.winograd),
             output=output,
             input_shapes=shapes,
+            usual=_checked_usual(self.usual),
             inputs=read_inputs(self.inputs),
             tolerance=tolerance,
         )
@@ -111,7 +115,7 @@ class Request:
             shapes = shapes_of(self.inputs, open_onnx(self.mod).proto) | shapes
         if self.params:  # only a module can have params in place of some of its inputs
             return load_model(self.mod, shapes)[0]
-        return read_model(self.mod, shapes)
+        return read_model(self.mod, shapes, self.usual)
 
     def _check_target(self) -> None:
         info = load_toolchain().target(self.target)
@@ -143,3 +147,19 @@ class Request:
                 f"{type(self.mod).__name__}; give one, or the path of an ONNX file"
             )
         arguments.params(self.params)
+
+
+def _checked_usual(given: Any) -> Usual:
+    usual = {}
+    for name, values in arguments.by_name(
+        "usual", given, "a dict from open sizes to values"
+    ).items():
+        label = f"usual[{name!r}]"
+        wanted = "a size, or a list of some"
+        listed = (
+            [values] if isinstance(values, Integral) else arguments.items(label, values, wanted)
+        )
+        usual[name] = [arguments.count(f"a size in {label}", value) for value in listed]
+        if not listed or max(usual[name]) > LARGEST:
+            raise arguments.wrong(label, values, wanted)
+    return usual

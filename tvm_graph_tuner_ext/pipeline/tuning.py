@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,11 @@ from ..core.compilers import find_compiler
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.scratch import scratch_folder
-from ..graph.layouts import Shape
 from ..graph.roles import OPT_OUT_OP
 from ..measure.choice import open_device
 from ..measure.device import Device
 from ..measure.jobs import Progress
+from ..onnx.files import GivenShape
 from ..planning.network import Network
 from ..planning.parts import Check
 from ..search.pricing import TransformCost
@@ -53,7 +53,8 @@ def tune(
     output: PathLike | None = None,
     progress: Progress | None = None,
     device: str | None = None,
-    input_shapes: Mapping[str, Shape] | None = None,
+    input_shapes: Mapping[str, GivenShape] | None = None,
+    usual: Mapping[str, int | Sequence[int]] | None = None,
     inputs: Mapping[str, Any] | PathLike | None = None,
     reference: Callable[[dict[str, Any]], Any] | None = None,
     baseline: str = "untuned",
@@ -79,8 +80,10 @@ def tune(
             Relay, kernels.log.
         progress: Called with a message and about how many seconds the job has left (or None).
         device: "HOST:PORT/KEY", to measure on the boards that an RPC tracker lists under that key.
-        input_shapes: For an ONNX file, the shapes of its dynamic inputs, by name.
-        inputs: Arrays by name, or an .npz file, to check the library on. They fix dynamic shapes.
+        input_shapes: Shapes that fix the open sizes of an ONNX file's inputs. None leaves one open.
+        usual: The values to tune each open size for, by its name. It stays open, whatever
+            `input_shapes` and `inputs` have for it.
+        inputs: Arrays by name, or an .npz file, to check the library on. They fix open sizes.
         reference: A function from a dict of inputs to the right outputs, in place of ONNX Runtime.
         baseline: What the library is timed beside: "untuned", or "onnxruntime", which is quicker.
         precision: "bfloat16" lets convs, products and attention round their operands to it.
@@ -124,7 +127,7 @@ def _tuned(request: Request, device: Device, progress: Countdown, scratch: Path 
         device.launch()
     progress("Reading the model", None)
     mod = request.read_model()
-    net, notes = read_network(mod, request.params, request.opt_out_ops)
+    net, notes = read_network(mod, request.params, request.opt_out_ops, usual=request.usual)
     cpu, precision_notes = cpu_for(request.precision, device, net)
     reference = _reference_of(request, mod, net, device, progress)
 

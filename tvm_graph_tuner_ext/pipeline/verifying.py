@@ -14,11 +14,13 @@ from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.scratch import scratch_folder
 from ..graph.indices import index_ranges
+from ..graph.sizes import usual
 from ..onnx.draft import Unsupported
 from ..onnx.files import open_onnx
 from ..verify.apart import apart
 from ..verify.inputs import Arrays, read_inputs
 from ..verify.reference import of_file
+from ..verify.sizes import other_points
 from ..verify.untuned import with_last_resort
 from ..verify.verdict import Mismatch, judge, without_layers
 from .plan import Plan
@@ -57,9 +59,10 @@ def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -
         named = {ours: arrays[theirs] for ours, theirs in names.items()}
         return apart(lambda: list(load(folder)(named).values()))
 
-    reference = of_file(model, types, ranges, given)
+    points = other_points(read_graph(path, shapes, plan.usual)) if plan.usual else []
+    reference = of_file(model, types, ranges, given, points)
     if reference.wants_untuned:
-        module = load_model(path, shapes)
+        module = load_model(path, usual(shapes))
         reference = with_last_resort(reference, plan, module, load_backend().read(*module), scratch)
     # A new build tells of this library's layers only if both are of the same file.
     is_its_file = bool(plan.model_digest) and not other

@@ -11,9 +11,11 @@ from ..graph.epilogues import LIBRARY_OPS
 from ..graph.graph import Node
 from ..graph.layouts import are_neighbours, as_batch, transposed_axes
 from ..graph.ops import SHUFFLE, composites
+from ..graph.ops.open_sizes import STRETCH
 from ..graph.ops.quantized import INTEGER_POOL, QUANTIZE
 from ..graph.ops.reductions import reduced_axes
 from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.sizes import is_open, may_reach
 from ..graph.strided import Strided
 from ..graph.workloads import (
     BYTES,
@@ -65,7 +67,7 @@ def with_groups(net: Network) -> Network:
 def with_kernels(net: Network) -> Network:
     """The network, with a workload and a fusion group for each op that begins a kernel."""
     for i, op in enumerate(net.ops):
-        if not op.workload and net.graph.is_static(op.node) and op.node.spec:
+        if not op.workload and net.graph.has_shapes(op.node) and op.node.spec:
             net.ops[i] = replace(op, workload=_workload(net, op))
     taken = {i for group in with_groups(net).groups.values() for i in group.members}
     for i, op in enumerate(net.ops):
@@ -126,7 +128,7 @@ def _on_rows(net: Network, node: Node) -> Workload | None:
         return Norm(
             "layer_norm" if attrs["centred"] else "rms_norm", data, data[1], attrs["epsilon"]
         )
-    if math.prod(out) < WORTH_A_KERNEL:
+    if not may_reach(math.prod(out), WORTH_A_KERNEL):
         return None
     if node.op.endswith("softmax") and attrs["axis"] in (1, -1):
         return Softmax(node.op.removeprefix("nn."), data, data[1])
@@ -143,13 +145,15 @@ def _on_images(net: Network, op: Op) -> Workload | None:
     attrs = node.attrs
     data = net.graph.shape(node.inputs[0])
     out = net.graph.shape(node.outputs[0])
+    if is_open(net.logical_shape(node.inputs[0])[1] if op.written else data[1]):
+        return None
     if node.op == composites.GROUP_NORM:
         return GroupNorm("group_norm", data, data[1], attrs["epsilon"], attrs["groups"])
     if node.op == composites.DEPTH_TO_SPACE:
         return DepthToSpace(
             "depth_to_space", data, out[1], out[2:], attrs["block"], attrs["corner"]
         )
-    if node.op != "image.resize2d" or not op.rule or math.prod(out) < WORTH_A_KERNEL:
+    if node.op != "image.resize2d" or not op.rule or not may_reach(math.prod(out), WORTH_A_KERNEL):
         return None
     data = net.logical_shape(node.inputs[0])
     coordinates = attrs["coordinate_transformation_mode"]
@@ -158,6 +162,7 @@ def _on_images(net: Network, op: Op) -> Workload | None:
     floors = coordinates == "asymmetric" and (attrs["rounding_method"] or "floor") == "floor"
     # Only there does TVM's float32 arithmetic round as exact arithmetic does.
     repeats = all(after % before == 0 for before, after in zip(data[2:], attrs["size"]))
+    repeats = repeats or is_open((data[2:], attrs["size"]))  # no TVM computes those
     if attrs["method"] == "nearest_neighbor" and floors and repeats:
         return Resize("resize_nearest", data, data[1], attrs["size"], coordinates)
     return None
@@ -171,7 +176,12 @@ def _join(net: Network, op: Op) -> Workload | None:
         return None
     axis = node.attrs["axis"]
     sizes = [math.prod(net.graph.shape(v)) for v in node.inputs]
-    if 0 in sizes or sum(sizes) < WORTH_A_KERNEL or (op.rule and str(op.written)[axis] == "C"):
+    if (
+        is_open(sizes)
+        or 0 in sizes
+        or sum(sizes) < WORTH_A_KERNEL
+        or (op.rule and str(op.written)[axis] == "C")
+    ):
         return None
     rows = as_batch(shape, [axis])[0]
     widths = tuple(size // rows for size in sizes)
@@ -184,6 +194,8 @@ def _on_any_rank(net: Network, node: Node) -> Workload | None:
     shape, dtype = net.graph.static_type(node.inputs[0])
     size = math.prod(shape)
     alike = (dtype,) * 3
+    if is_open(size) and node.op not in REDUCTIONS:
+        return None
     if node.op == composites.TOP:
         dtypes = dtype, dtype, attrs["dtype"]
         return Top("top", shape, shape[2], attrs["count"], bool(attrs["largest"]), dtypes=dtypes)
@@ -194,7 +206,7 @@ def _on_any_rank(net: Network, node: Node) -> Workload | None:
         return Scatter("scatter", shape, shape[2], count, attrs["way"], whole_rows, dtypes=dtypes)
     if node.op in FLOAT64_FUNCTIONS and dtype == "float64" and size >= _WORTH_VECTORS:
         return Float64Function(node.op, (1, 1, size), size, dtypes=alike)
-    if size < WORTH_A_KERNEL:
+    if not may_reach(size, WORTH_A_KERNEL):
         return None
     if node.op == "transpose" and dtype in NUMBERS + BYTES:
         order = transposed_axes(len(shape), attrs["axes"])
@@ -227,15 +239,21 @@ def _fuses(net: Network, reduction: Node) -> bool:
 def _elementwise(net: Network, i: int) -> Workload | None:
     """The workload of an element-wise op, if it can begin a kernel."""
     op = net.ops[i]
-    if op.workload or not net.graph.is_static(op.node) or RULES.get(op.node.op) is not ELEMENTWISE:
+    if op.workload or not net.graph.has_shapes(op.node) or RULES.get(op.node.op) is not ELEMENTWISE:
         return None
     shape = net.graph.shape(op.node.outputs[0])
-    if math.prod(shape) < _WORTH_VECTORS or (op.written and not op.rule) or not is_step(net, i):
+    if (
+        not may_reach(math.prod(shape), _WORTH_VECTORS)
+        or (op.written and not op.rule)
+        or not is_step(net, i)
+    ):
         return None
     if (data := mapped_operand(net, op)) is None:
         return None
     if op.written:
         shape = net.logical_shape(op.node.outputs[0])
+        if is_open(shape[1]):
+            return None
     else:
         shape = math.prod(shape[:-1]), shape[-1]
     dtypes = net.graph.values[data.value].dtype, "float32", "float32"
@@ -248,10 +266,10 @@ def _pays(net: Network, members: Sequence[int], taken: set[int]) -> bool:
         return True
     result = net.ops[members[-1]].node.outputs[0]
     size = math.prod(net.graph.shape(result))
-    if size < WORTH_A_KERNEL:
+    if not may_reach(size, WORTH_A_KERNEL):
         return False
     read = {use.value for i in members for use in net.ops[i].uses}
     beside = [net.producers.get(v) for v in read if math.prod(net.graph.shape(v)) == size]
     beside += net.consumers[result] if len(net.consumers[result]) == 1 else []
     others = {i for i in beside if i is not None and i < len(net.ops)} - taken - set(members)
-    return all(net.ops[i].node.op in ("reshape", "concatenate") for i in others)
+    return all(net.ops[i].node.op in ("reshape", "concatenate", STRETCH) for i in others)

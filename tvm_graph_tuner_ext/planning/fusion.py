@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from ..graph.epilogues import STEP_OPS, TENSORS, Operand, Step, Task
-from ..graph.layouts import PLAIN
+from ..graph.layouts import PLAIN, is_vector
 from ..graph.ops.composites import CHOICE
 from ..graph.ops.quantized import AFFINE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.sizes import is_open
 from ..graph.workloads import BYTES
 from ..kernels.families import is_template
 from ..kernels.spec import Candidate
@@ -76,7 +77,7 @@ def _is_pointwise(net: Network, op: Op, anchor: Op) -> bool:
         return False  # a function of float64, which has a kernel of its own
     if anchor.written:
         # A plane with too few axes has no layout, so the op cannot follow the kernel's.
-        if any(u.is_view and u.shape and math.prod(u.shape) > max(u.shape) for u in op.uses):
+        if any(u.is_view and u.shape and not is_vector(u.shape) for u in op.uses):
             return False
         return op.rule is ELEMENTWISE and net.logical_shape(result) == net.logical_shape(first)
     same_shape = net.graph.values[result].shape == net.graph.shape(first)
@@ -138,12 +139,12 @@ def operand_kind(net: Network, op: Op, use: Use) -> str | None:
     whole = _KINDS.get(value.dtype) if shape == out and not use.is_view else None
     if value.dtype != "float32" or not out:
         return whole if out else None
-    is_vector = math.prod(shape) == shape[1 if op.written else -1]
-    if is_vector and not value.is_data:
-        return "channel"
+    is_channels = math.prod(shape) == shape[1 if op.written else -1]
+    if is_channels and not value.is_data:
+        return "plane" if is_open(out[1 if op.written else -1]) else "channel"
     if whole:
         return whole
-    is_planes = shape == (*out[:2], 1, 1) if op.written else is_vector and shape[-1] == out[-1]
+    is_planes = shape == (*out[:2], 1, 1) if op.written else is_channels and shape[-1] == out[-1]
     return "plane" if is_planes or math.prod(shape) == 1 else None
 
 

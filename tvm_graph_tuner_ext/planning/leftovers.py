@@ -11,8 +11,10 @@ from ..graph.epilogues import LIBRARY_OPS
 from ..graph.layouts import physical_shape
 from ..graph.ops import CONV, DENSE
 from ..graph.ops.composites import SCATTER, TOP
+from ..graph.ops.open_sizes import STRETCH
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.sizes import usual
 from ..graph.workloads import REDUCTIONS
 from ..kernels import space
 from ..kernels.estimates import FROM_CACHE, Work, untuned_product
@@ -21,7 +23,7 @@ from ..kernels.spec import Candidate, Cpu
 from .fusion import parts_in_place
 from .network import Network, Op
 
-_FREE = ("reshape", "if")
+_FREE = ("reshape", "if", STRETCH)
 # TVM makes one loop of these and the ops that they read.
 _MOVES = ("transpose", "strided_slice", "split", "broadcast_to", "nn.pad", "take")
 # Cycles for an element, whatever the vectors' width.
@@ -95,12 +97,13 @@ class Leftovers:
         shape = net.graph.values[value].shape or (1,)
         if layout and value in net.layouts:
             shape = physical_shape(net.logical_shape(value), layout)
+        shape = usual(shape)
         lanes = math.gcd(self._cpu.lanes, shape[-1]) if shape[-1] < 64 else self._cpu.lanes
-        if name in _PRODUCTS and net.graph.is_static(op.node):
-            weight = net.graph.shape(op.node.inputs[1])
+        if name in _PRODUCTS and net.graph.has_shapes(op.node):
+            weight = usual(net.graph.shape(op.node.inputs[1]))
             depth = weight[-2] if name == "matmul" and weight[1:] else math.prod(weight[1:])
             return untuned_product(2 * results * depth, self._cpu).cycles
-        steps = results * math.prod(op.node.attrs.get("pool_size", ()))
+        steps = results * math.prod(usual(op.node.attrs.get("pool_size", ())))
         if name in REDUCTIONS or "global" in name:
             steps = 2 * self._size(op.node.inputs[0])
         elif name in (TOP, "topk"):  # TVM sorts whole lines
@@ -109,7 +112,7 @@ class Leftovers:
 
     def _size(self, value: int) -> int:
         """A size that only a run tells counts as nothing."""
-        return math.prod(self._net.graph.values[value].shape or (0,))
+        return math.prod(usual(self._net.graph.values[value].shape or (0,)))
 
     def _is_fused(self, value: int) -> bool:
         """Whether TVM passes the value from one of its ops to the next without storing it."""

@@ -11,9 +11,19 @@ from ..core.errors import TunerError
 from ..graph.epilogues import Task
 from ..graph.fragility import fragile_values
 from ..graph.graph import Graph, Node
-from ..graph.layouts import PLAIN, Shape, Transform, block_of, blocked, fits, logical_shape
+from ..graph.layouts import (
+    PLAIN,
+    Shape,
+    Transform,
+    block_of,
+    blocked,
+    fits,
+    is_vector,
+    logical_shape,
+)
 from ..graph.ops.spec import Attrs, LayoutRule, Move
 from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES
+from ..graph.sizes import usual
 from ..graph.workloads import Workload
 from .orientation import named_layouts, written_layouts
 from .workloads import SHUFFLE, workload_of
@@ -81,7 +91,9 @@ class Network:
         return logical_shape(self.graph.shape(value), self.layouts[value])
 
     def transform(self, value: int, src: str, dst: str) -> Transform:
-        return Transform(self.logical_shape(value), src, dst, self.graph.values[value].dtype)
+        """Open sizes have their usual values in it, since it is there to be priced."""
+        shape = tuple(max(size, 1) for size in usual(self.logical_shape(value)))
+        return Transform(shape, src, dst, self.graph.values[value].dtype)
 
     def moved_attrs(self, op: Op, layout: str) -> Attrs | None:
         """The attributes that change when `op` runs in `layout`, or None if it cannot."""
@@ -165,11 +177,11 @@ class Network:
             shape = logical_shape((1,) * (len(out) - len(sizes)) + sizes, written)
             if block_of(written) and shape[1] not in (1, logical_shape(out, written)[1]):
                 return None
-            is_vector = math.prod(shape) == max(shape) < math.prod(out)
-            is_view = is_data and rule is ELEMENTWISE and (is_vector or len(sizes) < len(out))
+            is_along_one = is_vector(shape) and math.prod(shape) != math.prod(out)
+            is_view = is_data and rule is ELEMENTWISE and (is_along_one or len(sizes) < len(out))
             if is_data and uses[i].written != written and not is_view:
                 return None
-            if is_view and uses[i].written and not is_vector:
+            if is_view and uses[i].written and not is_along_one:
                 return None
             following[i] = uses[i]._replace(shape=shape, is_view=is_view)
         return tuple(following) if any(use.shape for use in following) else None
@@ -194,5 +206,5 @@ def operand_layout(use: Use, layout: str) -> str:
 def _memory_order(shape: Shape, layout: str) -> str:
     """Equal for two layouts exactly when they put the elements in the same order."""
     block = block_of(layout) or 1
-    sizes = dict(zip(PLAIN, shape), C=shape[1] // block, c=min(block, shape[1]))
-    return "".join(a for a in layout[:4] + "c" if sizes[a] > 1).upper().replace("CC", "C")
+    sizes = dict(zip(PLAIN, shape), C=shape[1] // block, c=1 if shape[1] == 1 else block)
+    return "".join(a for a in layout[:4] + "c" if sizes[a] != 1).upper().replace("CC", "C")

@@ -1,7 +1,7 @@
 """What a plan is made of."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..graph.layouts import Shape, Transform
 from ..graph.workloads import BatchedProduct, Weighted, Workload
@@ -86,6 +86,7 @@ class Timing:
     tuned: float | None  # None if it was wrong
     reference: float | None = None  # ONNX Runtime's, if that was the baseline
     reference_name: str = ""  # with its version
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the values of any open ones
 
     @property
     def baseline(self) -> tuple[str, float | None]:
@@ -108,6 +109,7 @@ class Check:
     remark: str = ""  # why nothing was checked, or not more
     allowed: float | None = None  # the bound on `error`, where it was not the number type's
     made_up_sets: int = 0  # of inputs, besides any given ones
+    sizes: int = 0  # distinct shapes of the inputs, if there were several
     unexercised: tuple[str, ...] = ()  # outputs and branches that no set put to the test
 
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from ..core.targets import kind_of
 from ..graph.graph import Type
 from ..graph.layouts import Transform
+from ..graph.sizes import symbols_in
 from ..kernels.spec import Cpu
 from ..rewrites import REVISION
 from .parts import TOLERANCES, Check, Conversion, Layer, Timing
@@ -55,6 +56,11 @@ class PlanRecord:
     instructions: tuple[str, ...] = ()
     library_digest: str = ""
     model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
+
+    @property
+    def usual(self) -> dict[str, tuple[int, ...]]:
+        """The values that each open size was tuned for."""
+        return {symbol.name: symbol.usual for symbol in symbols_in(self.inputs)}
 
     @property
     def is_for_gpu(self) -> bool:

@@ -9,6 +9,8 @@ import msgspec
 
 from ..core.errors import TunerError
 from ..core.files import checked_document, corrupt, read_document, write_document
+from ..graph.layouts import Shape
+from ..graph.sizes import parsed, stored
 from ..graph.workloads import from_stored, to_stored
 from ..kernels.spec import Config
 from .checks import check_alone
@@ -16,12 +18,16 @@ from .parts import TOLERANCES
 from .plan import AnyPlan, PlanRecord
 
 VERSION = 3
+_StoredShape = tuple[int | str, ...] | None  # text stands for an open size
 
 
 def save(plan: PlanRecord, path: Path) -> None:
     body = asdict(plan)
     for row, layer in zip(body["layers"], plan.layers):
         row["workload"] = layer.workload and to_stored(layer.workload)
+        row["shape"] = stored(layer.shape)
+    body["inputs"] = {name: (stored(shape), dtype) for name, (shape, dtype) in plan.inputs.items()}
+    body["usual"] = plan.usual
     for candidate in _candidates(body):
         candidate["config"]["knobs"] = dict(candidate["config"]["knobs"])
     write_document(path, "plan", VERSION, body)
@@ -42,13 +48,26 @@ def _plan_of(body: dict[str, Any], path: Path, form: type[AnyPlan]) -> AnyPlan:
     try:
         for candidate in _candidates(body):
             candidate["config"] = asdict(Config.from_json(candidate["config"]))
-        stored = [row.pop("workload", None) for row in body["layers"]]
-        plan = msgspec.convert(body, form)
+        workloads = [row.pop("workload", None) for row in body["layers"]]
+        shapes = [row["shape"] for row in body["layers"]]
+        inputs = msgspec.convert(body["inputs"], dict[str, tuple[_StoredShape, str]])
+        usual = msgspec.convert(body.get("usual", {}), dict[str, Shape])
+        blanks = [row | {"shape": None} for row in body["layers"]]
+        plan = msgspec.convert(body | {"inputs": {}, "layers": blanks}, form)
         layers = (
-            replace(layer, workload=None if workload is None else from_stored(workload))
-            for layer, workload in zip(plan.layers, stored)
+            replace(
+                layer,
+                shape=parsed(msgspec.convert(shape, _StoredShape), usual),
+                workload=None if workload is None else from_stored(workload),
+            )
+            for layer, shape, workload in zip(plan.layers, shapes, workloads)
         )
-        plan = replace(plan, layers=tuple(layers), tolerances={**TOLERANCES, **plan.tolerances})
+        plan = replace(
+            plan,
+            inputs={name: (parsed(shape, usual), dtype) for name, (shape, dtype) in inputs.items()},
+            layers=tuple(layers),
+            tolerances={**TOLERANCES, **plan.tolerances},
+        )
         check_alone(plan)
         for name, bound in (*plan.tolerances.items(), ("its outputs", plan.tolerance or 0)):
             if not 0 <= bound < math.inf:

@@ -6,6 +6,7 @@ from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape, logical_shape
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL
+from ..graph.sizes import is_open, larger, surely
 from ..graph.workloads import ChannelShuffle, Conv, Dense, Lrn, Pool, Workload
 
 _POOLS = {
@@ -45,6 +46,8 @@ def workload_of(
     data = logical_shape(data, layout)
     out = logical_shape(out, layout)
     attrs = node.attrs
+    if is_open(data[1]):
+        return None
     if node.op in _CONVS and attrs["kernel_layout"] == "OIHW":
         conv = conv_of(graph, node, layout)
         return conv if conv and conv.weight_shape == graph.shape(node.inputs[1]) else None
@@ -82,7 +85,7 @@ def conv_of(graph: Graph, node: Node, layout: str) -> Conv | None:
         dtypes=(graph.values[data].dtype, graph.values[weight].dtype, graph.values[result].dtype),
         has_zero_point=node.op == INTEGER_CONV,
     )
-    return conv if min(conv.padding) >= 0 else None
+    return conv if all(map(surely, conv.padding)) else None
 
 
 def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:
@@ -94,9 +97,11 @@ def _pool(node: Node, data: Shape, out: Shape) -> Workload | None:
     written = four_sides(attrs.get("padding", [0]))
     # ceil_mode is more padding at the far ends, which never counts in an average.
     reach = [(out[2 + i] - 1) * strides[i] + window[i] - data[2 + i] - written[i] for i in (0, 1)]
-    padding = (*written[:2], *map(max, written[2:], reach))
+    padding = written
+    if attrs.get("ceil_mode"):
+        padding = (*written[:2], *map(larger, written[2:], reach))
     dilated = attrs.get("dilation", (1, 1)) != (1, 1)
-    if dilated or any(pad >= size for pad, size in zip(padding, window * 2)):
+    if dilated or any(pad and not surely(size - 1 - pad) for pad, size in zip(padding, window * 2)):
         return None  # some window may hold nothing but padding
     if _POOLS[node.op] == "max_pool2d":
         return Pool("max_pool2d", data, data[1], window, strides, padding)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ..core.errors import counted
+from ..graph.workloads.base import dimensions
 from ..planning.plan import PlanRecord
 from ..runtime.model import TimedCall
 
@@ -30,6 +31,7 @@ def summary_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     if plan.untuned:
         reason = f", as {plan.fallback}" if plan.fallback else ""
         rows.append(("delivered", f"the UNTUNED model{untuned_time(plan)}{reason}"))
+    rows += _size_rows(plan)
     rows += _timing_rows(plan)
     rows += [] if plan.untuned else _cost_rows(plan)
     rows += check_rows(plan)
@@ -39,14 +41,22 @@ def summary_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     return rows
 
 
+def _size_rows(plan: PlanRecord) -> list[tuple[str, str]]:
+    if not plan.usual:
+        return []
+    values = (f"{name}={','.join(map(str, row))}" for name, row in plan.usual.items())
+    return [("open sizes", f"tuned for {' '.join(values)}  (--usual sets these)")]
+
+
 def _timing_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     if not (timing := plan.timing):
         return [("untuned", "not measured"), ("tuned", "not measured")]
     threads = counted(plan.cpu.threads, "thread")
     name, seconds = timing.baseline
     failure = "not run" if timing.reference_name else "not built"
+    sizes = "".join(f"; {name}={value}" for name, value in timing.sizes.items())
     rows = [
-        ("measured on", f"{timing.machine}; {threads}"),
+        ("measured on", f"{timing.machine}; {threads}{sizes}"),
         (name, milliseconds(seconds) if seconds else failure),
     ]
     if timing.tuned is not None and plan.untuned:
@@ -65,7 +75,7 @@ def _cost_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     rows.append(
         ("transform time", f"{milliseconds(plan.transform_seconds)}  ({_tally(transforms)})")
     )
-    rows.append(("TVM's defaults", default_schedules(plan)))
+    rows.append(("plain loops" if plan.usual else "TVM's defaults", default_schedules(plan)))
     rows.append(("plan cost", f"{milliseconds(plan.cost)}  (the sum of those three)"))
     proved = f"proved ({plan.method}) among the kernels and layouts tried, at these prices"
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
@@ -85,7 +95,7 @@ def default_schedules(plan: PlanRecord) -> str:
     if not left or not plan.cost:
         return "none"
     largest = max(left, key=lambda layer: layer.seconds)
-    what = f"{largest.op} {'x'.join(map(str, largest.shape or ()))}".rstrip()
+    what = f"{largest.op} {dimensions(largest.shape or ())}".rstrip()
     return (
         f"{milliseconds(plan.default_seconds)}  ({len(left)} predicted; "
         f"{plan.default_seconds / plan.cost:.1%} of the cost; the largest is {what}, "
@@ -110,6 +120,8 @@ def check_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     if sets := check.made_up_sets:
         made_up = f"{counted(sets, 'set')} of made-up"
         inputs = f"{inputs} and {made_up} ones" if check.inputs == "given" else f"{made_up} inputs"
+    if check.sizes:
+        inputs += f", of {check.sizes} sizes"
     rows = [
         ("checked against", f"{check.reference}, on {inputs}{remark}"),
         ("largest error", f"{check.error:.2g} of an output's scale  ({allowed}){near_ties}"),
@@ -139,9 +151,9 @@ def describe(plan: PlanRecord) -> str:
             row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
             steps.append((i, (*row, layer.precision, str(kernel.config))))
         if layer.seconds:
-            what = f"{'after ' if kernel else ''}{layer.op} {'x'.join(map(str, layer.shape or ()))}"
+            what = f"{'after ' if kernel else ''}{layer.op} {dimensions(layer.shape or ())}"
             row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
-            steps.append((i, (*row, "", "TVM's default")))
+            steps.append((i, (*row, "", "plain loops" if plan.usual else "TVM's default")))
     for c in plan.conversions:
         t = c.transform
         place = min(c.readers, default=len(plan.layers)) - 0.5
@@ -159,7 +171,9 @@ def ops_table(calls: Sequence[TimedCall], plan: PlanRecord) -> str:
     total = sum(call.seconds for call in calls)
     rows = [("kernel", "input", "output", "time", "share")]
     for name, shapes, seconds in calls:
-        ends = ["x".join(map(str, shape)) for shape in shapes] or [""]
+        ends = [
+            "x".join(f"[{n}]" if isinstance(n, str) else str(n) for n in shape) for shape in shapes
+        ] or [""]
         rows.append((name, ends[0], ends[-1], milliseconds(seconds), f"{seconds / total:.1%}"))
     rows += [
         (name, "", "", milliseconds(s), "") for name, s in (("sum", total), ("planned", plan.cost))

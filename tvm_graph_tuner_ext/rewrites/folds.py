@@ -9,6 +9,7 @@ import numpy as np
 from ..graph.builder import Tensor, where
 from ..graph.layouts import PLAIN
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
+from ..graph.sizes import is_open, surely
 from .patterns import Call, constant
 from .rewriter import Operation, Rewriter, Table
 
@@ -29,7 +30,7 @@ def shuffle_of(
         swaps = [axis % 5 for axis in axes] == [*range(at), at + 1, at, *range(at + 2, 5)]
         others = [*parts[:at], *parts[at + 2 :]] == [*shape[:at], *shape[at + 1 :]]
         if swaps and others and None not in parts:
-            return parts[at] or 1, layout
+            return None if is_open(parts[at]) else (parts[at] or 1, layout)
     return None
 
 
@@ -94,7 +95,7 @@ def _conv(
     if pad:
         n, c, h, w = (pad.attrs["pad_width"][layout.index(axis)] for axis in PLAIN)
         is_zeros = (pad.attrs["pad_mode"], pad.attrs["pad_value"]) == ("constant", 0)
-        if not is_zeros or not n == c == (0, 0) or min(h + w) < 0:
+        if not is_zeros or not n == c == (0, 0) or not all(map(surely, h + w)):
             return None
         sides = zip(four_sides(attrs["padding"]), (h[0], w[0], h[1], w[1]))
         changes["padding"] = tuple(a + b for a, b in sides)

@@ -7,7 +7,9 @@ import numpy as np
 from ..graph.builder import Tensor, concat, where
 from ..graph.layouts import Shape, are_neighbours, as_batch
 from ..graph.ops.composites import SCATTER, TOP
+from ..graph.ops.movement import Places
 from ..graph.ops.reductions import reduced_axes
+from ..graph.sizes import is_open
 from ..graph.strided import Strided, repeats
 from ..graph.workloads import NUMBERS, SCANS, SCATTERS
 from .patterns import Call
@@ -18,6 +20,8 @@ from .views import views_of
 
 def _is_worth_it(node: Operation, least: int = WORTH_A_KERNEL) -> bool:
     sizes = [x.size for x in node.inputs + node.outputs]
+    if is_open(sizes):  # these kernels take no open sizes
+        return False
     return node.inputs[0].dtype in NUMBERS and 0 not in sizes and max(sizes) >= least
 
 
@@ -75,7 +79,7 @@ def _fewer(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     if not source or source.op != TOP or not r.is_private(x) or not r.is_private(places):
         return None
     count = node.result.size // (places.shape[0] * places.shape[2])
-    first = Strided.whole(places.size).sliced(places.shape, 1, range(count))
+    first = Strided.whole(places.size).sliced(places.shape, 1, Places(0, count))
     if not count or not first or (places, first) not in views_of(r, node.result):
         return None
     attrs = source.attrs | {"count": count}

@@ -2,6 +2,7 @@
 
 from ..graph.builder import Tensor
 from ..graph.epilogues import LIBRARY_OPS
+from ..graph.sizes import may_reach
 from .patterns import Call
 from .rewriter import Operation, Rewriter, Table
 from .shapes import WORTH_A_KERNEL
@@ -11,7 +12,7 @@ _SOFTMAXES = "nn.softmax nn.log_softmax"
 
 def _is_large(node: Operation, dtype: str) -> bool:
     is_plain = node.spec is not None and node.result.dtype == dtype
-    return is_plain and node.result.size >= WORTH_A_KERNEL
+    return is_plain and may_reach(node.result.size, WORTH_A_KERNEL)
 
 
 def _in_float32(r: Rewriter, node: Operation) -> Tensor | None:

@@ -77,7 +77,7 @@ def _unscaled(r: Rewriter, x: Tensor, scales: list[Tensor]) -> Tensor:
 def _private_source(r: Rewriter, x: Tensor, readers: int = 1) -> Operation | None:
     """The op behind any reshapes, if nothing else needs its result."""
     while (source := r.source(x)) and r.readers(x) <= readers:
-        if source.op != "reshape":
+        if source.op != "reshape" or source.inputs[0].size != x.size:
             return source
         x = source.inputs[0]
         readers = 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..graph.builder import Tensor
 from ..graph.ops import SHUFFLE
+from ..graph.ops.open_sizes import STRETCH
 from ..graph.ops.quantized import AFFINE, INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL, QUANTIZE
 from ..graph.ops.spec import ELEMENTWISE
 from ..graph.workloads import BYTES
@@ -15,7 +16,15 @@ from .integer_layers import dequantized, everywhere, same_grid
 from .patterns import Call, constant
 from .rewriter import Operation, Rewriter, Table
 
-_KEEP_VALUES = ("reshape", "transpose", "strided_slice", "concatenate", "nn.max_pool2d", SHUFFLE)
+_KEEP_VALUES = (
+    "reshape",
+    "transpose",
+    "strided_slice",
+    "concatenate",
+    "nn.max_pool2d",
+    SHUFFLE,
+    STRETCH,
+)
 _DEEPEST = 8  # keeps rewriting linear
 # Multiplied out, a difference of bytes is off by this many roundings of 255: under 0.02 of a step.
 _MOST_GAIN = 1 << 10

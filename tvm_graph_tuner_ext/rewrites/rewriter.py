@@ -10,7 +10,8 @@ import numpy as np
 from ..graph.builder import GraphBuilder, Tensor
 from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape
-from .patterns import Call, Producer, matches
+from ..graph.sizes import Undecided
+from .patterns import Call, Found, Producer, matches
 
 # A rewrite takes the Rewriter, the Operation and, by name, what the pattern found. It gives the
 # tensor that replaces the first result, a list for all of them, or None to decline.
@@ -18,7 +19,7 @@ Table = Sequence[tuple[Call, Callable[..., Tensor | list[Tensor] | None]]]
 
 
 def rewritten(graph: Graph, table: Table) -> Graph:
-    """One pass over the data nodes of static shape. The first rewrite that accepts a node wins."""
+    """One pass over the data nodes that have shapes. The first rewrite that accepts a node wins."""
     ops = {op for pattern, _ in table for op in pattern.ops}
     return Rewriter(graph, table).run() if any(node.op in ops for node in graph.nodes) else graph
 
@@ -65,7 +66,7 @@ class Rewriter(GraphBuilder):
             if not renamed.keys().isdisjoint(node.inputs):
                 node = replace(node, inputs=tuple(renamed.get(v, v) for v in node.inputs))
             values = []
-            if self.graph.is_static(node):
+            if self.graph.has_shapes(node):
                 self._note(node)
                 values = self._replacements(node)
             if not values:
@@ -82,11 +83,20 @@ class Rewriter(GraphBuilder):
         operation = self._operation(node)
         for pattern, rewrite in self._rows[node.op]:
             for found in matches(pattern, operation.result, self, {}):
-                if (given := rewrite(self, operation, **found)) is not None:
+                if (given := self._tried(rewrite, operation, found)) is not None:
                     tensors = given if isinstance(given, list) else [given]
                     needs_more = any(self._uses[value] for value in node.outputs[len(tensors) :])
                     return [] if needs_more else [x.value for x in tensors]
         return []
+
+    def _tried(
+        self, rewrite: Callable[..., Any], operation: Operation, found: Found
+    ) -> Tensor | list[Tensor] | None:
+        """A rewrite also declines by asking what only the value of an open size could tell."""
+        try:
+            return rewrite(self, operation, **found)
+        except Undecided:
+            return None
 
     def _note(self, node: Node) -> None:
         self._producers.update(dict.fromkeys(node.outputs, node))
@@ -169,8 +179,10 @@ class Rewriter(GraphBuilder):
         return load() if load else None
 
     def unshaped(self, x: Tensor) -> Tensor:
-        """What the tensor was before any reshapes."""
+        """What the tensor was before any reshapes that are known to keep its size."""
         value = x.value
         while (node := self._producers.get(value)) and node.op == "reshape":
+            if self.tensor(node.inputs[0]).size != x.size:
+                break
             value = node.inputs[0]
         return self.tensor(value)

@@ -11,12 +11,14 @@ from itertools import groupby
 import numpy as np
 
 from ..graph.builder import Tensor
-from ..graph.layouts import Shape, as_batch
+from ..graph.layouts import Shape, as_batch, is_vector
 from ..graph.ops import CONV, DENSE, OPS
 from ..graph.ops.composites import DEPTH_TO_SPACE, GROUP_NORM, NORM
+from ..graph.ops.movement import slice_places
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE
 from ..graph.ops.reductions import reduced_axes
 from ..graph.ops.spec import ELEMENTWISE
+from ..graph.sizes import at_large, is_open, may_reach
 from ..graph.strided import Strided, repeats
 from ..graph.workloads import NUMBERS, REDUCTIONS
 from .patterns import Call, constant
@@ -35,7 +37,7 @@ _LONGEST = 64  # a quantized layer may round three times, in eight ops each
 
 
 def _is_worth_it(node: Operation) -> bool:
-    return node.result.dtype == "float32" and node.result.size >= WORTH_A_KERNEL
+    return node.result.dtype == "float32" and may_reach(node.result.size, WORTH_A_KERNEL)
 
 
 def _softmax_of_rows(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
@@ -43,11 +45,11 @@ def _softmax_of_rows(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
         return None
     axis = x.axis(node.attrs["axis"])
     before, size, after = as_batch(x.shape, [axis])
-    if after > 1:  # the axis becomes the channels of an image, and then its pixels' rows
+    if after != 1:  # the axis becomes the channels of an image, and then its pixels' rows
         planes = x.shape if (x.rank, axis) == (4, 1) else (before, size, 1, after)
         x = x.reshape(*planes).transpose(*_TO_PIXELS)
     y = x.reshape(-1, size).apply(node.op, name=node.name, axis=1).reshape(*x.shape)
-    return (y.transpose(*_TO_PLANES) if after > 1 else y).reshape(*node.shape)
+    return (y.transpose(*_TO_PLANES) if after != 1 else y).reshape(*node.shape)
 
 
 def _lookup_of_rows(r: Rewriter, node: Operation, table: Tensor, indices: Tensor) -> Tensor | None:
@@ -59,7 +61,7 @@ def _lookup_of_rows(r: Rewriter, node: Operation, table: Tensor, indices: Tensor
 
 def _in_runs(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     """A reduction over axes that are not neighbours, as one for each run of them that are."""
-    if not node.spec or x.dtype not in NUMBERS or x.size < WORTH_A_KERNEL:
+    if not node.spec or x.dtype not in NUMBERS or not may_reach(x.size, WORTH_A_KERNEL):
         return None
     axes = reduced_axes(x.rank, node.attrs["axis"], node.attrs["exclude"])
     runs = [tuple(a for _, a in run) for _, run in groupby(enumerate(axes), lambda p: p[1] - p[0])]
@@ -97,7 +99,7 @@ def _anchor(r: Rewriter, x: Tensor) -> int:
 def _likeliest(r: Rewriter, operand: Tensor) -> tuple[bool, int, bool, int]:
     """A residual has mostly been reshaped to meet the kernel's result."""
     is_own = r.unshaped(operand) is operand
-    return not operand.is_constant, operand.size, is_own, r.position(operand)
+    return not operand.is_constant, at_large(operand.size), is_own, r.position(operand)
 
 
 def _reshaped_operand(operand: Tensor, written: Shape, shape: Shape) -> Tensor | None:
@@ -120,7 +122,8 @@ def _sunk(
 ) -> Tensor | None:
     """The op on the latest kernel's result, in that one's shape."""
     whole = (r.unshaped(x) for x in operands if x.size == math.prod(written))
-    position, shape = max(((_anchor(r, x), x.shape) for x in whole), default=(-1, written))
+    anchors = ((_anchor(r, x), x.shape) for x in whole)
+    position, shape = max(anchors, key=at_large, default=(-1, written))
     if position < 0 or shape == written:
         return None
     tried = [_reshaped_operand(operand, written, shape) for operand in operands]
@@ -145,7 +148,7 @@ def _as_pixels(r: Rewriter, operand: Tensor) -> Tensor:
     image = operand.reshape(*(1,) * (4 - operand.rank), *operand.shape)
     if operand.size == 1:
         return operand.reshape()
-    if operand.size == max(operand.shape):
+    if is_vector(operand.shape):
         return operand.reshape(*(image.shape[axis] for axis in _TO_PIXELS))
     return image.transpose(*_TO_PIXELS)
 
@@ -213,7 +216,12 @@ def _depth_to_space(r: Rewriter, node: Operation) -> Tensor | None:
             continue
         n, depth, h, w = image.shape
         block = size[0] // h, size[1] // w
-        if n != shape[0] or depth == shape[1] or depth != shape[1] * math.prod(block):
+        if (
+            is_open(block)
+            or n != shape[0]
+            or depth == shape[1]
+            or depth != shape[1] * math.prod(block)
+        ):
             continue
         whole = Strided.whole(view.size)
         source = None
@@ -233,17 +241,13 @@ def _cropped(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
     if not source or source.op != DEPTH_TO_SPACE or not r.is_private(x) or len(shape) not in (3, 4):
         return None
     whole = source.shape
-    view = dict(views_of(r, node.result)).get(source.result)
-    if view is None or shape[:2] != whole[:2]:
+    if shape[:2] != whole[:2] or x.shape[:2] != whole[:2] or not node.spec:
         return None
     size = (1, *shape[2:])[-2:]
-    corner = divmod(view.offset, whole[3])
-    rows, columns = (range(start, start + length) for start, length in zip(corner, size))
-    if rows.stop > whole[2] or columns.stop > whole[3]:
+    cuts = slice_places(x.shape, node.attrs)
+    if (1, *x.shape[2:])[-2:] != whole[2:] or any(cut.step != 1 for cut in cuts.values()):
         return None
-    lines = Strided.whole(view.size).sliced(whole, 2, rows)
-    if lines is None or view != lines.sliced((*whole[:2], size[0], whole[3]), 3, columns):
-        return None
+    corner = (0, *(cuts[axis].start if axis in cuts else 0 for axis in range(2, x.rank)))[-2:]
     attrs = source.attrs | {"size": size}
     attrs["corner"] = tuple(a + b for a, b in zip(attrs["corner"], corner))
     return source.inputs[0].apply(DEPTH_TO_SPACE, **attrs).reshape(*shape)

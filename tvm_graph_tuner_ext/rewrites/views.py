@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..graph.builder import Tensor
 from ..graph.layouts import Shape, transposed_axes
+from ..graph.ops.movement import Places, slice_places
+from ..graph.sizes import surely
 from ..graph.strided import Strided
 from .rewriter import Operation, Rewriter
 
@@ -23,6 +25,8 @@ def moves_before(r: Rewriter, x: Tensor) -> list[Movement]:
     while len(found) < _LONGEST and (source := r.source(x)) and source.op in _MOVES:
         if not source.spec or (source.op == "take" and r.number(source.inputs[1]) is None):
             break
+        if source.op == "reshape" and source.inputs[0].size != x.size:
+            break  # only a call shows that they are equal
         found.append(Movement(source, x))
         x = source.inputs[0]
     return found
@@ -60,15 +64,13 @@ def _moved(r: Rewriter, view: Strided, move: Movement) -> Strided | None:
     if (cuts := _cuts(r, move)) is None:
         return None
     sliced: Strided | None = view
-    for axis, cut in cuts:
-        axis %= len(shape)
-        places = range(shape[axis])[cut]
+    for axis, places in cuts.items():
         sliced = sliced and sliced.sliced(shape, axis, places)
-        shape = (*shape[:axis], len(places), *shape[axis + 1 :])
+        shape = (*shape[:axis], places.length, *shape[axis + 1 :])
     return sliced if sliced and sliced.elements == result.size else None
 
 
-def _cuts(r: Rewriter, move: Movement) -> list[tuple[int, slice]] | None:
+def _cuts(r: Rewriter, move: Movement) -> dict[int, Places] | None:
     """What a split, a take or a strided slice keeps of each axis that it cuts."""
     node, result = move
     shape = node.inputs[0].shape
@@ -76,12 +78,10 @@ def _cuts(r: Rewriter, move: Movement) -> list[tuple[int, slice]] | None:
     if node.op == "split":
         axis = attrs["axis"]
         start = sum(part.shape[axis] for part in node.outputs[: node.outputs.index(result)])
-        return [(axis, slice(start, start + result.shape[axis]))]
+        return {axis % len(shape): Places(start, result.shape[axis])}
     if node.op == "take":
         index = int(r.number(node.inputs[1]) or 0)
         axis = attrs["axis"]
-        is_inside = axis is not None and 0 <= index < shape[axis]
-        return [(axis, slice(index, index + 1))] if is_inside else None
-    steps = [*(attrs["strides"] or ()), *[1] * len(shape)]
-    slices = map(slice, attrs["begin"], attrs["end"], steps)
-    return list(zip(attrs["axes"] or range(len(shape)), slices))
+        is_inside = axis is not None and index >= 0 and surely(shape[axis] - 1 - index)
+        return {axis % len(shape): Places(index, 1)} if is_inside else None
+    return slice_places(shape, attrs)

@@ -13,7 +13,10 @@ struct session {
   char *mapping;
   size_t mapped_bytes;
   char *arena;
+  uint64_t arena_bytes;
   struct pool *pool;
+  bool has_sizes; /* whether `sizes` are those of the last call, which passed */
+  int64_t sizes[];
 };
 
 struct model {
@@ -28,27 +31,35 @@ struct model {
 
 static atomic_int open_instances;
 
-static bool map_arena(struct session *session) {
-  uint64_t bytes = the_program.arena_bytes;
+static void unmap_arena(struct session *session) {
+  if (session->mapping) munmap(session->mapping, session->mapped_bytes);
+  session->mapping = NULL;
+}
+
+/* The arena grows to the largest call. Pages that cannot be touched lie on both sides of it. */
+static bool map_arena(struct session *session, uint64_t bytes) {
+  if (session->mapping && bytes <= session->arena_bytes) return true;
   if (bytes > SIZE_MAX / 2) return false;
-  size_t alignment = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : CACHE_LINE;
-  size_t whole = (bytes + alignment - 1) / alignment * alignment;
-  session->mapped_bytes = whole + alignment;
-  session->mapping = mmap(NULL, session->mapped_bytes, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (session->mapping == MAP_FAILED) return false;
-  session->arena = session->mapping + -(uintptr_t)session->mapping % alignment;
-  if (alignment == HUGE_PAGE) madvise(session->arena, whole, MADV_HUGEPAGE);
-  return true;
+  unmap_arena(session);
+  size_t page = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
+  size_t whole = (bytes / page + 1) * page;
+  char *mapping = mmap(NULL, whole + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return false;
+  session->mapping = mapping;
+  session->mapped_bytes = whole + 2 * page;
+  session->arena = mapping + page - (uintptr_t)mapping % page;
+  session->arena_bytes = whole;
+  if (mprotect(session->arena, whole, PROT_READ | PROT_WRITE)) unmap_arena(session);
+  if (session->mapping && page == HUGE_PAGE) madvise(session->arena, whole, MADV_HUGEPAGE);
+  return session->mapping != NULL;
 }
 
 static struct session *new_session(int threads) {
-  struct session *session = calloc(1, sizeof *session);
+  size_t table = the_program.open_size_count ? (size_t)the_program.size_count * sizeof(int64_t) : 0;
+  struct session *session = calloc(1, sizeof *session + table);
   if (!session) return NULL;
-  if (map_arena(session)) {
-    if ((session->pool = new_pool(threads))) return session;
-    munmap(session->mapping, session->mapped_bytes);
-  }
+  memcpy(session->sizes, the_program.constants, table);
+  if ((session->pool = new_pool(threads))) return session;
   free(session);
   return NULL;
 }
@@ -64,17 +75,40 @@ static struct session *take_session(model *instance) {
   return session;
 }
 
-/* `tensors` has the address of each input, then of each output. */
-static int run_program(model *instance, void *const *tensors, double *seconds) {
+static const int64_t *sizes_of(const struct session *session) {
+  return the_program.open_size_count ? session->sizes : the_program.constants;
+}
+
+static void end_call(struct session *session) { atomic_store(&session->is_busy, false); }
+
+/* A session with the sizes for inputs of those shapes, or NULL. Only open sizes need the shapes. */
+static struct session *begin_call(model *instance, const int64_t *const *shapes) {
   struct session *session = take_session(instance);
-  if (!session) return fail_for_memory();
-  struct run run = {session->arena, instance->weights, tensors, seconds};
+  if (!session) {
+    fail_for_memory();
+    return NULL;
+  }
+  if (!the_program.open_size_count) return session;
+  session->has_sizes = resolve_sizes(shapes, session->sizes, session->has_sizes) == 0;
+  if (session->has_sizes) return session;
+  end_call(session);
+  return NULL;
+}
+
+/* `tensors` has the address of each input, then of each output. */
+static int run_program(model *instance, struct session *session, void *const *tensors,
+                       double *seconds) {
+  const int64_t *sizes = sizes_of(session);
+  uint64_t bytes = (uint64_t)sizes[the_program.arena_bytes];
+  if (!map_arena(session, bytes)) return fail_for_memory();
+  /* The call's part ends where the arena does, so that an access past it cannot go unseen. */
+  char *arena = session->arena + (session->arena_bytes - bytes) / CACHE_LINE * CACHE_LINE;
+  struct run run = {sizes, arena, instance->weights, tensors, seconds};
   int status = enter_pool(session->pool);
   double start = seconds ? seconds_now() : 0;
   if (status == 0) status = the_program.run(&run);
   if (seconds) seconds[0] = seconds_now() - start;
   leave_pool(session->pool, status != 0);
-  atomic_store(&session->is_busy, false);
   return status;
 }
 
@@ -112,7 +146,7 @@ static void close_instance(model *instance) {
       is_idle = false;
     } else {
       free_pool(session->pool);
-      munmap(session->mapping, session->mapped_bytes);
+      unmap_arena(session);
     }
   }
   if (!is_idle) return;

@@ -15,6 +15,7 @@ extern "C" {
 
 #define MODEL_API_VERSION 1
 #define MODEL_MAX_RANK 16
+#define MODEL_OPEN (-1) /* in a description: a size that each call chooses, or that follows from those */
 
 /* Its elements lie in row-major order with no gaps, aligned as their type is. */
 typedef struct model_tensor {
@@ -24,11 +25,13 @@ typedef struct model_tensor {
   int64_t shape[MODEL_MAX_RANK];
   void *data;
   size_t bytes;
+  /* In a description: each open size's name or formula. Sizes of one name must be equal. */
+  const char *size_names[MODEL_MAX_RANK];
 } model_tensor;
 
 typedef struct model_description {
   int input_count;
-  const model_tensor *inputs; /* with no data */
+  const model_tensor *inputs; /* with no data, and 0 bytes if a size is open */
   int output_count;
   const model_tensor *outputs;
   int threads;              /* those that it was tuned for */

@@ -36,11 +36,13 @@ MOVING = ".tvm-graph-tuner-moving"
 COPY_AGAIN = "copy the whole folder that tune wrote, or tune again"
 
 _WORTH_SHARING = 4 << 20  # bytes of weights; fewer are copied
+_MOST_REMEMBERED = 4096  # shapes of inputs, each with those of its outputs
 _FILE_HAS_CHANGED = -2
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer first
 _ARRAY = np.ndarray
 
-TensorType = tuple[tuple[int, ...], np.dtype]
+Shape = tuple[int | str, ...]  # an open size is its name, or its formula
+TensorType = tuple[Shape, np.dtype]
 
 
 class ModelError(ValueError):
@@ -51,7 +53,7 @@ class TimedCall(NamedTuple):
     """One kernel of a running model."""
 
     name: str
-    shapes: list[list[int]]  # of its arguments, the results last
+    shapes: Sequence[Sequence[int | str]]  # of its arguments, the results last
     seconds: float
 
 
@@ -133,11 +135,19 @@ def tensor_types(tensors: Sequence[Mapping[str, Any]]) -> list[tuple[str, Tensor
     return [(x["name"], (tuple(x["shape"]), np.dtype(x["type"]))) for x in tensors]
 
 
+def _is_open(shape: Shape) -> bool:
+    return any(isinstance(size, str) for size in shape)
+
+
 class Inputs:
     """Turns a call's arguments into the model's inputs, or raises `error`."""
 
     def __init__(self, types: Mapping[str, TensorType], error: type[Exception]) -> None:
-        self._slots = [(name, shape, dtype) for name, (shape, dtype) in types.items()]
+        # The library itself checks the sizes of an input that has open ones.
+        self._slots = [
+            (name, shape, dtype, len(shape) if _is_open(shape) else None)
+            for name, (shape, dtype) in types.items()
+        ]
         self._names = list(types)
         self._error = error
 
@@ -149,12 +159,12 @@ class Inputs:
         if len(named) != len(self._slots):
             raise self._wrong_names(named)
         arrays = []
-        for name, shape, dtype in self._slots:
+        for name, shape, dtype, open_rank in self._slots:
             array = named.get(name)
             if not (
                 type(array) is _ARRAY
                 and array.dtype is dtype
-                and array.shape == shape
+                and (array.ndim == open_rank or array.shape == shape)
                 and array.flags.carray
             ):
                 array = self._unusual(named, name, shape, dtype)
@@ -162,7 +172,7 @@ class Inputs:
         return arrays
 
     def _unusual(
-        self, named: Mapping[str, Any], name: str, shape: tuple[int, ...], dtype: np.dtype
+        self, named: Mapping[str, Any], name: str, shape: Shape, dtype: np.dtype
     ) -> np.ndarray:
         if name not in named:
             raise self._wrong_names(named)
@@ -171,7 +181,8 @@ class Inputs:
             raise self._error(
                 f"input {name!r} is a {type(array).__name__}; give a NumPy array of {dtype} {shape}"
             )
-        if array.shape != shape or array.dtype != dtype:
+        fits = array.ndim == len(shape) and (_is_open(shape) or array.shape == shape)
+        if not fits or array.dtype != dtype:
             raise self._error(
                 f"input {name!r} is {array.dtype} {array.shape}; give {dtype} {shape}"
             )
@@ -203,7 +214,7 @@ class Model:
     """A tuned model. Any number of threads may call it at once.
 
     Attributes:
-        inputs: Each input's shape and dtype, by name.
+        inputs: Each input's shape and dtype, by name. An open size stands in a shape as its name.
         outputs: The same for the outputs.
         threads: Those that one call runs on.
     """
@@ -218,7 +229,9 @@ class Model:
         self.tuned_threads: int = description["threads"]
         self._inputs = Inputs(self.inputs, self.error)
         self._output_names = [name for name, _ in outputs]
-        self._output_types = [type_ for _, type_ in outputs]
+        self._output_types: list[Any] = [type_ for _, type_ in outputs]
+        self._has_open_sizes = any(_is_open(shape) for shape, _ in self.inputs.values())
+        self._known_calls: dict[tuple[Shape, ...], tuple[Any, list[TensorType]]] = {}
         self._calls = description["calls"]
         self._pack = struct.Struct(f"{len(self.inputs) + len(outputs)}P").pack
         with ExitStack() as undo:
@@ -252,11 +265,30 @@ class Model:
     ) -> list[np.ndarray]:
         """Outputs as a list. `seconds` is a C array for the run's time, then each kernel's."""
         arrays = self._inputs.in_order(inputs, named)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
+        axes = None
+        types = self._output_types
+        if self._has_open_sizes:
+            shapes = tuple([array.shape for array in arrays])
+            axes, types = self._known_calls.get(shapes) or self._new_call(shapes)
+        outputs = [np.empty(shape, dtype) for shape, dtype in types]
         addresses = self._pack(*map(id, arrays), *map(id, outputs))
-        while status := self._run(self._instance, addresses, _DATA_FIELD, seconds):
+        while status := self._run(self._instance, addresses, _DATA_FIELD, seconds, axes):
             self._recover(status)
         return outputs
+
+    def _new_call(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, list[TensorType]]:
+        """The inputs' sizes as a C array, and the outputs' types."""
+        sizes = [size for shape in shapes for size in shape]
+        axes = (ctypes.c_int64 * len(sizes))(*sizes)
+        results = (ctypes.c_int64 * sum(len(shape) for shape, _ in self._output_types))()
+        if self._code.model_python_shapes(self._instance, axes, results):
+            raise self.error(self._last_error())
+        rest = iter(results)
+        types = [(tuple(next(rest) for _ in shape), dtype) for shape, dtype in self._output_types]
+        if len(self._known_calls) >= _MOST_REMEMBERED:
+            self._known_calls.clear()
+        self._known_calls[shapes] = axes, types
+        return axes, types
 
     def trace(self, inputs: Mapping[str, np.ndarray]) -> list[TimedCall]:
         """Call the model, and time each kernel that runs."""

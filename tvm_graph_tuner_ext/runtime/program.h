@@ -7,19 +7,44 @@
 enum place { IN_ARENA, IN_WEIGHTS, IN_CALLER };
 enum kind { SIGNED = 0, UNSIGNED = 1, FLOATING = 2 }; /* as DLPack numbers them */
 
+/* A program's sizes and offsets stand in one table, and `entry` is a place in it. The open sizes
+ * come first. */
+typedef uint32_t entry;
+
+enum operation { NO_MORE, COPY, SUM, PRODUCT, QUOTIENT, MINIMUM, MAXIMUM, BROADCAST };
+
+struct formula {
+  uint32_t operation;
+  entry result, left, right;
+};
+
+struct open_size {
+  const char *name;
+  int input; /* the first that has it, along that axis */
+  int axis;
+};
+
+struct requirement {
+  const char *reason;
+  entry gap;     /* a call is refused unless this is 0 */
+  entry symbols; /* where the numbers of the open sizes that it depends on start */
+  int count;
+};
+
 /* It holds no pointer, so that it lies in memory that a seal covers. */
 struct operand {
   uint8_t place;
   uint8_t kind;
   uint8_t bits;
   uint8_t rank;
-  uint32_t shape;  /* where its sizes start in the program's */
+  entry shape;     /* its first size */
   uint32_t tensor; /* which of the caller's it lies in: the inputs, then the outputs */
-  uint64_t offset;
+  entry offset;
 };
 
 /* One call of the model. */
 struct run {
+  const int64_t *sizes;
   char *arena;
   const char *weights;
   void *const *tensors;
@@ -28,8 +53,14 @@ struct run {
 
 struct program {
   model_description description;
-  const int64_t *sizes;
-  uint64_t arena_bytes;
+  const struct operand *ends; /* the inputs, then the outputs */
+  const int64_t *constants;   /* the table, with 0 for what the formulas give */
+  int size_count;
+  const struct formula *formulas;
+  const struct open_size *open_sizes;
+  int open_size_count;
+  const struct requirement *requirements; /* until one has no reason */
+  entry arena_bytes;
   const char *weights;
   int (*run)(const struct run *);
 };
@@ -38,10 +69,15 @@ extern const struct program the_program;
 
 /* A function that TVM compiled. Its true type depends on the TVM. */
 typedef void compiled(void);
+/* A generated function, which does one of some equal parts of its work. */
+typedef void loop(void *const *tensors, const int64_t *sizes, int part, int parts);
 
 /* Those that give an int give 0, or -1 with the thread's error set. */
 int step_call(const struct run *run, int number, compiled *function, const struct operand *operands,
               int count);
+/* `work` is about how many elements it visits, or 0 if threads cannot share them. */
+int step_loop(const struct run *run, int number, loop *function, const struct operand *operands,
+              int count, const int64_t *sizes, int64_t work);
 void step_copy(const struct run *run, const struct operand *from_and_to);
 int step_check_divisors(const struct run *run, const struct operand *divisors, const char *subject);
 /* Each `period` indices in a row point into one axis. The `count` axes take turns. */

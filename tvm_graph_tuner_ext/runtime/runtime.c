@@ -22,6 +22,7 @@
 #include "scratch.c"
 #include "pool.c"
 #include "steps.c"
+#include "sizes.c"
 #include "instance.c"
 #include "c_api.c"
 #include "python_api.c"

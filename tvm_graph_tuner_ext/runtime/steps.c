@@ -2,20 +2,25 @@
 #include <inttypes.h>
 
 static char *address_of(const struct run *run, const struct operand *operand) {
+  int64_t offset = run->sizes[operand->offset];
   switch (operand->place) {
     case IN_ARENA:
-      return run->arena + operand->offset;
+      return run->arena + offset;
     case IN_WEIGHTS:
-      return (char *)run->weights + operand->offset;
+      return (char *)run->weights + offset;
     default:
-      return (char *)run->tensors[operand->tensor] + operand->offset;
+      return (char *)((uintptr_t)run->tensors[operand->tensor] + offset); /* empty ones may be NULL */
   }
 }
 
-static int64_t elements_of(const struct operand *operand) {
-  int64_t count = 1;
-  for (int axis = 0; axis < operand->rank; axis++) count *= the_program.sizes[operand->shape + axis];
-  return count;
+static int64_t elements_of(const int64_t *sizes, const struct operand *operand) {
+  uint64_t count = 1; /* the other axes of an empty tensor may be of any size */
+  for (int axis = 0; axis < operand->rank; axis++) count *= (uint64_t)sizes[operand->shape + axis];
+  return (int64_t)count;
+}
+
+static size_t bytes_of(const int64_t *sizes, const struct operand *operand) {
+  return (size_t)elements_of(sizes, operand) * (operand->bits / 8);
 }
 
 static int call_compiled(tvm_function *function, struct dl_tensor *tensors, int count) {
@@ -45,7 +50,7 @@ int step_call(const struct run *run, int number, compiled *function, const struc
         .kind = operand->kind,
         .bits = operand->bits,
         .lanes = 1,
-        .shape = &the_program.sizes[operand->shape],
+        .shape = &run->sizes[operand->shape],
     };
   }
   double start = run->seconds ? seconds_now() : 0;
@@ -55,9 +60,37 @@ int step_call(const struct run *run, int number, compiled *function, const struc
   return 0;
 }
 
+struct loop_call {
+  loop *function;
+  void *const *tensors;
+  const int64_t *sizes;
+};
+
+static int run_loop_part(int number, struct task_group *group, void *closure) {
+  const struct loop_call *call = closure;
+  call->function(call->tensors, call->sizes, number, group->count);
+  return 0;
+}
+
+int step_loop(const struct run *run, int number, loop *function, const struct operand *operands,
+              int count, const int64_t *sizes, int64_t work) {
+  enum { WORTH_THREADS = 1 << 14 };
+  void *tensors[count];
+  for (int i = 0; i < count; i++) tensors[i] = address_of(run, &operands[i]);
+  double start = run->seconds ? seconds_now() : 0;
+  if (work < WORTH_THREADS) {
+    function(tensors, sizes, 0, 1);
+  } else {
+    run_parallel_loop(run_loop_part, &(struct loop_call){function, tensors, sizes}, 0);
+  }
+  if (run->seconds) run->seconds[1 + number] = seconds_now() - start;
+  return 0;
+}
+
 void step_copy(const struct run *run, const struct operand *from_and_to) {
   const struct operand *from = &from_and_to[0], *to = &from_and_to[1];
-  memcpy(address_of(run, to), address_of(run, from), (size_t)elements_of(to) * (to->bits / 8));
+  size_t bytes = bytes_of(run->sizes, to);
+  if (bytes) memcpy(address_of(run, to), address_of(run, from), bytes);
 }
 
 /* A uint64 that does not fit comes out as the greatest int64. */
@@ -79,7 +112,7 @@ static int64_t integer_at(const void *data, const struct operand *operand, int64
 
 int step_check_divisors(const struct run *run, const struct operand *divisors, const char *subject) {
   const void *data = address_of(run, divisors);
-  for (int64_t i = 0, count = elements_of(divisors); i < count; i++) {
+  for (int64_t i = 0, count = elements_of(run->sizes, divisors); i < count; i++) {
     if (integer_at(data, divisors, i) == 0) {
       return fail("%s the divisor 0, and integers cannot be divided by it", subject);
     }
@@ -90,7 +123,7 @@ int step_check_divisors(const struct run *run, const struct operand *divisors, c
 int step_check_indices(const struct run *run, const struct operand *indices, const int64_t *axes,
                        int count, int64_t period, const char *subject) {
   const void *data = address_of(run, indices);
-  int64_t total = elements_of(indices);
+  int64_t total = elements_of(run->sizes, indices);
   for (int64_t start = 0; start < total; start += period) {
     int64_t size = axes[start / period % count];
     for (int64_t i = start; i < start + period; i++) {

@@ -31,25 +31,41 @@ static bool is_like(const struct dl_tensor *tensor, const model_tensor *own) {
   return (size_t)elements * ((tensor->bits + 7) / 8) == own->bytes;
 }
 
+static int refuse_tensor(const model_tensor *wanted, const char *const *size_names) {
+  char text[SHAPE_TEXT_BYTES];
+  return fail("'%s' must be %s %s, with no gaps between its elements", wanted->name, wanted->type,
+              shape_text(wanted, size_names, text));
+}
+
+static int run_on_tensors(model *instance, struct session *session, const struct dl_tensor **given,
+                          int count) {
+  void *tensors[count + 1];
+  for (int i = 0; i < count; i++) {
+    model_tensor wanted = end_in_call(sizes_of(session), i);
+    if (!is_like(given[i], &wanted)) return refuse_tensor(&wanted, NULL);
+    tensors[i] = (char *)given[i]->data + given[i]->byte_offset;
+  }
+  return run_program(instance, session, tensors, NULL);
+}
+
 /* An entry of `given` is NULL for an argument that is no tensor. */
 static int run_for_tvm(const struct dl_tensor **given, int count) {
   const model_description *own = &the_program.description;
   if (count != own->input_count + own->output_count) {
     return fail("the model takes %d tensors, not %d", own->input_count + own->output_count, count);
   }
-  void *tensors[count + 1];
-  for (int i = 0; i < count; i++) {
-    const model_tensor *wanted =
-        i < own->input_count ? &own->inputs[i] : &own->outputs[i - own->input_count];
-    if (!is_like(given[i], wanted)) {
-      char text[SHAPE_TEXT_BYTES];
-      return fail("'%s' must be %s %s, with no gaps between its elements", wanted->name,
-                  wanted->type, shape_text(wanted, text));
-    }
-    tensors[i] = (char *)given[i]->data + given[i]->byte_offset;
+  const int64_t *shapes[count + 1];
+  for (int i = 0; i < own->input_count; i++) {
+    const model_tensor *wanted = &own->inputs[i];
+    if (!given[i] || given[i]->rank != wanted->rank) return refuse_tensor(wanted, wanted->size_names);
+    shapes[i] = given[i]->shape;
   }
   model *instance = open_tvm_instance();
-  return instance ? run_program(instance, tensors, NULL) : -1;
+  struct session *session = instance ? begin_call(instance, shapes) : NULL;
+  if (!session) return -1;
+  int status = run_on_tensors(instance, session, given, count);
+  end_call(session);
+  return status;
 }
 
 /* TVM's error functions are weak, so that the library also loads where there is no TVM. */
@@ -87,6 +103,19 @@ ENTRY int model_tvm_run(struct tvm_value *arguments, int32_t *types, int32_t cou
   }
   if (run_for_tvm(given, count) == 0) return 0;
   if (TVMAPISetLastError) TVMAPISetLastError(last_error());
+  return -1;
+}
+
+/* What makes a graph executor. TVM finds this one only where the library holds no graph. */
+ENTRY tvm_function refuse_executor __asm__("default");
+
+int refuse_executor(struct tvm_value *arguments, int32_t *types, int32_t count,
+                    struct tvm_value *result, int32_t *result_type, void *resource) {
+  (void)arguments, (void)types, (void)count, (void)result, (void)result_type, (void)resource;
+  if (TVMAPISetLastError) {
+    TVMAPISetLastError("the model has open sizes, which Relay's executor does not take; run it "
+                       "with tvm_graph_tuner_ext.load, its model.py or its C API");
+  }
   return -1;
 }
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..backends.backend import load_backend
 from ..graph.epilogues import TENSORS, Task
+from ..graph.sizes import usual
 from ..graph.workloads import Workload
 from ..kernels.estimates import untuned_product
 from ..kernels.families import in_float32, is_template
@@ -129,7 +130,7 @@ class Search:
 
     def _untuned(self, study: Study) -> list[Candidate]:
         workload = study.task.workload
-        seconds = untuned_product(workload.flops, self.cpu).seconds(self.cpu.threads)
+        seconds = untuned_product(usual(workload.flops), self.cpu).seconds(self.cpu.threads)
         found = load_backend().untimed_candidates(workload, self._info)
         return [replace(candidate, seconds=seconds) for candidate in found]
 

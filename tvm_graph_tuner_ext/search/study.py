@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ..backends.backend import load_backend
 from ..graph.epilogues import Task
+from ..graph.sizes import usual
 from ..kernels import space
 from ..kernels.families import in_float32, is_template, rounds_more, runs_on
 from ..kernels.spec import Candidate, Config, Cpu
@@ -86,8 +87,8 @@ class Study:
             for config in self._untried(self._moved(best.config, self.pairs)):
                 predicted.append(Candidate(config, pace * self._estimate(config), "predicted"))
         # The best of several timings ranks a config well, but is less than it mostly takes.
-        usual = statistics.mean(self.fresh or [1])
-        return [replace(c, seconds=c.seconds * usual) for c in measured + logged + predicted]
+        factor = statistics.mean(self.fresh or [1])
+        return [replace(c, seconds=c.seconds * factor) for c in measured + logged + predicted]
 
     def defaults(self) -> list[Candidate]:
         """Our first choice in each pair of layouts, at its predicted time."""
@@ -107,7 +108,7 @@ class Study:
     def seconds(self) -> float:
         """The time that the model spends on this task, as far as is known."""
         known = self.measured() or self.logged() or self.defaults()
-        each = min((c.seconds for c in known), default=self.task.workload.flops / 5e10)
+        each = min((c.seconds for c in known), default=usual(self.task.workload.flops) / 5e10)
         return each * len(self.ops)
 
     def unconfirmed(self) -> list[Config]:
@@ -176,7 +177,7 @@ class Study:
         """The log's best, then TVM's templates pair by pair, each pair's likeliest first."""
         backend = load_backend()
         workload = self.task.workload
-        if not workload.has_weight:
+        if not workload.has_weight or workload.symbols:
             return []
         # Templates only know blocked layouts, so a plain one becomes a single block.
         whole = [f"NCHW{channels}c" for channels in (workload.shape[1], workload.channels)]

@@ -10,7 +10,9 @@ from ..core import arguments
 from ..core.errors import TunerError, one_line, suggest
 from ..graph.graph import Type
 from ..graph.layouts import Shape
+from ..graph.sizes import at
 from ..onnx.files import inputs_of
+from .sizes import point_of
 
 Arrays = dict[str, Any]  # an input that is no tensor has None
 Ranges = Mapping[str, tuple[int, int]]
@@ -44,7 +46,7 @@ def _read_file(path: Any) -> Arrays:
 
 
 def shapes_of(arrays: Arrays, proto: Any) -> dict[str, Shape]:
-    """The shapes that the arrays give to the dynamic inputs of an ONNX model."""
+    """The shapes that the arrays give to the inputs of an ONNX model."""
     shapes = {}
     types = {name: type_.tensor_type for name, type_ in inputs_of(proto, arrays).items()}
     _check_names(arrays, types)
@@ -63,6 +65,8 @@ def shapes_of(arrays: Arrays, proto: Any) -> dict[str, Shape]:
 def checked(arrays: Arrays, types: Mapping[str, Type], ranges: Ranges) -> Arrays:
     """The arrays in the model's order, if they suit it."""
     _check_names(arrays, {name: None for name, (_, dtype) in types.items() if dtype})
+    shapes = {name: shape for name, (shape, _) in types.items()}
+    types = at(types, point_of(shapes, {name: array.shape for name, array in arrays.items()}))
     for name, array in arrays.items():
         shape, dtype = types[name]
         if (array.shape, str(array.dtype)) != (shape, dtype):

@@ -2,9 +2,9 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..backends.reading import fallback, needs_module, read_network
 from ..codegen.lowering import lower
 from ..core.compilers import find_compiler
 from ..graph.graph import Graph
+from ..graph.layouts import Shape
 from ..measure.device import Device
 from ..onnx.number_types import PLAIN
 from ..onnx.reader import read
@@ -23,7 +24,8 @@ from ..planning.plan import PlanRecord
 from ..planning.problem import LayoutProblem, Option
 from .apart import apart, outputs_of
 from .comparison import coarsest, compare, is_on_grid
-from .onnx_model import cut_name
+from .inputs import Arrays
+from .onnx_model import OnnxModel, cut_name
 from .reference import Case, Reference
 
 
@@ -56,14 +58,8 @@ def compare_layers(
     cuts = [name for name in model.quantized if name in theirs]
     inputs = inputs | {cut_name(name): theirs[name] for name in cuts}
     with tempfile.TemporaryDirectory() as scratch:
-        proto = model.showing(theirs, inputs, cuts)
         library = Path(scratch, "layers.so")
-        shapes = {name: x.shape for name, x in inputs.items()}
-        apart(
-            lambda: _build(
-                plan, read(proto, shapes, model.folder, str(model.path), fallback()), library
-            )
-        )
+        apart(lambda: _build(plan, _graph_showing(plan, model, theirs, inputs, cuts), library))
         outputs = outputs_of(library, inputs, device)
 
     number_types = model.number_types - {"quantized"}
@@ -90,6 +86,24 @@ def compare_layers(
     return Layers(counted, most, "")
 
 
+def _graph_showing(
+    plan: PlanRecord, model: OnnxModel, outputs: Iterable[str], inputs: Arrays, cuts: list[str]
+) -> Graph:
+    """Its sizes are open where the plan's are, so that it takes the plan's kernels."""
+
+    def graph_of(proto: Any, shapes: Mapping[str, Shape]) -> Graph:
+        return read(proto, shapes, model.folder, str(model.path), fallback())
+
+    shapes = {name: x.shape for name, x in inputs.items()}
+    if plan.usual:
+        own = {name: shape or () for name, (shape, _) in plan.inputs.items()}
+        shapes |= own
+        if cuts:
+            uncut = graph_of(model.showing(cuts, {name: inputs[name] for name in own}), own)
+            shapes |= dict(zip(map(cut_name, cuts), map(uncut.shape, uncut.outputs)))
+    return graph_of(model.showing(outputs, inputs, cuts=cuts), shapes)
+
+
 def _build(plan: PlanRecord, graph: Graph, path: Path) -> None:
     backend = load_backend()
     info = target_of(plan)
@@ -97,7 +111,7 @@ def _build(plan: PlanRecord, graph: Graph, path: Path) -> None:
     if plan.untuned:
         write_untuned(module, None, info, plan.cpu.threads, path)
     else:
-        net, _ = read_network(module, None, plan.opt_out_ops, plan.revision)
+        net, _ = read_network(module, None, plan.opt_out_ops, plan.revision, plan.usual)
         lowered = lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate)
         write_tuned(lowered, info, plan.cpu.threads, path)
 

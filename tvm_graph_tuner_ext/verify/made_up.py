@@ -37,6 +37,14 @@ def input_sets(types: Mapping[str, Type], ranges: Ranges) -> dict[str, Arrays]:
     return distinct
 
 
+def one_set(types: Mapping[str, Type], ranges: Ranges) -> Arrays:
+    """Plain inputs, but with holes in any mask."""
+    rng = np.random.default_rng(1)
+    plain = example_inputs(types, ranges)
+    masks = (name for name, x in plain.items() if is_mask(name) and x is not None and x.size)
+    return plain | {name: _with_holes(name, plain[name], False, rng) for name in masks}
+
+
 def last_resort(types: Mapping[str, Type], ranges: Ranges) -> dict[str, Arrays]:
     """Sets of inputs for a model that takes none of the others."""
     return {"that are small": example_inputs(types, ranges, style=2)}

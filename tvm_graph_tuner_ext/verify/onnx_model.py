@@ -107,9 +107,13 @@ class OnnxModel:
         return found
 
     def showing(
-        self, outputs: Iterable[str], inputs: Mapping[str, np.ndarray], cuts: Iterable[str] = ()
+        self,
+        outputs: Iterable[str],
+        inputs: Mapping[str, np.ndarray],
+        *others: Mapping[str, np.ndarray],
+        cuts: Iterable[str] = (),
     ) -> Any:
-        """A copy with these outputs, that takes arrays like `inputs`.
+        """A copy with these outputs, that takes arrays like `inputs` and like the `others`.
 
         Whatever reads a tensor in `cuts` reads the input `cut_name(tensor)` instead.
         """
@@ -130,10 +134,11 @@ class OnnxModel:
         _drop_defaults(graph, inputs)
         # The shapes that the file states may not hold for these inputs.
         del graph.value_info[:], graph.input[:], graph.output[:]
-        graph.input.extend(
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in inputs.items()
-        )
+        for name, x in inputs.items():
+            axes = zip(x.shape, *(arrays[name].shape for arrays in others))
+            shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+            code = helper.np_dtype_to_tensor_dtype(x.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, code, shape))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
         model.ir_version = max(model.ir_version, 4)  # from which weights need not be inputs
         return model

@@ -13,12 +13,14 @@ from ..core.errors import TunerError, one_line, warn
 from ..core.scratch import blame_scratch
 from ..graph.graph import Graph, Type
 from ..graph.indices import index_ranges
+from ..graph.sizes import Point, at, usual
 from ..measure.device import Device
 from ..measure.worker import TrialFailed
 from . import made_up
 from .apart import outputs_of
 from .comparison import Ranking, coarsest
 from .inputs import Arrays, Ranges, checked
+from .sizes import label_of, other_points
 
 if TYPE_CHECKING:  # they need the onnx package
     from .onnx_model import OnnxModel
@@ -161,12 +163,13 @@ def of_module(
     model, change = model_of(module, graph)
     types = graph.input_types()
     ranges = index_ranges(graph)
+    points = other_points(graph)
     if model and function is None:
-        return of_file(model, types, ranges, given)
+        return of_file(model, types, ranges, given, points)
     kinds = model.number_types if model else {value.dtype for value in graph.values}
     if any("quantize" in node.op for node in graph.nodes):
         kinds.add("quantized")
-    sets, spare = _input_sets(types, ranges, given)
+    sets, spare = _input_sets(types, ranges, given, points)
     found = Reference(sets, spare, coarsest(kinds), graph.output_names, model=model)
     if function is not None:
         name = f"the function {getattr(function, '__name__', type(function).__name__)}"
@@ -180,13 +183,18 @@ def of_module(
 
 
 def of_file(
-    model: "OnnxModel", types: Mapping[str, Type], ranges: Ranges, given: Arrays | None
+    model: "OnnxModel",
+    types: Mapping[str, Type],
+    ranges: Ranges,
+    given: Arrays | None,
+    points: Sequence[Point] = (),
 ) -> Reference:
+    """`points` are other values for the open sizes than their usual ones."""
     from .runtimes import onnx_runtime, reference_evaluator
 
     sets, spare = (
         {label: model.rounded(inputs) for label, inputs in some.items()}
-        for some in _input_sets(types, ranges, given)
+        for some in _input_sets(types, ranges, given, points)
     )
     none = Reference(sets, spare, coarsest(model.number_types), model.outputs, model=model)
     if op := model.random_op:
@@ -206,10 +214,12 @@ def of_file(
 
 
 def _input_sets(
-    types: Mapping[str, Type], ranges: Ranges, given: Arrays | None
+    types: Mapping[str, Type], ranges: Ranges, given: Arrays | None, points: Sequence[Point]
 ) -> tuple[dict[str, Arrays], dict[str, Arrays]]:
     first = {} if given is None else {_GIVEN: checked(given, types, ranges)}
-    return first | made_up.input_sets(types, ranges), made_up.last_resort(types, ranges)
+    resized = {label_of(point): made_up.one_set(at(types, point), ranges) for point in points}
+    types = usual(types)
+    return first | made_up.input_sets(types, ranges) | resized, made_up.last_resort(types, ranges)
 
 
 @dataclass
@@ -225,7 +235,7 @@ class _FileRunner:
         model = self.model
         places = self.model.rankings()
         wanted = [*model.outputs, *(scores for scores, _ in places.values())]
-        proto = model.showing(wanted, next(iter(sets.values())))
+        proto = model.showing(wanted, *sets.values())
         if shakes:
             shake(proto)
         self.name, results, untaken = self.runtime(proto, model.folder, list(sets.values()))

@@ -79,6 +79,7 @@ def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
     if not telling:
         return Check(remark=remarks[0])
     widened = max((difference.widened for difference in found), default=0.0)
+    shapes = {tuple(map(np.shape, case.inputs.values())) for case in telling}
     return Check(
         reference=reference.name,
         error=max((difference.error for difference in found), default=0.0),
@@ -88,6 +89,7 @@ def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
         remark="; ".join(filter(None, [reference.remark, *remarks])),
         allowed=widened or plan.tolerance,
         made_up_sets=sum(not case.is_given for case in telling),
+        sizes=len(shapes) if len(shapes) > 1 else 0,
         unexercised=tuple(_unexercised(plan, reference, telling)),
     )
 

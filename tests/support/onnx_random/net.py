@@ -172,7 +172,7 @@ class Net:
             outputs = min(outputs, schema.max_output)
         names = [f"{op}_{len(self.nodes)}_{i}" for i in range(outputs)]
         self.nodes.append(helper.make_node(op, inputs, names, domain=domain, **attrs))
-        read = {name for node in _with_inner(self.nodes[-1]) for name in node.input}
+        read = inputs_within(self.nodes[-1])
         feed = {name: self.values[name] for name in sorted(read) if name in self.values}
         self._evaluate(self.nodes[-1:], feed, names)
         self.results += [
@@ -217,9 +217,10 @@ def _declared(name, value):
     )
 
 
-def _with_inner(node):
+def inputs_within(node):
     graphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-    return [node, *(inner for graph in graphs for inner in graph.node)]
+    nodes = [node, *(inner for graph in graphs for inner in graph.node)]
+    return {name for each in nodes for name in each.input}
 
 
 def _is_tame(array):

@@ -125,7 +125,9 @@ def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
                 raise NeedsExecutor(f"its module also offers the function {name.name_hint}")
         alone = tvm.IRModule({entry: module[entry]}, module.attrs, module.global_infos)
         graph = replace(graph, origin=graph.origin._replace(module=alone))
-    built = relax.build(_with_main(write(as_one_call(graph), info)), tvm_target(info))
+    # The function that works out open sizes would otherwise need TVM to report its errors.
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        built = relax.build(_with_main(write(as_one_call(graph), info)), tvm_target(info))
     return files_of(built, info, folder)
 
 

@@ -1,19 +1,21 @@
 """A Relax module from outside: its entry point, its parameters and their types."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from ...core.errors import TunerError, one_line
 from ...graph.constants import parameter
-from ...graph.layouts import Shape
 from ...graph.trees import joined, shaped
 from ..size import check_inlined_size
+from .sizes import NoSize, SizeVariables
 
 _EFFECT_SETUP = "_initialize_effect"  # relax.frontend.nn exports it beside the model
+_NO_SYMBOLS = SizeVariables()
 
 
 def as_module(model: Any) -> Any:
@@ -41,38 +43,36 @@ def entry_name(module: Any) -> str:
     raise TunerError(f"the module has {found}; name the one to tune main")
 
 
-def static_sizes(sizes: Any) -> Shape | None:
-    values = list(sizes)
-    static = all(isinstance(size, tirx.IntImm) for size in values)
-    return tuple(size.value for size in values) if static else None
-
-
-def type_tree(type_: Any) -> Any:
+def type_tree(type_: Any, sizes: SizeVariables = _NO_SYMBOLS) -> Any:
     if isinstance(type_, relax.TupleType):
-        return [type_tree(field) for field in type_.fields]
+        return [type_tree(field, sizes) for field in type_.fields]
     if not isinstance(type_, relax.TensorType) or type_.dtype is None:
         return None, ""
-    shape = type_.shape
-    sizes = static_sizes(shape.values) if isinstance(shape, relax.ShapeExpr) else None
-    return sizes, str(type_.dtype.dtype)
+    dtype = str(type_.dtype.dtype)
+    if isinstance(type_.shape, relax.ShapeExpr):
+        with suppress(NoSize):
+            return tuple(map(sizes.size_of, type_.shape.values)), dtype
+    return None, dtype
 
 
-def require_static(name: str, type_: Any) -> None:
+def require_shape(name: str, type_: Any, sizes: SizeVariables) -> None:
     for field in type_.fields if isinstance(type_, relax.TupleType) else ():
-        require_static(name, field)
+        require_shape(name, field, sizes)
     if not isinstance(type_, relax.TensorType | relax.ShapeType):
         return
-    sizes = getattr(type_.shape if isinstance(type_, relax.TensorType) else type_, "values", None)
-    if sizes is None:
-        raise TunerError(f"the input {name!r} has no declared shape; give it a fixed one")
-    for axis, size in enumerate(sizes):
-        if not isinstance(size, tirx.IntImm):
+    axes = getattr(type_.shape if isinstance(type_, relax.TensorType) else type_, "values", None)
+    if axes is None:
+        raise TunerError(f"the input {name!r} has no declared shape; give it one")
+    for axis, size in enumerate(axes):
+        try:
+            sizes.size_of(size)
+        except NoSize:
             symbols = relax.analysis.tir_vars_in_type(type_)
             example = {str(symbol.name): 1 for symbol in symbols}
             raise TunerError(
-                f"axis {axis} of the input {name!r} is the symbolic dimension {size}; bind it "
-                f"first, as in mod = relax.transform.BindSymbolicVars({example})(mod)"
-            )
+                f"axis {axis} of {name!r} is {size}, which no axis of an input tensor tells; bind "
+                f"it first, as in mod = relax.transform.BindSymbolicVars({example})(mod)"
+            ) from None
 
 
 def loaders(module: Any, params: Mapping[str, Any] | None) -> dict[Any, list[Any]]:

@@ -10,6 +10,8 @@ from ...core.arguments import op_names
 from ...core.errors import TunerError, suggest
 from ...graph.ops import IMPLIED, OPS, in_table_terms
 from ...graph.ops.spec import Attrs, Native
+from ...graph.sizes import is_open
+from .sizes import SizeVariables
 
 # Any other op only loses its prefix.
 _RENAMED = {
@@ -25,10 +27,6 @@ _IDLE = {
     **dict.fromkeys(("count_include_pad", "exclusive", "cubic_exclude", "extrapolation_value"), 0),
     **{"roi": (0, 0, 0, 0), "cubic_alpha": -0.75},
 }
-
-
-class NotPlain(Exception):
-    """An argument or attribute is not known at compile time."""
 
 
 def graph_name(op: str) -> str:
@@ -52,16 +50,16 @@ def fields(attrs: Any) -> dict[str, Any]:
     return {f.name: getattr(attrs, f.name) for f in type(attrs).__tvm_ffi_type_info__.fields}
 
 
-def plain(value: Any) -> Any:
-    """An attribute, or an argument that is no tensor, as Python data."""
+def plain(value: Any, sizes: SizeVariables) -> Any:
+    """An attribute, or an argument that is no tensor, as Python data. Raises NoSize."""
     if isinstance(value, list | tvm.ir.Array):
-        return tuple(map(plain, value))
+        return tuple(plain(item, sizes) for item in value)
     if isinstance(value, relax.ShapeExpr):
-        return plain(value.values)
+        return plain(value.values, sizes)
     if isinstance(value, tirx.IntImm | tirx.FloatImm | tvm.ir.StringImm):
-        return plain(value.value)
+        return plain(value.value, sizes)
     if isinstance(value, tvm.ir.Expr):
-        raise NotPlain
+        return sizes.size_of(value)
     return value if value is None or isinstance(value, int | float) else "".join(str(value))
 
 
@@ -69,7 +67,7 @@ def describe(op: str, attrs: Attrs, literals: tuple[Any, ...]) -> tuple[str, Att
     """A call's name and attributes. `literals` are its arguments, with None for each tensor."""
     name = graph_name(op)
     rest = literals[1:]
-    if name == "clip" and None not in rest:
+    if name == "clip" and None not in rest and not is_open(rest):
         attrs = dict(zip(("a_min", "a_max"), map(float, rest)))
     elif name == "strided_slice" and all(row and None not in row for row in rest):
         attrs = attrs | dict(zip(("axes", "begin", "end", "strides"), rest))

@@ -7,7 +7,7 @@ and those that must keep their order hand a token from one to the next.
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,15 @@ from tvm import relax
 
 from ...core.errors import warn
 from ...core.walks import Steps, unwind
-from ...graph.graph import OUTPUT_NAMES, Graph
+from ...graph.graph import OUTPUT_NAMES, Graph, Type
+from ...graph.needs import needs_of
+from ...graph.ops import OPS
+from ...graph.ops.spec import Attrs, TensorType
+from ...graph.sizes import is_open
 from ...graph.trees import leaves, shaped
 from ..runner import FIELD
-from . import modules, ops, recognise
-from .modules import type_tree
+from . import modules, open_ops, ops, recognise
+from .sizes import NoSize, SizeVariables, is_check, requirements_of
 
 # Ops that are not described by their attributes, or that must reach the compiler.
 _SEALED = (
@@ -84,15 +88,20 @@ class _RelaxReader:
         self.readers: dict[int, list[int]] = defaultdict(list)
         self.renamed: dict[int, int] = {}  # a tensor before and after a call that may write to it
         self.recursive = {v for group in relax.analysis.detect_recursion(module) for v in group}
-        self.has_order = _has_order(self.entry.body)
+        self.sizes = SizeVariables()
+        self.has_order = False
 
     def read(self, params: Mapping[str, Any] | None, whole: bool) -> Graph:
-        for var in self.entry.params:
-            modules.require_static(var.name, var.ty)
         loaders = modules.loaders(self.module, params)
+        self.sizes = SizeVariables(var for var in self.entry.params if var not in loaders)
+        for var in self.entry.params:
+            modules.require_shape(
+                var.name, var.ty, SizeVariables() if var in loaders else self.sizes
+            )
+        self.has_order = self._has_order(self.entry.body)
         variables = []
         for var in self.entry.params:
-            types = type_tree(var.ty)
+            types = self._types(var.ty)
             if var in loaders:
                 values = list(map(self.graph.add_constant, leaves(types), loaders[var]))
             else:
@@ -106,6 +115,9 @@ class _RelaxReader:
         self.graph.origin = RelaxSource(self.module, variables, result)
         return self.graph.pruned()
 
+    def _types(self, type_: Any) -> Any:
+        return modules.type_tree(type_, self.sizes)
+
     def _sequence(self, sequence: Any) -> Steps[Any]:
         for block in sequence.blocks:
             for binding in block.bindings:
@@ -116,8 +128,10 @@ class _RelaxReader:
         if isinstance(binding.var.ty, tvm.ir.PrimType):
             raise _Unreadable("computes a scalar that is no tensor")  # shapes may refer to it
         tree = yield from self._value(binding)
-        if isinstance(binding, relax.MatchCast) and _defines_symbols(binding):
-            return self._in_order(RelaxOrigin(binding, [tree], type_tree(binding.ty)), writes=False)
+        if isinstance(binding, relax.MatchCast) and self._defines_symbols(binding):
+            return self._in_order(
+                RelaxOrigin(binding, [tree], self._types(binding.ty)), writes=False
+            )
         return tree
 
     def _value(self, binding: Any) -> Steps[Any]:
@@ -125,17 +139,17 @@ class _RelaxReader:
         if isinstance(value, relax.Call):
             return (yield from self._call(value))
         if isinstance(value, relax.If):
-            if _has_order(value.true_branch) or _has_order(value.false_branch):
+            if self._has_order(value.true_branch) or self._has_order(value.false_branch):
                 return self._whole(value)
             true = self._values((yield self._sequence(value.true_branch)))
             false = self._values((yield self._sequence(value.false_branch)))
-            types = type_tree(value.ty)
+            types = self._types(value.ty)
             if not len(true) == len(false) == len(leaves(types)):
                 raise _Unreadable("has an If whose branches differ in structure")
             inputs = [*self._values(self._leaf(value.cond)), *true, *false]
             return shaped(types, self._add("if", inputs, leaves(types)))
         if isinstance(value, relax.Function) and (
-            not _is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value))
+            not self._is_inlinable(value) or binding.var in set(relax.analysis.free_vars(value))
         ):
             raise _Unreadable("has a local function that cannot be inlined")
         return self._leaf(value)
@@ -149,7 +163,7 @@ class _RelaxReader:
         if isinstance(expr, relax.TupleGetItem):
             return self._leaf(expr.tuple_value)[expr.index]
         if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
-            type_ = type_tree(expr.ty)
+            type_ = self._types(expr.ty)
             if type_[0] == ():
                 return self.graph.add_array(expr.value.numpy())
             if expr not in self.known:
@@ -172,14 +186,18 @@ class _RelaxReader:
     def _call(self, call: Any) -> Steps[Any]:
         operands = [self._leaf(arg) for arg in call.args]
         callee = self._leaf(call.op)
-        origin = RelaxOrigin(call, [callee, *operands], type_tree(call.ty))
+        origin = RelaxOrigin(call, [callee, *operands], self._types(call.ty))
+        if self._is_check(call):
+            sizes = list(map(self.sizes.size_of, call.args))
+            self.graph.requirements += requirements_of(self.module[callee], sizes)
+            return []
         if _writes_or_shows(call):
             return self._in_order(origin, getattr(callee, "name", "") not in _ONLY_READ)
         if isinstance(callee, tvm.ir.Op):
             return self._operator(callee.name, origin)
         if isinstance(callee, relax.GlobalVar) and callee not in self.recursive:
             callee = self.module[callee]
-        if not isinstance(callee, relax.Function) or not _is_inlinable(callee):
+        if not isinstance(callee, relax.Function) or not self._is_inlinable(callee):
             return self._opaque(origin)
         if callee in self.in_use:  # `known` has room for one call of each function
             raise _Unreadable("calls a function again while an earlier call's values are in use")
@@ -194,28 +212,56 @@ class _RelaxReader:
         call = origin.expr
         inputs = _inputs(origin)
         types = leaves(origin.result)
-        static = all(self.graph.values[value].shape is not None for value in inputs)
-        if op == "relax.shape_of" and static:
-            return relax.ShapeExpr(self.graph.shape(inputs[0]))
-        static = static and len(types) == 1 and types[0][0] is not None
-        static = static and not isinstance(origin.result, list)
-        if static and (found := self._recognise(op, origin)) is not None:
+        shapes = [self.graph.values[value].shape for value in inputs]
+        if op == "relax.shape_of" and None not in shapes:
+            return relax.ShapeExpr(self.sizes.within(shapes[0]))
+        is_plain = None not in shapes and not isinstance(origin.result, list)
+        is_plain = is_plain and types[0][0] is not None
+        if is_plain and (found := self._recognise(op, origin)) is not None:
             return found
         # In a function with effects, a fresh tensor may be written to.
         if op.removeprefix("relax.").startswith(_SEALED) or (self.has_order and not inputs):
             return self._opaque(origin)
         try:
             blanks = [None if isinstance(x, int) else x for x in leaves(origin.operands[1:])]
-            literals = ops.plain(shaped(origin.operands[1:], blanks))
-            attrs = {name: ops.plain(value) for name, value in ops.fields(call.attrs).items()}
-        except ops.NotPlain:
+            literals = ops.plain(shaped(origin.operands[1:], blanks), self.sizes)
+            attrs = {k: ops.plain(v, self.sizes) for k, v in ops.fields(call.attrs).items()}
+        except NoSize:
             return self._opaque(origin)
-        if op == "relax.shape_to_tensor" and not inputs:
+        if op == "relax.shape_to_tensor" and not inputs and not is_open(literals):
             return self.graph.add_array(np.array(literals[0], "int64"))
-        if static and ops.graph_name(op) in ops.RESHAPES:
-            return self._add("reshape", inputs[:1], types, {"newshape": types[0][0]})[0]
+        if is_plain and ops.graph_name(op) in ops.RESHAPES:
+            attrs = {"newshape": types[0][0]}
+            self._require("reshape", attrs, shapes[0], types)
+            return self._add("reshape", inputs[:1], types, attrs)[0]
         name, attrs = ops.describe(op, attrs, literals)
+        if None not in shapes and is_open((shapes, attrs)):
+            return self._open_operator(name, attrs, origin)
         return shaped(origin.result, self._add(name, inputs, types, attrs, origin=origin))
+
+    def _open_operator(self, name: str, attrs: Attrs, origin: RelaxOrigin) -> Any:
+        graph = self.graph
+        inputs = _inputs(origin)
+        types = leaves(origin.result)
+        first = len(graph.nodes)
+        if (value := open_ops.spelled(graph, name, inputs, attrs, types[0])) is not None:
+            for node in (node for node in graph.nodes[first:] if node.op == "reshape"):
+                self._require(node.op, node.attrs, graph.shape(node.inputs[0]), types)
+            for source in inputs if self.has_order else ():
+                self.readers[source].append(value)
+            return value
+        given = [TensorType(*graph.static_type(value)) for value in inputs]
+        if not open_ops.is_as_in_table(name, given, attrs, types):
+            return self._opaque(origin)
+        outputs = self._add(name, inputs, types, attrs, origin=origin)
+        if name in OPS and OPS[name].describes(attrs):
+            self._require(name, attrs, given[0].shape, types)
+        return shaped(origin.result, outputs)
+
+    def _require(self, op: str, attrs: Attrs, data: Any, results: Sequence[Type]) -> None:
+        for shape, _ in results:
+            needs = needs_of(op, attrs, data, shape or (), f"an op {op}")
+            self.graph.requirements += (need for need in needs if is_open(need.gap))
 
     def _recognise(self, op: str, origin: RelaxOrigin) -> int | None:
         call = origin.expr
@@ -224,7 +270,11 @@ class _RelaxReader:
         found = None
         if op == "relax.layout_transform":
             found = recognise.relayout(call.attrs.index_map, self.graph.shape(inputs[0]), shape)
-        elif op == "relax.call_tir" and isinstance(call.args[0], relax.GlobalVar):
+        elif (
+            op == "relax.call_tir"
+            and isinstance(call.args[0], relax.GlobalVar)
+            and not is_open(shape)
+        ):
             found = recognise.primitive(call, self.module[call.args[0]])
         if found is None:
             return None
@@ -262,7 +312,36 @@ class _RelaxReader:
     def _whole(self, expr: Any) -> Any:
         variables = [var for var in relax.analysis.free_vars(expr) if var in self.known]
         operands = list(map(self._leaf, variables))
-        return self._in_order(RelaxOrigin(expr, operands, type_tree(expr.ty), variables))
+        return self._in_order(RelaxOrigin(expr, operands, self._types(expr.ty), variables))
+
+    def _defines_symbols(self, cast: Any) -> bool:
+        """Whether a MatchCast says more than that a tensor has its own type."""
+        types = self._types(cast.ty)
+        return types != self._types(cast.value.ty) or any(s is None for s, _ in leaves(types))
+
+    def _is_check(self, call: Any) -> bool:
+        return isinstance(call.op, relax.GlobalVar) and is_check(self.module[call.op])
+
+    def _has_order(self, sequence: Any) -> bool:
+        """Whether the order of some bindings matters beyond the flow of their values."""
+        waiting = [sequence]
+        while waiting:
+            for binding in (b for block in waiting.pop().blocks for b in block.bindings):
+                value = binding.value
+                if isinstance(binding, relax.MatchCast) and self._defines_symbols(binding):
+                    return True
+                is_call = isinstance(value, relax.Call) and not self._is_check(value)
+                if is_call and _writes_or_shows(value):
+                    return True
+                if isinstance(value, relax.If):
+                    waiting += [value.true_branch, value.false_branch]
+        return False
+
+    def _is_inlinable(self, function: Any) -> bool:
+        sealed = any(key in function.attrs for key in ("Codegen", "Composite", "Primitive"))
+        symbolic = any(relax.analysis.tir_vars_in_type(var.ty) for var in function.params)
+        scalar = any(isinstance(var.ty, tvm.ir.PrimType) for var in function.params)
+        return not (sealed or symbolic or scalar or self._has_order(function.body))
 
 
 def _inputs(origin: RelaxOrigin) -> list[int]:
@@ -286,35 +365,7 @@ def _names(name: str, types: Any) -> list[str]:
     return [part for i, item in enumerate(types) for part in _names(f"{name}{FIELD}{i}", item)]
 
 
-def _defines_symbols(cast: Any) -> bool:
-    """Whether a MatchCast says more than that a static tensor has its own type."""
-    types = type_tree(cast.ty)
-    return types != type_tree(cast.value.ty) or any(shape is None for shape, _ in leaves(types))
-
-
 def _writes_or_shows(call: Any) -> bool:
     if isinstance(call.op, tvm.ir.Op):
         return call.op.name in _IN_PLACE or not call.op.get_attr("FPurity")
     return not getattr(call.op.ty, "purity", False)
-
-
-def _has_order(sequence: Any) -> bool:
-    """Whether the order of some bindings matters beyond the flow of their values."""
-    waiting = [sequence]
-    while waiting:
-        for binding in (b for block in waiting.pop().blocks for b in block.bindings):
-            value = binding.value
-            if isinstance(binding, relax.MatchCast) and _defines_symbols(binding):
-                return True
-            if isinstance(value, relax.Call) and _writes_or_shows(value):
-                return True
-            if isinstance(value, relax.If):
-                waiting += [value.true_branch, value.false_branch]
-    return False
-
-
-def _is_inlinable(function: Any) -> bool:
-    sealed = any(key in function.attrs for key in ("Codegen", "Composite", "Primitive"))
-    symbolic = any(relax.analysis.tir_vars_in_type(var.ty) for var in function.params)
-    scalar = any(isinstance(var.ty, tvm.ir.PrimType) for var in function.params)
-    return not (sealed or symbolic or scalar or _has_order(function.body))

@@ -7,22 +7,28 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from ...codegen.checks import CHECK
-from ...codegen.compiler import EXTERN
+from ...codegen.compiler import EXTERN, WHOLE_MODEL
 from ...core.errors import TunerError
 from ...core.targets import TargetInfo
 from ...graph.branches import Branch, nodes_by_branch, walk_branches
 from ...graph.emission import emitted
 from ...graph.graph import OUTPUT_NAMES, Graph, Node
 from ...graph.layouts import Transform, logical_shape
+from ...graph.needs import distinct, needs_of_tensor
 from ...graph.ops.spec import OpCall
+from ...graph.sizes import Requirement, is_open
+from ...graph.spellings import FOR_RELAX, spelled_out
 from ...graph.trees import joined, leaves, parts, shaped
+from ...kernels.arguments import check_arguments
 from . import kernels, modules, ops
 from .branches import lift_branches
 from .read import RelaxOrigin, RelaxSource
 from .serving import arrays_of
+from .sizes import SizeVariables, is_check
 from .transforms import transform_func
 
 # The attribute in which a transform's function names its two layouts.
@@ -32,7 +38,8 @@ LAYOUTS = "graph_tuner.layouts"
 def empty_source(graph: Graph) -> RelaxSource:
     """An empty module that suits a graph which was read from none."""
     types = graph.input_types()
-    variables = [(relax.Var(n, relax.TensorType(*types[n])), v) for n, v in graph.inputs.items()]
+    sizes = SizeVariables()
+    variables = [(relax.Var(n, sizes.tensor_type(types[n])), v) for n, v in graph.inputs.items()]
     result = graph.outputs[0] if len(graph.outputs) == 1 else list(graph.outputs)
     main = relax.Function([var for var, _ in variables], relax.Tuple([]), relax.TupleType([]))
     return RelaxSource(
@@ -54,17 +61,34 @@ def write(graph: Graph, info: TargetInfo) -> Any:
             raise TunerError(f"the module calls its own entry {name}; call a helper from both")
     builder = relax.BlockBuilder(modules.without(source.module, name))
     builder.begin_scope(variables)
-    body = _Writer(graph, builder, info).body(source)
+    requirements = _requirements_of(graph)
+    if graph.symbols:
+        graph = spelled_out(graph, FOR_RELAX, lambda n: bool(n.spec) and graph.is_open(n)).pruned()
+    body = _Writer(graph, builder, info, SizeVariables(variables)).body(source, requirements)
     builder.end_scope()
+    if requirements and entry.is_pure:  # though the check may raise
+        entry = entry.with_attr("relax.force_pure", True)
     if graph.output_names:
         entry = entry.with_attr(OUTPUT_NAMES, json.dumps(graph.output_names))
     builder.add_func(modules.with_body(entry, variables, body), name)
     module = builder.get()
     for var, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc) and var.name_hint not in source.module:
+        is_new = isinstance(function, tirx.PrimFunc) and var.name_hint not in source.module
+        if is_new and not is_check(function):
             module[var] = _in_root_block(function)
     module = relax.transform.ConvertToDataflow(min_size=1)(lift_branches(module))
     return relax.transform.DeadCodeElimination([name])(module)
+
+
+def _requirements_of(graph: Graph) -> list[Requirement]:
+    if not graph.symbols:
+        return []
+    needs = list(graph.requirements)
+    for node in graph.nodes:
+        if node.op in ("kernel", EXTERN) and node.attrs.get("symbol") != WHOLE_MODEL:
+            shapes = map(graph.shape, node.inputs + node.outputs)
+            needs += (need for shape in shapes for need in needs_of_tensor(shape))
+    return distinct(needs)
 
 
 def self_contained(graph: Graph) -> Graph:
@@ -114,7 +138,8 @@ def evaluate(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, builder: Any, info: TargetInfo) -> None:
+    def __init__(self, graph: Graph, builder: Any, info: TargetInfo, sizes: SizeVariables) -> None:
+        self.sizes = sizes
         self.graph = graph
         self.builder = builder
         self.info = info
@@ -123,8 +148,11 @@ class _Writer:
         self.made: dict[Any, Any] = {}
         self.defined: set[Any] = set()  # the variables of the old function that the new one has
 
-    def body(self, source: RelaxSource) -> Any:
+    def body(self, source: RelaxSource, requirements: Sequence[Requirement]) -> Any:
         self.builder._begin_binding_block()
+        if requirements:
+            function, sizes = self.sizes.check_of(requirements)
+            self.builder.emit(relax.Call(self.builder.add_func(function, "check_sizes"), sizes))
         for var, tree in source.variables:
             self.exprs.update(zip(leaves(tree), self._parts(var, tree)))
             self.defined.add(var)
@@ -150,7 +178,9 @@ class _Writer:
             node = self.graph.nodes[i]
             count = len(self.graph.nodes[i].outputs)
             if node.op != "if":
-                self.exprs.update(zip(node.outputs, self._emit(node)))
+                self.exprs.update(
+                    zip(node.outputs, map(self._typed, node.outputs, self._emit(node)))
+                )
                 continue
             tree = list(node.outputs) if count > 1 else node.outputs[0]
             sides = []
@@ -173,7 +203,8 @@ class _Writer:
         if node.op == EXTERN:
             return self._linked(node, args)
         if node.op == "kernel":
-            return [kernels.call(builder, node.attrs["kernels"], args)]
+            check_arguments(node.attrs["kernels"], list(map(self.graph.shape, node.inputs)))
+            return [kernels.call(builder, node.attrs["kernels"], args, self.sizes)]
         if node.op == "layout_transform":
             return [self._transform(node, args[0])]
         if origin and origin.variables is not None:
@@ -186,14 +217,24 @@ class _Writer:
             result = builder.match_cast(*_operands(origin, args), origin.expr.ty)
         else:
             types = [self.graph.values[value] for value in node.inputs]
+            node = replace(node, attrs=self.sizes.within(node.attrs))
             result = builder.emit(_expression(node, args, types, self.made))
         if origin is None:
             return self._parts(result, list(node.outputs)) if node.outputs[1:] else [result]
         # The last of a node's further outputs is the token, which has no expression.
         return [*self._parts(result, origin.result), *args, None]
 
+    def _typed(self, value: int, expr: Any) -> Any:
+        """Relax cannot tell that two forms of an open size are equal, so all get ours."""
+        type_ = self.graph.values[value][:2]
+        if not is_open(type_):
+            return expr
+        wanted = self.sizes.tensor_type(type_)
+        is_alike = tvm_ffi.structural_equal(self.builder.normalize(expr).ty, wanted)
+        return expr if is_alike else self.builder.match_cast(expr, wanted)
+
     def _linked(self, node: Node, args: Sequence[Any]) -> list[Any]:
-        types = [relax.TensorType(*self.graph.static_type(value)) for value in node.outputs]
+        types = [self.sizes.tensor_type(self.graph.static_type(value)) for value in node.outputs]
         call = relax.call_dps_packed(
             node.attrs["symbol"], relax.Tuple(args), types if len(types) > 1 else types[0]
         )

@@ -4,6 +4,7 @@ Element-wise stages are inlined. Each stage that is left runs its outer loops on
 its last axis in vectors; a reduction keeps a tile of results while it runs.
 """
 
+from .kernels import OPAQUE
 import itertools
 import math
 from contextlib import suppress
@@ -53,6 +54,7 @@ def DefaultSchedules(target: Any = None) -> Any:
     steps = [
         plain_lowering(),
         relax.transform.AnnotateTIROpPattern(),
+        tvm.transform.module_pass(_keep_scalars_apart, opt_level=0),
         relax.transform.FuseOps(),
         tvm.transform.module_pass(_release_empty_groups, opt_level=0),
         relax.transform.FuseTIR(),
@@ -67,6 +69,16 @@ def DefaultSchedules(target: Any = None) -> Any:
             return tvm.transform.Sequential(steps)(module)
 
     return tvm.transform.module_pass(run, opt_level=0, name="DefaultSchedules")
+
+
+def _keep_scalars_apart(module: Any, _: Any) -> Any:
+    """FuseTIR may fail on a function that takes a symbolic size as a number."""
+    module = module.clone()
+    for name, function in module.functions_items():
+        parameters = function.params if isinstance(function, tirx.PrimFunc) else ()
+        if any(isinstance(parameter.ty, tvm.ir.PrimType) for parameter in parameters):
+            module[name] = function.with_attr("op_pattern", OPAQUE)
+    return module
 
 
 def _release_empty_groups(module: Any, _: Any) -> Any:

@@ -52,7 +52,10 @@ def parameter_names(library: Any) -> list[str]:
 
 
 def new_runner(library: Any, types: InputTypes) -> Runner:
-    machine = _machine(library)
+    return _runner(_machine(library), types)
+
+
+def _runner(machine: Any, types: InputTypes) -> Runner:
     empty = get_global_func("runtime.TVMTensorAllocWithScope")
     tensors = [
         empty(tvm_ffi.Shape(s), tvm_ffi.dtype(str(t)), _CPU, None) for s, t in types.values()
@@ -62,7 +65,7 @@ def new_runner(library: Any, types: InputTypes) -> Runner:
     if (count := machine["get_function_arity"]("main")) != len(arguments):
         raise ValueError(f"it takes {count} inputs, not {len(arguments)}")
     inputs = [view(t, t.data_ptr(), *type_) for t, type_ in zip(tensors, types.values())]
-    return Runner(inputs, partial(main, *arguments), arrays_of)
+    return Runner(inputs, partial(main, *arguments), arrays_of, partial(_runner, machine))
 
 
 def _machine(library: Any) -> Any:

@@ -68,7 +68,9 @@ def connect_tracker(host: str, port: int) -> Any:
     return rpc.connect_tracker(host, port)
 
 
-def start_model(library: Any, inputs: Mapping[str, np.ndarray], device: Any) -> Any:
+def start_model(
+    library: Any, inputs: Mapping[str, np.ndarray], device: Any, open_outputs: Any = None
+) -> Any:
     from . import running  # it imports Relax, which timing a transform does without
 
     return running.start_model(library, inputs, device)

@@ -110,6 +110,8 @@ def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> Co
 
 
 def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
+    if graph.symbols:  # no executor takes those, and runtime/tvm_api.c says so
+        return []
     # Its users load a model with control flow as a VM executable, and any other as a graph.
     outer = replace(as_one_call(graph), origin=rewrite.source_of(graph))
     return files_of(_exportable(build(outer, info)), info, folder)
@@ -195,6 +197,8 @@ def trial_signature(kernel: Kernel, info: TargetInfo) -> list[ArrayType]:
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:
+    if workload.symbols:
+        return []
     if info.kind == "cuda":
         configs = strategies.default_configs(workload, tvm_target(info))
     else:

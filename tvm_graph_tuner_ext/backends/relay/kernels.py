@@ -12,6 +12,7 @@ from ...graph.epilogues import Task
 from ...kernels import families
 from ...kernels.arguments import check_arguments, signature
 from ...kernels.emit.builder import Array, Builder, Expr, Stmt
+from ...kernels.emit.sizes import declared_shape
 from ...kernels.spec import Config, Kernel
 from .context import unaligned
 from .operators import declare
@@ -46,11 +47,17 @@ class _RelayBuilder(Builder):
         buffer = tir.decl_buffer(_ONE, dtype, "register", data, _NONE, axis_separators=_NONE)
         return buffer, partial(tir.Allocate, data, dtype, _ONE, _ALWAYS, annotations=_NO_NOTES)
 
-    def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
+    def _reserve(self, buffer: Any, size: Expr, body: Stmt) -> Stmt:
         return tir.Allocate(buffer.data, buffer.dtype, [size], _ALWAYS, body)
 
     def _prefetch(self, address: Expr, *hints: Expr) -> Expr:
         return tir.call_intrin("int32", "tir.prefetch", address, *hints)
+
+    def _masked_load(self, buffer: Any, index: Expr, mask: Expr, dtype: str) -> Expr:
+        return tir.BufferLoad(buffer, [index], mask)
+
+    def _masked_store(self, buffer: Any, index: Expr, mask: Expr, value: Expr) -> Stmt:
+        return tir.BufferStore(buffer, value, [index], mask)
 
     def _string(self, text: str) -> Expr:
         return tir.StringImm(text)
@@ -64,7 +71,10 @@ def _body(kernels: Sequence[Kernel], buffers: Sequence[tir.Buffer]) -> tir.Stmt:
 
 
 def prim_func(kernels: Sequence[Kernel]) -> tir.PrimFunc:
-    buffers = [tir.decl_buffer(*array, f"arg{i}") for i, array in enumerate(signature(*kernels))]
+    buffers = [
+        tir.decl_buffer(declared_shape(tir, shape), dtype, f"arg{i}")
+        for i, (shape, dtype) in enumerate(signature(*kernels))
+    ]
     return tir.PrimFunc(buffers, _body(kernels, buffers))
 
 

@@ -27,7 +27,7 @@ def source_of(graph: Graph) -> RelaySource:
     types = graph.input_types()
     variables = [(relay.var(n, relay.TensorType(*types[n])), v) for n, v in graph.inputs.items()]
     result = graph.outputs[0] if len(graph.outputs) == 1 else list(graph.outputs)
-    dynamic = not all(map(graph.is_static, graph.nodes))
+    dynamic = not all(map(graph.has_shapes, graph.nodes))
     branches = any(node.op in ("if", "opaque") for node in graph.nodes)
     return RelaySource(
         tvm.IRModule.from_expr(relay.Tuple([])), variables, result, dynamic or branches

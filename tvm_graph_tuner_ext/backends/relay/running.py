@@ -11,6 +11,7 @@ import tvm
 from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime import profiler_vm, vm
 
+from ...codegen.compiler import WHOLE_MODEL
 from ...core.files import PathLike
 from ...runtime.model import TimedCall
 from .serving import arrays_of, is_vm, load_module
@@ -29,9 +30,15 @@ def start_library(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], li
 
 
 def start_model(
-    library: Any, inputs: Inputs, device: Any
+    library: Any, inputs: Inputs, device: Any, open_outputs: Any = None
 ) -> tuple[Callable[[], float], list[np.ndarray]]:
     """`Toolchain.start_model`. Only tensors cross RPC, so results are fetched one by one."""
+    if open_outputs is not None:  # no executor takes open sizes, so the Program is called itself
+        results = [tvm.nd.empty(shape, dtype, device) for shape, dtype in open_outputs]
+        tensors = [*(tvm.nd.array(x, device) for x in inputs.values()), *results]
+        library[WHOLE_MODEL](*tensors)
+        clock = library.time_evaluator(WHOLE_MODEL, device, number=1)
+        return lambda: clock(*tensors).mean, [result.numpy() for result in results]
     try:
         create = library["default"]
     except AttributeError:  # a remote module does not tell its type

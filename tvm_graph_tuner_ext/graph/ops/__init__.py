@@ -6,7 +6,7 @@ Ops and attributes carry Relay's names. Any other op of a module is written back
 from collections.abc import Mapping
 from typing import Any
 
-from . import composites, elementwise, images, movement, quantized, reductions
+from . import composites, elementwise, images, movement, open_sizes, quantized, reductions
 from .images import CONV, four_sides
 from .movement import SHUFFLE
 from .reductions import DENSE
@@ -16,7 +16,7 @@ __all__ = ["CONV", "DENSE", "IMPLIED", "OPS", "SHUFFLE", "four_sides", "in_table
 
 OPS: dict[str, OpSpec] = {
     spec.name: spec
-    for part in (elementwise, movement, reductions, images, composites, quantized)
+    for part in (elementwise, movement, reductions, images, composites, quantized, open_sizes)
     for spec in part.OPS
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..layouts import broadcast_shapes
 from .spec import (
     ELEMENTWISE,
     REQUIRED,
@@ -22,7 +23,7 @@ RELAY_ROUND_EVEN = "graph_tuner.round_even"
 
 
 def broadcast_type(types: Sequence[TensorType], attrs: Attrs, dtype: str = "") -> TensorType:
-    sizes = np.broadcast_shapes(*(type_.shape for type_ in types))
+    sizes = broadcast_shapes(*(type_.shape for type_ in types))
     return TensorType(sizes, attrs.get("dtype") or dtype or types[-1].dtype)
 
 

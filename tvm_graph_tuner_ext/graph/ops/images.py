@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..layouts import PLAIN, Shape, logical_shape, physical_shape
+from ..sizes import surely
 from .spec import (
     FIRST,
     REQUIRED,
@@ -40,7 +41,7 @@ def _windows(sizes: Shape, window: Shape, attrs: Attrs) -> Shape:
     counts = []
     for i, (size, stride) in enumerate(zip(sizes, attrs["strides"])):
         room = size + padding[i] + padding[i + 2] - (window[i] - 1) * attrs["dilation"][i] - 1
-        if room < 0:
+        if surely(-1 - room):
             raise ValueError(f"a window of {window} does not fit in {sizes}")
         counts.append((-(-room // stride) if attrs.get("ceil_mode") else room // stride) + 1)
     return tuple(counts)

@@ -3,11 +3,20 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layouts import PLAIN, Shape, block_of, logical_shape, physical_shape
+from ..layouts import (
+    PLAIN,
+    Shape,
+    block_of,
+    broadcast_shapes,
+    logical_shape,
+    physical_shape,
+    transposed_axes,
+)
+from ..sizes import ceil_div, is_open
 from .spec import (
     FIRST,
     REQUIRED,
@@ -35,21 +44,24 @@ def along_axis(m: Move) -> Attrs:
 
 
 def _reshaped(types: Types, attrs: Attrs) -> TensorType:
-    if math.prod(attrs["newshape"]) != math.prod(types[0].shape) or -1 in attrs["newshape"]:
+    gap = math.prod(attrs["newshape"]) - math.prod(types[0].shape)
+    if (gap and not is_open(gap)) or -1 in attrs["newshape"]:
         raise ValueError(f"{types[0].shape} cannot be reshaped to {attrs['newshape']}")
     return types[0]._replace(shape=attrs["newshape"])
 
 
 def _broadcast(types: Types, attrs: Attrs) -> TensorType:
-    if np.broadcast_shapes(types[0].shape, attrs["shape"]) != attrs["shape"]:
+    if broadcast_shapes(types[0].shape, attrs["shape"]) != attrs["shape"]:
         raise ValueError(f"{types[0].shape} cannot be broadcast to {attrs['shape']}")
     return types[0]._replace(shape=attrs["shape"])
 
 
 def _transposed(types: Types, attrs: Attrs) -> TensorType:
-    return types[0]._replace(
-        shape=np.broadcast_to(0, types[0].shape).transpose(attrs["axes"]).shape
-    )
+    shape = types[0].shape
+    order = transposed_axes(len(shape), attrs["axes"])
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"{attrs['axes']} is no order of {len(shape)} axes")
+    return types[0]._replace(shape=tuple(shape[axis] for axis in order))
 
 
 def _joined(types: Types, attrs: Attrs) -> TensorType:
@@ -73,6 +85,35 @@ def _move_split(m: Move) -> Attrs | None:
     return along_axis(m) | {"indices_or_sections": cuts}
 
 
+class Places(NamedTuple):
+    """Those of an axis that a slice keeps."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def slice_places(shape: Shape, attrs: Attrs) -> dict[int, Places]:
+    """By axis. Where a size is open, the ends already lie within the axis, and in order."""
+    found = {}
+    steps = itertools.chain(attrs["strides"] or (), itertools.repeat(1))
+    cuts = zip(attrs["axes"] or range(len(shape)), attrs["begin"], attrs["end"], steps)
+    for axis, begin, end, step in cuts:
+        if is_open((shape[axis], begin, end)):
+            found[axis % len(shape)] = Places(begin, ceil_div(end - begin, step), step)
+        else:
+            kept = range(shape[axis])[begin:end:step]
+            found[axis % len(shape)] = Places(kept.start, len(kept), kept.step)
+    return found
+
+
+def _sliced(types: Types, attrs: Attrs) -> TensorType:
+    shape = list(types[0].shape)
+    for axis, places in slice_places(types[0].shape, attrs).items():
+        shape[axis] = places.length
+    return types[0]._replace(shape=tuple(shape))
+
+
 def _slice(x: np.ndarray, begin: Shape, end: Shape, strides: Any, axes: Any) -> np.ndarray:
     cuts = dict(zip(axes or range(x.ndim), map(slice, begin, end, strides or itertools.repeat(1))))
     return x[tuple(cuts.get(i, cuts.get(i - x.ndim, slice(None))) for i in range(x.ndim))]
@@ -88,6 +129,8 @@ def _move_slice(m: Move) -> Attrs | None:
         return None
     for i, axis in enumerate(axes):
         if m.block and m.letter(axis) == "C":
+            if is_open((begin[i], end[i])):
+                return None
             first, last, step = slice(begin[i], end[i], strides[i]).indices(m.channels)
             if step != 1 or first % m.block:
                 return None
@@ -99,7 +142,10 @@ def _move_slice(m: Move) -> Attrs | None:
 
 def _relax_slice(c: OpCall) -> Any:
     axes = c.attrs["axes"] or tuple(range(len(c.attrs["begin"])))
-    return c.ops.strided_slice(*c.inputs, **c.attrs | {"axes": axes})
+    is_within = is_open([c.types[0].shape[axis] for axis in axes]) or any(
+        not isinstance(end, int) for end in (*c.attrs["begin"], *c.attrs["end"])
+    )
+    return c.ops.strided_slice(*c.inputs, **c.attrs | {"axes": axes}, assume_inbound=is_within)
 
 
 def _padded(types: Types, attrs: Attrs) -> TensorType:
@@ -186,7 +232,7 @@ OPS = [
     ),
     OpSpec(
         "strided_slice",
-        lambda t, attrs: t[0]._replace(shape=_slice(np.broadcast_to(0, t[0].shape), **attrs).shape),
+        _sliced,
         {"begin": REQUIRED, "end": REQUIRED, "strides": None, "axes": None},
         LayoutRule(_move_slice),
         relax=_relax_slice,

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from ..layouts import broadcast_shapes
 from .images import BY_NAME, CONV_ATTRS, POOL_ATTRS, conv_type, pool_type
 from .reductions import dense_type
 from .spec import ELEMENTWISE, REQUIRED, Attrs, OpSpec, TensorType
@@ -16,7 +15,7 @@ QUANTIZE = "graph_tuner.quantize"
 
 
 def _affine_type(types: Sequence[TensorType], attrs: Attrs) -> TensorType:
-    return TensorType(np.broadcast_shapes(*(type_.shape for type_ in types)), "float32")
+    return TensorType(broadcast_shapes(*(type_.shape for type_ in types)), "float32")
 
 
 OPS = [

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from ..layouts import Shape
+from ..sizes import Symbol, at, is_open, symbols_in, usual_point, usual_points
 
 # The layout of matrices and of batches of them, which never changes.
 MATRIX = "NC"
@@ -17,11 +19,11 @@ NUMBERS = ("float32", "float64", "int32", "int64")  # the types of reductions, s
 _INDEX_LIMIT = 1 << 31
 
 # A field's annotation states its range, and `Workload.fault` holds it to that.
-Size = Annotated[int, msgspec.Meta(ge=1, lt=_INDEX_LIMIT)]
+Count = Annotated[int, msgspec.Meta(ge=1, lt=_INDEX_LIMIT)]
 Offset = Annotated[int, msgspec.Meta(ge=0, lt=_INDEX_LIMIT)]
 Finite = Annotated[float, msgspec.Meta(gt=-3e38, lt=3e38)]
-Sizes = Annotated[tuple[Size, ...], msgspec.Meta(min_length=1)]
-Pair = Annotated[tuple[Size, ...], msgspec.Meta(min_length=2, max_length=2)]
+Counts = Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
+Pair = Annotated[tuple[Count, ...], msgspec.Meta(min_length=2, max_length=2)]
 Sides = Annotated[tuple[Offset, ...], msgspec.Meta(min_length=4, max_length=4)]
 _TypeName = Annotated[str, msgspec.Meta(max_length=64)]
 _NumberTypes = Annotated[tuple[_TypeName, ...], msgspec.Meta(min_length=3, max_length=3)]
@@ -43,8 +45,8 @@ class Workload:
     """
 
     op: str
-    shape: Sizes  # of the data: an NCHW image, a matrix or a batch of matrices
-    channels: Size  # of the output; for matrices, its columns
+    shape: Counts  # of the data: an NCHW image, a matrix or a batch of matrices
+    channels: Count  # of the output; for matrices, its columns
     # The types of the data, the weight and the output.
     dtypes: _NumberTypes = field(default=("float32", "float32", "float32"), kw_only=True)
 
@@ -56,6 +58,25 @@ class Workload:
 
     def __new__(cls, op: str = "", *args: Any, **parameters: Any) -> Any:
         return object.__new__(kind_of(op) if cls is Workload else cls)
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """The open sizes that it depends on. Its kernel takes their values as its last argument."""
+        return symbols_in(self)
+
+    @cached_property
+    def usual_points(self) -> list[dict[str, int]]:
+        """The values of those that it is priced at. With none, that is one point."""
+        if not self.symbols:
+            return [{}]
+        points = [point for point in usual_points(self) if not at(self, point).fault()]
+        return points or [usual_point(self)]
+
+    @property
+    def at_usual_points(self) -> list["Workload"]:
+        if not self.symbols:
+            return [self]
+        return [_at_point(self, tuple(point.items())) for point in self.usual_points]
 
     @property
     def is_image(self) -> bool:
@@ -81,7 +102,7 @@ class Workload:
 
     @property
     def largest_tensor(self) -> int:
-        """The most elements that one of its operands, or its result, has."""
+        """The most elements that one of its operands, or its result, has. No size may be open."""
         return max(math.prod(self.shape), math.prod(self.out_shape))
 
     @property
@@ -90,6 +111,8 @@ class Workload:
 
     def fault(self) -> str | None:
         """Why it describes no operator, if it does not. It may come from an edited file."""
+        if self.symbols:
+            return _at_point(self, tuple(usual_point(self).items())).fault()
         given = {each.name: getattr(self, each.name) for each in fields(self)}
         try:
             typed = msgspec.convert(given, type(self))
@@ -153,8 +176,13 @@ class Weighted(Workload):
             yield "only bytes have a zero point"
 
 
+@lru_cache(maxsize=1 << 12)  # each config of a workload asks
+def _at_point(workload: Workload, point: tuple[tuple[str, int], ...]) -> Workload:
+    return at(workload, dict(point))
+
+
 def dimensions(shape: Shape) -> str:
-    return "x".join(map(str, shape))
+    return "x".join(f"[{size}]" if is_open(size) else str(size) for size in shape)
 
 
 def number_types(dtypes: tuple[str, ...]) -> str:

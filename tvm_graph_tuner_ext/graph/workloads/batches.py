@@ -13,7 +13,7 @@ import msgspec
 
 from ..layouts import Shape
 from ..strided import Strided, is_run
-from .base import BYTES, NUMBERS, Offset, Size, Sizes, Workload, dimensions
+from .base import BYTES, NUMBERS, Count, Counts, Offset, Workload, dimensions
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod")
 SCANS = ("cumsum", "cumprod")
@@ -109,7 +109,7 @@ class Attention(BatchedProduct):
 
     ops = ("attention",)
 
-    keys: Size
+    keys: Count
     score_steps: tuple[str, ...] = ()  # each is one of SCORE_STEPS
     # Whether a query whose softmax is NaN, as when all is masked, gets weights of zero.
     zeros_for_nan: bool = False
@@ -168,7 +168,7 @@ class Top(Batched):
 
     ops = ("top",)
 
-    count: Size
+    count: Count
     largest_first: bool
 
     @property
@@ -189,7 +189,7 @@ class Top(Batched):
 class Scatter(Batched):
     ops = ("scatter",)
 
-    count: Size  # the rows of each matrix of updates
+    count: Count  # the rows of each matrix of updates
     way: str  # one of SCATTERS
     whole_rows: bool  # whether an index places a row of updates, and not just one
 
@@ -213,7 +213,7 @@ class Transpose(Batched):
 
     ops = ("transpose",)
 
-    sizes: Annotated[tuple[Size, ...], msgspec.Meta(min_length=1, max_length=32)]
+    sizes: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=32)]
     order: tuple[Offset, ...]  # of those axes in the result
 
     def _contradictions(self) -> Iterable[str]:
@@ -233,7 +233,7 @@ class Join(Batched):
 
     ops = ("join",)
 
-    widths: Sizes
+    widths: Counts
 
     def _contradictions(self) -> Iterable[str]:
         yield from super()._contradictions()

@@ -8,9 +8,10 @@ from typing import Annotated
 import msgspec
 
 from ..layouts import Shape
-from .base import BYTES, Finite, Offset, Pair, Sides, Size, Weighted, Workload, dimensions
+from .base import BYTES, Count, Finite, Offset, Pair, Sides, Weighted, Workload, dimensions
 
-COORDINATES = ("asymmetric", "half_pixel", "align_corners")  # how a resize maps its pixels
+# How a resize maps its pixels. The last is "half_pixel", but takes the first for a single output.
+COORDINATES = ("asymmetric", "half_pixel", "align_corners", "pytorch_half_pixel")
 
 
 def _group_faults(workload: Workload, groups: int) -> Iterable[str]:
@@ -65,7 +66,7 @@ class Windowed(Workload):
 class Conv(Windowed, Weighted):
     ops = ("conv2d",)
 
-    groups: Size = 1
+    groups: Count = 1
 
     @property
     def weight_shape(self) -> Shape:
@@ -132,7 +133,7 @@ class Lrn(Workload):
 class ChannelShuffle(Workload):
     ops = ("channel_shuffle",)
 
-    groups: Size = 1
+    groups: Count = 1
 
     def _contradictions(self) -> Iterable[str]:
         yield from super()._contradictions()
@@ -157,7 +158,7 @@ class GroupNorm(Workload):
     ops = ("group_norm",)
 
     epsilon: Finite
-    groups: Size = 1
+    groups: Count = 1
 
     @property
     def has_epilogue(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..layouts import Shape
-from .base import Finite, Size, Weighted, Workload
+from .base import Count, Finite, Weighted, Workload
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Lookup(RowWise):
 
     ops = ("lookup",)
 
-    table_rows: Size
+    table_rows: Count
 
 
 @dataclass(frozen=True)

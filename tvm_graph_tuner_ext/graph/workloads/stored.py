@@ -4,11 +4,12 @@ What only some kinds have is a list of numbers in `extra`, which nothing but thi
 """
 
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from ..layouts import Shape
+from ..sizes import int_or_size, parsed, stored
 from ..strided import Strided
 from .base import Weighted, Workload, kind_of
 from .batches import SCATTERS, Attention, Join, Scatter, Top, Transpose
@@ -16,33 +17,54 @@ from .images import COORDINATES, DepthToSpace, GroupNorm, Lrn, Pool, Resize
 from .matrices import Lookup, Norm
 
 _Extra = tuple[int | float, ...]
+_Sizes = tuple[int | str, ...]  # text stands for an open size
+
+
+class _View(NamedTuple):
+    size: int | str
+    offset: int | str
+    steps: tuple[tuple[int | str, int | str], ...]
 
 
 class _Record(msgspec.Struct, forbid_unknown_fields=True):
     op: str
-    shape: Shape
-    channels: int
-    window: Shape = (1, 1)
+    shape: _Sizes
+    channels: int | str
+    window: _Sizes = (1, 1)
     strides: Shape = (1, 1)
-    padding: Shape = (0, 0, 0, 0)
+    padding: _Sizes = (0, 0, 0, 0)
     dilation: Shape = (1, 1)
     groups: int = 1
     dtypes: tuple[str, ...] = ("float32", "float32", "float32")
-    extra: _Extra = ()
-    views: tuple[Strided, ...] = ()
+    extra: tuple[int | float | str, ...] = ()
+    views: tuple[_View, ...] = ()
     score_steps: tuple[str, ...] = ()
+    usual: dict[str, Shape] = {}  # the values of each open size
+
+
+_WITH_SIZES = "shape", "channels", "window", "padding", "extra", "views"
 
 
 def to_stored(workload: Workload) -> dict[str, Any]:
-    stored = msgspec.structs.asdict(_record_of(workload))
-    if not stored["views"]:
-        del stored["views"], stored["score_steps"]
-    return stored
+    row = msgspec.structs.asdict(_record_of(workload))
+    if not row["views"]:
+        del row["views"], row["score_steps"]
+    if not row["usual"]:
+        del row["usual"]
+    else:
+        row |= {name: stored(row[name]) for name in _WITH_SIZES if name in row}
+    return row
 
 
-def from_stored(stored: Any) -> Workload:
+def from_stored(row: Any) -> Workload:
     """Raises ValueError unless the workload would be stored just so."""
-    record = msgspec.convert(stored, _Record)
+    record: Any = msgspec.convert(row, _Record)
+    for name in _WITH_SIZES:
+        try:
+            setattr(record, name, parsed(getattr(record, name), record.usual))
+        except ValueError as error:
+            raise ValueError(f"in its {name}, {error}") from None
+    record.views = tuple(Strided(*view) for view in record.views)
     kind = kind_of(record.op)
     try:
         workload = kind(**_shared_fields(record, kind), **_parameters(record, kind))
@@ -64,6 +86,7 @@ def _record_of(workload: Workload) -> _Record:
     record = _Record(**_shared_fields(workload, type(workload)), extra=_extra_of(workload))
     if isinstance(workload, DepthToSpace):
         record.window = workload.block
+    record.usual = {symbol.name: symbol.usual for symbol in workload.symbols}
     return record
 
 
@@ -96,14 +119,14 @@ def _extra_of(w: Workload) -> _Extra:
     return ()
 
 
-def _parameters(record: _Record, kind: type[Workload]) -> dict[str, Any]:
+def _parameters(record: Any, kind: type[Workload]) -> dict[str, Any]:
     """The inverse of `_extra_of`."""
     extra = record.extra
     if kind is Lrn:
         return dict(size=int(extra[0]), bias=extra[1], alpha=extra[2], beta=extra[3])
     if kind in (Norm, GroupNorm):
         return dict(epsilon=extra[0])
-    whole = tuple(map(int, extra))
+    whole = tuple(map(int_or_size, extra))
     if issubclass(kind, Weighted):
         return dict(has_zero_point=bool(whole))
     if record.op == "avg_pool2d":

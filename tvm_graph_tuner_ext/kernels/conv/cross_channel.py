@@ -1,12 +1,14 @@
 """Kernels that work across the channels of each pixel: LRN, channel shuffle and plain copy."""
 
 import math
+from functools import partial
 
+from ...graph.sizes import ceil_div, smaller
 from ...graph.workloads import BYTES, ChannelShuffle, Lrn, Workload
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.functions import power
-from ..emit.tensors import Output, View, ceil_div, copy_floats, share, vector_width
+from ..emit.tensors import Output, View, copy_floats, each_width, share, vector_width
 from ..estimates import Work
 from ..family import FLOAT32, LayoutKeeper
 from ..spec import Config, Cpu
@@ -32,11 +34,11 @@ class CrossChannel(LayoutKeeper[Workload]):
         self, b: Builder, w: Workload, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         if data.block == out.view.block == 1:
-            _emit_planes(b, w, config, data, out)
+            each_width(b, config["lanes"], data.pixels, partial(_emit_planes, b, w, data, out))
             return
         pixels = math.prod(w.shape[2:])
         most = _LRN_PIXELS if w.op == "lrn" or data.block == w.channels else _PIXELS
-        chunks = min(ceil_div(pixels, most * config["chunks"]) * config["chunks"], pixels)
+        chunks = smaller(ceil_div(pixels, most * config["chunks"]) * config["chunks"], pixels)
         lanes = vector_width(config["lanes"], data.block)
         with b.parallel(w.shape[0], chunks) as (image, chunk):
             first, count = share(b, pixels, chunks, chunk)
@@ -122,12 +124,11 @@ def _normalise(b: Builder, w: Lrn, value: Expr, squares: Expr, lanes: int) -> Ex
     return value / (base if beta == 1 else power(b, lanes, base, b.splat(beta, lanes)))
 
 
-def _emit_planes(b: Builder, w: Workload, config: Config, data: View, out: Output) -> None:
+def _emit_planes(b: Builder, w: Workload, data: View, out: Output, lanes: int) -> None:
     """In NCHW the vectors run over pixels."""
-    lanes = vector_width(config["lanes"], data.plane)
     with b.parallel(w.shape[0], w.channels) as (image, channel):
         origin = b.index(data.offset(image, _source(b, w, channel)))
-        with b.loop(ceil_div(data.plane, lanes)) as vector:
+        with b.loop(ceil_div(data.pixels, lanes)) as vector:
             pixel = b.index(b.min(vector * lanes, data.plane - lanes))
             value = b.load(data.array, origin + pixel, lanes)
             if isinstance(w, Lrn):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...graph.sizes import ceil_div, is_open, larger, may_reach, most_usual, smaller
 from ...graph.workloads import Conv, Weighted
 from .. import estimates
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr, Register
@@ -20,16 +21,16 @@ from ..emit.tensors import (
     Output,
     View,
     as_image,
-    ceil_div,
     channel_block,
     copy_floats,
+    odd_lines,
     share,
     stage_rows,
     vector_width,
 )
 from ..estimates import FROM_CACHE, Work, near_cache
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
-from ..product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from ..product import CHUNK_TILES, SPLITS, VECTORS, ProductFamily, divisions, register_tiles
 from ..spec import Config, Cpu
 from .direct_geometry import DirectGeometry
 from .panels import Panels, Span
@@ -56,6 +57,7 @@ class Direct(ProductFamily[Conv]):
         splits=SPLITS,
         gather=Knob(1, least=0),
     )
+    open_knobs = dict(chunk_tiles=CHUNK_TILES)
     prefetches = True  # the next panel of weights
 
     def config_refusal(self, w: Conv, config: Config) -> str | None:
@@ -70,7 +72,8 @@ class Direct(ProductFamily[Conv]):
     def tilings(self, w: Conv, in_layout: str, cpu: Cpu, dot: Dot | None = None) -> Iterator[Knobs]:
         block = channel_block(in_layout, w.shape[1])
         rows = math.prod(w.out_shape[2:])
-        inputs = math.prod(w.shape[1:])
+        usual_rows = max(most_usual(rows), 1)
+        inputs = most_usual(math.prod(w.shape[1:]))
         pointwise = is_pointwise(w)
         # A longer step gains a little, and takes longer to compile.
         unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
@@ -78,7 +81,7 @@ class Direct(ProductFamily[Conv]):
             unroll = 12  # a row of a first layer; `Geometry` cuts others down to one vector
         gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
         # Padding is otherwise staged in whole lines, which each chunk would copy again.
-        gather |= _is_line(w) and not pointwise and rows > 1
+        gather |= _is_line(w) and not pointwise and rows != 1
         thinning = math.prod(w.strides) if gather and pointwise else 1
         near = near_cache(cpu)
         weights = math.prod(w.weight_shape)
@@ -91,9 +94,12 @@ class Direct(ProductFamily[Conv]):
             register_tiles(w, rows, cpu, dot), blockings
         ):
             chunks = ceil_div(inputs * part // thinning, near)
-            for division in divisions(w, cpu, chunks, ceil_div(rows, pixels)):
+            length = 0
+            if is_open(rows):
+                length = max(near * thinning * usual_rows // (max(inputs, 1) * part * pixels), 1)
+            for division in divisions(w, cpu, chunks, ceil_div(usual_rows, pixels), length):
                 tile = {"vectors": vectors, "pixels": pixels, "unroll": unroll}
-                if splits > 1 and division["chunks"] > 1:
+                if splits > 1 and (division["chunks"] > 1 or (length and chunks > 1)):
                     division["splits"] *= min(ceil_div(splits, division["splits"]), _MOST_SPLITS)
                 yield {**tile, **division, "gather": gather}
 
@@ -168,7 +174,8 @@ class Streaming(Direct):
     prefetches = False
 
     def shape_refusal(self, w: Conv) -> str | None:
-        few = math.prod(w.out_shape[2:]) <= _FEW_ROWS and math.prod(w.weight_shape) > _FEW_WEIGHTS
+        has_more_rows = may_reach(math.prod(w.out_shape[2:]), _FEW_ROWS + 1)
+        few = not has_more_rows and math.prod(w.weight_shape) > _FEW_WEIGHTS
         return None if few else f"takes {_FEW_ROWS} pixels at most, and many weights"
 
     def work(self, w: Conv, config: Config, cpu: Cpu) -> Work:
@@ -294,15 +301,15 @@ def _gather_line(
     """Like `_gather`, for the span of a padded line that a chunk reads."""
     w = g.workload
     lanes = g.config["lanes"]
-    size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
+    size = odd_lines(w.shape[1])
     stride = w.strides[1]
     span = (w.window[1] - 1) * w.dilation[1] + 1
     most = (ceil_div(g.tiles.count, g.chunks) * g.tiles.size - 1) * stride + span
     gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
     first = b.index(g.tiles.start(b, first_tile) * stride)
-    count = b.index((g.tiles.start(b, first_tile + tiles) - 1) * stride + span - first)
+    count = b.index((g.tiles.end(b, first_tile + tiles) - 1) * stride + span - first)
     with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
-        x = b.index(first + i - w.padding[1])
+        x = b.index(first + i - b.size(w.padding[1]))
         target = b.index(i * size + plane * data.block)
         source = (data.array, b.index(origin + plane * data.plane + x * data.block))
         b.branch(
@@ -319,11 +326,11 @@ def _gather(
     """Copy the pixels that a chunk reads, as NHWC. Returns them, and where pixel 0 would be."""
     w = g.workload
     # An odd number of lines apart, the pixels of a tile fall in different sets of the cache.
-    size = (ceil_div(w.shape[1], LINE_FLOATS) | 1) * LINE_FLOATS
+    size = odd_lines(w.shape[1])
     most = ceil_div(g.tiles.count, g.chunks) * g.tiles.size
     gathered = View(b, b.allocate(most * size), (1, size, 1, most), size)
     first = b.index(g.tiles.start(b, first_tile))
-    count = b.index(g.tiles.start(b, first_tile + tiles) - first)
+    count = b.index(g.tiles.end(b, first_tile + tiles) - first)
     with b.loop(w.shape[1] // data.block) as plane, b.loop(count) as i:
         start, (own,) = _input_offsets(b, w, data, origin + plane * data.plane, first + i, 1)
         target = b.index(i * size + plane * data.block)
@@ -346,18 +353,18 @@ def _stage(
     out_height, out_width = w.out_shape[2:]
     span = (w.window[0] - 1) * w.dilation[0] + 1
     pixels = ceil_div(g.tiles.count, chunks) * g.tiles.size
-    most = min(out_height - 1, ceil_div(pixels - 1, out_width)) * w.strides[0] + span
+    most = smaller(out_height - 1, ceil_div(pixels - 1, out_width)) * w.strides[0] + span
     shape = (1, w.shape[1], most, w.shape[3] + w.padding[1] + w.padding[3])
     array = b.allocate(g.spare + math.prod(shape))
     staged = View(b, Array(array.buffer, array.start + g.spare), shape, data.block)
     top = b.index(b.div(g.tiles.start(b, first_tile), out_width) * w.strides[0])
-    last = b.div(g.tiles.start(b, first_tile + tiles) - 1, out_width)
+    last = b.div(g.tiles.end(b, first_tile + tiles) - 1, out_width)
     rows = b.index(last * w.strides[0] + span - top)
     with b.loop(w.shape[1] // data.block) as plane:
         start = origin + plane * data.plane
-        row = top - w.padding[0]
+        row = top - b.size(w.padding[0])
         stage_rows(b, data, start, staged, plane, row, rows, w.padding[1], g.config["lanes"])
-    return staged, b.index(top * (-shape[3] * data.block))
+    return staged, b.index(top * b.size(-shape[3] * data.block))
 
 
 def _input_offsets(
@@ -372,9 +379,17 @@ def _input_offsets(
     if gap == 0:
         return start, [i * across for i in range(size)]
     row = b.index(b.div(pixel, width))
+    gap = b.size(gap)
     start = b.index(start + row * gap)
-    column = b.index(pixel - row * width)
-    if width < size:
+    column = b.index(pixel - row * b.size(width))
+    if is_open(width):
+        wraps: list[Expr] = []
+        ends = b.size(width) - column  # the pixel of the tile with which the next row begins
+        for i in range(1, size):
+            is_next = b.index(b.tir.Cast("int32", ends <= i))
+            ends = b.index(ends + is_next * b.size(width))
+            wraps.append(b.index(wraps[-1] + is_next) if wraps else is_next)
+    elif width < size:
         wraps = [b.div(column + i, width) for i in range(1, size)]
     else:
         wraps = [b.tir.Cast("int32", column + i >= width) for i in range(1, size)]
@@ -408,12 +423,13 @@ def _multiply(
     run = taps * unroll * g.width
     runs = g.steps * height * width
     start = b.index(panel * (runs * run))
-    fetch = ceil_div(run, g.tiles.count // g.chunks)
-    following = b.index(start + runs * run + tile * (runs * fetch))
+    fetch = ceil_div(run, larger(g.tiles.count // g.chunks, 1))
+    following = b.index(start + runs * run + tile * b.size(runs * fetch))
     across = w.dilation[1] * data.block
     down = w.dilation[0] * data.shape[3] * data.block
     with b.loop(once), b.loop(once), b.loop(steps) as step, b.loop(height) as y, b.loop(width) as x:
-        at = b.index(origin + data.offset(0, (first + step) * unroll) + y * down + x * across)
+        at = origin + data.offset(0, (first + step) * unroll) + y * b.size(down)
+        at = b.index(at + x * across)
         count = b.index(((done + step) * height + y) * width + x)
         if prefetches and g.panels * runs * run > _FEW_WEIGHTS:
             prefetch_share(b, weight, following, count, fetch)
@@ -421,7 +437,7 @@ def _multiply(
         if w.window == (1, 1) and w.groups == 1:
             _prefetch_input(b, data, step * unroll, origin, rows, unroll)
         places = (divmod(tap, w.window[1]) for tap in range(taps))
-        floats = [y * down + x * across + i for y, x in places for i in range(unroll)]
+        floats = [b.size(y * down) + x * across + i for y, x in places for i in range(unroll)]
         sums.multiply(data.array, at, rows, floats, weight, base, g.spare)
 
 

@@ -4,9 +4,10 @@ import itertools
 import math
 from functools import cached_property
 
+from ...graph.sizes import ceil_div
 from ..emit.builder import Builder, Expr
 from ..emit.gemm import largest_divisor
-from ..emit.tensors import ceil_div, channel_block
+from ..emit.tensors import channel_block
 from ..product import WorkSplit
 from .panels import Panels, Span
 

@@ -10,11 +10,12 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from ...graph.layouts import Shape
+from ...graph.sizes import ceil_div, larger, smaller
 from ...graph.workloads import BYTES, Conv, Weighted
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr
 from ..emit.dots import Dot
 from ..emit.gemm import Accumulators
-from ..emit.tensors import Output, View, as_image, ceil_div, channel_block, copy_floats, share
+from ..emit.tensors import Output, View, as_image, channel_block, copy_floats, share
 from ..estimates import FROM_CACHE, Work
 from ..family import FLOAT32, Knobs
 from ..product import ProductFamily
@@ -31,6 +32,7 @@ class Narrow(ProductFamily[Conv]):
     ops = Direct.ops
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
     knobs = {name: knob for name, knob in Direct.knobs.items() if name != "gather"}
+    open_knobs = Direct.open_knobs
 
     def __init__(self, dot: Dot) -> None:
         self.name = f"direct_{dot.name}"
@@ -143,39 +145,43 @@ class _Staging:
         gap = w.strides[0] * line - w.strides[1] * out_width
         reach = (w.window[0] - 1) * w.dilation[0] * line + (w.window[1] - 1) * w.dilation[1] + 1
         further = ceil_div(g.tiles.count, g.chunks) * g.tiles.size - 1
-        wraps = min(out_height - 1, ceil_div(further, out_width))
-        array = b.allocate(g.spare + (further * w.strides[1] + wraps * max(gap, 0) + reach) * size)
+        wraps = smaller(out_height - 1, ceil_div(further, out_width))
+        array = b.allocate(
+            g.spare + (further * w.strides[1] + wraps * larger(gap, 0) + reach) * size
+        )
         array = Array(array.buffer, array.start + g.spare)
+        staged = View(b, array, (1, size, 1, line), size)
+        top, left, length, gap = map(b.size, (top, left, line, gap))
 
         def place(pixel: Expr) -> Expr:
             pixel = b.index(pixel)
             return b.index(pixel * w.strides[1] + b.div(pixel, out_width) * gap)
 
         first = place(g.tiles.start(b, first_tile))
-        end = b.index(place(g.tiles.start(b, first_tile + tiles) - 1) + reach)
+        end = b.index(place(g.tiles.end(b, first_tile + tiles) - 1) + b.size(reach))
         first_row = b.index(b.div(first, line))
         fill = self._padding(zero)
         with b.loop(b.index(b.div(end - 1, line) + 1 - first_row), first_row) as y:
-            start = b.index((y * line - first) * size)
-            low = b.index(b.max(first - y * line, 0))
-            high = b.index(b.min(end - y * line, line))
+            start = b.index((y * length - first) * size)
+            low = b.index(b.max(first - y * length, 0))
+            high = b.index(b.min(end - y * length, length))
             begin = low
             stop = high
             if any(w.padding):
                 begin = b.index(b.min(b.max(low, left), high))
-                stop = b.index(b.max(b.min(high, left + width), begin))
+                stop = b.index(b.max(b.min(high, left + b.size(width)), begin))
                 stop = b.index(b.select(b.within(y - top, height), stop, begin))
                 for since, until in ((low, begin), (stop, high)):
                     with b.loop(b.index(until - since), since) as x:
                         copy_floats(b, array, start + x * size, self.units, g.config["lanes"], fill)
-            row = b.index((y - top) * (self.skips[0] * self.w.shape[3]) - left)
+            row = b.index((y - top) * b.size(self.skips[0] * self.w.shape[3]) - left)
 
             def places(x: Expr) -> tuple[Expr, Expr]:
                 return self.origin + (row + x * self.skips[1]) * self.data.block, start + x * size
 
             pixels = begin, b.index(stop - begin)
             convert_pixels(b, self.w, self.dot, g.config["lanes"], self.data, array, places, pixels)
-        return ChunkInput(w, View(b, array, (1, size, 1, line), size), b.index(first * -size))
+        return ChunkInput(w, staged, b.index(first * -size))
 
     def _padding(self, zero: Expr) -> Expr:
         b = self.b

@@ -5,16 +5,17 @@ takes the window's columns a few at a time.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ...graph.layouts import Shape
+from ...graph.sizes import ceil_div, is_open, smaller
 from ...graph.workloads import Conv
 from .. import estimates
-from ..emit.builder import Array, Builder, Expr
-from ..emit.gemm import Tiles
-from ..emit.tensors import Output, View, ceil_div, channel_block, copy_floats, share
+from ..emit.builder import Array, Builder, Expr, Register
+from ..emit.gemm import Tiles, tiles_of
+from ..emit.tensors import Output, View, channel_block, copy_floats, share
 from ..estimates import Work
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knob, Knobs
 from ..spec import Config, Cpu
@@ -40,7 +41,7 @@ class WideWindow(Family[Conv]):
 
     def propose(self, w: Conv, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         for limit in (8, 12) if cpu.registers <= 16 else (14, 8):
-            pixels = Tiles(w.out_shape[3], limit).size
+            pixels = tiles_of(w.out_shape[3], limit).size
             taps = Tiles(w.window[1], min(cpu.registers - 1 - pixels, 16)).size
             yield {"pixels": pixels, "taps": taps, "chunks": cpu.threads}
 
@@ -65,53 +66,73 @@ class WideWindow(Family[Conv]):
     ) -> None:
         lanes = _lanes(w, config)
         height, width = w.out_shape[2:]
-        tiles = Tiles(width, config["pixels"])
-        chunks = min(config["chunks"], height)
+        tiles = tiles_of(width, config["pixels"])
+        chunks = smaller(config["chunks"], height)
         line = (w.shape[3] + w.padding[1] + w.padding[3]) * lanes
         reach = (w.window[0] - 1) * w.dilation[0] + 1
-        most = min((ceil_div(height, chunks) - 1) * w.strides[0] + reach, w.shape[2])
+        most = smaller((ceil_div(height, chunks) - 1) * w.strides[0] + reach, w.shape[2])
+        above, left, _, right = w.padding
         with b.parallel(w.shape[0], chunks, w.channels // lanes) as (image, chunk, vector):
             first, rows = share(b, height, chunks, chunk)
             staged = b.allocate(most * line)
-            top = b.index(b.min(b.max(first * w.strides[0] - w.padding[0], 0), w.shape[2] - most))
-            origin = b.index(data.offset(image, vector * lanes) + top * (w.shape[3] * data.block))
+            top = b.index(b.min(b.max(first * w.strides[0] - b.size(above), 0), w.shape[2] - most))
+            origin = data.offset(image, vector * lanes) + top * b.size(w.shape[3] * data.block)
+            origin = b.index(origin)
             with b.loop(most) as y:
-                start = b.index(y * line + w.padding[1] * lanes)
-                right = w.padding[3] * lanes
-                copy_floats(b, staged, y * line, w.padding[1] * lanes, lanes, 0.0)
-                copy_floats(b, staged, (y + 1) * line - right, right, lanes, 0.0)
+                start = b.index(y * b.size(line) + b.size(left * lanes))
+                end = (y + 1) * b.size(line) - b.size(right * lanes)
+                copy_floats(b, staged, y * b.size(line), left * lanes, lanes, 0.0)
+                copy_floats(b, staged, end, right * lanes, lanes, 0.0)
                 with b.loop(w.shape[3]) as x:
-                    value = b.load(data.array, origin + (y * w.shape[3] + x) * data.block, lanes)
-                    b.store(staged, start + x * lanes, value, lanes)
+                    at = origin + (y * b.size(w.shape[3]) + x) * data.block
+                    b.store(staged, start + x * lanes, b.load(data.array, at, lanes), lanes)
             with b.loop(rows, first) as y, b.loop(tiles.count) as tile:
-                x = b.index(b.min(tile * tiles.size, width - tiles.size))
-                totals = [b.register(b.splat(0, lanes)) for _ in range(tiles.size)]
-                low, count = inner_taps(b, w, 0, y)
-                with b.loop(b.index(count), b.index(low)) as i:
-                    row = y * w.strides[0] - w.padding[0] + i * w.dilation[0] - top
-                    start = b.index(row * line + x * (w.strides[1] * lanes))
-                    filters = b.index(((vector * w.window[0] + i) * w.window[1]) * lanes)
 
-                    def multiply(tap: Expr, taps: int) -> None:
-                        at = b.index(start + tap * (w.dilation[1] * lanes))
-                        factors = [
-                            b.let(b.load(weight, filters + (tap + j) * lanes, lanes))
-                            for j in range(taps)
-                        ]
-                        inputs: dict[int, Expr] = {}
-                        for column, p, j in sorted(
-                            (p * w.strides[1] + j * w.dilation[1], p, j)
-                            for p in range(tiles.size)
-                            for j in range(taps)
-                        ):
-                            if column not in inputs:
-                                inputs[column] = b.let(b.load(staged, at + column * lanes, lanes))
-                            b.assign(totals[p], inputs[column] * factors[j] + totals[p].value)
+                def write(x: Expr, size: int) -> None:
+                    totals = [b.register(b.splat(0, lanes)) for _ in range(size)]
+                    low, count = inner_taps(b, w, 0, y)
+                    with b.loop(b.index(count), b.index(low)) as i:
+                        row = y * w.strides[0] - b.size(above) + i * w.dilation[0] - top
+                        start = b.index(row * b.size(line) + x * (w.strides[1] * lanes))
+                        filters = b.index(((vector * w.window[0] + i) * w.window[1]) * lanes)
+                        _add_row(b, w, config, totals, (staged, start), (weight, filters))
+                    values = [total.value for total in totals]
+                    out.store(image, vector * lanes, y * b.size(width) + x, values, lanes)
 
-                    taps = min(config["taps"], w.window[1])
-                    with b.loop(w.window[1] // taps) as step:
-                        multiply(step * taps, taps)
-                    if rest := w.window[1] % taps:
-                        multiply(w.window[1] - rest, rest)
-                values = [total.value for total in totals]
-                out.store(image, vector * lanes, y * width + x, values, lanes)
+                if is_open(width):
+                    tiles.visit(b, tile, write)
+                else:
+                    write(b.index(b.min(tile * tiles.size, width - tiles.size)), tiles.size)
+
+
+def _add_row(
+    b: Builder,
+    w: Conv,
+    config: Config,
+    totals: Sequence[Register],
+    row: tuple[Array, Expr],
+    filters: tuple[Array, Expr],
+) -> None:
+    """Add one row of the window to a tile's sums."""
+    lanes = _lanes(w, config)
+
+    def multiply(tap: Expr, taps: int) -> None:
+        at = b.index(row[1] + tap * (w.dilation[1] * lanes))
+        factors = [
+            b.let(b.load(filters[0], filters[1] + (tap + j) * lanes, lanes)) for j in range(taps)
+        ]
+        inputs: dict[int, Expr] = {}
+        for column, p, j in sorted(
+            (p * w.strides[1] + j * w.dilation[1], p, j)
+            for p in range(len(totals))
+            for j in range(taps)
+        ):
+            if column not in inputs:
+                inputs[column] = b.let(b.load(row[0], at + column * lanes, lanes))
+            b.assign(totals[p], inputs[column] * factors[j] + totals[p].value)
+
+    taps = min(config["taps"], w.window[1])
+    with b.loop(w.window[1] // taps) as step:
+        multiply(step * taps, taps)
+    if rest := w.window[1] % taps:
+        multiply(w.window[1] - rest, rest)

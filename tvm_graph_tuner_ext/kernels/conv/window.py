@@ -8,23 +8,25 @@ In NCHW the vectors run along the row instead, over a padded copy of one plane.
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 
 from ...graph.layouts import Shape
+from ...graph.sizes import at_most, ceil_div, is_open, may_reach, smaller
 from ...graph.workloads import BYTES, Conv, Pool, Windowed, Workload
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr, Register
-from ..emit.gemm import Tiles
+from ..emit.gemm import Tiles, tiles_of
 from ..emit.tensors import (
     Output,
     View,
-    ceil_div,
     channel_block,
     channel_lanes,
+    each_width,
     share,
     stage_rows,
-    vector_width,
 )
 from ..estimates import Work
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knobs, has_neon
@@ -65,7 +67,7 @@ class WindowFamily(Family[Windowed]):
 
     def propose(self, w: Windowed, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
         limits = (8, 5, 10, _MOST_NEON_PIXELS) if has_neon(cpu) else (8, 5, 10)
-        sizes = [Tiles(w.out_shape[3], limit).size for limit in limits]
+        sizes = [tiles_of(w.out_shape[3], limit).size for limit in limits]
         yield from ({"pixels": size, "chunks": cpu.threads} for size in sizes)
         yield {"pixels": sizes[0], "chunks": 1}
 
@@ -95,12 +97,13 @@ class WindowFamily(Family[Windowed]):
         self, b: Builder, w: Windowed, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         if data.block == out.view.block == 1 and data.dtype == "float32":
-            _emit_planes(b, w, config, data, weight, out)
+            write = partial(_emit_planes, b, w, config, data, weight, out)
+            each_width(b, config["lanes"], w.out_shape[3], write)
             return
         lanes = channel_lanes(w, config)
         planes, vectors, taps, _ = self.weight_shape(w, config)
         height, width = w.out_shape[2:]
-        chunks = min(config["chunks"], height)
+        chunks = smaller(config["chunks"], height)
         with b.parallel(w.shape[0], chunks, planes) as (image, chunk, plane):
             first, rows = share(b, height, chunks, chunk)
             with b.loop(rows, first) as y, b.loop(vectors) as vector:
@@ -109,24 +112,37 @@ class WindowFamily(Family[Windowed]):
                     inner = b.min(inner, data.block - lanes)
                 channel = b.index(plane * data.block + inner)
                 origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
-                filters = (weight, b.index((plane * vectors + vector) * (taps * lanes)))
-                for start, size, count in _runs(w, config["pixels"]):
-                    with b.loop(count) as tile:
-                        x = start + tile * size
-                        values = _tile(b, w, data, origin, filters, lanes, y, x, start, size)
-                        out.store(image, channel, y * width + x, values, lanes)
+                filters = (weight, b.index((plane * vectors + vector) * b.size(taps * lanes)))
+
+                def store(x: Expr, size: int, like: int | None = None) -> None:
+                    values = _tile(b, w, data, origin, filters, lanes, y, x, like, size)
+                    out.store(image, channel, y * b.size(width) + x, values, lanes)
+
+                if is_open((w.shape[3], w.padding[1], w.padding[3], w.window[1])):
+                    tiles = tiles_of(width, 1 if _is_wide(w) else config["pixels"])
+                    with b.loop(tiles.count) as tile:
+                        tiles.visit(b, tile, store)
+                else:
+                    for start, size, count in _runs(w, config["pixels"]):
+                        with b.loop(count) as tile:
+                            store(start + tile * size, size, start)
+
+
+def _is_wide(w: Windowed) -> bool:
+    """Whether a loop takes the window's columns."""
+    return may_reach(w.window[1], _WIDEST_UNROLLED + 1)
 
 
 def _runs(w: Windowed, pixels: int) -> list[tuple[int, int, int]]:
     """The first column, tile size and tile count of each run of tiles that can share code."""
-    tiles = Tiles(w.out_shape[3], pixels if w.window[1] <= _WIDEST_UNROLLED else 1)
+    tiles = Tiles(w.out_shape[3], 1 if _is_wide(w) else pixels)
     sizes = [tiles.size - (i >= tiles.full) for i in range(tiles.count)]
 
     def kind(tile: tuple[int, int]) -> tuple[int, int]:
         start, size = tile
         left = start * w.strides[1] - w.padding[1]
         right = left + (size - 1) * w.strides[1] + (w.window[1] - 1) * w.dilation[1]
-        shared = (left >= 0 and right < w.shape[3]) or w.window[1] > _WIDEST_UNROLLED
+        shared = (left >= 0 and right < w.shape[3]) or _is_wide(w)
         return size, -1 if shared else start
 
     placed = zip(itertools.accumulate(sizes, initial=0), sizes)
@@ -139,11 +155,12 @@ def inner_taps(
 ) -> tuple[Expr, Expr]:
     """The first of a window's taps that falls in the image or its margins, and how many do."""
     if (w.padding[axis], w.padding[axis + 2]) == margins:
-        return 0, w.window[axis]
-    start = position * w.strides[axis] - w.padding[axis]
+        return 0, b.size(w.window[axis])
+    start = position * w.strides[axis] - b.size(w.padding[axis])
     step = w.dilation[axis]
-    first = b.div(b.max(step - 1 - margins[0] - start, 0), step)
-    end = b.min(b.div(w.shape[2 + axis] + margins[1] + step - 1 - start, step), w.window[axis])
+    first = b.div(b.max(b.size(step - 1 - margins[0]) - start, 0), step)
+    limit = b.size(w.shape[2 + axis] + margins[1] + step - 1)
+    end = b.min(b.div(limit - start, step), w.window[axis])
     return first, end - first
 
 
@@ -175,12 +192,16 @@ def _tile(
     lanes: int,
     y: Expr,
     x: Expr,
-    like: int,
+    like: int | None,
     size: int,
 ) -> list[Expr]:
-    """The results for `size` pixels from (y, x), which meet the edges as those from `like` do."""
+    """The results for `size` pixels from (y, x), which meet the edges as those from `like` do.
+
+    Where the width is open, the columns that may lie in the padding are tested instead.
+    """
     down, across = w.strides
     columns = w.window[1]
+    left = b.size(w.padding[1])
     initial = b.splat(_identity(w), lanes)
     in_bytes = w.dtypes[2] in BYTES
     if in_bytes:
@@ -196,8 +217,16 @@ def _tile(
     first, count = inner_taps(b, w, 0, y)
 
     def place(i: Expr) -> Expr:
-        row = y * down - w.padding[0] + i * w.dilation[0]
-        return b.index(origin + (row * w.shape[3] + x * across - w.padding[1]) * data.block)
+        row = y * down - b.size(w.padding[0]) + i * w.dilation[0]
+        return b.index(origin + (row * b.size(w.shape[3]) + x * across - left) * data.block)
+
+    def is_inside(column: int) -> Expr:
+        if like is not None:
+            return 0 <= like * across - w.padding[1] + column < w.shape[3]
+        last = (size - 1) * across + (columns - 1) * w.dilation[1]
+        if at_most(w.padding[1]) <= column <= last - at_most(w.padding[3]):
+            return True
+        return b.within(x * across - left + column, w.shape[3])
 
     def factor(tap: Expr) -> Expr:
         return b.let(b.load(filters[0], filters[1] + tap * lanes, lanes)) if w.has_weight else None
@@ -207,43 +236,44 @@ def _tile(
     if b.neon:
         # Or LLVM moves the padding into each load's offset, which AArch64 then cannot encode.
         top = b.wide(place(first) + b.hidden_zero)
-        filters = (filters[0], b.wide(filters[1] + first * (columns * lanes)))
+        filters = (filters[0], b.wide(filters[1] + first * b.size(columns * lanes)))
         first = 0
     with b.loop(count, first) as i:
         if b.neon:
             i = b.wide(i)
-            start = top + i * (w.dilation[0] * w.shape[3] * data.block)
+            start = top + i * b.size(w.dilation[0] * w.shape[3] * data.block)
         else:
             start = place(i)
-        if columns > _WIDEST_UNROLLED:
+        if _is_wide(w):
             first, count = inner_taps(b, w, 1, x)
             with b.loop(b.index(count), b.index(first)) as j:
                 value = read(start + j * (w.dilation[1] * data.block))
-                _reduce(b, w, totals[0], value, factor(i * columns + j))
+                _reduce(b, w, totals[0], value, factor(i * b.size(columns) + j))
         else:
             factors = [factor(i * columns + j) for j in range(columns)]
             uses = sorted(
                 (p * across + j * w.dilation[1], p, j) for p in range(size) for j in range(columns)
             )
             for column, group in itertools.groupby(uses, lambda use: use[0]):
-                if 0 <= like * across - w.padding[1] + column < w.shape[3]:
-                    value = b.let(read(start + column * data.block))
-                    for _, p, j in group:
-                        _reduce(b, w, totals[p], value, factors[j])
+                test = is_inside(column)
+                if test is not False:
+                    with nullcontext() if test is True else b.when(test):
+                        value = b.let(read(start + column * data.block))
+                        for _, p, j in group:
+                            _reduce(b, w, totals[p], value, factors[j])
     values = [total.value for total in totals]
     if w.op != "avg_pool2d":
         return values
     rows = b.index(_counted(b, w, 0, y))
-    position = x if columns > _WIDEST_UNROLLED else like
+    position = x if like is None or _is_wide(w) else like
     divisors = [b.to_float(b.index(rows * _counted(b, w, 1, position + p))) for p in range(size)]
     return [value * b.splat(b.splat(1, 1) / d, lanes) for value, d in zip(values, divisors)]
 
 
 def _emit_planes(
-    b: Builder, w: Windowed, config: Config, data: View, weight: Array, out: Output
+    b: Builder, w: Windowed, config: Config, data: View, weight: Array, out: Output, lanes: int
 ) -> None:
     height, width = w.out_shape[2:]
-    lanes = vector_width(config["lanes"], width)
     with b.parallel(w.shape[0], w.channels) as (image, channel):
         origin = b.index(data.offset(image, channel))
         if any(w.padding):
@@ -251,23 +281,25 @@ def _emit_planes(
             shape = (1, 1, w.shape[2] + top + bottom, w.shape[3] + left + right)
             staged = View(b, b.allocate(math.prod(shape)), shape, 1)
             fill = _identity(w)
-            stage_rows(b, data, origin, staged, 0, -top, shape[2], left, config["lanes"], fill)
+            stage_rows(
+                b, data, origin, staged, 0, b.size(-top), shape[2], left, config["lanes"], fill
+            )
             data = staged
             origin = 0
         with b.loop(height) as y, b.loop(ceil_div(width, lanes)) as vector:
             x = b.index(b.min(vector * lanes, width - lanes))
-            start = b.index(origin + y * (w.strides[0] * data.shape[3]) + x * w.strides[1])
+            start = b.index(origin + y * b.size(w.strides[0] * data.shape[3]) + x * w.strides[1])
             total = b.register(b.splat(_identity(w), lanes))
             with b.loop(w.window[0]) as i, b.loop(w.window[1]) as j:
-                at = start + i * (w.dilation[0] * data.shape[3]) + j * w.dilation[1]
-                tap = (channel * w.window[0] + i) * w.window[1] + j
+                at = start + i * b.size(w.dilation[0] * data.shape[3]) + j * w.dilation[1]
+                tap = (channel * b.size(w.window[0]) + i) * b.size(w.window[1]) + j
                 factor = b.splat(b.load(weight, tap), lanes) if w.has_weight else None
                 _reduce(b, w, total, _strided(b, data.array, at, w.strides[1], lanes), factor)
             value = total.value
             if w.op == "avg_pool2d":
                 value /= b.to_float(_counted(b, w, 1, b.let(b.ramp(x, 1, lanes))), lanes)
                 value /= b.splat(b.to_float(_counted(b, w, 0, y)), lanes)
-            out.store_pixels(image, channel, y * width + x, value, lanes)
+            out.store_pixels(image, channel, y * b.size(width) + x, value, lanes)
 
 
 def _strided(b: Builder, array: Array, start: Expr, stride: int, lanes: int) -> Expr:

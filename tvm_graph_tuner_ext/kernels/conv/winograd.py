@@ -15,22 +15,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from ...graph.layouts import Shape
+from ...graph.sizes import at_most, ceil_div, is_open, larger, may_reach, most_usual, smaller
 from ...graph.workloads import Conv
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.gemm import Accumulators, largest_divisor, prefetch_share
-from ..emit.tensors import (
-    Output,
-    View,
-    ceil_div,
-    channel_block,
-    copy_floats,
-    share,
-    vector_width,
-)
+from ..emit.tensors import Output, View, channel_block, copy_floats, share, vector_width
 from ..estimates import FROM_CACHE, Work, near_cache
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling
-from ..product import SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from ..product import CHUNK_TILES, SPLITS, VECTORS, ProductFamily, divisions, register_tiles
 from ..spec import Config, Cpu
 from . import cook_toom
 from .winograd_geometry import WinogradGeometry, unstrided_window
@@ -59,6 +52,7 @@ class Winograd(ProductFamily[Conv]):
         chunks=CHUNKS,
         splits=SPLITS,
     )
+    open_knobs = dict(chunk_tiles=CHUNK_TILES)
     rounds_more = True
 
     def shape_refusal(self, w: Conv) -> str | None:
@@ -98,7 +92,9 @@ class Winograd(ProductFamily[Conv]):
             return
         # Of the sizes that need as many tiles, only the smallest is of use.
         sizes = [
-            sorted({ceil_div(size, ceil_div(size, m)) for m in _tile_sizes(r)})
+            sorted(
+                {m if is_open(size) else ceil_div(size, ceil_div(size, m)) for m in _tile_sizes(r)}
+            )
             for size, r in zip(w.out_shape[2:], taps)
         ]
         for rows, columns in itertools.product(*sizes):
@@ -110,13 +106,16 @@ class Winograd(ProductFamily[Conv]):
             for vectors, pixels in register_tiles(w, tiles, cpu, self.dot)[-3:]:
                 width = vectors * cpu.lanes
                 fitting = max(near // (points * (inputs + width) * pixels), 1)
-                count = ceil_div(tiles, pixels)
+                usual_tiles = max(most_usual(tiles), 1)
+                count = ceil_div(usual_tiles, pixels)
                 lengths = [fitting, max(fitting, 4)]
                 if points * inputs * w.channels > near:  # the weights are read for each chunk
                     lengths.append(max(fitting, 12))
-                for chunks in sorted({ceil_div(count, length) for length in lengths}):
-                    for division in divisions(w, cpu, chunks, count):
-                        spilled = points * inputs * ceil_div(tiles, division["chunks"]) > near
+                ways = {(ceil_div(count, n), n if is_open(tiles) else 0) for n in lengths}
+                for chunks, length in sorted(ways):
+                    for division in divisions(w, cpu, chunks, count, length):
+                        longest = ceil_div(usual_tiles, max(division["chunks"], min(chunks, count)))
+                        spilled = points * inputs * longest > near
                         panels = ceil_div(w.channels, width) // division["splits"]
                         group = min(max(panels, 1), 4) if spilled else 1
                         tile = {
@@ -184,7 +183,7 @@ class Winograd(ProductFamily[Conv]):
             first_tile, tiles = share(b, g.tiles.count, g.chunks, chunk)
             first_group, groups = share(b, g.blocks, g.splits, split)
             first = b.index(g.tiles.start(b, first_tile))
-            count = b.index(g.tiles.start(b, first_tile + tiles) - first)
+            count = b.index(g.tiles.end(b, first_tile + tiles) - first)
             inputs = b.allocate(g.points * g.stride(g.depth))
             products = b.allocate(g.points * g.stride(g.group * g.width))
             half = b.allocate(g.points * config["lanes"])
@@ -231,10 +230,10 @@ def _multiply(
     unroll = largest_divisor(g.inputs, _UNROLL)
     steps = g.inputs // unroll
     run = unroll * g.width
-    fetch = ceil_div(run, g.tiles.count // g.chunks)
+    fetch = ceil_div(run, larger(g.tiles.count // g.chunks, 1))
     start = b.index(panel * (steps * run))
     ahead = max(steps * run, 2048)
-    following = b.index(start + ahead + tile * (steps * fetch))
+    following = b.index(start + ahead + tile * b.size(steps * fetch))
     rows = [r * g.depth for r in range(len(sums.sums))]
     with b.loop(steps) as step:
         prefetch_share(b, weight, following, step, fetch)
@@ -259,7 +258,7 @@ def _stage(
     """Rows of tiles from `top` on, padded, with the phases of the stride as channels."""
     w = g.workload
     down, across = g.workload.strides
-    most = min(g.grid[0], ceil_div(g.capacity - 1, g.grid[1]) + 1)
+    most = smaller(g.grid[0], ceil_div(g.capacity - 1, g.grid[1]) + 1)
     height, width = (
         n * size + taps - 1 for n, size, taps in zip((most, g.grid[1]), g.tile, g.window)
     )
@@ -267,13 +266,13 @@ def _stage(
     channels = w.shape[1]
     lanes = g.config["lanes"]
     with b.loop(rows * g.tile[0] + g.window[0] - 1) as y:
-        start = b.index(y * (width * g.depth))
+        start = b.index(y * b.size(width * g.depth))
         copy_floats(b, staged.array, start, width * g.depth, lanes, 0.0)
         with b.loop(down) as i, b.loop(across) as j:
-            row = b.index((top * g.tile[0] + y) * down + i - w.padding[0])
-            low = b.index(b.div(w.padding[1] + across - 1 - j, across))
-            high = b.min(b.div(w.shape[3] + w.padding[1] + across - 1 - j, across), width)
-            pixel = row * w.shape[3] + j - w.padding[1]
+            row = b.index((top * g.tile[0] + y) * down + i - b.size(w.padding[0]))
+            low = b.index(b.div(b.size(w.padding[1] + across - 1) - j, across))
+            high = b.min(b.div(b.size(w.shape[3] + w.padding[1] + across - 1) - j, across), width)
+            pixel = row * b.size(w.shape[3]) + j - b.size(w.padding[1])
             source = b.index(data.offset(image, 0) + pixel * data.block)
             target = b.index(start + (i * across + j) * channels)
 
@@ -283,6 +282,17 @@ def _stage(
             with b.when(b.within(row, w.shape[2])):
                 copy(staged.array, places, (low, b.index(high - low)))
     return staged
+
+
+def _edges(g: WinogradGeometry) -> list[int]:
+    """The columns of a tile's input that may lie outside the image."""
+    w = g.workload
+    last_start = (g.grid[1] - 1) * g.tile[1] - w.padding[1]
+    return [
+        x
+        for x in range(g.patch[1])
+        if x < at_most(w.padding[1]) or may_reach(last_start + x - w.shape[3], 0)
+    ]
 
 
 def _transform_input(
@@ -298,12 +308,8 @@ def _transform_input(
 ) -> None:
     lanes = g.config["lanes"]
     height, width = g.patch
-    top, left = g.workload.padding[:2]
-    edges = [
-        x
-        for x in range(width)
-        if x < left or (g.grid[1] - 1) * g.tile[1] + x - left >= data.shape[3]
-    ]
+    top, left = map(b.size, g.workload.padding[:2])
+    edges = _edges(g)
     if g.staged:
         first_row = b.index(b.div(first, g.grid[1]))
         rows = b.index(b.div(first + count - 1, g.grid[1]) + 1 - first_row)
@@ -327,7 +333,7 @@ def _transform_input(
             )
             origin = b.index(data.offset(image, 0) + plane * data.plane + inner)
             with b.loop(height) as y:
-                start = b.index(origin + ((y0 + y) * data.shape[3] + x0) * data.block)
+                start = b.index(origin + ((y0 + y) * b.size(data.shape[3]) + x0) * data.block)
                 values = [b.register(zero) for _ in range(width)]
                 with b.when(g.staged or b.within(y0 + y, data.shape[2])):
                     for x, value in enumerate(values):
@@ -361,7 +367,9 @@ def _transform_output(
     channels, out_height, out_width = g.workload.out_shape[1:]
     store = out.store if channels % g.width == 0 else out.store_clipped
     stride = g.stride(g.group * g.width)
+    # Where a row's last tile may end.
     last = out_width % g.tile[1]
+    cuts = range(1, g.tile[1] + 1) if is_open(last) else sorted({last or g.tile[1], g.tile[1]})
     with b.loop(g.group) as panel, b.loop(count) as tile, b.loop(g.config["vectors"]) as vector:
         y0 = b.index(b.div(first + tile, g.grid[1]) * g.tile[0])
         x0 = b.index(b.mod(first + tile, g.grid[1]) * g.tile[1])
@@ -372,18 +380,18 @@ def _transform_output(
             column = [b.let(_get(b, g, products, place, g.types[1])) for place in places]
             for y, result in enumerate(combine(b, g.matrices(0).result, column)):
                 _put(b, g, half, (y * width + x) * lanes, result)
-        rows = b.min(out_height - y0, g.tile[0]) if out_height % g.tile[0] else g.tile[0]
+        rows = b.min(b.size(out_height) - y0, g.tile[0]) if out_height % g.tile[0] else g.tile[0]
         with b.loop(rows) as y:
             places = [(y * width + x) * lanes for x in range(width)]
             row = [b.let(_get(b, g, half, place, g.types[1])) for place in places]
             values = [
                 b.let(g.finished(b, value)) for value in combine(b, g.matrices(1).result, row)
             ]
-            pixel = b.index((y0 + y) * out_width + x0)
-            store(image, channel, pixel, values[: last or None], lanes)
-            if last:
-                with b.when(x0 < out_width - last):
-                    store(image, channel, pixel + last, values[last:], lanes)
+            pixel = b.index((y0 + y) * b.size(out_width) + x0)
+            store(image, channel, pixel, values[: cuts[0]], lanes)
+            for start, end in itertools.pairwise(cuts):
+                with b.when(x0 < b.size(out_width - start)):
+                    store(image, channel, pixel + start, values[start:end], lanes)
 
 
 def combine(b: Builder, matrix: np.ndarray, values: Sequence[Expr]) -> list[Expr]:

@@ -1,13 +1,15 @@
 """How a Winograd conv is cut into tiles, panels and chunks."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 from ...graph.layouts import Shape
+from ...graph.sizes import ceil_div, is_open
 from ...graph.workloads import Conv
-from ..emit.builder import LINE_FLOATS, Builder, Expr
-from ..emit.gemm import largest_divisor
-from ..emit.tensors import ceil_div, channel_block
+from ..emit.builder import Builder, Expr
+from ..emit.gemm import OpenTiles, Tiles, largest_divisor
+from ..emit.tensors import channel_block, odd_lines
 from ..product import WorkSplit
 from . import cook_toom
 
@@ -19,6 +21,7 @@ def unstrided_window(w: Conv) -> Shape:
 
 class WinogradGeometry(WorkSplit):
     types = "float32", "float32"  # of the transformed inputs, and of their products
+    few_tiles = 2  # threads that share the channels each transform the inputs
 
     @property
     def rows(self) -> int:
@@ -29,6 +32,12 @@ class WinogradGeometry(WorkSplit):
     def blocks(self) -> int:
         """The runs of output channels, each of which is a `group` of panels."""
         return ceil_div(self.workload.channels, self.width) // self.group
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        """The rows lie in scratch, which has room for a whole last tile."""
+        tiles = super().tiles
+        return replace(tiles, overlaps=False) if isinstance(tiles, OpenTiles) else tiles
 
     @cached_property
     def tile(self) -> Shape:
@@ -77,11 +86,13 @@ class WinogradGeometry(WorkSplit):
     @cached_property
     def capacity(self) -> int:
         """The Winograd tiles of the longest chunk."""
+        if is_open(self.rows):
+            return self.chunk_tiles * self.tiles.size
         return min(ceil_div(self.tiles.count, self.chunks) * self.tiles.size, self.tiles.total)
 
     def stride(self, floats: int) -> int:
-        """The distance between points. An odd number of lines spreads over the cache's sets."""
-        return (ceil_div(self.capacity * floats, LINE_FLOATS) | 1) * LINE_FLOATS
+        """The distance between points."""
+        return odd_lines(self.capacity * floats)
 
     def finished(self, b: Builder, value: Expr) -> Expr:
         """A result, from what the output transform gives."""

@@ -54,7 +54,7 @@ class Repair:
         b = self.b
         g = self.g
         top, left = corner
-        height, width = g.workload.out_shape[2:]
+        height, width = map(b.size, g.workload.out_shape[2:])
         rows = b.index(b.min(height - top, g.tile[0]))
         columns = b.index(b.min(width - left, g.tile[1]))
         with b.loop(rows) as y, b.loop(columns) as x:
@@ -65,11 +65,12 @@ class Repair:
         b = self.b
         w = self.g.workload
         data = self.data
-        row = b.index(y * w.strides[0] + tap[0] - w.padding[0])
-        column = b.index(x * w.strides[1] + tap[1] - w.padding[1])
+        row = b.index(y * w.strides[0] + tap[0] - b.size(w.padding[0]))
+        column = b.index(x * w.strides[1] + tap[1] - b.size(w.padding[1]))
         value = b.register(b.splat(0, 1))
         with b.when(b.within(row, w.shape[2])), b.when(b.within(column, w.shape[3])):
-            place = data.offset(self.image, channel) + (row * w.shape[3] + column) * data.block
+            pixel = row * b.size(w.shape[3]) + column
+            place = data.offset(self.image, channel) + pixel * data.block
             b.assign(value, b.load(data.array, place))
         return value.value
 
@@ -115,7 +116,7 @@ class Repair:
 
             def store(y: Expr, x: Expr, place: Expr) -> None:
                 total = b.let(b.load(sums, place * lanes, lanes))
-                pixel = b.index(y * w.out_shape[3] + x)
+                pixel = b.index(y * b.size(w.out_shape[3]) + x)
                 self.out.store_clipped(self.image, channel, pixel, [total], lanes)
 
             self._each_output(corner, store)

@@ -1,7 +1,7 @@
 """Writes low-level TIR statement by statement, for whichever TVM the subclass belongs to.
 
 Expressions are TVM's own, or Python numbers where the value is known, and combine with the usual
-operators. Arrays are flat.
+operators. Arrays are flat. The methods also take open sizes, but an operator needs `size` first.
 """
 
 import math
@@ -11,12 +11,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...graph.sizes import Size, Symbol, larger, surely
+from .sizes import SizeExpressions
+
 Expr = Any
 Stmt = Any
 LINE_FLOATS = 16  # in a cache line
 MOST_ELEMENTS = 1 << 30  # in an array, since indices have 32 bits
 # TVM lets arrays of like size share memory, and a register that shares is no longer a register.
 _SMALLEST_SCRATCH = 512
+_TOO_MUCH_SCRATCH = 1 << 56  # floats, which no system grants
 
 
 class Array(NamedTuple):
@@ -45,6 +49,7 @@ class Builder(ABC):
         self._zero = self.integer(0)
         self._origin: Any = [self._zero]  # a register's index
         self._imports: dict[str, str] = {}
+        self._sizes: dict[Size, Expr] = {}
         # An entry of a block is a statement, or a function that wraps the rest of the block.
         self._blocks: list[list[tuple[bool, Any]]] = [[]]
 
@@ -59,7 +64,7 @@ class Builder(ABC):
         """A new buffer of one element, and what allocates it around a body."""
 
     @abstractmethod
-    def _reserve(self, buffer: Any, size: int, body: Stmt) -> Stmt:
+    def _reserve(self, buffer: Any, size: Expr, body: Stmt) -> Stmt:
         """Give a buffer `size` elements, whatever its shape says."""
 
     @abstractmethod
@@ -67,6 +72,36 @@ class Builder(ABC):
 
     @abstractmethod
     def _string(self, text: str) -> Expr: ...
+
+    @abstractmethod
+    def _masked_load(self, buffer: Any, index: Expr, mask: Expr, dtype: str) -> Expr: ...
+
+    @abstractmethod
+    def _masked_store(self, buffer: Any, index: Expr, mask: Expr, value: Expr) -> Stmt: ...
+
+    def take_sizes(self, symbols: Sequence[Symbol], array: Array) -> None:
+        """The array has the values of the kernel's open sizes."""
+        self._wide_cell = self.register(self.tir.IntImm("int64", 0))
+        values = {symbol: self._before_all(self.load(array, i)) for i, symbol in enumerate(symbols)}
+        self._wide_sizes = SizeExpressions(self.tir, values.__getitem__, self._before_all)
+
+    def size(self, value: Expr) -> Expr:
+        """An open size as an integer, computed once before the kernel. Anything else as it is."""
+        if not isinstance(value, Size):
+            return value
+        if value not in self._sizes:
+            self._sizes[value] = self._before_all(self._wide_sizes.of(value), "int32")
+        return self._sizes[value]
+
+    def _before_all(self, value: Expr, dtype: str = "int64") -> Expr:
+        """Name a 64-bit integer as `index` does, but in the function's outermost block."""
+        if isinstance(value, self.tir.IntImm):
+            return self.cast(value, dtype, 1)
+        buffer, held, _ = self._wide_cell
+        variable = self.tir.Var("size", dtype)
+        self._blocks[0].append((False, self.tir.BufferStore(buffer, value, self._origin)))
+        self._blocks[0].append((True, partial(self._bind, variable, self.cast(held, dtype, 1))))
+        return variable
 
     def finish(self) -> Stmt:
         """Close the innermost block."""
@@ -85,6 +120,8 @@ class Builder(ABC):
 
     @contextmanager
     def loop(self, extent: Expr, start: Expr = 0, parallel: bool = False) -> Iterator[Expr]:
+        extent = self.size(extent)
+        start = self.size(start)
         self._blocks.append([])
         if isinstance(extent, int) and extent == 1:
             yield start
@@ -107,26 +144,35 @@ class Builder(ABC):
         """A nest of loops, whose iterations the threads share in consecutive runs."""
         total = math.prod(extents)
         # TVM drops a loop of one iteration, and then mixes up the registers of a concat's parts.
-        with self.loop(max(total, 2), parallel=True) as item, self.when(total > 1 or item < 1):
+        with (
+            self.loop(larger(total, 2), parallel=True) as item,
+            self.when(surely(total - 2) or item < self.size(total)),
+        ):
             self._cell = self.register(self._zero)
             self._scratch = self.tir.decl_buffer((MOST_ELEMENTS,), "float32", scope="global")
             self._used = 0
             # A zero that LLVM cannot see through.
             self.hidden_zero = self.index(self.index(item) // MOST_ELEMENTS)
             indices = []
-            for extent in extents:
-                total //= extent
-                indices.append(
-                    self.index(self.mod(self.div(item, total), extent)) if extent > 1 else 0
-                )
+            for axis, extent in enumerate(extents):
+                outer = self.div(item, math.prod(extents[axis + 1 :]))
+                indices.append(0 if extent == 1 else self.index(self.mod(outer, extent)))
             yield indices
             while self._imports:
                 text = self._string(self._imports.popitem()[1])
                 attribute = partial(self.tir.AttrStmt, self._zero, "pragma_import_llvm", text)
                 self._blocks[-1].insert(0, (True, attribute))
             if self._used:
-                size = max(self._used, _SMALLEST_SCRATCH)
+                size = self._scratch_size(larger(self._used, _SMALLEST_SCRATCH))
                 self._blocks[-1].insert(0, (True, partial(self._reserve, self._scratch, size)))
+
+    def _scratch_size(self, size: int) -> Expr:
+        """Where it passes what indices reach, the call fails for want of memory."""
+        if not isinstance(size, Size):
+            return size
+        wide = self._before_all(self._wide_sizes.of(size))
+        refused = self.tir.IntImm("int64", _TOO_MUCH_SCRATCH)
+        return self._before_all(self.tir.Select(wide > MOST_ELEMENTS, refused, wide))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -154,7 +200,7 @@ class Builder(ABC):
     def select(self, condition: Expr, a: Expr, b: Expr) -> Expr:
         """Choose one of two integers."""
         if isinstance(condition, bool):
-            return a if condition else b
+            return self.size(a if condition else b)
         return self.tir.Select(condition, self.integer(a), self.integer(b))
 
     def call_llvm(self, name: str, result: str, text: str, dtype: str, *arguments: Expr) -> Expr:
@@ -179,8 +225,8 @@ class Builder(ABC):
         TVM would inline a plain binding into every use and simplify each copy at length. It
         leaves alone a value that went through memory, and LLVM removes the detour.
         """
-        if isinstance(value, int):
-            return value
+        if isinstance(value, int | Size):
+            return self.size(value)
         self.assign(self._cell, value)
         variable = self.tir.Var("v", "int32")
         cell = self._cell.value
@@ -218,8 +264,29 @@ class Builder(ABC):
     def store(self, array: Array, index: Expr, value: Expr, lanes: int = 1) -> None:
         self._emit(self.tir.BufferStore(array.buffer, value, self._indices(array, index, lanes)))
 
+    def lanes_below(self, count: Expr, lanes: int) -> Expr:
+        """The mask of a vector's first `count` lanes."""
+        return self.ramp(0, 1, lanes) < self.splat(self.integer(count), lanes)
+
+    def load_first(self, array: Array, index: Expr, lanes: int, count: Expr) -> Expr:
+        """A vector of which only `count` lanes are read. The rest are 0."""
+        mask = self.lanes_below(count, lanes)
+        (indices,) = self._indices(array, index, lanes)
+        value = self._masked_load(array.buffer, indices, mask, vector_type(lanes, array.dtype))
+        # Within the choice, TVM would take the mask for true and read every lane.
+        if array.dtype == "int16":  # it would also mix up a register of half the lanes
+            wide = self.let(self.tir.Cast(vector_type(lanes, "int32"), value))
+            value = self.tir.Cast(vector_type(lanes, "int16"), wide)
+        else:
+            value = self.let(value)
+        return self.tir.Select(mask, value, self.number(0, array.dtype, lanes))
+
+    def store_first(self, array: Array, index: Expr, value: Expr, lanes: int, count: Expr) -> None:
+        (indices,) = self._indices(array, index, lanes)
+        self._emit(self._masked_store(array.buffer, indices, self.lanes_below(count, lanes), value))
+
     def _indices(self, array: Array, index: Expr, lanes: int) -> list[Expr]:
-        first = index + array.start if array.start else index
+        first = self.size(index) + self.size(array.start) if array.start else index
         return [self.ramp(first, 1, lanes)]
 
     def prefetch(self, array: Array, index: Expr, soon: bool = True) -> None:
@@ -230,11 +297,11 @@ class Builder(ABC):
         self._emit(self.tir.Evaluate(self._prefetch(address, *hints)))
 
     def integer(self, value: Expr) -> Expr:
-        return self.tir.IntImm("int32", value) if isinstance(value, int) else value
+        return self.tir.IntImm("int32", value) if isinstance(value, int) else self.size(value)
 
     def wide(self, value: Expr) -> Expr:
         """An integer in 64 bits. LLVM makes pointers of sums of these, and steps them in a loop."""
-        return value if isinstance(value, int) else self.tir.Cast("int64", value)
+        return value if isinstance(value, int) else self.tir.Cast("int64", self.size(value))
 
     def ramp(self, start: Expr, step: int, lanes: int) -> Expr:
         start = self.integer(start)
@@ -295,24 +362,40 @@ class Builder(ABC):
     def to_float(self, value: Expr, lanes: int = 1) -> Expr:
         if isinstance(value, int):
             return self.splat(value, lanes)
+        if isinstance(value, Size):
+            return self.splat(self.cast(self.size(value), "float32", 1), lanes)
         return self.cast(value, "float32", lanes)
+
+    def inverse(self, count: int, lanes: int) -> Expr:
+        """One over a count, as a factor for a vector."""
+        if not isinstance(count, Size):
+            return 1 / count
+        return self.splat(self.splat(1, 1) / self.to_float(count), lanes)
 
     def div(self, a: Expr, divisor: int) -> Expr:
         """Divide an `a` of at least 0. TVM's floor division overflows if it knows no range."""
-        if isinstance(a, int) or divisor.bit_count() == 1:
-            return a // divisor
+        if isinstance(divisor, Size):
+            return self.tir.truncdiv(self.integer(a), self.size(divisor))
+        if isinstance(a, int | Size) or divisor.bit_count() == 1:
+            return self.size(a // divisor)
         return self.tir.truncdiv(a, divisor)
 
     def mod(self, a: Expr, divisor: int) -> Expr:
-        if isinstance(a, int) or divisor.bit_count() == 1:
-            return a % divisor
+        if isinstance(divisor, Size):
+            return self.tir.truncmod(self.integer(a), self.size(divisor))
+        if isinstance(a, int | Size) or divisor.bit_count() == 1:
+            return self.size(a % divisor)
         return self.tir.truncmod(a, divisor)
 
     def min(self, a: Expr, b: Expr) -> Expr:
-        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.tir.min(a, b)
+        if isinstance(a, int) and isinstance(b, int):
+            return min(a, b)
+        return self.tir.min(self.size(a), self.size(b))
 
     def max(self, a: Expr, b: Expr) -> Expr:
-        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.tir.max(a, b)
+        if isinstance(a, int) and isinstance(b, int):
+            return max(a, b)
+        return self.tir.max(self.size(a), self.size(b))
 
     def is_nan(self, value: Expr) -> Expr:
         """TVM's simplifier takes floats for reals, so no comparison can stand in for this."""
@@ -332,6 +415,7 @@ class Builder(ABC):
 
     def within(self, value: Expr, size: int) -> Expr:
         """Whether 0 <= value < size."""
-        if isinstance(value, int):
+        if isinstance(value, int) and isinstance(size, int):
             return 0 <= value < size
-        return self.tir.all(value >= 0, value < size)
+        value = self.integer(value)
+        return self.tir.all(value >= 0, value < self.size(size))

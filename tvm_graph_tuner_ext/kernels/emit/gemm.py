@@ -4,9 +4,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ...graph.sizes import ceil_div, is_open, least_usual
 from .builder import LINE_FLOATS, Array, Builder, Expr, Register
 from .dots import Dot
-from .tensors import ceil_div, vector_width
+from .tensors import vector_width
+
+_FEW_TILES = 16
+_MANY_TILES = 64
+_MOST_SIZES = 6
 
 
 def largest_divisor(number: int, limit: int) -> int:
@@ -41,6 +46,10 @@ class Tiles:
             return tile * self.size
         return tile * (self.size - 1) + b.min(tile, self.full)
 
+    def end(self, b: Builder, tile: Expr) -> Expr:
+        """The row after those of the tiles before this one."""
+        return self.start(b, tile)
+
     def visit(self, b: Builder, tile: Expr, write: Callable[[Expr, int], None]) -> None:
         """Call write(start, size) for each size that the tile may have."""
         start = b.index(self.start(b, tile))
@@ -49,6 +58,68 @@ class Tiles:
             lambda: write(start, self.size),
             lambda: write(start, self.size - 1),
         )
+
+
+@dataclass(frozen=True)
+class OpenTiles(Tiles):
+    """An open number of rows. The last tile is the smallest of `sizes` that holds the rest.
+
+    It `overlaps` the one before if need be, and rows that are too few for that go one by one.
+    Otherwise it reaches past the last row.
+    """
+
+    sizes: tuple[int, ...]  # that have code, from `limit` down to 1
+    overlaps: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.limit
+
+    def start(self, b: Builder, tile: Expr) -> Expr:
+        """No row of the tile lies before it."""
+        if not self.overlaps:
+            return tile * self.limit
+        return b.min(tile * self.limit, b.max(self.total - self.limit, 0))
+
+    def end(self, b: Builder, tile: Expr) -> Expr:
+        return b.min(tile * self.limit, self.total)
+
+    def visit(self, b: Builder, tile: Expr, write: Callable[[Expr, int], None]) -> None:
+        total = b.size(self.total)
+        first = b.index(tile * self.limit)
+        left = b.index(b.min(total - first, self.limit))
+        size: Expr = self.limit
+        for smaller in self.sizes[1:]:
+            size = b.select(left <= smaller, smaller, size)
+        size = b.index(b.select(total < size, 1, size) if self.overlaps else size)
+        start = b.index(b.min(first, total - size)) if self.overlaps else first
+
+        def one_of(sizes: Sequence[int]) -> None:
+            if sizes[1:]:
+                b.branch(
+                    size >= sizes[0], lambda: write(start, sizes[0]), lambda: one_of(sizes[1:])
+                )
+            else:
+                with b.loop(left if self.overlaps else 1, start) as row:
+                    write(b.index(row), 1)
+
+        one_of(self.sizes)
+
+
+def tiles_of(total: int, limit: int, is_line: bool = False) -> Tiles:
+    """The fewer rows an open number usually is, the more sizes of tile are worth their code.
+
+    The rows of a matrix or a line, such as tokens, vary more than the pixels of a picture.
+    """
+    if not is_open(total):
+        return Tiles(total, limit)
+    count = least_usual(total) // limit
+    sizes = {limit, 1}
+    if is_line and count < _FEW_TILES:
+        sizes.update(range(limit, 0, -ceil_div(limit, _MOST_SIZES)))
+    elif count < _MANY_TILES:
+        sizes.add(ceil_div(limit, 2))
+    return OpenTiles(total, limit, tuple(sorted(sizes, reverse=True)), overlaps=len(sizes) < limit)
 
 
 class Accumulators:
@@ -176,5 +247,9 @@ def _loads(offsets: Sequence[int], low: int, lanes: int) -> Iterator[tuple[int, 
 
 def prefetch_share(b: Builder, array: Array, start: Expr, step: Expr, size: int) -> None:
     """Ask for the `step`th run of `size` floats from `start`."""
-    for offset in range(0, size, LINE_FLOATS):
-        b.prefetch(array, start + step * size + offset, soon=False)
+    if is_open(size) and least_usual(size) > 2 * LINE_FLOATS:
+        with b.loop(ceil_div(size, LINE_FLOATS)) as line:
+            b.prefetch(array, start + step * b.size(size) + line * LINE_FLOATS, soon=False)
+        return
+    for offset in range(0, least_usual(size), LINE_FLOATS):
+        b.prefetch(array, start + step * b.size(size) + offset, soon=False)

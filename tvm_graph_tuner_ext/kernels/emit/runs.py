@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
+from ...graph.sizes import is_open
 from .builder import Array, Builder, Expr
 from .functions import exp_of_negative
 
@@ -25,13 +26,17 @@ def folded(
     ways: int = 4,
 ) -> Expr:
     """`count` vectors as one. Several `ways` hide the latency of a step."""
-    ways = min(ways, count)
+    ways = ways if is_open(count) else min(ways, count)
     totals = [b.register(start) for _ in range(ways)]
     with b.loop(count // ways) as i:
         for way, total in enumerate(totals):
             b.assign(total, combine(total.value, value_at(i * ways + way)))
-    for i, total in zip(range(count - count % ways, count), totals):
-        b.assign(total, combine(total.value, value_at(i)))
+    if is_open(count % ways):
+        with b.loop(count % ways, count - count % ways) as i:
+            b.assign(totals[0], combine(totals[0].value, value_at(i)))
+    else:
+        for way, total in enumerate(totals[: count % ways]):
+            b.assign(total, combine(total.value, value_at(b.size(count - count % ways + way))))
     return b.let(reduce(combine, (total.value for total in totals)))
 
 
@@ -44,7 +49,10 @@ def reduced(
     keep: tuple[Array, Expr] | None = None,
     ways: int = 4,
 ) -> Expr:
-    """The sum of a run, or another `fold`, in every lane. The run is also written to `keep`."""
+    """The sum of a run, or another `fold`, in every lane. The run is also written to `keep`.
+
+    It is a whole number of vectors, or else longer than one.
+    """
     combine, start = fold or (operator.add, b.splat(0, lanes))
 
     def kept(offset: Expr, value: Expr) -> Expr:
@@ -56,9 +64,13 @@ def reduced(
         return kept(i * lanes, b.let(value_at(i * lanes)))
 
     # The last vector overlaps the one before, so it is read before that is written.
-    last = b.let(value_at(size - lanes)) if size % lanes else None
+    last = b.let(value_at(b.size(size - lanes))) if size % lanes else None
     total = folded(b, size // lanes, whole, start, combine, ways)
-    if last is not None:
+    if last is not None and is_open(size):
+        is_counted = b.lanes_below(lanes - size % lanes, lanes)
+        rest = b.tir.Select(is_counted, start, kept(b.size(size - lanes), last))
+        total = b.let(combine(total, b.let(rest)))
+    elif last is not None:
         new = [lane if lane >= lanes - size % lanes else lanes for lane in range(lanes)]
         total = b.let(combine(total, b.shuffle([kept(size - lanes, last), start], new)))
     return b.across(total, lanes, combine)

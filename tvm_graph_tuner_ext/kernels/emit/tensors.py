@@ -5,20 +5,17 @@ A dense layer's matrix is an NHWC image with a pixel for each row.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...graph.epilogues import Operand, Step
 from ...graph.layouts import PLAIN, Shape, block_of
+from ...graph.sizes import ceil_div, is_open
 from ...graph.workloads import BYTES, MATRIX, Conv, Dense, Workload
 from ..spec import Config
 from .builder import LINE_FLOATS, Array, Builder, Expr
 from .epilogue import apply_steps
-
-
-def ceil_div(a: int, b: int) -> int:
-    return (a + (b - 1)) // b
 
 
 def channel_block(layout: str, channels: int) -> int:
@@ -44,6 +41,21 @@ def vector_width(lanes: int, size: int) -> int:
     return min(lanes, 1 << (size.bit_length() - 1))
 
 
+def each_width(b: Builder, lanes: int, size: int, write: Callable[[int], None]) -> None:
+    """Call write(width) with vectors that fit in `size`. An open size gets code for two widths."""
+    if not is_open(size):
+        write(vector_width(lanes, size))
+    elif lanes == 1:
+        write(1)
+    else:
+        b.branch(b.size(size) >= lanes, lambda: write(lanes), lambda: write(1))
+
+
+def odd_lines(floats: int) -> int:
+    """Room for so many, in an odd number of lines, so that such runs spread over a cache's sets."""
+    return (ceil_div(floats, LINE_FLOATS) // 2 * 2 + 1) * LINE_FLOATS
+
+
 def channel_lanes(w: Workload, config: Config) -> int:
     """The channels in a vector. The last vector of a block overlaps the one before if need be."""
     block = channel_block(config.in_layout, w.channels)
@@ -55,10 +67,10 @@ def channel_lanes(w: Workload, config: Config) -> int:
 def share(b: Builder, total: int, parts: int, part: Expr) -> tuple[Expr, Expr]:
     """The start and length of one of `parts` nearly equal runs."""
     if total % parts == 0:
-        return b.index(part * (total // parts)), total // parts
+        return b.index(part * b.size(total // parts)), b.size(total // parts)
 
     def boundary(index: Expr) -> Expr:
-        wide = b.tir.Cast("int64", b.integer(index)) * total  # the product may pass 32 bits
+        wide = b.tir.Cast("int64", b.integer(index)) * b.size(total)  # it may pass 32 bits
         return b.index(b.tir.Cast("int32", b.div(wide, parts)))
 
     start = boundary(part)
@@ -85,13 +97,22 @@ class View:
         return 4 * LINE_FLOATS if self.dtype in BYTES else LINE_FLOATS
 
     @property
-    def plane(self) -> int:
+    def pixels(self) -> int:
+        return self.shape[2] * self.shape[3]
+
+    @property
+    def plane(self) -> Expr:
         """The floats from one block of channels to the next."""
-        return self.shape[2] * self.shape[3] * self.block
+        return self.b.size(self.pixels * self.block)
+
+    @property
+    def step(self) -> Expr:
+        """The floats from one pixel to the next. Only a matrix's block may be open."""
+        return self.b.size(self.block)
 
     def offset(self, image: Expr, channel: Expr) -> Expr:
-        """Where the channel's first pixel lies. Pixels are `block` floats apart."""
-        start = image * (self.shape[1] // self.block * self.plane)
+        """Where the channel's first pixel lies."""
+        start = image * self.b.size(self.shape[1] * self.pixels)
         if self.block == self.shape[1]:
             return start + channel
         return (
@@ -203,16 +224,16 @@ class Output:
         channels: int,
     ) -> None:
         b = self.b
-        start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.block)
+        start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.step)
 
         def find(argument: Array | Planes | View) -> Expr:
             """The offset of a tensor, or the value of any other argument."""
             if isinstance(argument, View):
-                return b.index(argument.offset(image, channel) + pixel * argument.block)
+                return b.index(argument.offset(image, channel) + pixel * argument.step)
             at = channel
             if isinstance(argument, Planes):
                 argument = argument.array
-                at = image * self.channels + channel
+                at = image * b.size(self.channels) + channel
             return b.let(b.splat(b.load(argument, at, channels), lanes // channels))
 
         known = list(map(find, self.arguments))
@@ -224,11 +245,11 @@ class Output:
                 argument = self.arguments[int(operand.value)]
                 held = known[int(operand.value)]
                 if isinstance(argument, View):
-                    return b.let(b.load(argument.array, held + i * argument.block, lanes))
+                    return b.let(b.load(argument.array, held + i * argument.step, lanes))
                 return held
 
             result = b.cast(apply_steps(b, self.steps, value, lanes, load), self.view.dtype, lanes)
-            at = start + i * self.view.block
+            at = start + i * self.view.step
             if self.keep is not None:
                 # Or LLVM would make a masked store of this, which is slow on AMD.
                 old = b.load(self.view.array, at + b.hidden_zero, lanes)
@@ -247,9 +268,9 @@ def copy_floats(
     """Fill a run of `target` from an array and offset, or with a number."""
     if size == 0:
         return
-    lanes = vector_width(lanes, size)
+    lanes = lanes if is_open(size) else vector_width(lanes, size)
 
-    def move(offset: Expr) -> None:
+    def move(offset: Expr, lanes: int = lanes) -> None:
         if isinstance(source, tuple):
             value = b.load(source[0], source[1] + offset, lanes)
         else:
@@ -258,7 +279,10 @@ def copy_floats(
 
     with b.loop(size // lanes) as i:
         move(i * lanes)
-    if size % lanes:
+    if size % lanes and is_open(size):
+        with b.loop(size % lanes, size // lanes * lanes) as i:
+            move(i, 1)
+    elif size % lanes:
         move(size - lanes)
 
 
@@ -279,13 +303,20 @@ def stage_rows(
     padded = target.shape[3] * source.block
     left *= source.block
     with b.loop(rows) as row:
-        to = b.index(plane * target.plane + row * padded)
-        origin = b.index(start + (top + row) * width)
+        to = b.index(plane * target.plane + row * b.size(padded))
+        origin = b.index(start + (top + row) * b.size(width))
 
         def copy() -> None:
             copy_floats(b, target.array, to, left, lanes, fill)
-            copy_floats(b, target.array, to + left, width, lanes, (source.array, origin))
-            copy_floats(b, target.array, to + left + width, padded - left - width, lanes, fill)
+            copy_floats(b, target.array, to + b.size(left), width, lanes, (source.array, origin))
+            copy_floats(
+                b,
+                target.array,
+                to + b.size(left) + b.size(width),
+                padded - left - width,
+                lanes,
+                fill,
+            )
 
         b.branch(
             b.within(top + row, source.shape[2]),

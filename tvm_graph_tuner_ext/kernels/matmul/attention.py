@@ -3,16 +3,27 @@
 Only that block's scores are ever held. They are not divided by their sums: the results are.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
+from ...graph.sizes import is_open, larger, smaller
 from ...graph.workloads import Attention
 from ..emit.builder import Array, Builder, Expr
 from ..emit.runs import LOWEST, exponentials, largest, reduced
-from ..emit.tensors import copy_floats, vector_width
+from ..emit.tensors import copy_floats, odd_lines
 from ..estimates import Work
 from ..family import Knobs
 from ..spec import Config, Cpu
-from .batches import BatchedFamily, Block, Matrix, Product, each_block, line_stride, row_tiles
+from .batches import (
+    BatchedFamily,
+    Block,
+    Matrix,
+    Product,
+    each_block,
+    in_whole_vectors,
+    lanes_for,
+    row_tiles,
+)
 
 _SOFTMAX_CYCLES = 12.0  # for a vector of scores
 _ROW_CYCLES = 60
@@ -25,7 +36,7 @@ class AttentionFamily(BatchedFamily[Attention]):
 
     def products(self, w: Attention, config: Config) -> list[Product]:
         # TVM mixes up registers that hold vectors of different widths.
-        lanes = vector_width(config["lanes"], min(w.keys, w.channels))
+        lanes = min(lanes_for(config["lanes"], size) for size in (w.keys, w.channels))
         sizes = (w.shape[2], w.keys), (w.keys, w.channels)
         return [Product(config, depth, columns, lanes, self.dot) for depth, columns in sizes]
 
@@ -41,8 +52,9 @@ class AttentionFamily(BatchedFamily[Attention]):
 
     def compute(self, b: Builder, w: Attention, config: Config, arrays: Sequence[Array]) -> None:
         keys, values = self.products(w, config)
-        stride = line_stride(w.keys)
-        chunks = min(config["chunks"], row_tiles(w, config).count)
+        stride = b.size(odd_lines(w.keys))
+        length = in_whole_vectors(larger(w.keys, 1), keys.lanes)  # of a row of scores
+        chunks = smaller(config["chunks"], row_tiles(w, config).count)
         with b.parallel(w.shape[0], chunks) as (index, chunk):
             matrices = (
                 Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.tensor_shapes)
@@ -52,15 +64,15 @@ class AttentionFamily(BatchedFamily[Attention]):
             packed_values = values.pack(b, v)
 
             def write(block: Block) -> None:
-                scores = b.allocate(block.most * stride)
+                scores = b.allocate(block.most * odd_lines(w.keys))
                 factors = b.allocate(block.most)
 
-                def store_score(i: Expr, column: Expr, value: Expr) -> None:
+                def store_score(i: Expr, column: Expr, value: Expr, _: Expr) -> None:
                     b.store(scores, i * stride + column, value, keys.lanes)
 
-                def store_result(i: Expr, column: Expr, value: Expr) -> None:
+                def store_result(i: Expr, column: Expr, value: Expr, remaining: Expr) -> None:
                     factor = b.let(b.splat(b.load(factors, i), values.lanes))
-                    b.store(out.array, out.row(block.row(i)) + column, value * factor, values.lanes)
+                    out.store(block.row(i), column, value * factor, values.lanes, remaining)
 
                 factor = b.let(b.load(scale.array, scale.start))
                 queries = block.gather(q, keys, factor)
@@ -79,12 +91,14 @@ class AttentionFamily(BatchedFamily[Attention]):
                             return b.load(scores, start + offset, keys.lanes)
 
                         row = scores, start
-                        total = exponentials(b, w.keys, keys.lanes, score, b.let(top), row)
+                        total = exponentials(b, length, keys.lanes, score, b.let(top), row)
                         total = b.let(b.first_lane(total, keys.lanes))
                         b.store(factors, i, b.splat(1, 1) / total)
+                        with b.when(is_open(w.keys) and b.size(w.keys) < 1):  # a sum of nothing
+                            b.store(factors, i, b.splat(1, 1))
                         if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
                             with b.when(b.tir.Or(b.is_nan(total), total < b.splat(0.5, 1))):
-                                copy_floats(b, scores, start, w.keys, keys.lanes, 0.0)
+                                copy_floats(b, scores, start, length, keys.lanes, 0.0)
                                 b.store(factors, i, b.splat(1, 1))
                 values.multiply(b, block, scores, packed_values, store_result)
 
@@ -100,14 +114,26 @@ def _largest(
 ) -> Expr:
     """Mask a row of scores, and give the largest."""
 
-    def masked(offset: Expr) -> Expr:
+    def masked(offset: Expr, left: Expr = None) -> Expr:
         value = b.load(row[0], row[1] + offset, lanes)
         for step, (operand, start) in zip(w.score_steps, operands):
-            other = b.let(operand.load(start, offset, lanes))
+            other = b.let(operand.load(start, offset, lanes, left))
             if step == "fill":
                 value = b.tir.Select(other > b.splat(-LOWEST, lanes), value, other)
             else:
                 value = value + other if step == "add" else b.let(value * other)
         return value
 
-    return reduced(b, w.keys, lanes, masked, largest(b, lanes), keep=row if operands else None)
+    keep = row if operands else None
+    combine, lowest = largest(b, lanes)
+    if not is_open(w.keys):
+        return reduced(b, w.keys, lanes, masked, (combine, lowest), keep)
+    # The last vector is filled up with scores that get no weight.
+    whole = in_whole_vectors(larger(w.keys, 1), lanes) - lanes
+    left = b.size(w.keys - whole)
+    last = b.register(b.splat(-math.inf, lanes))
+    with b.when(left > 0):
+        scores = masked(b.size(whole), left)
+        b.assign(last, b.tir.Select(b.lanes_below(left, lanes), scores, last.value))
+    b.store(row[0], row[1] + b.size(whole), last.value, lanes)
+    return reduced(b, whole, lanes, masked, (combine, b.let(combine(lowest, last.value))), keep)

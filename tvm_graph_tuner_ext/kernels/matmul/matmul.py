@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...graph.sizes import smaller
 from ...graph.workloads import Matmul
 from ..emit.builder import Array, Builder, Expr
-from ..emit.tensors import share, vector_width
+from ..emit.tensors import share
 from ..estimates import FROM_CACHE, Work
 from ..family import Knobs
 from ..product import SPLITS
 from ..spec import Config, Cpu
-from .batches import BatchedFamily, Block, Matrix, Product, each_block, row_tiles
+from .batches import BatchedFamily, Block, Matrix, Product, each_block, lanes_for, row_tiles
 
 
 class MatmulFamily(BatchedFamily[Matmul]):
@@ -19,7 +20,7 @@ class MatmulFamily(BatchedFamily[Matmul]):
     knobs = dict(BatchedFamily.knobs, splits=SPLITS)
 
     def products(self, w: Matmul, config: Config) -> list[Product]:
-        lanes = vector_width(config["lanes"], w.channels)
+        lanes = lanes_for(config["lanes"], w.channels)
         return [Product(config, w.shape[2], w.channels, lanes, self.dot)]
 
     def propose(self, w: Matmul, in_layout: str, out_layout: str, cpu: Cpu) -> Iterator[Knobs]:
@@ -28,7 +29,7 @@ class MatmulFamily(BatchedFamily[Matmul]):
     def _parts(self, w: Matmul, config: Config) -> tuple[int, int]:
         (product,) = self.products(w, config)
         tiles = row_tiles(w, config).count
-        return min(config["splits"], product.panels.count), min(config["chunks"], tiles)
+        return smaller(config["splits"], product.panels.count), smaller(config["chunks"], tiles)
 
     def work(self, w: Matmul, config: Config, cpu: Cpu) -> Work:
         batch, rows, depth = w.shape
@@ -47,8 +48,8 @@ class MatmulFamily(BatchedFamily[Matmul]):
             packed = product.pack(b, right, panels)
 
             def write(block: Block) -> None:
-                def store(i: Expr, column: Expr, value: Expr) -> None:
-                    b.store(out.array, out.row(block.row(i)) + column, value, product.lanes)
+                def store(i: Expr, column: Expr, value: Expr, remaining: Expr) -> None:
+                    out.store(block.row(i), column, value, product.lanes, remaining)
 
                 rows = block.gather(left, product)
                 product.multiply(b, block, rows, packed, store, panels)

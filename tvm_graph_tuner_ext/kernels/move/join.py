@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from ...graph.sizes import ceil_div
 from ...graph.workloads import BYTES, NUMBERS, Join, Workload
 from ..emit.builder import Array, Builder
-from ..emit.tensors import ceil_div, copy_floats, share
+from ..emit.tensors import copy_floats, share
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily, of_one_type
 from ..provider import ArrayType
@@ -17,6 +18,7 @@ class JoinFamily(BareFamily[Join]):
     ops = ("join",)
     dtypes = of_one_type((*NUMBERS, *BYTES))
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    takes_open_sizes = False
 
     def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
         assert isinstance(workload, Join)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...graph.sizes import ceil_div
 from ...graph.workloads import NUMBERS, Scatter, Workload
 from ..emit.builder import Array, Builder, Expr
-from ..emit.tensors import ceil_div, share, vector_width
+from ..emit.tensors import share, vector_width
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily
 from ..provider import ArrayType
@@ -25,6 +26,7 @@ class ScatterFamily(BareFamily[Scatter]):
     ops = ("scatter",)
     dtypes = tuple((dtype, "int64", dtype) for dtype in NUMBERS)
     versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
+    takes_open_sizes = False
 
     def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
         assert isinstance(workload, Scatter)

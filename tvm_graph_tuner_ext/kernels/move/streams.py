@@ -7,6 +7,7 @@ from functools import partial
 
 from ...graph.epilogues import TENSORS, Operand
 from ...graph.layouts import Shape
+from ...graph.sizes import ceil_div, exact_quotient, is_open, may_reach, smaller, usual
 from ...graph.workloads import (
     MATRIX,
     DepthToSpace,
@@ -20,7 +21,7 @@ from .. import estimates
 from ..emit.builder import MOST_ELEMENTS, Array, Builder, Expr
 from ..emit.epilogue import apply_steps
 from ..emit.runs import each_vector
-from ..emit.tensors import Output, Planes, View, ceil_div, copy_floats, share, vector_width
+from ..emit.tensors import Output, Planes, View, copy_floats, each_width, share
 from ..estimates import Work
 from ..family import Kind, LayoutKeeper
 from ..provider import ArrayType
@@ -52,22 +53,25 @@ def _stream(
 ) -> None:
     """Write `line(image, y)(x)` to each pixel of a plane of that shape."""
     height, width = plane
-    block = min(out.view.block, out.channels)
-    lanes = vector_width(config["lanes"], block)
-    chunks = min(config["chunks"], height)
-    with b.parallel(out.view.shape[0], chunks) as (image, chunk):
-        first, count = share(b, height, chunks, chunk)
-        with b.loop(out.channels // block) as part, b.loop(count, first) as y:
-            pixels = line(image, y)
-            with b.loop(width) as x:
-                pixel = pixels(x)
+    block = smaller(out.view.block, out.channels)
+    chunks = smaller(config["chunks"], height)
 
-                def write(offset: Expr) -> None:
-                    channel = b.index(part * block + offset)
-                    value = b.let(pixel(channel, lanes))
-                    out.store(image, channel, y * width + x, [value], lanes)
+    def in_vectors(lanes: int) -> None:
+        with b.parallel(out.view.shape[0], chunks) as (image, chunk):
+            first, count = share(b, height, chunks, chunk)
+            with b.loop(out.channels // block) as part, b.loop(count, first) as y:
+                pixels = line(image, y)
+                with b.loop(width) as x:
+                    pixel = pixels(x)
 
-                each_vector(b, block, lanes, write)
+                    def write(offset: Expr) -> None:
+                        channel = b.index(part * b.size(block) + offset)
+                        value = b.let(pixel(channel, lanes))
+                        out.store(image, channel, y * b.size(width) + x, [value], lanes)
+
+                    each_vector(b, block, lanes, write)
+
+    each_width(b, config["lanes"], block, in_vectors)
 
 
 class Map(_Stream[Elementwise]):
@@ -86,18 +90,15 @@ class Map(_Stream[Elementwise]):
     def emit(
         self, b: Builder, w: Elementwise, config: Config, data: View, weight: Array, out: Output
     ) -> None:
-        if data.block == w.channels == out.view.shape[1] < _FEW_CHANNELS:
-            return _map_short_rows(b, w, config, data, out)
-        if data.block == 1 == out.view.block and data.plane > 1:  # vectors run over pixels
-            lanes = vector_width(config["lanes"], data.plane)
-            with b.parallel(w.shape[0], w.channels) as (image, channel):
-
-                def write(pixel: Expr) -> None:
-                    value = b.let(b.load(data.array, data.offset(image, channel) + pixel, lanes))
-                    out.store_pixels(image, channel, pixel, value, lanes)
-
-                each_vector(b, data.plane, lanes, write)
-            return
+        if data.block == w.channels == out.view.shape[1] and not may_reach(
+            w.channels, _FEW_CHANNELS
+        ):
+            write = partial(_map_short_rows, b, w, config, data, out)
+            return each_width(b, config["lanes"], data.pixels, write)
+        if data.block == 1 == out.view.block and data.pixels != 1:
+            return each_width(
+                b, config["lanes"], data.pixels, partial(_map_planes, b, w, data, out)
+            )
 
         def line(image: Expr, pixel: Expr) -> Line:
             return lambda _: _pixel(b, data, image, pixel)
@@ -105,17 +106,30 @@ class Map(_Stream[Elementwise]):
         _stream(b, config, out, (math.prod(w.shape[2:]), 1), line)
 
 
-def _map_short_rows(b: Builder, w: Elementwise, config: Config, data: View, out: Output) -> None:
+def _map_planes(b: Builder, w: Elementwise, data: View, out: Output, lanes: int) -> None:
+    """In NCHW the vectors run over pixels."""
+    with b.parallel(w.shape[0], w.channels) as (image, channel):
+
+        def write(pixel: Expr) -> None:
+            value = b.let(b.load(data.array, data.offset(image, channel) + pixel, lanes))
+            out.store_pixels(image, channel, pixel, value, lanes)
+
+        each_vector(b, data.pixels, lanes, write)
+
+
+def _map_short_rows(
+    b: Builder, w: Elementwise, config: Config, data: View, out: Output, lanes: int
+) -> None:
     """A vector runs on over several pixels, and as many pixels as it has lanes fill whole ones."""
-    pixels = math.prod(w.shape[2:])
+    pixels = data.pixels
     channels = w.channels
-    lanes = vector_width(config["lanes"], pixels)
     groups = ceil_div(pixels, lanes)
-    chunks = min(config["chunks"], groups)
+    chunks = smaller(config["chunks"], groups)
     with b.parallel(w.shape[0], chunks) as (image, chunk):
         first, count = share(b, groups, chunks, chunk)
         with b.loop(count, first) as group:
-            start = b.index((image * pixels + b.min(group * lanes, pixels - lanes)) * channels)
+            pixel = image * b.size(pixels) + b.min(group * lanes, pixels - lanes)
+            start = b.index(pixel * channels)
             for offset in range(0, channels * lanes, lanes):
 
                 def load(operand: Operand, offset: int = offset) -> Expr:
@@ -137,7 +151,7 @@ def _map_short_rows(b: Builder, w: Elementwise, config: Config, data: View, out:
 
 def _pixel(b: Builder, data: View, image: Expr, pixel: Expr, first: Expr = 0) -> Pixel:
     def load(channel: Expr, lanes: int) -> Expr:
-        return b.load(data.array, data.offset(image, first + channel) + pixel * data.block, lanes)
+        return b.load(data.array, data.offset(image, first + channel) + pixel * data.step, lanes)
 
     return load
 
@@ -150,7 +164,7 @@ class LookupFamily(_Stream[Lookup]):
     dtypes = tuple((index, "float32", "float32") for index in ("int64", "int32"))
 
     def shape_refusal(self, w: Lookup) -> str | None:
-        too_large = w.table_rows * w.channels > MOST_ELEMENTS
+        too_large = usual(w.table_rows * w.channels) > MOST_ELEMENTS
         return f"takes tables of {MOST_ELEMENTS} elements at most" if too_large else None
 
     def operands(self, workload: Workload, config: Config) -> list[ArrayType]:
@@ -162,9 +176,10 @@ class LookupFamily(_Stream[Lookup]):
         self, b: Builder, w: Lookup, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         def line(image: Expr, row: Expr) -> Line:
-            index = b.tir.truncmod(b.load(data.array, row), w.table_rows)
+            rows = b.size(w.table_rows)
+            index = b.tir.truncmod(b.load(data.array, row), rows)
             index = b.index(b.tir.Cast("int32", index))
-            start = b.index(b.tir.Select(index < 0, index + w.table_rows, index) * w.channels)
+            start = b.index(b.tir.Select(index < 0, index + rows, index) * b.size(w.channels))
             return lambda _: lambda channel, lanes: b.load(weight, start + channel, lanes)
 
         _stream(b, config, out, (w.shape[3], 1), line)
@@ -181,7 +196,7 @@ class Resample(_Stream[Resampling]):
     versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def shape_refusal(self, w: Resampling) -> str | None:
-        too_long = max(*w.shape[2:], *w.out_shape[2:]) > _LONGEST_RESIZE
+        too_long = any(not is_open(n) and n > _LONGEST_RESIZE for n in w.shape[2:] + w.plane)
         if too_long and isinstance(w, Resize):
             return f"resizes axes of {_LONGEST_RESIZE} at most"
         return None
@@ -199,26 +214,28 @@ class Resample(_Stream[Resampling]):
             return _stream(b, config, out, w.plane, partial(_spread_line, b, w, data))
         assert isinstance(w, Resize)
         if data.block == 1 == out.view.block:
-            return _resize_planes(b, w, config, data, out)
+            write = partial(_resize_planes, b, w, config, data, out)
+            return each_width(b, config["lanes"], w.plane[1], write)
         line = _linear_line if w.op == "resize_linear" else _nearest_line
         _stream(b, config, out, w.plane, partial(line, b, w, data))
 
 
 def _spread_line(b: Builder, w: DepthToSpace, data: View, image: Expr, y: Expr) -> Line:
     down, across = w.block
-    top, left = w.corner
+    top, left = map(b.size, w.corner)
+    width = b.size(w.shape[3])
     row = b.index(b.div(y + top, down))
     phase = b.index(b.mod(y + top, down) * across)
 
     def pixel(x: Expr) -> Pixel:
         first = b.index((phase + b.mod(x + left, across)) * w.channels)
-        return _pixel(b, data, image, b.index(row * w.shape[3] + b.div(x + left, across)), first)
+        return _pixel(b, data, image, b.index(row * width + b.div(x + left, across)), first)
 
     return pixel
 
 
 def _nearest_line(b: Builder, w: Resize, data: View, image: Expr, y: Expr) -> Line:
-    start = b.index(_source(b, w, 2, y)[0] * w.shape[3])
+    start = b.index(_source(b, w, 2, y)[0] * b.size(w.shape[3]))
     return lambda x: _pixel(b, data, image, b.index(start + _source(b, w, 3, x)[0]))
 
 
@@ -227,7 +244,9 @@ def _linear_line(b: Builder, w: Resize, data: View, image: Expr, y: Expr) -> Lin
 
     def pixel(x: Expr) -> Pixel:
         *columns, across = _source(b, w, 3, x)
-        corners = [[_pixel(b, data, image, r * w.shape[3] + c) for c in columns] for r in rows]
+        corners = [
+            [_pixel(b, data, image, r * b.size(w.shape[3]) + c) for c in columns] for r in rows
+        ]
 
         def mixed(channel: Expr, lanes: int) -> Expr:
             lines = [[corner(channel, lanes) for corner in row] for row in corners]
@@ -238,12 +257,14 @@ def _linear_line(b: Builder, w: Resize, data: View, image: Expr, y: Expr) -> Lin
     return pixel
 
 
-def _resize_planes(b: Builder, w: Resize, config: Config, data: View, out: Output) -> None:
+def _resize_planes(
+    b: Builder, w: Resize, config: Config, data: View, out: Output, lanes: int
+) -> None:
     """An input row is resized once, and kept for the output rows that lie near it."""
     height, width = w.out_shape[2:]
     taps = 2 if w.op == "resize_linear" else 1
-    lanes = vector_width(config["lanes"], width)
-    chunks = min(config["chunks"], height)
+    chunks = smaller(config["chunks"], height)
+    length = b.size(width)
 
     def mixed(values: list[Expr], share_of_second: Expr, lanes: int) -> Expr:
         return _mix(b, values, share_of_second, lanes) if values[1:] else b.let(values[0])
@@ -260,15 +281,15 @@ def _resize_planes(b: Builder, w: Resize, config: Config, data: View, out: Outpu
 
         def resized(channel: Expr, row: Expr) -> Expr:
             slot = b.index(row % 2)
-            start = b.index(data.offset(image, channel) + row * w.shape[3])
+            start = b.index(data.offset(image, channel) + row * b.size(w.shape[3]))
             number = b.let(b.to_float(row))
             with b.when(b.tir.NE(b.load(held, slot), number)):
                 b.store(held, slot, number)
                 with b.loop(width) as x:
                     places = (b.index(b.cast(b.load(c, x), "int32", 1)) for c in columns[:taps])
                     values = [b.load(data.array, start + place) for place in places]
-                    b.store(slots, slot * width + x, mixed(values, b.load(shares, x), 1))
-            return b.index(slot * width)
+                    b.store(slots, slot * length + x, mixed(values, b.load(shares, x), 1))
+            return b.index(slot * length)
 
         with b.loop(w.channels) as channel:
             copy_floats(b, held, 0, 2, 1, -1.0)
@@ -278,7 +299,7 @@ def _resize_planes(b: Builder, w: Resize, config: Config, data: View, out: Outpu
 
                 def write(x: Expr) -> None:
                     value = mixed([b.load(slots, at + x, lanes) for at in starts], down, lanes)
-                    out.store_pixels(image, channel, y * width + x, value, lanes)
+                    out.store_pixels(image, channel, y * length + x, value, lanes)
 
                 each_vector(b, width, lanes, write)
 
@@ -293,12 +314,38 @@ def _source(b: Builder, w: Resize, axis: int, place: Expr) -> tuple[Expr, Expr, 
     """The inputs on either side of an output, and how near the second it is. It is exact."""
     inputs = w.shape[axis]
     outputs = w.out_shape[axis]
+    last = inputs - 1
+    if is_open((inputs, outputs)):
+        times = exact_quotient(outputs, inputs)
+        if not times or is_open(times) or w.coordinates not in ("asymmetric", "half_pixel"):
+            return _source_in_floats(b, w, axis, place)
+        inputs = 1
+        outputs = times
     scale = Fraction(inputs, outputs)
     if w.coordinates == "align_corners":
         scale = Fraction(inputs - 1, max(outputs - 1, 1))
-    shift = (scale - 1) / 2 if w.coordinates == "half_pixel" else Fraction()
+    is_centred = w.coordinates == "half_pixel" or (w.coordinates.endswith("pixel") and outputs > 1)
+    shift = (scale - 1) / 2 if is_centred else Fraction()
     unit = math.lcm(scale.denominator, shift.denominator)
     at = b.index(b.max(place * int(scale * unit) + int(shift * unit), 0))
     first = b.index(b.div(at, unit))
-    second = b.index(b.min(first + 1, inputs - 1))
+    second = b.index(b.min(first + 1, last))
     return first, second, b.let(b.to_float(at - first * unit) * (1 / unit))
+
+
+def _source_in_floats(b: Builder, w: Resize, axis: int, place: Expr) -> tuple[Expr, Expr, Expr]:
+    """The same for a scale that is open, with the roundings of graph.resampling."""
+    inputs = b.to_float(w.shape[axis])
+    outputs = b.to_float(w.out_shape[axis])
+    at = b.to_float(place)
+    if w.coordinates == "align_corners":
+        at = b.let(at * (inputs - 1.0)) / b.let(b.max(outputs - 1.0, b.splat(1, 1)))
+    elif w.coordinates == "asymmetric":
+        at = at / b.let(outputs / inputs)
+    else:
+        at = b.let(b.let(at + 0.5) / b.let(outputs / inputs)) - 0.5
+    if w.coordinates == "pytorch_half_pixel":
+        at = b.tir.Select(outputs > 1.0, at, b.splat(0, 1))
+    at = b.let(b.max(at, b.splat(0, 1)))
+    first = b.index(b.min(b.cast(at, "int32", 1), w.shape[axis] - 1))
+    return first, b.index(b.min(first + 1, w.shape[axis] - 1)), b.let(at - b.to_float(first))

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ...graph.sizes import ceil_div
 from ...graph.strided import Strided
 from ...graph.workloads import BYTES, NUMBERS, Transpose
 from ..emit.builder import Array, Builder, Expr
-from ..emit.tensors import ceil_div, share, vector_width
+from ..emit.tensors import share, vector_width
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily, of_one_type
 from ..spec import Config, Cpu
@@ -24,6 +25,7 @@ class TransposeFamily(BareFamily[Transpose]):
     ops = ("transpose",)
     dtypes = of_one_type((*NUMBERS, *BYTES))
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    takes_open_sizes = False
 
     def work(self, w: Transpose, config: Config, cpu: Cpu) -> Work:
         return Work(4 * FROM_CACHE * words(w) * w.channels, config["chunks"])

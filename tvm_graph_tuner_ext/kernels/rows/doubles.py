@@ -10,9 +10,10 @@ from functools import cache, partialmethod
 
 import numpy as np
 
+from ...graph.sizes import ceil_div
 from ...graph.workloads import FLOAT64_FUNCTIONS, Float64Function
 from ..emit.builder import Array, Builder, Expr
-from ..emit.tensors import ceil_div, share, vector_width
+from ..emit.tensors import share, vector_width
 from ..estimates import Work
 from ..family import BareFamily, of_one_type
 from ..spec import Config, Cpu
@@ -30,6 +31,7 @@ class Doubles(BareFamily[Float64Function]):
     ops = FLOAT64_FUNCTIONS
     dtypes = of_one_type(["float64"])
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    takes_open_sizes = False
 
     def work(self, w: Float64Function, config: Config, cpu: Cpu) -> Work:
         return Work(50 * math.prod(w.shape) / config["lanes"], config["chunks"])

@@ -1,12 +1,14 @@
 """Softmax and norms. Their scales and shifts are the epilogue."""
 
 import math
+from functools import partial
 
+from ...graph.sizes import smaller
 from ...graph.workloads import GroupNorm, Norm, Softmax
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr
 from ..emit.runs import Loader, each_vector, exponentials, folded, largest, reduced
-from ..emit.tensors import Output, View, share, vector_width
+from ..emit.tensors import Output, View, each_width, share, vector_width
 from ..estimates import Work
 from ..family import LANES, LayoutKeeper
 from ..spec import Config, Cpu
@@ -22,7 +24,9 @@ _SEGMENT = 1 << 10  # pixels that are summed apart, so that a long sum keeps its
 def _inverse_deviation(
     b: Builder, squares: Expr, count: int, w: Norm | GroupNorm, lanes: int
 ) -> Expr:
-    return b.let(b.splat(1, lanes) / b.tir.sqrt(squares * (1 / count) + float(w.epsilon)))
+    return b.let(
+        b.splat(1, lanes) / b.tir.sqrt(squares * b.inverse(count, lanes) + float(w.epsilon))
+    )
 
 
 def _squared(b: Builder, value_at: Loader, mean: Expr) -> Loader:
@@ -48,14 +52,18 @@ class Rows(LayoutKeeper[Softmax | Norm]):
     def emit(
         self, b: Builder, w: Softmax | Norm, config: Config, data: View, weight: Array, out: Output
     ) -> None:
+        each_width(b, config["lanes"], w.channels, partial(self._emit, b, w, config, data, out))
+
+    def _emit(
+        self, b: Builder, w: Softmax | Norm, config: Config, data: View, out: Output, lanes: int
+    ) -> None:
         size = w.channels
-        lanes = vector_width(config["lanes"], w.channels)
-        chunks = min(config["chunks"], w.shape[3])
+        chunks = smaller(config["chunks"], w.shape[3])
         with b.parallel(chunks) as (chunk,):
             first, count = share(b, w.shape[3], chunks, chunk)
             with b.loop(count, first) as row:
                 array = data.array
-                start = b.index(row * size)
+                start = b.index(row * b.size(size))
 
                 def value_at(offset: Expr) -> Expr:
                     return b.load(array, start + offset, lanes)
@@ -75,7 +83,7 @@ class Rows(LayoutKeeper[Softmax | Norm]):
                         factor = b.let(b.splat(b.tir.log(b.first_lane(total, lanes)), lanes))
                 else:
                     if w.op == "layer_norm":
-                        mean = b.let(reduced(b, size, lanes, value_at) * (1 / size))
+                        mean = b.let(reduced(b, size, lanes, value_at) * b.inverse(size, lanes))
                     squares = reduced(b, size, lanes, _squared(b, value_at, mean))
                     factor = _inverse_deviation(b, squares, size, w, lanes)
 
@@ -103,7 +111,8 @@ class GroupNormFamily(LayoutKeeper[GroupNorm]):
         self, b: Builder, w: GroupNorm, config: Config, data: View, weight: Array, out: Output
     ) -> None:
         if data.block == 1:
-            return _emit_planes(b, w, vector_width(config["lanes"], data.plane), data, out)
+            write = partial(_emit_planes, b, w, data, out)
+            return each_width(b, config["lanes"], data.pixels, write)
         size = w.channels // w.groups
         pixels = math.prod(w.shape[2:])
         lanes = math.gcd(config["lanes"], data.block)
@@ -140,8 +149,9 @@ def _long_sum(b: Builder, count: int, lanes: int, value_at: Loader) -> Expr:
     def segment(first: Expr, length: int) -> Expr:
         return folded(b, length, lambda i: value_at(first + i), zero) if length else zero
 
-    whole, rest = divmod(count, _SEGMENT)
-    total = segment(count - rest, rest)
+    whole = count // _SEGMENT
+    rest = count % _SEGMENT
+    total = segment(b.size(count - rest), rest)
     return (
         folded(b, whole, lambda i: segment(i * _SEGMENT, _SEGMENT), total, ways=1)
         if whole
@@ -154,13 +164,13 @@ def _average_groups(b: Builder, sums: Array, span: int, size: int, pixels: int) 
     with b.loop(span // size) as group:
         total = folded(b, size, lambda i: b.load(sums, group * size + i), b.splat(0, 1), ways=1)
         with b.loop(size) as i:
-            b.store(sums, group * size + i, total * (1 / (size * pixels)))
+            b.store(sums, group * size + i, total * b.inverse(size * pixels, 1))
 
 
-def _emit_planes(b: Builder, w: GroupNorm, lanes: int, data: View, out: Output) -> None:
+def _emit_planes(b: Builder, w: GroupNorm, data: View, out: Output, lanes: int) -> None:
     """In NCHW the vectors run over pixels."""
     size = w.channels // w.groups
-    count = w.channels // w.groups * data.plane
+    count = w.channels // w.groups * data.pixels
     with b.parallel(w.shape[0], w.groups) as (image, group):
 
         def plane(i: Expr) -> Loader:
@@ -169,9 +179,11 @@ def _emit_planes(b: Builder, w: GroupNorm, lanes: int, data: View, out: Output) 
 
         def total(values: Loader) -> Expr:
             zero = b.splat(0, lanes)
-            return folded(b, size, lambda i: reduced(b, data.plane, lanes, values(i)), zero, ways=1)
+            return folded(
+                b, size, lambda i: reduced(b, data.pixels, lanes, values(i)), zero, ways=1
+            )
 
-        mean = b.let(total(plane) * (1 / count))
+        mean = b.let(total(plane) * b.inverse(count, lanes))
         squares = total(lambda i: _squared(b, plane(i), mean))
         factor = _inverse_deviation(b, squares, count, w, lanes)
         with b.loop(size) as i:
@@ -181,4 +193,4 @@ def _emit_planes(b: Builder, w: GroupNorm, lanes: int, data: View, out: Output) 
                 value = b.let(b.let(value_at(pixel) - mean) * factor)
                 out.store_pixels(image, group * size + i, pixel, value, lanes)
 
-            each_vector(b, data.plane, lanes, write)
+            each_vector(b, data.pixels, lanes, write)

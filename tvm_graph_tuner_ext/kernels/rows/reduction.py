@@ -3,13 +3,15 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from ...graph.sizes import ceil_div, is_open, smaller
 from ...graph.workloads import NUMBERS, REDUCTIONS, Reduction
 from ..emit.builder import Array, Builder, Expr
 from ..emit.runs import Fold, folded, reduced
-from ..emit.tensors import ceil_div, share, vector_width
+from ..emit.tensors import each_width, share, vector_width
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily, of_one_type
 from ..spec import Config, Cpu
@@ -28,21 +30,27 @@ class ReductionFamily(BareFamily[Reduction]):
         return Work(cycles * words(w), min(config["chunks"], batch * columns))
 
     def compute(self, b: Builder, w: Reduction, config: Config, arrays: Sequence[Array]) -> None:
+        _, length, columns = w.shape
+        write = partial(self._compute, b, w, config, arrays)
+        each_width(b, config["lanes"], length if columns == 1 else columns, write)
+
+    def _compute(
+        self, b: Builder, w: Reduction, config: Config, arrays: Sequence[Array], lanes: int
+    ) -> None:
         data, out = arrays
         batch, length, columns = w.shape
-        lanes = vector_width(config["lanes"], length if columns == 1 else columns)
         vectors = ceil_div(columns, lanes)
         combine, first_total = _fold(b, w, lanes)
-        chunks = min(config["chunks"], batch * vectors)
+        chunks = smaller(config["chunks"], batch * vectors)
         with b.parallel(chunks) as (chunk,):
             first, count = share(b, batch * vectors, chunks, chunk)
             with b.loop(count, first) as item:
                 matrix = b.index(b.div(item, vectors))
-                column = b.index(b.min(b.mod(item, vectors) * lanes, max(columns - lanes, 0)))
-                start = b.index(matrix * (length * columns) + column)
+                column = b.index(b.min(b.mod(item, vectors) * lanes, b.max(columns - lanes, 0)))
+                start = b.index(matrix * b.size(length * columns) + column)
 
                 def value_at(row: Expr) -> Expr:
-                    return b.load(data, start + row * columns, lanes)
+                    return b.load(data, start + row * b.size(columns), lanes)
 
                 if columns == 1:
                     total = reduced(b, length, lanes, value_at, (combine, first_total))
@@ -51,9 +59,11 @@ class ReductionFamily(BareFamily[Reduction]):
                 else:
                     total = folded(b, length, value_at, first_total, combine)
                     width = lanes
-                if w.op == "mean":
+                if w.op == "mean" and is_open(length):
+                    total = total / b.splat(b.cast(b.size(length), data.dtype, 1), width)
+                elif w.op == "mean":
                     total = total / b.number(length, data.dtype, width)
-                b.store(out, matrix * columns + column, total, width)
+                b.store(out, matrix * b.size(columns) + column, total, width)
 
 
 def _fold(b: Builder, w: Reduction, lanes: int) -> Fold:

@@ -7,9 +7,10 @@ the sine of a long sum would not agree with its reference in any other order.
 import operator
 from collections.abc import Callable, Sequence
 
+from ...graph.sizes import ceil_div
 from ...graph.workloads import NUMBERS, SCANS, Scan
 from ..emit.builder import Array, Builder, Expr
-from ..emit.tensors import ceil_div, share, vector_width
+from ..emit.tensors import share, vector_width
 from ..estimates import FROM_CACHE, Work, words
 from ..family import BareFamily, of_one_type
 from ..spec import Config, Cpu
@@ -23,6 +24,7 @@ class ScanFamily(BareFamily[Scan]):
     ops = SCANS
     dtypes = of_one_type(NUMBERS)
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    takes_open_sizes = False
 
     def work(self, w: Scan, config: Config, cpu: Cpu) -> Work:
         batch, length, columns = w.shape

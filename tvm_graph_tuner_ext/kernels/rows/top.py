@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...graph.sizes import ceil_div
 from ...graph.workloads import NUMBERS, Top, Workload
 from ..emit.builder import Array, Builder, Expr
-from ..emit.tensors import ceil_div, share, vector_width
+from ..emit.tensors import share, vector_width
 from ..estimates import Work, words
 from ..family import BareFamily, Knob, Knobs
 from ..spec import Config, Cpu
@@ -67,6 +68,7 @@ class TopFamily(BareFamily[Top]):
     ops = ("top",)
     dtypes = tuple((dtype, dtype, index) for dtype in NUMBERS for index in ("int32", "int64"))
     versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    takes_open_sizes = False
     knobs = dict(BareFamily.knobs, along=Knob(1, least=0))
 
     def shape_refusal(self, w: Top) -> str | None:

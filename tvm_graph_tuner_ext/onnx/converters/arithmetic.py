@@ -223,5 +223,5 @@ def _dropout(
         raise Unsupported("it may drop at random", "export the model in inference mode")
     return [
         x,
-        x.builder.constant(np.broadcast_to(1, x.shape), "bool" if node.opset > 9 else x.dtype),
+        x.builder.constant(1, "bool" if node.opset > 9 else x.dtype).broadcast_to(x.shape),
     ]

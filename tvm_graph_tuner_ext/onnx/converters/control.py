@@ -22,6 +22,8 @@ def _branch(condition: Tensor, then_branch: Any, else_branch: Any, node: NodeVie
     if not tensors or any(
         (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(*sides, strict=True)
     ):
+        if node.draft.entries(condition) is not None:
+            condition.known()  # which names the open sizes that choose the branch
         raise NotStatic("its branches give results of different shapes")
     results = node.draft.apply("if", condition.reshape(), *sides[0], *sides[1])
     return [result.declaring(like.declared) for result, like in zip(results, sides[0])]

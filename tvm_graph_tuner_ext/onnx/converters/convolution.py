@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...graph.builder import Tensor, concat
+from ...graph.ops.movement import Places
 from ...graph.phases import are_alike, phases_of
+from ...graph.sizes import Undecided, ceil_div, is_open, larger
 from ..draft import integers
 from .indexing import scatter
 from .table import converts
@@ -16,6 +18,8 @@ from .windows import Sizes, Window, planar, split_padding, windows
 
 
 def _correlate(x: Tensor, weight: Tensor, axes: list[Window], groups: int, dtype: str) -> Tensor:
+    if groups > 1 and is_open(weight.shape[0]):
+        raise Undecided(weight.shape[0])
     if len(axes) == 2:
         return x.apply("nn.conv2d", weight, groups=groups, out_dtype=dtype, **planar(*axes))
     if len(axes) == 1:
@@ -25,10 +29,11 @@ def _correlate(x: Tensor, weight: Tensor, axes: list[Window], groups: int, dtype
     first = axes[0]
     widths = [(0, 0)] * x.rank
     widths[2] = first.before, first.after
-    taps = x.pad(widths).take(first.places + first.before, 2).moveaxis(2, 1)
-    taps = taps.resized(0, 4, -1, x.shape[1] * first.taps)
+    starts = (x.builder.arange(first.outputs) * first.stride).along(0, 2)
+    taps = x.pad(widths).take(starts + np.arange(first.taps) * first.dilation, 2).moveaxis(2, 1)
+    taps = taps.resized(0, 4, x.shape[0] * first.outputs, x.shape[1] * first.taps)
     y = _correlate(taps, weight.resized(1, 3, -1), axes[1:], groups, dtype)
-    return y.resized(0, 1, -1, first.outputs).moveaxis(1, 2)
+    return y.resized(0, 1, x.shape[0], first.outputs).moveaxis(1, 2)
 
 
 def _check_kernel(weight: Tensor, kernel_shape: Sizes) -> None:
@@ -80,7 +85,14 @@ def _phases_together(
     count = len(axes)
     skipped = [min(w.before // w.stride, taps - 1) for w, taps in zip(axes, kernel.shape[2:])]
     inner = [
-        Window(w.size, taps, 1, 1, taps - 1 - skip, max(-(-(w.before + n) // w.stride) - w.size, 0))
+        Window(
+            w.size,
+            taps,
+            1,
+            1,
+            taps - 1 - skip,
+            larger(ceil_div(w.before + n, w.stride) - w.size, 0),
+        )
         for w, taps, skip, n in zip(axes, kernel.shape[2:], skipped, wanted)
     ]
     y = _correlate(x, kernel, inner, groups, "")
@@ -106,7 +118,7 @@ def _phases_apart(
     rows, plane = zip(*found)
     parts = []
     for phases in itertools.product(*rows):
-        part = x.like(np.zeros((x.shape[0], outputs, *plane)))
+        part = x.builder.full((x.shape[0], outputs, *plane), 0, x.dtype)
         if all(phase.taps for phase in phases):
             kernel = weight
             inner = []
@@ -144,7 +156,7 @@ def _conv_transpose(
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-count:] if output_shape else [w.size * w.stride for w in axes]
         # An output larger than the taps reach grows at its far end.
-        totals = [max(size - want, 0) for size, want in zip(whole, wanted, strict=True)]
+        totals = [larger(size - want, 0) for size, want in zip(whole, wanted, strict=True)]
         axes = [split_padding(w, total, auto_pad) for w, total in zip(axes, totals)]
     else:
         wanted = [size - w.before - w.after for size, w in zip(whole, axes)]
@@ -152,9 +164,14 @@ def _conv_transpose(
     alike = all(are_alike(w.taps, w.stride, w.dilation) for w in axes)
     by_phase = _phases_together if alike else _phases_apart
     y, skipped = by_phase(x, weight, bias, axes, group, wanted)
-    y = y.reshape(-1, outputs, *(size * w.stride for size, w in zip(y.shape[2::2], axes)))
+    y = y.reshape(x.shape[0], outputs, *(size * w.stride for size, w in zip(y.shape[2::2], axes)))
     for axis, (w, skip, size) in enumerate(zip(axes, skipped, wanted), 2):
-        y = y.slice(axis, w.before - skip * w.stride, w.before - skip * w.stride + size)
+        start = w.before - skip * w.stride
+        y = (
+            y.cut(axis, Places(start, size))
+            if is_open(size)
+            else y.slice(axis, start, start + size)
+        )
     return y
 
 
@@ -178,6 +195,6 @@ def _columns_to_image(
         inside = (inside[:, None, :, None] & (places >= 0) & (places < w.size)).reshape(shape)
     kept = np.flatnonzero(inside)
     planes = x.reshape(-1, inside.size).take(kept, 1)
-    firsts = np.arange(planes.shape[0])[:, None] * math.prod(sizes)
-    blank = x.like(np.zeros((x.shape[0], planes.shape[0] // x.shape[0], *sizes)))
-    return scatter(blank, x.builder.constant(firsts + offsets.ravel()[kept]), planes, "add")
+    firsts = (x.builder.arange(planes.shape[0]) * math.prod(sizes)).along(0, 2)
+    blank = x.builder.full((x.shape[0], planes.shape[0] // x.shape[0], *sizes), 0, x.dtype)
+    return scatter(blank, firsts + offsets.ravel()[kept], planes, "add")

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from ...graph.builder import Tensor, where
-from ..draft import integers
+from ...graph.sizes import at_least, equal
+from ..draft import draft_of, integers
 from .table import NodeView, choose, converts
 
 
 def wrapped(indices: Tensor, size: int) -> Tensor:
     """Wrap negative indices by a lookup, which a library checks and a plan reads a range from."""
-    return indices.builder.constant(np.arange(size)).take(indices, 0)
+    return indices.builder.arange(size).take(indices, 0)
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
@@ -28,13 +27,12 @@ def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Where in the flattened `x` each index points."""
     axis = x.axis(axis)
     strides = _strides(x.shape)
-    sizes = enumerate(zip(indices.shape, x.shape, strict=True))
-    if any(size > most for i, (size, most) in sizes if i != axis):
-        raise ValueError(f"indices of shape {indices.shape} do not fit in {x.shape}")
-    places = np.indices(indices.shape, sparse=True)
-    others = sum(
-        place * stride for i, (place, stride) in enumerate(zip(places, strides)) if i != axis
-    )
+    others = indices.builder.constant(0, "int64")
+    for i, (size, most) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if i != axis:
+            reason = f"indices of shape {indices.shape} do not fit in {x.shape}"
+            draft_of(x).require(at_least(most, size, reason))
+            others += (x.builder.arange(size) * strides[i]).along(i, x.rank)
     return wrapped(indices, x.shape[axis]) * strides[axis] + others
 
 
@@ -45,7 +43,7 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def _row_numbers(sizes: Sequence[int], indices: Tensor) -> Tensor:
     """The last axis of `indices` holds places in a tensor of `sizes`. Gives them flattened."""
-    total = indices.builder.constant(np.zeros(indices.shape[:-1], "int64"))
+    total = indices.builder.full(indices.shape[:-1], 0, "int64")
     columns = indices.unstack(-1) if sizes else []
     for column, size, stride in zip(columns, sizes, _strides(sizes)):
         total += wrapped(column, size) * stride
@@ -56,12 +54,14 @@ def _row_numbers(sizes: Sequence[int], indices: Tensor) -> Tensor:
 def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     batch = x.shape[:batch_dims]
     end = batch_dims + indices.shape[-1]
-    if batch != indices.shape[:batch_dims] or end > x.rank:
+    if end > x.rank:
         raise ValueError(f"indices of shape {indices.shape} do not suit {x.shape}")
+    indices = draft_of(x).with_shape(indices, (*batch, *indices.shape[batch_dims:]))
     rows = _row_numbers(x.shape[batch_dims:end], indices)
     each = math.prod(x.shape[batch_dims:end])
-    firsts = np.arange(math.prod(batch)).reshape(batch + (1,) * (rows.rank - batch_dims)) * each
-    return x.resized(0, end, -1).take(rows + firsts, 0)
+    firsts = x.builder.arange(math.prod(batch)) * each
+    firsts = firsts.reshape(*batch, *(1,) * (rows.rank - batch_dims))
+    return x.resized(0, end, math.prod(x.shape[:end])).take(rows + firsts, 0)
 
 
 def _scatter_along(x: Tensor, places: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
@@ -80,11 +80,12 @@ def scatter(
     x: Tensor, offsets: Tensor, updates: Tensor, reduction: str = "none", length: int = 1
 ) -> Tensor:
     """`offsets` count rows of `length` elements, and lie within `x`."""
-    if offsets.size * length != updates.size:
-        raise ValueError(f"it has {updates.size} updates for {offsets.size * length} places")
+    reason = f"it has {updates.size} updates for {offsets.size * length} places"
+    draft_of(x).require(equal(offsets.size * length, updates.size, reason))
     if not updates.size:
         return x
-    rows, new = (y.reshape(-1, length) for y in (x, updates))
+    rows = x.reshape(-1, length)
+    new = updates.reshape(offsets.size, length)
     return _scatter_along(rows, offsets.reshape(-1, 1), new, 0, reduction).reshape(*x.shape)
 
 
@@ -123,7 +124,7 @@ def _update_cache(
     if not _spans(cache, update, axis := cache.axis(axis)):
         raise ValueError(f"an update of shape {update.shape} does not suit {cache.shape}")
     first = cache.builder.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
-    places = first + np.indices(update.shape, sparse=True)[axis]
+    places = first + cache.builder.arange(update.shape[axis]).along(axis, cache.rank)
     places = places % cache.shape[axis] if is_circular else wrapped(places, cache.shape[axis])
     return _scatter_along(cache, places, update, axis, "none")
 
@@ -138,12 +139,12 @@ def _one_hot(
     if node.opset > 10:
         indices = where(indices < 0, indices + count, indices)
     off, on = values.unstack(0)
-    return where(indices.equals(indices.like(np.arange(count)).along(axis, indices.rank)), on, off)
+    return where(indices.equals(indices.builder.arange(count).along(axis, indices.rank)), on, off)
 
 
 @converts("ReverseSequence")
 def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
-    steps = lengths.like(np.arange(x.shape[time_axis])).along(time_axis, x.rank)
+    steps = x.builder.arange(x.shape[time_axis]).astype(lengths.dtype).along(time_axis, x.rank)
     ends = lengths.along(batch_axis, x.rank)
     places = where(steps < ends, ends - 1 - steps, steps)
     return gather_elements(x, places.broadcast_to(x.shape), time_axis)
@@ -156,8 +157,9 @@ def _top_k(
     """Sorted results are right whether or not they were asked for."""
     (count,) = integers(k)
     axis = x.axis(axis)
-    if not 0 <= count <= x.shape[axis]:
-        raise ValueError(f"it takes {count} of {x.shape[axis]} elements")
+    reason = f"it takes {count} of {x.shape[axis]} elements"
+    draft_of(x).require(at_least(count, 0, reason))
+    draft_of(x).require(at_least(x.shape[axis], count, reason))
     keys = x if x.is_float else x.astype("int64")
     if x.dtype == "uint64":
         keys = keys.apply("bitwise_xor", keys.like(-(2**63)))  # so that the order is kept

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...graph.builder import Tensor, concat, where
-from ..draft import integers
+from ...graph.sizes import Undecided, ceil_div, equal, is_open, larger
+from ..draft import draft_of, integers
 from ..number_types import cast, type_name
 from .table import NodeView, add_converters, choose, converts
 
@@ -15,11 +16,11 @@ Integers = Tensor | Sequence[int]
 
 add_converters(
     {
-        "Shape": lambda x, start=0, end=None: x.builder.constant(x.shape[start:end], "int64"),
-        "Size": lambda x: x.builder.constant(x.size, "int64"),
+        "Shape": lambda x, start=0, end=None: x.builder.sizes(x.shape[start:end]),
+        "Size": lambda x: x.builder.sizes([x.size]).reshape(),
         "Concat": lambda *parts, axis: concat(parts, axis),
         "Transpose": lambda x, perm=None: x.transpose(*(perm or range(x.rank)[::-1])),
-        "Expand": lambda x, to: x.broadcast_to(np.broadcast_shapes(x.shape, tuple(integers(to)))),
+        "Expand": lambda x, to: x.broadcast_to(draft_of(x).broadcast_shapes(x.shape, integers(to))),
     }
 )
 
@@ -50,6 +51,8 @@ def _filled(shape: Tensor, value: Tensor | None = None) -> Tensor:
 
 @converts("Range")
 def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
+    if not (start.is_constant and limit.is_constant):
+        return _open_range(start, limit, delta)
     first, end, step = (x.known().item() for x in (start, limit, delta))
     count = math.ceil(
         np.float32(end - first) / np.float32(step)
@@ -59,31 +62,65 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
     return start.like(first + np.arange(max(count, 0)) * step)
 
 
+def _open_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    draft = draft_of(start)
+    step = delta.known().item()
+    distance = (limit - start if step > 0 else start - limit).reshape()
+    if start.is_float:
+        (count,) = integers((distance / abs(step)).apply("ceil"))
+    else:
+        count = ceil_div(integers(distance)[0], abs(step))
+    places = draft.arange(draft.larger(count, 0)).astype(start.dtype)
+    places = places if step == 1 else places * step
+    return places if start.is_constant and not start.known().any() else places + start.reshape()
+
+
 @converts("EyeLike")
 def _eye(x: Tensor, k: int, dtype: int | None = None) -> Tensor:
     name = x.declared or x.dtype if dtype is None else type_name(dtype)
-    return cast(x.builder.constant(np.eye(x.shape[0], x.shape[1], k)), name)
+    rows, columns = map(x.builder.arange, x.shape)
+    return cast(columns.equals(rows.along(0, 2) + k), name)
 
 
 @converts("Reshape")
 def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
-    return x.reshape(*(n if n or allowzero else x.shape[i] for i, n in enumerate(integers(shape))))
+    draft = draft_of(x)
+    sizes = integers(shape)
+    for axis, size in enumerate(sizes):
+        if is_open(size):
+            draft.require_at_least(size, 0)
+        if allowzero:
+            continue
+        if size == 0:
+            sizes[axis] = x.shape[axis]
+        elif is_open(size) and axis < x.rank and size != x.shape[axis]:
+            # Where it comes to 0 it stands for the operand's size, which must then be 0 too.
+            reason = f"{draft.label} takes {size} = 0 for the size {x.shape[axis]}"
+            draft.require(equal(draft.one_if_negative(size - 1) * x.shape[axis], 0, reason))
+    return x.reshape(*sizes)
 
 
 @converts("Flatten")
 def flatten(x: Tensor, axis: int) -> Tensor:
-    return x.reshape(*(int(np.prod(part)) for part in (x.shape[:axis], x.shape[axis:])))
+    return x.reshape(*(math.prod(part) for part in (x.shape[:axis], x.shape[axis:])))
 
 
 @converts("Squeeze")
 def _squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
-    chosen = None if axes is None else tuple(integers(axes)) or None
-    return x.reshape(*np.broadcast_to(0, x.shape).squeeze(chosen).shape)
+    chosen = {x.axis(axis) for axis in integers(() if axes is None else axes)}
+    if not chosen and is_open(x.shape):  # the rank would depend on them
+        raise Undecided(x.size)
+    chosen = chosen or {axis for axis, size in enumerate(x.shape) if size == 1}
+    for axis in chosen:
+        draft_of(x).require_equal(x.shape[axis], 1)
+    return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in chosen))
 
 
 @converts("Unsqueeze")
 def _unsqueeze(x: Tensor, axes: Integers) -> Tensor:
-    return x.reshape(*np.expand_dims(np.broadcast_to(0, x.shape), tuple(integers(axes))).shape)
+    marks = np.expand_dims(np.empty([0] * x.rank), tuple(integers(axes))).shape
+    sizes = iter(x.shape)
+    return x.reshape(*(mark or next(sizes) for mark in marks))
 
 
 @converts("Split")
@@ -92,9 +129,20 @@ def _split(
 ) -> list[Tensor]:
     size = x.shape[x.axis(axis)]
     count = num_outputs or len(node.outputs)
-    most = -(-size // count)
-    even = [min(most, max(size - i * most, 0)) for i in range(count)]
-    return x.split(integers(split or ()) or even, axis)
+    most = ceil_div(size, count)
+    draft = node.draft
+    if not (sizes := integers(split or ())):
+        # Exporters write an even split, and the same formula for each part keeps them alike.
+        if is_open(size) and not num_outputs:
+            draft.require_equal(size % count, 0)
+            sizes = [size // count] * count
+        else:
+            sizes = [draft.smaller(most, draft.larger(size - i * most, 0)) for i in range(count)]
+    if is_open((size, sizes)):
+        x = draft.with_shape(
+            x, (*x.shape[: x.axis(axis)], sum(sizes), *x.shape[x.axis(axis) + 1 :])
+        )
+    return x.split(sizes, axis)
 
 
 @converts("Slice")
@@ -110,7 +158,7 @@ def _slice(
     strides = [1] * len(firsts) if steps is None else integers(steps)
     for axis, start, end, step in zip(along, firsts, integers(ends), strides, strict=True):
         # Going backward, ONNX starts at the first element where Python would give nothing.
-        x = x.slice(x.axis(axis), max(start, -x.shape[axis]), end, step)
+        x = x.slice(x.axis(axis), start if step > 0 else larger(start, -x.shape[axis]), end, step)
     return x
 
 
@@ -142,22 +190,42 @@ def _pad(
         fill = fill.reshape() if fill.size else x.like(0)
         if fill.array is not None and x.is_float and np.isfinite(fill.array):
             return x.pad(widths, fill.array.item())
-        return where(x.builder.constant(np.ones(x.shape, bool)).pad(widths), x.pad(widths), fill)
+        return where(x.builder.full(x.shape, True, "bool").pad(widths), x.pad(widths), fill)
     for axis, (before, after) in enumerate(widths):
-        if before or after:
+        if is_open((x.shape[axis], before, after)):
+            x = _padded_from_itself(x, axis, before, after, mode) if before or after else x
+        elif before or after:
             kept = np.arange(x.shape[axis])[max(-before, 0) : x.shape[axis] + min(after, 0)]
             x = x.take(np.pad(kept, (max(before, 0), max(after, 0)), mode), axis)  # type: ignore
     return x
 
 
+def _padded_from_itself(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """Along an axis whose size or padding is open."""
+    draft = draft_of(x)
+    x = x.slice(axis, draft.larger(-before, 0), x.shape[axis] + draft.smaller(after, 0))
+    size = x.shape[axis]
+    draft.require_at_least(size, 1)
+    before = draft.larger(before, 0)
+    places = draft.arange(before + size + draft.larger(after, 0)) - before
+    if mode == "edge":
+        places = places.clip(0, size - 1)
+    elif mode == "wrap":
+        places = places % size
+    else:
+        turned = places % larger(2 * size - 2, 1)
+        places = turned.minimum(2 * size - 2 - turned).maximum(0)
+    return x.apply("take", places, axis=axis, mode="fast")
+
+
 @converts("DepthToSpace")
 def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
-    n, _, h, w = x.shape
+    n, channels, h, w = x.shape
     if choose("mode", mode, {"DCR": True, "CRD": False}):
         x = x.resized(1, 2, blocksize, blocksize, -1).transpose(0, 3, 4, 1, 5, 2)
     else:
         x = x.resized(1, 2, -1, blocksize, blocksize).transpose(0, 1, 4, 2, 5, 3)
-    return x.reshape(n, -1, h * blocksize, w * blocksize)
+    return x.reshape(n, channels // blocksize**2, h * blocksize, w * blocksize)
 
 
 @converts("SpaceToDepth")
@@ -171,6 +239,6 @@ def _space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 @converts("Trilu")
 def _triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     rows, columns = x.shape[-2:]
-    diagonals = x.builder.constant(np.arange(columns) - np.arange(rows)[:, None], "int64")
+    diagonals = x.builder.arange(columns) - x.builder.arange(rows).along(0, 2)
     first = diagonals.like(k or 0).reshape()
     return where(diagonals >= first if upper else diagonals <= first, x, 0)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ...graph.builder import Tensor
+from ...graph.builder import Tensor, where
+from ...graph.sizes import is_open
 from ..draft import integers
 from .indexing import gather_elements, scatter, wrapped
 from .reductions import position_of
@@ -20,16 +20,23 @@ def _pool(x: Tensor, op: str, axes: Sequence[Window], **attrs: Any) -> Tensor:
         return x.apply(op, pool_size=(axes[0].taps, axes[1].taps), **planar(*axes), **attrs)
     if len(axes) == 1:
         return _pool(x.resized(2, 2, 1), op, [Window(1, 1), *axes], **attrs).resized(2, 3)
-    y = _pool(x.resized(1, 3, -1), op, axes[1:], **attrs)
+    y = _pool(x.resized(1, 3, math.prod(x.shape[1:3])), op, axes[1:], **attrs)
     plane = y.shape[2:]
     y = y.reshape(*x.shape[:3], -1)
     return _pool(y, op, [axes[0], Window(y.shape[3], 1)], **attrs).resized(3, 4, *plane)
 
 
-def _sum_pool(x: Tensor, axes: Sequence[Window], divisors: Any) -> Tensor:
+def _sum_pool(x: Tensor, axes: Sequence[Window], divisors: Tensor) -> Tensor:
     mean = _pool(x, "nn.avg_pool2d", axes, count_include_pad=True)
-    factor = math.prod(w.taps for w in axes) / divisors
-    return mean if np.all(factor == 1) else mean * factor
+    factor = math.prod(w.taps for w in axes) / divisors.astype("float64")
+    is_needless = factor.array is not None and np.all(factor.array == 1)
+    return mean if is_needless else mean * factor.astype(x.dtype)
+
+
+def _places(x: Tensor, w: Window) -> Tensor:
+    """`w.places`, where sizes may be open."""
+    starts = x.builder.arange(w.outputs) * w.stride - w.before
+    return starts.along(0, 2) + np.arange(w.taps) * w.dilation
 
 
 @converts("AveragePool")
@@ -47,11 +54,15 @@ def average_pool(
     padded = any(w.before or w.after for w in axes)
     if not (count_include_pad and padded) and all(w.dilation == 1 for w in axes):
         return _pool(x, "nn.avg_pool2d", axes)
-    counts = []
-    for w in axes:
+    if count_include_pad and is_open(x.shape[2:]) and not any(w.overhang for w in axes):
+        return _pool(x, "nn.avg_pool2d", axes, count_include_pad=True)
+    divisors = x.builder.constant(1, "int64")
+    for axis, w in enumerate(axes, 2):
         low, high = (-w.before, w.size + w.after) if count_include_pad else (0, w.size)
-        counts.append(((w.places >= low) & (w.places < high)).sum(1).clip(1))
-    return _sum_pool(x, axes, reduce(np.multiply.outer, counts))
+        places = _places(x, w)
+        counts = ((places >= low) & (places < high)).astype("int64").reduce("sum", [1], False)
+        divisors *= counts.maximum(1).along(axis, x.rank)
+    return _sum_pool(x, axes, divisors)
 
 
 @converts("LpPool")
@@ -66,7 +77,9 @@ def _lp_pool(
     ceil_mode: int = 0,
 ) -> Tensor:
     axes = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _sum_pool(abs(x).apply("power", x.like(p)), axes, 1).apply("power", x.like(1 / p))
+    return _sum_pool(abs(x).apply("power", x.like(p)), axes, x.like(1)).apply(
+        "power", x.like(1 / p)
+    )
 
 
 @converts("MaxPool")
@@ -93,25 +106,25 @@ def _winners(x: Tensor, y: Tensor, axes: Sequence[Window], order: Any) -> Tensor
     """Where each maximum lies in the flattened input."""
     sizes = x.shape[2:]
     count = len(axes)
-    places = []
+    read = named = x.builder.constant(0, "int64")
     for i, w in enumerate(axes):
         # A tap in the padding repeats the nearest that is not, so it changes no answer.
-        inside = (w.places >= 0) & (w.places < w.size)
-        low = np.where(inside, w.places, w.size - 1).min(1, keepdims=True)
-        high = np.where(inside, w.places, 0).max(1, keepdims=True)
+        places = _places(x, w)
+        inside = (places >= 0) & (places < w.size)
+        low = where(inside, places, w.size - 1).reduce("min", [1])
+        high = where(inside, places, 0).reduce("max", [1])
         shape = [1] * 2 * count
-        shape[i], shape[count + i] = w.places.shape
-        places.append(np.minimum(np.maximum(w.places, low), high).reshape(shape))
-    read, named = (
-        np.ravel_multi_index(places, sizes, order=way).reshape(math.prod(y.shape[2:]), -1)
-        for way in ("C", order)
-    )
-    taps = x.reshape(-1, math.prod(sizes)).take(read, 1)
-    tap = position_of(y.reshape(*taps.shape[:2], 1), taps, 2)
-    within = gather_elements(tap.like(named), tap.moveaxis(0, 2).resized(1, 3, -1), 1).transpose(
-        1, 0
-    )
-    return (within + np.arange(taps.shape[0])[:, None] * math.prod(sizes)).reshape(*y.shape)
+        shape[i], shape[count + i] = places.shape
+        places = places.maximum(low).minimum(high).reshape(*shape)
+        read += places * math.prod(sizes[i + 1 :])
+        named += places * math.prod(sizes[i + 1 :] if order == "C" else sizes[:i])
+    outputs = math.prod(y.shape[2:])
+    planes = math.prod(x.shape[:2])
+    read, named = (each.reshape(outputs, math.prod(w.taps for w in axes)) for each in (read, named))
+    taps = x.reshape(planes, math.prod(sizes)).take(read, 1)
+    tap = position_of(y.reshape(planes, outputs, 1), taps, 2)
+    within = gather_elements(named, tap.reshape(planes, outputs).transpose(1, 0), 1).transpose(1, 0)
+    return (within + (x.builder.arange(planes) * math.prod(sizes)).along(0, 2)).reshape(*y.shape)
 
 
 @converts("MaxUnpool")
@@ -126,12 +139,18 @@ def _max_unpool(
 ) -> Tensor:
     axes = windows(x.shape[2:], kernel_shape, strides, None, pads)
     sizes = [(w.size - 1) * w.stride + w.taps - w.before - w.after for w in axes]
-    blank = x.like(np.zeros(integers(output_shape) if output_shape else (*x.shape[:2], *sizes)))
+    blank = x.builder.full(integers(output_shape or (*x.shape[:2], *sizes)), 0, x.dtype)
     return scatter(blank, wrapped(indices, blank.size), x)
 
 
 def global_average_pool(x: Tensor) -> Tensor:
     return x.reduce("mean", range(2, x.rank))
+
+
+def _global_max_pool(x: Tensor) -> Tensor:
+    if is_open(x.shape[2:]) and x.rank != 4:
+        return x.reduce("max", range(2, x.rank))
+    return _pool(x, "nn.max_pool2d", windows(x.shape[2:], x.shape[2:]))
 
 
 def _global_lp_pool(x: Tensor, p: int) -> Tensor:
@@ -142,7 +161,7 @@ def _global_lp_pool(x: Tensor, p: int) -> Tensor:
 add_converters(
     {
         "GlobalAveragePool": global_average_pool,
-        "GlobalMaxPool": lambda x: _pool(x, "nn.max_pool2d", windows(x.shape[2:], x.shape[2:])),
+        "GlobalMaxPool": _global_max_pool,
         "GlobalLpPool": _global_lp_pool,
     }
 )

@@ -8,6 +8,8 @@ from functools import reduce
 import numpy as np
 
 from ...graph.builder import Tensor, concat, stack, where
+from ...graph.sizes import broadcast, is_open
+from ..draft import draft_of
 from .reductions import largest, position_of
 from .table import choose, converts
 
@@ -21,18 +23,28 @@ def matmul(a: Tensor, b: Tensor, out_dtype: str = "") -> Tensor:
     """It multiplies as numpy does. With one constant matrix it is a dense layer."""
     if a.dtype != b.dtype or not a.rank or not b.rank:
         raise ValueError(f"a {a.dtype} {a.shape} cannot be multiplied by a {b.dtype} {b.shape}")
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    draft = draft_of(a)
+    batch = draft.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
     a = a if a.rank > 1 else a.reshape(1, -1)
     b = b if b.rank > 1 else b.reshape(-1, 1)
+    if is_open((a.shape, b.shape)):
+        depth = min(a.shape[-1], b.shape[-2], key=is_open)
+        a = draft.with_shape(a, (*a.shape[:-1], depth))
+        b = draft.with_shape(b, (*b.shape[:-2], depth, b.shape[-1]))
+        if not a.size or not b.size:
+            return draft.full(shape, 0, out_dtype or a.dtype)
     if not a.size or not b.size or (a.array is not None and b.array is not None):
         arrays = (np.zeros(x.shape) if x.array is None else x.array for x in (a, b))
         dtype = out_dtype or a.dtype
         return a.builder.constant(np.matmul(*(array.astype(dtype) for array in arrays))).reshape(
             *shape
         )
-    if math.prod(b.shape[:-2]) > 1:
-        a, b = (x.broadcast_to(batch + x.shape[-2:]).reshape(-1, *x.shape[-2:]) for x in (a, b))
+    if math.prod(b.shape[:-2]) != 1:
+        a, b = (
+            x.broadcast_to(batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
+            for x in (a, b)
+        )
     elif b.is_constant:
         rows = a.reshape(-1, a.shape[-1])
         weight = b.reshape(*b.shape[-2:]).transpose(1, 0)
@@ -122,7 +134,10 @@ def _without(x: Tensor, letters: str, needed: str) -> tuple[Tensor, str]:
         last = letters.rindex(repeated[0])
         size = x.shape[first]
         square = x.moveaxis(last, first + 1).resized(first, first + 2, size * size)
-        x = square.slice(first, None, None, size + 1)
+        if is_open(size):
+            x = square.take(x.builder.arange(size) * (size + 1), first)
+        else:
+            x = square.slice(first, None, None, size + 1)
         letters = letters[:last] + letters[last + 1 :]
     spare = [axis for axis, letter in enumerate(letters) if letter not in needed]
     return x.reduce("sum", spare, keepdims=False), "".join(c for c in letters if c in needed)
@@ -133,7 +148,7 @@ def _contracted(a: Tensor, of_a: str, b: Tensor, of_b: str, needed: str) -> tupl
     batch, inner = ([c for c in shared if (c in needed) == kept] for kept in (True, False))
     rows, columns = ([c for c in letters if c not in shared] for letters in (of_a, of_b))
     sizes = dict(zip(of_a, a.shape))
-    sizes |= {c: n for c, n in zip(of_b, b.shape) if sizes.get(c, 1) == 1}
+    sizes |= {c: broadcast(sizes.get(c, 1), n) for c, n in zip(of_b, b.shape)}
 
     def stacked(x: Tensor, letters: str, *groups: list[str]) -> Tensor:
         order = [letter for group in groups for letter in group]
@@ -195,15 +210,18 @@ def attention(
     keys = k.shape[2]
     # The query heads that share a key head are more rows of its product.
     scores = matmul(q.reshape(batch, k.shape[1], -1, features), transposed(k))
+    if scale is None and is_open(features):
+        scores *= scores.like(features).apply("rsqrt")
+        scale = 1.0
     scores = scores.reshape(batch, heads, queries, keys) * (
         features**-0.5 if scale is None else scale
     )
     capped = (scores / softcap).apply("tanh") * softcap if softcap else scores
 
-    places = q.builder.constant(np.arange(keys))
+    places = q.builder.arange(keys)
     ends = lengths.reshape(-1, 1, 1, 1) if lengths else None
     first = places.like(past_key.shape[2] if past_key else ends - queries if ends else 0)
-    ahead = places - (first + np.arange(queries)[:, None])
+    ahead = places - (first + q.builder.arange(queries).along(0, 2))
     conditions = []
     if is_causal:
         conditions.append(ahead <= 0)
@@ -215,11 +233,12 @@ def attention(
         conditions.append(ahead >= -left_window_size)
     biased = capped
     if mask:
+        draft_of(q).require_at_least(keys, mask.shape[-1])
         missing = [(0, 0)] * (mask.rank - 1) + [(0, keys - mask.shape[-1])]
         if mask.dtype == "bool":
             conditions.append(mask.astype("uint8").pad(missing) > 0)
         else:
-            if mask.shape[-1] < keys:
+            if mask.shape[-1] != keys:
                 conditions.append(places < mask.shape[-1])
             biased += mask.astype(q.dtype).pad(missing)
     for condition in conditions:

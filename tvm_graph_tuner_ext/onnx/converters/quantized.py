@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ...graph.builder import Tensor, concat, where
 from ...graph.workloads import BYTES
 from ..draft import Unsupported
@@ -23,7 +21,7 @@ def _spread(grid: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     if grid.size == 1:
         return grid.reshape()
     if block_size:
-        return grid.take(np.arange(x.shape[axis]) // block_size, axis)
+        return grid.take(x.builder.arange(x.shape[axis]) / block_size, axis)
     return grid.along(x.axis(axis), x.rank)
 
 

@@ -125,7 +125,7 @@ def _lstm_cell(
 
 def _run(cell: Cell, x: Tensor, states: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
     """The hidden state at every step, then the last states."""
-    check_size(10 * x.shape[0])
+    check_size(10 * int(x.shape[0]))
     hidden = []
     for time, step in enumerate(x.unstack(0)):
         new = cell(step, *states)
@@ -165,7 +165,7 @@ def _layer(make_cell: Callable[..., Cell], defaults: list[str]) -> Callable[...,
             raise ValueError("its hidden_size or direction does not suit its weights")
         x = x.moveaxis(layout, 0)
         initial = [hidden, memory][: 1 + (make_cell is _lstm_cell)]
-        zeros = x.like(np.zeros((len(backward), x.shape[1], size)))
+        zeros = x.builder.full((len(backward), x.shape[1], size), 0, x.dtype)
         starts = [state.moveaxis(layout, 0) if state else zeros for state in initial]
         b = b or x.like(np.zeros((len(backward), 2 * w.shape[1])))
         if lengths and lengths.array is not None and (lengths.array == x.shape[0]).all():

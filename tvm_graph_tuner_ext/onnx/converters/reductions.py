@@ -1,12 +1,14 @@
 """Reductions, scans, softmax and norms."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...graph.builder import Tensor, concat, where
-from ..draft import Unsupported, integers
+from ...graph.sizes import is_open, larger
+from ..draft import Unsupported, draft_of, integers
 from .movement import flatten
 from .table import NodeView, add_converters, choose, converts
 
@@ -20,7 +22,7 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
 def _mean(x: Tensor, axes: Axes) -> Tensor:
     if x.is_float:
         return x.reduce("mean", axes)
-    return _sum(x, axes) / max(int(np.prod([x.shape[axis] for axis in axes])), 1)
+    return _sum(x, axes) / larger(math.prod(x.shape[axis] for axis in axes), 1)
 
 
 def _extreme(op: str) -> Callable[[Tensor, Axes], Tensor]:
@@ -88,7 +90,9 @@ add_converters({f"Reduce{name}": _reduction(function) for name, function in _RED
 def position_of(best: Tensor, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where along an axis `x` first, or last, equals `best`. The axis stays, with one element."""
     size = x.shape[axis]
-    places = x.builder.constant(np.arange(size), "int64").along(axis, x.rank)
+    if is_open(size):
+        draft_of(x).require_at_least(size, 1)
+    places = x.builder.arange(size).along(axis, x.rank)
     found = where(x.equals(best), places, 0 if last else size - 1)
     return found.reduce("max" if last else "min", [axis])
 
@@ -117,8 +121,8 @@ def _scan(op: str, start: int) -> Callable[..., Tensor]:
         step = -1 if reverse else 1
         x = x.slice(along, None, None, step)
         if exclusive:
-            first = x.like(np.full(x.slice(along, 0, 1).shape, start))
-            x = concat([first, x.slice(along, 0, -1)], along)
+            first = x.builder.full((*x.shape[:along], 1, *x.shape[along + 1 :]), start, x.dtype)
+            x = concat([first, x], along).slice(along, 0, x.shape[along])
         return x.apply(op, axis=along).slice(along, None, None, step)
 
     return convert
@@ -126,7 +130,7 @@ def _scan(op: str, start: int) -> Callable[..., Tensor]:
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     found = _best_place("max", x, axis)
-    is_found = found.equals(found.like(np.arange(x.shape[axis])).along(axis, x.rank))
+    is_found = found.equals(x.builder.arange(x.shape[axis]).along(axis, x.rank))
     return (is_found & ~x.apply("isnan")).astype(x.dtype)
 
 

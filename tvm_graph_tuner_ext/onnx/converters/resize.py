@@ -2,16 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...graph.builder import Tensor, where
-from ..draft import integers
+from ...graph.resampling import cropped_places, cubic_weights, interpolated, nearest, source_places
+from ...graph.sizes import Undecided, exact_quotient, is_open, larger, symbols_in
+from ...graph.workloads import COORDINATES
+from ..draft import draft_of, integers
 from ..number_types import integer_range
 from .table import NodeView, choose, converts
 
 _MOST_REPEATS = 8  # up to which TVM's float32 arithmetic finds the nearest pixel exactly
+_SIMPLEST = 1 << 10  # the largest denominator of the ratio that a scale may stand for
+_LONGEST = 1 << 20  # an open axis that is scaled by a fraction
+_SAMPLE = 5  # pixels, on which a pattern that repeats is tried
 
 
 class _Axis(NamedTuple):
@@ -48,12 +56,6 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-
-
-def cubic_weights(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys's kernel, for distances up to 1 and for those from 1 to 2."""
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    return near, ((distance - 5) * distance + 8) * distance * a - 4 * a
 
 
 def _mix(
@@ -122,6 +124,106 @@ def _as_resize2d(
     return None
 
 
+class _Sampling(NamedTuple):
+    mode: str
+    coordinates: str
+    rounding: str  # empty before opset 11
+    cubic: float | None
+    exclude_outside: int
+    antialias: int
+    outside: float  # what lies beyond a cropped input
+
+
+def _scaled(x: Tensor, size: int, scale: np.float32) -> int:
+    """An open size times a scale, rounded as float32 rounds it and then down."""
+    exact = Fraction(float(scale))
+    if exact.denominator == 1:
+        return size * exact.numerator
+    sizes = np.arange(_LONGEST + 1)
+    products = (sizes.astype("float32") * scale).astype("int64")
+
+    def first_miss(ratio: Fraction) -> int:
+        misses = np.flatnonzero(sizes * ratio.numerator // ratio.denominator != products)
+        return int(misses[0]) if misses.size else len(sizes)
+
+    ratio = max((exact.limit_denominator(_SIMPLEST), exact), key=first_miss)
+    if first_miss(ratio) < _LONGEST >> 8:
+        raise Undecided(size)
+    draft_of(x).require_at_least(first_miss(ratio) - 1, size)
+    return size * ratio.numerator // ratio.denominator
+
+
+def _open_axes(x: Tensor, axes: Sequence[int], roi: Any, scales: Any, sizes: Any) -> list[_Axis]:
+    """An axis has the scale 0 where that is the quotient of its two sizes."""
+    if (scales is None) == (sizes is None):
+        raise ValueError("it needs either scales or sizes")
+    found = [_Axis(size, size, 0) for size in x.shape]
+    for i, (axis, given) in enumerate(zip(axes, sizes or scales, strict=True)):
+        size = x.shape[axis]
+        region = [] if roi is None else roi[i :: len(axes)]
+        if sizes:
+            found[axis] = _Axis(size, given, 0, *region)
+            continue
+        outputs = _scaled(x, size, given) if is_open(size) else int(np.float32(size) * given)
+        found[axis] = _Axis(size, outputs, float(given) if given % 1 else 0, *region)
+    return found
+
+
+def _widening(axis: _Axis) -> tuple[int, int]:
+    if axis.scale:
+        return Fraction(max(1 / axis.scale, 1)).limit_denominator(_LONGEST).as_integer_ratio()
+    outputs = larger(axis.outputs, 1)
+    return larger(axis.size, outputs), outputs
+
+
+def _repeats(axis: _Axis, sampling: _Sampling) -> bool:
+    """Whether the nearest pixels are each input in turn, a fixed number of times."""
+    times = exact_quotient(axis.outputs, axis.size)
+    if times is None or is_open(times) or sampling.coordinates == "align_corners":
+        return times == 1
+    sample = _Axis(_SAMPLE, _SAMPLE * times, np.float32(times))
+    row = _COORDINATES[sampling.coordinates](np.arange(sample.outputs, dtype="float32"), sample)
+    places = _ROUNDINGS[sampling.rounding or "floor"](row).clip(0, _SAMPLE - 1)
+    return np.array_equal(places, np.arange(sample.outputs) // times)
+
+
+def _resize_open(x: Tensor, axes: list[_Axis], sampling: _Sampling) -> Tensor:
+    mode, way, rounding, cubic, exclude_outside, antialias, outside = sampling
+    choose("nearest_mode", rounding or "floor", _ROUNDINGS)
+    changed = [i for i, a in enumerate(axes) if a != _Axis(a.size, a.size, 0)]
+    crops = way == "tf_crop_and_resize"
+    is_plain = not (crops or antialias) and (
+        way == "align_corners" or not any(a.scale for a in axes)
+    )
+    if x.rank == 4 and x.dtype == "float32" and changed and min(changed) > 1 and is_plain:
+        resize = partial(x.apply, "image.resize2d", size=(axes[2].outputs, axes[3].outputs))
+        if mode == "linear" and way in COORDINATES:
+            return resize(method="linear", coordinate_transformation_mode=way)
+        floors = (way, rounding) == ("asymmetric", "floor")
+        if mode == "nearest" and (floors or all(_repeats(a, sampling) for a in axes[2:])):
+            return resize(method="nearest_neighbor", coordinate_transformation_mode="asymmetric")
+    y = x if x.is_float or mode == "nearest" else x.astype("float32")
+    beyond = []
+    for axis in changed:
+        a = axes[axis]
+        draft_of(x).require_at_least(a.size, 1)
+        if crops:
+            places = cropped_places(y, axis, a.outputs, a.start, a.end)
+            beyond.append(((places < 0) | (places > a.size - 1)).along(axis, x.rank))
+        else:
+            places = source_places(y, axis, a.outputs, way, a.scale)
+        if mode == "nearest":
+            y = nearest(y, axis, places, rounding or ("ceil" if 0 < a.scale < 1 else "floor"))
+        else:
+            widening = _widening(a) if antialias else (1, 1)
+            y = interpolated(y, axis, places, cubic, exclude_outside, widening)
+    if y.dtype != x.dtype:
+        y = y.apply("round_even").clip(*integer_range(x.dtype)).astype(x.dtype)
+    for is_beyond in beyond:
+        y = where(is_beyond, outside, y)
+    return y
+
+
 @converts("Resize")
 def _resize(
     x: Tensor,
@@ -144,14 +246,24 @@ def _resize(
     cubic = choose("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
     locate = choose("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
     crops = locate is _cropped
-    lines = _axes_of(
-        x,
-        [x.axis(axis) for axis in axes or range(x.rank)],
-        roi.known().astype("float32") if crops and roi and roi.size else None,
-        scales.known().astype("float32") if scales and scales.size else None,
-        integers(sizes) if sizes and sizes.size else None,
-        keep_aspect_ratio_policy,
-    )
+    chosen = [x.axis(axis) for axis in axes or range(x.rank)]
+    factors = scales.known().astype("float32") if scales and scales.size else None
+    wanted = integers(sizes) if sizes and sizes.size else None
+    region = roi.known().astype("float32") if crops and roi and roi.size else None
+    if is_open((x.shape, wanted)):
+        if wanted and keep_aspect_ratio_policy != "stretch":
+            raise Undecided(sum(symbol.size for symbol in symbols_in((x.shape, wanted))))
+        sampling = _Sampling(
+            mode,
+            coordinate_transformation_mode,
+            nearest_mode,
+            cubic,
+            exclude_outside,
+            antialias,
+            extrapolation_value,
+        )
+        return _resize_open(x, _open_axes(x, chosen, region, factors, wanted), sampling)
+    lines = _axes_of(x, chosen, region, factors, wanted, keep_aspect_ratio_policy)
     places = []
     outside = np.zeros([1] * x.rank, bool)
     for axis, a in enumerate(lines):

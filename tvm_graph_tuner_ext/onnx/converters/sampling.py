@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ...graph.builder import Tensor, stack, where
+from ...graph.resampling import cubic_weights
+from ...graph.sizes import is_open
 from .convolution import conv
 from .products import matmul
-from .resize import cubic_weights
 from .table import choose, converts
 from .windows import Sizes, windows
 
@@ -39,16 +41,21 @@ def _within(index: Tensor, size: int) -> Tensor:
     return where((index >= 0) & (index < size), index, -1)
 
 
-def _reflected(places: Tensor, low: float, high: float) -> Tensor:
+def _reflected(places: Tensor, low: float, high: Any) -> Tensor:
+    """`high` is a number, or a Tensor where the size is open."""
     if high == low:
         return places * 0
     period = 2 * (high - low)
+    if isinstance(period, Tensor):
+        places = where(period.equals(0), places * 0, places)
+        period = period.maximum(1)
     turns = ((places - low) / period + 0.5).apply("floor")
     return abs(places - low - turns * period) + low
 
 
 def _grid_taps(grid: Tensor, size: int, count: int, padding: str, align_corners: int) -> Taps:
-    low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+    length = grid.like(size) if is_open(size) else size
+    low, high = (0, length - 1) if align_corners else (-0.5, length - 0.5)
     places = (grid + 1) / 2 * (high - low) if align_corners else ((grid + 1) * size - 1) / 2
     places = places.clip(-(2.0**23), 2.0**23)
     if count == 1:
@@ -84,7 +91,7 @@ def _grid_sample(
         _grid_taps(column, size, count, padding_mode, align_corners)
         for column, size in zip(columns[::-1], x.shape[2:])
     ]
-    images = x.builder.constant(np.arange(x.shape[0])[:, None])
+    images = x.builder.arange(x.shape[0]).along(0, 2)
     y = _terms(data, images, taps).reduce("sum", [2], keepdims=False)
     return y.transpose(0, 2, 1).resized(2, 3, *grid.shape[1:-1]).astype(x.dtype)
 
@@ -111,13 +118,14 @@ def _deformable_conv(
     moves = offsets.reshape(images, -1, count, math.prod(plane)).unstack(2)
     taps = []
     for i, (w, move) in enumerate(zip(axes, moves)):
-        grid = np.indices((*weight.shape[2:], *plane)).reshape(2 * count, *move.shape[1:])
-        places = (move + w.places[grid[count + i], grid[i]]).reshape(images, -1, 1)
+        tap = np.indices(weight.shape[2:])[i].reshape(-1, 1) * w.dilation - w.before
+        output = x.builder.arange(plane[i]).along(i, count).broadcast_to(plane).reshape(-1)
+        places = (move + (output * w.stride + tap).astype(x.dtype)).reshape(images, -1, 1)
         index = places.apply("floor") + np.arange(2)
         # An offset that is not finite points outside the image.
         share = where(places.apply("isfinite"), 1 - abs(index - places), 0)
         taps.append((_within(index, w.size), share))
-    numbers = x.builder.constant(np.arange(images)[:, None])
+    numbers = x.builder.arange(images).along(0, 2)
     y = _terms(x.resized(0, 2, images, -1), numbers, taps).reduce("sum", [2], keepdims=False)
     y = (y * mask.reshape(images, -1, 1) if mask else y).transpose(0, 2, 1)
     filters = weight.reshape(weight.shape[0], -1, *[1] * count)
@@ -130,7 +138,7 @@ def _bin_taps(
     """Regions by bins by samples by two taps, and how many samples each region's bins have."""
     start = start.reshape(-1, 1, 1)
     width = length.reshape(-1, 1, 1) / bins
-    count = width.like(np.full(width.shape, ratio)) if ratio > 0 else width.apply("ceil")
+    count = width.like(ratio) if ratio > 0 else width.apply("ceil")
     firsts = start + width * np.arange(bins)[:, None]
     step = width / count.maximum(1)
     if count.is_constant:
@@ -138,7 +146,7 @@ def _bin_taps(
     else:
         # They are over half a pixel apart, so no more than these fall within the image.
         skipped = ((-1 - firsts) / step.maximum(0.5) - 0.5).apply("floor").maximum(0)
-        samples = skipped + np.arange(2 * size + 4)
+        samples = skipped + start.builder.arange(2 * size + 4).astype(start.dtype)
     places = firsts + (samples + 0.5) * step
     counts = (samples < count) & (places >= -1) & (places <= size)
     places = places.clip(0, size - 1)
@@ -171,7 +179,7 @@ def _roi_align(
             (top, left), lengths, (output_height, output_width), x.shape[2:]
         )
     )
-    images = x.builder.constant(np.arange(x.shape[0])).take(images, 0)
+    images = x.builder.arange(x.shape[0]).take(images, 0)
     divisor = (high * wide).reshape(-1, 1, 1, 1)
     if averages and not high.is_constant:
         return _by_matrices(x, images, rows, columns) / divisor
@@ -191,7 +199,7 @@ def _roi_align(
 
 def _is_sample(count: Tensor, samples: int) -> Tensor:
     """Which taps are samples, with a row for each region."""
-    return count.reshape(-1, 1) > np.arange(samples).repeat(2)
+    return count.reshape(-1, 1) > (count.builder.arange(2 * samples) / 2).astype(count.dtype)
 
 
 def _by_matrices(x: Tensor, images: Tensor, rows: Taps, columns: Taps) -> Tensor:
@@ -200,7 +208,9 @@ def _by_matrices(x: Tensor, images: Tensor, rows: Taps, columns: Taps) -> Tensor
 
     def matrix(index: Tensor, weight: Tensor, size: int) -> Tensor:
         index, weight = (y.resized(2, 4, -1, 1) for y in (index, weight))
-        return where(index.equals(np.arange(size)), weight, 0).reduce("sum", [2], keepdims=False)
+        return where(index.equals(x.builder.arange(size).astype(x.dtype)), weight, 0).reduce(
+            "sum", [2], keepdims=False
+        )
 
     down = matrix(rows[0] + images.astype(x.dtype).reshape(-1, 1, 1, 1) * h, rows[1], n * h)
     across = matrix(*columns, w).transpose(0, 2, 1)

@@ -1,9 +1,10 @@
-"""Fourier transforms, as products with a constant matrix."""
+"""Fourier transforms, as products with a matrix."""
 
 import numpy as np
 
-from ...graph.builder import Tensor
-from ..draft import Unsupported, integers
+from ...graph.builder import Tensor, stack
+from ...graph.sizes import larger, surely
+from ..draft import Unsupported, draft_of, integers
 from .products import matmul
 from .table import converts
 
@@ -12,22 +13,29 @@ _LONGEST = 1 << 13  # its matrix has a gigabyte
 
 def _transformed(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
     """The last axis holds a real number or a complex one, and the one before it the signal."""
-    if length > _LONGEST:
+    if surely(length - _LONGEST - 1):
         raise Unsupported(f"it transforms over {_LONGEST} points", "do that outside the model")
+    draft = draft_of(x)
+    draft.require_at_least(_LONGEST, length)
     half = length // 2 + 1
     x = x.slice(-2, 0, half if inverse and onesided else length)
     points, parts = x.shape[-2:]
     outputs = half if onesided and not inverse else length
-    turns = np.outer(np.arange(points), np.arange(outputs)) % length / length
-    matrix = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
-    matrix = np.stack([matrix, 1j * matrix][:parts], 1)
+    rows = draft.arange(points)
+    period = larger(length, 1)
+    turns = (rows.along(0, 2) * draft.arange(outputs) % period).astype("float64") / period
+    angles = turns * (2 * np.pi if inverse else -2 * np.pi)
+    cos = angles.apply("cos")
+    sin = angles.apply("sin")
+    matrix = stack([stack([cos, sin], 2), stack([-sin, cos], 2)][:parts], 1)
+    if inverse:
+        matrix /= length
     if inverse and onesided:  # each frequency stands for its mirror image too
-        mirrored = 2 * np.arange(points) % length > 0
-        real = (matrix.real * (1 + mirrored)[:, None, None])[..., None]
-    else:
-        real = np.stack([matrix.real, matrix.imag], -1)
-    y = matmul(x.resized(x.rank - 2, x.rank, -1), x.like(real.reshape(points * parts, -1)))
-    return y.resized(y.rank - 1, y.rank, outputs, -1)
+        mirrored = (rows * 2 % period > 0).astype("float64")
+        matrix = matrix.slice(3, 0, 1) * (mirrored + 1).along(0, 4)
+    weights = matrix.astype(x.dtype).reshape(points * parts, outputs * matrix.shape[3])
+    y = matmul(x.resized(x.rank - 2, x.rank, points * parts), weights)
+    return y.resized(y.rank - 1, y.rank, outputs, matrix.shape[3])
 
 
 @converts("DFT")
@@ -55,6 +63,7 @@ def _short_time_fourier(
     onesided: int,
 ) -> Tensor:
     (size,) = integers(length or (window.size if window else x.shape[1]))
-    starts = np.arange(0, x.shape[1] - size + 1, integers(step)[0])
-    frames = x.reshape(*x.shape[:2], -1).take(np.add.outer(starts, np.arange(size)), 1)
+    (hop,) = integers(step)
+    starts = x.builder.arange(larger((x.shape[1] - size) // hop + 1, 0)) * hop
+    frames = x.reshape(*x.shape[:2], -1).take(starts.along(0, 2) + np.arange(size), 1)
     return _transformed(frames * window.reshape(-1, 1) if window else frames, size, 0, onesided)

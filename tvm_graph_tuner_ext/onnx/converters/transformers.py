@@ -1,9 +1,8 @@
 """The ops that ONNX Runtime's optimiser fuses a transformer's layers into."""
 
+from ...graph.sizes import Undecided, is_open
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ...graph.builder import Tensor, stack, where
 from ..draft import Unsupported
@@ -41,11 +40,13 @@ def _embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Tensor]:
-    total = words.take(ids, 0) + positions.take(position_ids or np.arange(ids.shape[1])[None], 0)
+    total = words.take(ids, 0) + positions.take(
+        position_ids or ids.builder.arange(ids.shape[1]).reshape(1, -1), 0
+    )
     if segments and segment_ids:
         total += segments.take(segment_ids, 0)
     y, *_ = layer_norm(total, scale, shift, axis=-1, epsilon=epsilon, stash_type=1)
-    ones = mask.equals(1).astype("int32") if mask else ids.like(np.zeros(ids.shape))
+    ones = mask.equals(1).astype("int32") if mask else ids.builder.full(ids.shape, 0, ids.dtype)
     return [y, ones.reduce("sum", [1], keepdims=False), total]
 
 
@@ -54,8 +55,10 @@ def _allowed(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.rank in (2, 3):
         return mask.reshape(batch, 1, mask.shape[1] if mask.rank == 3 else 1, -1) > 0
     if mask.shape not in ((batch,), (2 * batch,)):
+        if mask.rank == 1 and is_open((mask.size, batch)):
+            raise Undecided(mask.size * batch)
         raise Unsupported(f"its mask has the shape {mask.shape}", "give it two or three axes")
-    places = mask.like(np.arange(keys))
+    places = mask.builder.arange(keys).astype(mask.dtype)
     end, *start = mask.reshape(-1, batch, 1, 1, 1).unstack(0)
     return (places < end) & (places >= start[0]) if start else places < end
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...graph.sizes import is_open, larger, one_if_negative, surely
 from .table import choose
 
 Sizes = Sequence[int] | None
@@ -29,16 +30,21 @@ class Window(NamedTuple):
     def outputs(self) -> int:
         room = self.size + self.before + self.after - self.span
         count = (-(-room // self.stride) if self.rounds_up else room // self.stride) + 1
-        if count < 1:
+        if surely(-count):
             raise ValueError(f"a window of {self.span} does not fit in {self.size}")
         # No window starts in the padding at the far end.
-        return count - (self.rounds_up and (count - 1) * self.stride >= self.size + self.before)
+        past_end = one_if_negative(self.size + self.before - 1 - (count - 1) * self.stride)
+        return count - past_end if self.rounds_up else count
 
     @property
     def overhang(self) -> int:
         """How far the last window reaches past the padding."""
         end = (self.outputs - 1) * self.stride + self.span
-        return max(end - self.size - self.before - self.after, 0)
+        if not self.rounds_up:
+            return 0
+        if is_open(self.size) and self.after + self.stride <= self.span:
+            return self.stride - 1  # as far as it may, so that the padding is not open too
+        return larger(end - self.size - self.before - self.after, 0)
 
     @property
     def places(self) -> np.ndarray:
@@ -62,14 +68,14 @@ def windows(
     columns = sizes, kernel, strides or [1] * count, dilations or [1] * count
     if (
         {*map(len, columns), len(pads) / 2} != {count}
-        or min(map(min, columns)) < 1
+        or any(surely(-size) for column in columns for size in column)
         or min(pads) < 0
     ):
         raise ValueError(f"its kernel_shape, strides, dilations or pads do not suit {sizes}")
     found = list(map(Window, *columns, pads, pads[count:], [bool(ceil_mode)] * count))
     if not auto_pad.startswith("SAME"):
         return found
-    totals = (max((-(-w.size // w.stride) - 1) * w.stride + w.span - w.size, 0) for w in found)
+    totals = (larger((-(-w.size // w.stride) - 1) * w.stride + w.span - w.size, 0) for w in found)
     return [split_padding(w, total, auto_pad) for w, total in zip(found, totals)]
 
 

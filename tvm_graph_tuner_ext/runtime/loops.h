@@ -1,0 +1,112 @@
+/* What generated loops call. Each function means what numpy's of that name does. */
+#include <math.h>
+#include <stdint.h>
+
+#define FOR_FLOATS(type, f)                                                                      \
+  static inline type maximum_##type(type a, type b) { return a > b || a != a ? a : b; }          \
+  static inline type minimum_##type(type a, type b) { return a < b || a != a ? a : b; }          \
+  static inline type abs_##type(type a) { return fabs##f(a); }                                   \
+  static inline type sign_##type(type a) { return a > 0 ? 1 : a < 0 ? -1 : a; }                  \
+  static inline type mod_##type(type a, type b) { return fmod##f(a, b); }                        \
+  static inline type floor_divide_##type(type a, type b) { return floor##f(a / b); }             \
+  static inline type leaky_relu_##type(type a, type slope) { return a > 0 ? a : a * slope; }     \
+  static inline type floor_mod_##type(type a, type b) {                                          \
+    type rest = fmod##f(a, b);                                                                   \
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;                                 \
+  }
+
+FOR_FLOATS(float, f)
+FOR_FLOATS(double, )
+
+/* A check before the loop has refused a divisor of 0, and put 1 for -1. */
+#define FOR_INTEGERS(kind, type)                                               \
+  static inline type maximum_##kind(type a, type b) { return a > b ? a : b; } \
+  static inline type minimum_##kind(type a, type b) { return a < b ? a : b; } \
+  static inline type mod_##kind(type a, type b) { return a % b; }
+
+FOR_INTEGERS(signed, int64_t)
+FOR_INTEGERS(unsigned, uint64_t)
+
+static inline int64_t abs_signed(int64_t a) { return a < 0 ? -a : a; }
+static inline uint64_t abs_unsigned(uint64_t a) { return a; }
+static inline int64_t sign_signed(int64_t a) { return (a > 0) - (a < 0); }
+static inline uint64_t sign_unsigned(uint64_t a) { return a > 0; }
+static inline uint64_t floor_mod_unsigned(uint64_t a, uint64_t b) { return a % b; }
+static inline uint64_t floor_divide_unsigned(uint64_t a, uint64_t b) { return a / b; }
+
+static inline int64_t floor_mod_signed(int64_t a, int64_t b) {
+  int64_t rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+static inline int64_t floor_divide_signed(int64_t a, int64_t b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+static inline int64_t wrapped(int64_t index, int64_t size) {
+  return (uint64_t)index < (uint64_t)size ? index : floor_mod_signed(index, size);
+}
+
+/* NaN, and what no 64 bits hold, give `least`. */
+static inline int64_t truncated(double x, int64_t least) {
+  if (x >= 0x1p63) return x < 0x1p64 ? (int64_t)(uint64_t)x : least;
+  return x >= -0x1p63 ? (int64_t)x : least;
+}
+
+static inline int quantized(float x, float least, float greatest) {
+  return (int)nearbyintf(x > least ? (x < greatest ? x : greatest) : least);
+}
+
+/* Not every compiler has a type for float16. */
+
+static inline float of_half(uint16_t half) {
+  int exponent = half >> 10 & 31, digits = half & 1023;
+  float size = exponent ? ldexpf(digits + 1024, exponent - 25) : ldexpf(digits, -24);
+  if (exponent == 31) size = digits ? NAN : INFINITY;
+  return half >> 15 ? -size : size;
+}
+
+static inline uint16_t to_half(double x) {
+  int sign = signbit(x) ? 0x8000 : 0, exponent = 0;
+  if (x != x) return 0x7e00;
+  if (fabs(x) >= 65520) return sign | 0x7c00;
+  frexp(x, &exponent);
+  if (exponent < -13 || x == 0) exponent = -13;
+  /* Digits that round up to the next power of two carry into the exponent. */
+  return sign | (((exponent + 13) << 10) + (int)nearbyint(ldexp(fabs(x), 11 - exponent)));
+}
+
+/* A heapsort of the positions along a line, by KEY(position), in PLACE(0) to PLACE(count - 1).
+ * Equal keys keep their order, and NaN is the largest. */
+
+#define IS_LESS(a, b) ((a) < (b) || ((b) != (b) && (a) == (a)))
+
+#define COMES_BEFORE(p, q, is_down)                                  \
+  ({                                                                 \
+    int64_t first = (p), second = (q);                               \
+    __auto_type one = KEY(first);                                    \
+    __auto_type other = KEY(second);                                 \
+    IS_LESS(one, other)   ? !(is_down)                               \
+    : IS_LESS(other, one) ? (is_down)                                \
+                          : first < second;                          \
+  })
+
+#define SORT_PLACES(count, is_down)                                                           \
+  for (int64_t k = 0; k < (count); k++) PLACE(k) = k;                                         \
+  for (int64_t unheaped = (count) / 2, left = (count); left > 1;) {                           \
+    int64_t at = 0, sinking;                                                                  \
+    if (unheaped) {                                                                           \
+      at = --unheaped;                                                                        \
+      sinking = PLACE(at);                                                                    \
+    } else {                                                                                  \
+      left--;                                                                                 \
+      sinking = PLACE(left);                                                                  \
+      PLACE(left) = PLACE(0);                                                                 \
+    }                                                                                         \
+    for (int64_t child = 2 * at + 1; child < left; at = child, child = 2 * at + 1) {          \
+      child += child + 1 < left && COMES_BEFORE(PLACE(child), PLACE(child + 1), is_down);     \
+      if (!COMES_BEFORE(sinking, PLACE(child), is_down)) break;                               \
+      PLACE(at) = PLACE(child);                                                               \
+    }                                                                                         \
+    PLACE(at) = sinking;                                                                      \
+  }
