@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.served import BRANCH, MIXED, tuned
+from tests.support.served import BRANCH, MIXED, OPEN, tuned
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +12,8 @@ def mixed(tmp_path_factory):
 @pytest.fixture(scope="session")
 def branch(tmp_path_factory):
     return tuned(tmp_path_factory.mktemp("branch"), BRANCH)
+
+
+@pytest.fixture(scope="session")
+def opened(tmp_path_factory):
+    return tuned(tmp_path_factory.mktemp("opened"), OPEN)

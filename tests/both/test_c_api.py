@@ -16,7 +16,7 @@ import tvm_graph_tuner_ext as gt
 from tests.conftest import IR
 from tests.support import qemu
 from tests.support.checks import assert_close
-from tests.support.served import BRANCH, MIXED, ROOT, expected, inputs, tuned
+from tests.support.served import BRANCH, MIXED, OPEN, ROOT, expected, inputs, open_inputs, tuned
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.runtime.model import Library
 
@@ -31,7 +31,7 @@ def run_example(folder, arrays, compiler="cc", launcher=()):
     command = [*launcher, "./run", "./model.so"]
     for name, array in reversed(arrays.items()):
         array.tofile(folder / f"{name}.bin")
-        command += [name, f"{name}.bin"]
+        command += [name, f"{name}.bin", ",".join(map(str, array.shape))]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
     if done.returncode:
         assert done.returncode == 1
@@ -58,6 +58,21 @@ def test_the_example_runs_and_reports_errors(mixed, tmp_path):
         file.seek(Library(folder / "model.so").description["weights"][0])
         file.write(bytes(512))
     assert "the library is damaged" in run_example(folder, inputs())
+
+
+def test_the_example_takes_open_sizes(opened, tmp_path):
+    folder = shutil.copytree(opened, tmp_path / "copy")
+    for arrays in open_inputs(), open_inputs(batch=1, tokens=0, rows=3):
+        assert_close(run_example(folder, arrays), expected(folder, arrays))
+    assert "cannot take height = 2" in run_example(folder, open_inputs(height=2))
+
+
+@qemu.needs_qemu
+def test_open_sizes_on_arm(tmp_path):
+    folder = tuned(tmp_path, OPEN, qemu.TARGET)
+    for arrays in open_inputs(), open_inputs(batch=3, tokens=37, height=19, width=32):
+        outputs = run_example(folder, arrays, qemu.COMPILER.replace("g++", "gcc"), ARM)
+        assert_close(outputs, expected(folder, arrays))
 
 
 @qemu.needs_qemu

@@ -1,13 +1,20 @@
 """Random graphs of every op that the reader knows agree with ONNX Runtime."""
 
 import random
+import re
 from functools import cache
 
 import onnx
 import pytest
 
+import tvm_graph_tuner_ext as gt
+from tests.conftest import IR
+from tests.support.checks import library_of
+from tests.support.guards import guarded
 from tests.support.onnx_checks import built_from, faults_of
 from tests.support.onnx_random import RECIPES, exists, random_model
+from tests.support.onnx_random.open_sizes import open_model
+from tvm_graph_tuner_ext.backends.reading import read_model
 from tvm_graph_tuner_ext.onnx.converters import CONVERTERS
 from tvm_graph_tuner_ext.onnx.functions import nodes_within
 
@@ -16,15 +23,24 @@ OPSETS = sorted({7, 9, 11, 13, 18, 21, 23, min(24, NEWEST), NEWEST})
 KNOWN = [key for key in CONVERTERS if any(exists(key, opset) for opset in OPSETS)]
 
 
-@cache
-def model_in(opset):
+# With some of their sizes open, these ops ask for them to be fixed. docs/open-sizes.md says which.
+MAY_ASK = """Conv ConvInteger QLinearConv ConvTranspose GroupNormalization Det STFT Resize RoiAlign
+    Squeeze SplitToSequence RNN GRU LSTM QAttention Attention"""
+
+
+def ops_in(opset):
     """Each op is dealt to one of the opsets that have it, and that ONNX Runtime has if any."""
 
     def home(key):
         having = [each for each in OPSETS if exists(key, each) and (each > 12 or not key[0])]
         return random.Random(str(key)).choice([each for each in having if each <= 24] or having)
 
-    return random_model(opset, opset, [key for key in KNOWN if home(key) == opset])
+    return [key for key in KNOWN if home(key) == opset]
+
+
+@cache
+def model_in(opset):
+    return random_model(opset, opset, ops_in(opset))
 
 
 def test_every_op_that_the_reader_knows_is_drawn():
@@ -39,3 +55,18 @@ def test_a_random_graph(opset, tmp_path):
     built = built_from(model, tmp_path)
     assert not faults_of(built, *ordinary)
     assert not faults_of(built, *special)
+
+
+@pytest.mark.parametrize("opset", OPSETS)
+def test_a_random_graph_with_open_sizes(opset, tmp_path):
+    drawn = open_model(opset, opset, ops_in(opset))
+    assert drawn.asked <= set(MAY_ASK.split())
+    assert all(re.search("does not fit|empty|at least 1", reason) for reason in drawn.refusals)
+    onnx.save(drawn.model, file := tmp_path / "model.onnx")
+    plan = gt.tune(file, budget=0, usual=drawn.usual)
+    builds = [library_of(plan, read_model(file, usual=drawn.usual), None, tmp_path)]
+    if IR == "relax" and opset in (9, 11):  # TVM is slow to compile symbolic sizes
+        builds.append(plan.build(*gt.load_model(file), check=False))
+    for built in builds:
+        for inputs, expected in drawn.runs:
+            assert not faults_of(built, {name: guarded(x) for name, x in inputs.items()}, expected)

@@ -206,7 +206,7 @@ FORMS = {
 }
 
 
-def model_of(forms):
+def model_of(forms, inputs=INPUTS):
     """In ONNX's text, but `{2,3}` is a random weight, `<2,3>` integers, and `1.0` a scalar."""
     rng = np.random.default_rng(0)
     constants = []
@@ -224,16 +224,14 @@ def model_of(forms):
         form = re.sub(rf'\b({own})\b(?![\w,>-]*")', rf"\1_{i}", form)
         lines.append(re.sub(r"\{([\d,]+)\}|<([-\d,]+)>|(-?\d+\.\d+)", constant, form))
     outputs = ", ".join(f"y_{i}" for i in range(len(forms)))
-    text = f'<ir_version: 10, opset_import: ["": 23]> g ({INPUTS}) => ({outputs}) {{ %s }}'
+    text = f'<ir_version: 10, opset_import: ["": 23]> g ({inputs}) => ({outputs}) {{ %s }}'
     model = onnx.parser.parse_model(text % "\n".join(lines))
     model.graph.initializer.extend(constants)
     return onnx.shape_inference.infer_shapes(model, strict_mode=True)
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_a_form_is_recognised(name, tmp_path):
-    form, expected = FORMS[name]
-    onnx.save(model_of([form]), tmp_path / "model.onnx")
+def what_runs(model, tmp_path):
+    onnx.save(model, tmp_path / "model.onnx")
     net = with_kernels(Network(simplify(read_graph(tmp_path / "model.onnx"))))
     groups = net.groups.values()
     inside = {i for group in groups for i in group.members}
@@ -245,7 +243,13 @@ def test_a_form_is_recognised(name, tmp_path):
         if w.dtypes[0] == "float64":
             words.append("in float64")
         runs.append(" ".join(words))
-    assert Counter(op for op in runs if op != "reshape") == Counter(expected)
+    return Counter(op for op in runs if op != "reshape")
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form_is_recognised(name, tmp_path):
+    form, expected = FORMS[name]
+    assert what_runs(model_of([form]), tmp_path) == Counter(expected)
 
 
 def test_every_form_gives_the_right_numbers(tmp_path):

@@ -270,13 +270,6 @@ def test_the_library_needs_only_tvm(tmp_path):
     assert_close([np.load(tmp_path / "y.npy")], references)
 
 
-def test_a_symbolic_dimension_is_named_with_its_cure():
-    mod = program(lambda b, x: conv(x), var("x", (tvm.tirx.Var("batch", "int64"), 8, 6, 6)))
-    with pytest.raises(TunerError, match=r"axis 0 of the input 'x'.*BindSymbolicVars\({'batch': 1"):
-        gt.tune(mod, budget=0)
-    assert tuned_convs(gt.tune(relax.transform.BindSymbolicVars({"batch": 1})(mod), budget=0)) == 1
-
-
 def test_bad_arguments():
     mod, params = classifier()
     two = tvm.IRModule({name: mod["forward"].with_attr("global_symbol", name) for name in "ab"})

@@ -31,11 +31,32 @@ branch (bool flag, float[4] x) => (float[4] y) {
     >
 }"""
 
+# Tokens with positions from a table, and a picture that is cut into pairs of columns.
+OPEN = """
+open (int64[batch, tokens] ids, float[batch, 8, height, width] image, float[rows, 1] column)
+    => (float[batch, tokens, 16] words, float[batch, 8, ?, ?, 2] pairs, float[?, 16] sums)
+<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2},
+ int64[5] in_pairs = {0, 0, 0, -1, 2}> {
+    sizes = Shape(ids)
+    count = Slice(sizes, one, two)
+    places = Slice(positions, zero, count)
+    found = Gather(table, ids)
+    placed = Add(found, places)
+    words = MatMul(placed, dense)
+    c = Conv(image, w)
+    pairs = Reshape(c, in_pairs)
+    means = ReduceSum<keepdims = 0>(words, one)
+    sums = Add(means, column)
+}"""
+OPEN_WEIGHTS = dict(table=(5, 16), positions=(200, 16), dense=(16, 16), w=(8, 8, 3, 3))
+
 
 def tuned(folder, text, target=None, **weights):
     """The folder also holds the model, as net.onnx."""
     if text is MIXED:
         weights["w"] = np.random.default_rng(0).normal(0, 0.1, (8, 8, 3, 3))
+    if text is OPEN:
+        weights = open_weights()
     file = onnx_nets.saved(folder, text, **weights)
     with pytest.MonkeyPatch.context() as patch:  # a module's fixture comes before private_store
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
@@ -47,6 +68,20 @@ def inputs(seed=0):
     """For MIXED."""
     rng = np.random.default_rng(seed)
     return {"image": rng.random((1, 8, 12, 12), "float32"), "ids": rng.integers(0, 5, (2, 3))}
+
+
+def open_weights():
+    rng = np.random.default_rng(0)
+    return {name: rng.normal(0, 0.3, shape) for name, shape in OPEN_WEIGHTS.items()}
+
+
+def open_inputs(batch=2, tokens=7, height=5, width=6, rows=1):
+    rng = np.random.default_rng(0)
+    return {
+        "ids": rng.integers(0, 5, (batch, tokens)),
+        "image": rng.random((batch, 8, height, width), "float32"),
+        "column": rng.random((rows, 1), "float32"),
+    }
 
 
 def expected(folder, arrays):

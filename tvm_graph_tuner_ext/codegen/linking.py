@@ -35,7 +35,7 @@ _SEAL = struct.Struct("<qQQ")  # runtime/seals.c has its fields
 # Our entries, and what Python and each TVM look for.
 _EXPORTS = """{
   global: model_*; PyInit_model; __tvm_dev_mblob; __tvm_ffi_model_*; __tvm_ffi__library_bin;
-    "default";
+    __tvm_ffi_shape_func; "default";
   local: *;
 };
 """

@@ -4,6 +4,7 @@ The ONNX reader and the rewrites each have a GraphBuilder of their own kind.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -187,7 +188,10 @@ class Tensor:
         if len(sizes) - len(given) > 1 or any(surely(-1 - size) for size in given):
             raise ValueError(f"{self.shape} cannot be reshaped to {sizes}")
         if len(given) < len(sizes):
-            given.insert(sizes.index(-1), self.size // math.prod(given))
+            ours = Counter(self.shape)
+            theirs = Counter(given)  # the axes that both have cancel out
+            total, known = (math.prod(rest.elements()) for rest in (ours - theirs, theirs - ours))
+            given.insert(sizes.index(-1), total // known)
         return self.builder.reshape(self, tuple(given))
 
     def resized(self, start: int, stop: int, *sizes: int) -> "Tensor":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..core.errors import TunerError, suggest
 from .graph import Graph
-from .sizes import Symbol, at, nearest_allowed, usual_point, usual_points
+from .sizes import Requirement, Symbol, at, nearest_allowed, symbols_in, usual_point, usual_points
 
 Usual = Mapping[str, Sequence[int]]
 
@@ -44,12 +44,14 @@ def with_usual(graph: Graph, given: Usual | None) -> Graph:
         for name in free:
             allowed[name].add(found[name])
     graph = _tuned_for(graph, {name: sorted(values) for name, values in allowed.items()} | given)
-    if refusal := _first_refusal(graph):  # the values do not go together in every way
+    if _first_unmet(graph):  # the values do not go together in every way
         point = usual_point(graph.input_types())
         point = nearest_allowed(graph.requirements, point, free) or point
         graph = _tuned_for(graph, {name: [point[name]] for name in free} | given)
-    if refusal and (refusal := _first_refusal(graph)):
-        raise TunerError(f"{refusal}; give values that it takes, as in --usual {names[0]}=N")
+    if unmet := _first_unmet(graph):
+        refusal = unmet.refusal(usual_point(graph.input_types()))
+        name = symbols_in(unmet.gap)[0].name
+        raise TunerError(f"{refusal}; give values that it takes, as in --usual {name}=N")
     return graph
 
 
@@ -67,11 +69,10 @@ def _tuned_for(graph: Graph, usual: Usual) -> Graph:
     return graph.with_symbols(lambda old: replace(old, usual=tuple(usual[old.name])).size)
 
 
-def _first_refusal(graph: Graph) -> str:
+def _first_unmet(graph: Graph) -> Requirement | None:
     """Of the middle point alone. The others only weigh prices, and may be left out."""
     point = usual_point(graph.input_types())
-    unmet = (each for each in graph.requirements if at(each.gap, point))
-    return next((requirement.refusal(point) for requirement in unmet), "")
+    return next((each for each in graph.requirements if at(each.gap, point)), None)
 
 
 def _guesses(graph: Graph) -> Iterator[tuple[str, tuple[int, ...]]]:

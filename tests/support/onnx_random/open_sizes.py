@@ -15,7 +15,9 @@ from .net import Net, inputs_within
 
 _TRIES = 6
 # ONNX Runtime crashes on these when they are empty, or answers where the spec is silent.
-_NEVER_EMPTY = re.compile("RNN|GRU|LSTM|STFT|Q.*Pool|Q?Attention|RoiAlign|ReduceMean|MatMulInteger16")
+_NEVER_EMPTY = re.compile(
+    "RNN|GRU|LSTM|STFT|Q.*Pool|Q?Attention|RoiAlign|ReduceMean|MatMulInteger16"
+)
 
 
 class OpenModel(NamedTuple):

@@ -196,7 +196,7 @@ class _RelaxReader:
         if isinstance(callee, tvm.ir.Op):
             return self._operator(callee.name, origin)
         if isinstance(callee, relax.GlobalVar) and callee not in self.recursive:
-            callee = self.module[callee]
+            callee = self._with_callers_sizes(self.module[callee], call.args)
         if not isinstance(callee, relax.Function) or not self._is_inlinable(callee):
             return self._opaque(origin)
         if callee in self.in_use:  # `known` has room for one call of each function
@@ -207,6 +207,24 @@ class _RelaxReader:
         if not any(isinstance(leaf, relax.Function) for leaf in leaves(result)):
             self.in_use.remove(callee)
         return result
+
+    def _with_callers_sizes(self, function: Any, arguments: Sequence[Any]) -> Any:
+        """The function with the arguments' sizes for its own symbols, if it takes their types."""
+        if not isinstance(function, relax.Function) or not (own := _symbols_of(function)):
+            return function
+        sizes: dict[Any, Any] = {}
+        for parameter, argument in zip(function.params, arguments):
+            shapes = (getattr(x.ty, "shape", None) for x in (parameter, argument))
+            pairs = zip(*(getattr(shape, "values", ()) for shape in shapes))
+            sizes = {size: given for size, given in pairs if size in own} | sizes
+        if sizes.keys() != own:
+            return function
+        # TVM wants a parameter to define each of the caller's symbols.
+        callers = relax.Var("sizes", relax.ShapeType(list(_symbols_of(self.entry))))
+        bound = modules.with_body(function, [*function.params, callers], function.body)
+        bound = bound.bind_symbolic_vars(sizes)
+        given, taken = ([self._types(x.ty) for x in row] for row in (arguments, bound.params))
+        return bound if given == taken[:-1] else function
 
     def _operator(self, op: str, origin: RelaxOrigin) -> Any:
         call = origin.expr
@@ -246,7 +264,8 @@ class _RelaxReader:
         first = len(graph.nodes)
         if (value := open_ops.spelled(graph, name, inputs, attrs, types[0])) is not None:
             for node in (node for node in graph.nodes[first:] if node.op == "reshape"):
-                self._require(node.op, node.attrs, graph.shape(node.inputs[0]), types)
+                source, result = map(graph.static_type, node.inputs + node.outputs)
+                self._require(node.op, node.attrs, source[0], [result])
             for source in inputs if self.has_order else ():
                 self.readers[source].append(value)
             return value
@@ -339,7 +358,7 @@ class _RelaxReader:
 
     def _is_inlinable(self, function: Any) -> bool:
         sealed = any(key in function.attrs for key in ("Codegen", "Composite", "Primitive"))
-        symbolic = any(relax.analysis.tir_vars_in_type(var.ty) for var in function.params)
+        symbolic = not _symbols_of(function) <= _symbols_of(self.entry)
         scalar = any(isinstance(var.ty, tvm.ir.PrimType) for var in function.params)
         return not (sealed or symbolic or scalar or self._has_order(function.body))
 
@@ -363,6 +382,10 @@ def _names(name: str, types: Any) -> list[str]:
     if not isinstance(types, list):
         return [name]
     return [part for i, item in enumerate(types) for part in _names(f"{name}{FIELD}{i}", item)]
+
+
+def _symbols_of(function: Any) -> set[Any]:
+    return {size for var in function.params for size in relax.analysis.tir_vars_in_type(var.ty)}
 
 
 def _writes_or_shows(call: Any) -> bool:

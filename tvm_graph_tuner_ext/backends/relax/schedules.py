@@ -4,7 +4,6 @@ Element-wise stages are inlined. Each stage that is left runs its outer loops on
 its last axis in vectors; a reduction keeps a tile of results while it runs.
 """
 
-from .kernels import OPAQUE
 import itertools
 import math
 from contextlib import suppress
@@ -15,6 +14,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from ...core.targets import TargetInfo
+from .kernels import OPAQUE
 from .symbols import defined_before_use
 from .toolchain import target as resolve_target
 

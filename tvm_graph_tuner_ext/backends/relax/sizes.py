@@ -108,7 +108,8 @@ class SizeVariables:
         """A function that raises unless the sizes meet them, and the arguments to call it with."""
         symbols = symbols_in(requirements)
         own = SizeVariables()
-        tests = []
+        # Relax would drop the call of a function that it takes for pure.
+        tests = [tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.donothing"))]
         for gap, reason in requirements:
             names = " and ".join(symbol.name for symbol in symbols_in(gap))
             texts = "ValueError", f"the model cannot take this {names}: {reason}"

@@ -1,7 +1,7 @@
 """Ops that only a graph with open sizes has."""
 
-from typing import Any
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 

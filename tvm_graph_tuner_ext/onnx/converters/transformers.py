@@ -1,10 +1,10 @@
 """The ops that ONNX Runtime's optimiser fuses a transformer's layers into."""
 
-from ...graph.sizes import Undecided, is_open
 from collections.abc import Sequence
 from typing import Any
 
 from ...graph.builder import Tensor, stack, where
+from ...graph.sizes import Undecided, is_open
 from ..draft import Unsupported
 from .products import attention, matmul
 from .quantized import integer_matmul
