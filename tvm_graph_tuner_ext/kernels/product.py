@@ -12,7 +12,7 @@ from ..graph.workloads import Conv, Workload
 from . import estimates
 from .emit.builder import Builder
 from .emit.dots import Dot
-from .emit.gemm import Accumulators, Tiles, tiles_of
+from .emit.gemm import MOST_SIZES, Accumulators, Tiles, may_be_few, tiles_of
 from .estimates import imbalance
 from .family import Family, Kind, Knob, Knobs, doubling, has_neon, in_neon_form
 from .spec import Config, Cpu
@@ -136,16 +136,20 @@ def _most_pixels(vectors: int, cpu: Cpu, dot: Dot | None) -> int:
 
 
 def register_tiles(
-    w: Workload, rows: int, cpu: Cpu, dot: Dot | None = None
+    w: Workload, rows: int, cpu: Cpu, dot: Dot | None = None, columns: int = 0
 ) -> list[tuple[int, int]]:
-    """Pairs of vectors and pixels."""
+    """Pairs of vectors and pixels. The `columns` are by default the channels."""
     counts = [1, 2, 3, 4]
     if isinstance(w, Conv) and w.groups > 1:
         counts.append(5)
     if most_usual(rows) < 3:
         counts += [6, 8]
-    counts = sorted({min(count, ceil_div(most_usual(w.channels), cpu.lanes)) for count in counts})
-    return [(count, tiles_of(rows, _most_pixels(count, cpu, dot)).size) for count in counts]
+    widest = ceil_div(most_usual(columns or w.channels), cpu.lanes)
+    counts = sorted({min(count, widest) for count in counts})
+    # Then each number of rows has code of its own, and no row is computed twice.
+    most = MOST_SIZES if may_be_few(rows) and w.shape[2] == 1 else _MOST_ACCUMULATORS
+    limits = (min(_most_pixels(count, cpu, dot), most) for count in counts)
+    return [(count, tiles_of(rows, limit).size) for count, limit in zip(counts, limits)]
 
 
 def divisions(

@@ -49,6 +49,10 @@ class Case:
         return self.label == _GIVEN
 
     @property
+    def elements(self) -> int:
+        return sum(map(np.size, self.inputs.values()))
+
+    @property
     def has_nan(self) -> bool:
         return any(np.isnan(x).any() for x in self.outputs if x.dtype.kind == "f")
 
@@ -120,9 +124,18 @@ class Reference:
     def shaken_outputs(self, case: Case, runs: int) -> list[Outputs]:
         """The outputs of at least so many runs on nudged inputs, unless the reference fails."""
         if self.shaken and len(case.shaken) < runs:
-            nudges = {str(seed): made_up.nudged(case.inputs, seed) for seed in range(runs)}
+            # To start the reference takes longer than to run it at the small sizes.
+            small = (x for x in self.cases if x.elements < self.cases[0].elements)
+            cases = [case, *(x for x in small if x is not case and len(x.shaken) < runs)]
+            nudges = {
+                f"{each.label} {seed}": made_up.nudged(each.inputs, seed)
+                for each in cases
+                for seed in range(runs)
+            }
             try:
-                case.shaken[:] = [each.outputs for each in self.shaken(nudges)]
+                results = iter(self.shaken(nudges))
+                for each in cases:
+                    each.shaken[:] = [next(results).outputs for _ in range(runs)]
             except TunerError as error:
                 blame_scratch(error)
         return [outputs for outputs in case.shaken if len(outputs) == len(case.outputs)]

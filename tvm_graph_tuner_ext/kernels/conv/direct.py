@@ -219,9 +219,10 @@ def multiply_chunk(
             rows = _input_offsets(b, *source, pixel, size)
             sums = new_sums(span, size)
             place = panel, span, tile
+            fetches = prefetches and not (is_open(g.rows) and size <= _FEW_ROWS)  # as in Streaming
 
             def multiply(group: Expr) -> None:
-                _multiply(b, g, sums, source.data, rows, weight, place, group, once, prefetches)
+                _multiply(b, g, sums, source.data, rows, weight, place, group, once, fetches)
 
             _each_group(b, g, span, sums, multiply)
             for v in range(g.config["vectors"]):

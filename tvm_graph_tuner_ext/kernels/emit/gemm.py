@@ -9,9 +9,9 @@ from .builder import LINE_FLOATS, Array, Builder, Expr, Register
 from .dots import Dot
 from .tensors import vector_width
 
-_FEW_TILES = 16
+_FEW_ROWS = 192
 _MANY_TILES = 64
-_MOST_SIZES = 6
+MOST_SIZES = 8  # of tile in one kernel
 
 
 def largest_divisor(number: int, limit: int) -> int:
@@ -64,7 +64,7 @@ class Tiles:
 class OpenTiles(Tiles):
     """An open number of rows. The last tile is the smallest of `sizes` that holds the rest.
 
-    It `overlaps` the one before if need be, and rows that are too few for that go one by one.
+    It `overlaps` the one before if need be. Rows that are too few for that take shorter tiles.
     Otherwise it reaches past the last row.
     """
 
@@ -91,19 +91,27 @@ class OpenTiles(Tiles):
         size: Expr = self.limit
         for smaller in self.sizes[1:]:
             size = b.select(left <= smaller, smaller, size)
-        size = b.index(b.select(total < size, 1, size) if self.overlaps else size)
-        start = b.index(b.min(first, total - size)) if self.overlaps else first
+        for longer, shorter in itertools.pairwise(self.sizes) if self.overlaps else ():
+            size = b.index(size)
+            size = b.select(b.tir.And(size >= longer, total < longer), shorter, size)
+        size = b.index(size)
 
-        def one_of(sizes: Sequence[int]) -> None:
-            if sizes[1:]:
-                b.branch(
-                    size >= sizes[0], lambda: write(start, sizes[0]), lambda: one_of(sizes[1:])
-                )
-            else:
-                with b.loop(left if self.overlaps else 1, start) as row:
-                    write(b.index(row), 1)
+        def one_of(sizes: Sequence[int], start: Expr) -> None:
+            b.branch(
+                not sizes[1:] or size >= sizes[0],
+                lambda: write(start, sizes[0]),
+                lambda: one_of(sizes[1:], start),
+            )
 
-        one_of(self.sizes)
+        if not self.overlaps:
+            return one_of(self.sizes, first)
+        with b.loop(b.tir.truncdiv(left + size - 1, size)) as i:
+            one_of(self.sizes, b.index(b.min(first + i * size, total - size)))
+
+
+def may_be_few(rows: int) -> bool:
+    """Whether open rows usually fill so few tiles that the last one counts."""
+    return is_open(rows) and least_usual(rows) < _FEW_ROWS
 
 
 def tiles_of(total: int, limit: int, is_line: bool = False) -> Tiles:
@@ -115,8 +123,8 @@ def tiles_of(total: int, limit: int, is_line: bool = False) -> Tiles:
         return Tiles(total, limit)
     count = least_usual(total) // limit
     sizes = {limit, 1}
-    if is_line and count < _FEW_TILES:
-        sizes.update(range(limit, 0, -ceil_div(limit, _MOST_SIZES)))
+    if is_line and may_be_few(total):
+        sizes.update(range(limit, 0, -ceil_div(limit, MOST_SIZES)))
     elif count < _MANY_TILES:
         sizes.add(ceil_div(limit, 2))
     return OpenTiles(total, limit, tuple(sorted(sizes, reverse=True)), overlaps=len(sizes) < limit)

@@ -102,7 +102,7 @@ class AttentionFamily(BatchedFamily[Attention]):
                                 b.store(factors, i, b.splat(1, 1))
                 values.multiply(b, block, scores, packed_values, store_result)
 
-            each_block(b, w, config, chunk, write)
+            each_block(b, w, config, chunk, write, w.keys)
 
 
 def _largest(

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from ...graph.layouts import Shape
-from ...graph.sizes import ceil_div, is_open, most_usual, smaller, surely
+from ...graph.sizes import ceil_div, is_open, larger, most_usual, smaller, surely
 from ...graph.strided import Steps, Strided, is_run
 from ...graph.workloads import BatchedProduct, Workload
 from .. import estimates
@@ -28,7 +28,7 @@ from ..spec import Config, Cpu
 Products = TypeVar("Products", bound=BatchedProduct)
 _UNROLL = 4
 BLOCK = Knob(256, doubling)
-_MOST_OPEN_PIXELS = 8  # since all tiles have one size, and the last is filled up
+_MOST_OPEN_PIXELS = 6  # since all tiles have one size, and the last is filled up
 # Takes a row of the block, a first column, the vector there, and the columns from there on where
 # those may be fewer than its lanes.
 Store = Callable[[Expr, Expr, Expr, Expr], None]
@@ -374,7 +374,8 @@ class BatchedFamily(ProductFamily[Products], BareFamily[Products]):
 
     def tilings(self, w: Products, cpu: Cpu, row_floats: int) -> Iterator[Knobs]:
         """The knobs for blocks whose rows take `row_floats` each in the cache."""
-        for vectors, pixels in register_tiles(w, w.shape[1], cpu, self.dot):
+        columns = max(most_usual((w.channels, row_floats))) if is_open(row_floats) else w.channels
+        for vectors, pixels in register_tiles(w, w.shape[1], cpu, self.dot, columns):
             if is_open((w.shape[1], row_floats)):
                 pixels = min(pixels, _MOST_OPEN_PIXELS)
             tiles = cpu.threads if is_open(w.shape[1]) else ceil_div(w.shape[1], pixels)
@@ -413,14 +414,22 @@ def row_tiles(w: Workload, config: Config) -> Tiles:
 
 
 def each_block(
-    b: Builder, w: Workload, config: Config, chunk: Expr, write: Callable[[Block], None]
+    b: Builder,
+    w: Workload,
+    config: Config,
+    chunk: Expr,
+    write: Callable[[Block], None],
+    row_floats: int = 0,
 ) -> None:
     tiles = row_tiles(w, config)
     chunks = smaller(config["chunks"], tiles.count)
     longest = ceil_div(tiles.count, chunks)
     most = config["block"] if is_open(longest) else Tiles(longest, config["block"]).size
+    if is_open(row_floats):  # a block of longer rows than the usual ones takes as much cache
+        most = smaller(larger(most * most_usual(row_floats) // larger(row_floats, 1), 2), most)
     first, count = share(b, tiles.count, chunks, chunk)
-    with b.loop(b.div(count + (most - 1), most)) as i:
-        start = b.index((first + i * most) * tiles.size)
-        length = b.index(b.min(count - i * most, most))
+    with b.loop(b.div(count + b.size(most - 1), most)) as i:
+        tiles_before = b.index(i * b.size(most)) if is_open(most) else i * most
+        start = b.index((first + tiles_before) * tiles.size)
+        length = b.index(b.min(count - tiles_before, most))
         write(Block(b, w.shape[1], tiles.size, most * tiles.size, start, length))
