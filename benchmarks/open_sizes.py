@@ -7,6 +7,7 @@ in one process. With --ops it also lists the kinds of kernel that make the diffe
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -27,10 +28,13 @@ from tvm_graph_tuner_ext.measure.models import example_inputs
 def tuned(model, folder, threads, *options):
     """The model, and the seconds from its file to its library."""
     command = [sys.executable, "-m", "tvm_graph_tuner_ext", "tune", model, "-o", folder, *options]
-    started = time.monotonic()
     command += "--budget", "0", "--threads", str(threads)
-    subprocess.run(command, check=True, capture_output=True)
-    return gt.load(folder), time.monotonic() - started
+    with tempfile.TemporaryDirectory() as cache:  # so that every kernel is compiled
+        started = time.monotonic()
+        env = {**os.environ, "XDG_CACHE_HOME": cache}
+        subprocess.run(command, check=True, capture_output=True, env=env)
+        seconds = time.monotonic() - started
+    return gt.load(folder), seconds
 
 
 def burst(model, inputs):

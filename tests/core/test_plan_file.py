@@ -62,3 +62,12 @@ def test_a_damaged_plan_is_refused(tmp_path, damage, message):
     (tmp_path / "plan.json").write_text(damage(FIXTURE.read_text()))
     with pytest.raises(gt.TunerError, match=message):
         gt.Plan.load(tmp_path / "plan.json")
+
+
+def test_a_plan_with_open_sizes_opens_whole(tmp_path):
+    plan = gt.Plan.load(fixture := FIXTURE.with_name("plan-v3-open.json"))
+    plan.save(tmp_path / "plan.json")
+    saved, stored = (json.loads(path.read_text()) for path in (tmp_path / "plan.json", fixture))
+    assert within(saved, stored) == stored
+    assert [str(size) for size in plan.inputs["ids"][0]] == ["batch", "tokens"]
+    assert plan.usual["tokens"] == (16, 64, 128)
