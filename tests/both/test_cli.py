@@ -142,7 +142,7 @@ def test_a_model_with_nothing_to_tune_is_compiled(tmp_path, run):
         ("empty.onnx", "holds no ONNX graph"),
         ("odd.onnx", "Frobnicate"),
         ("dynamic.onnx --usual bach=2", "no open size 'bach'; did you mean 'batch'"),
-        ("dynamic.onnx --usual batch", "NAME=N"),
+        ("dynamic.onnx --usual batch", "write it as sequence_length=16,128"),
         ("dynamic.onnx --input-shape data=1,8,12,12", "its inputs are image"),
         ("dynamic.onnx --input-shape image=1,8", "has 4 axes"),
         ("dynamic.onnx --input-shape 1,8,12,12", "NAME=1,3,224,224"),

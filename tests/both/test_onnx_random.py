@@ -64,7 +64,7 @@ def test_a_random_graph_with_open_sizes(opset, tmp_path):
     assert all(re.search("does not fit|empty|at least 1", reason) for reason in drawn.refusals)
     onnx.save(drawn.model, file := tmp_path / "model.onnx")
     plan = gt.tune(file, budget=0, usual=drawn.usual)
-    builds = [library_of(plan, read_model(file, usual=drawn.usual), None, tmp_path)]
+    builds = [library_of(plan, read_model(file, usual=plan.usual), None, tmp_path)]
     if IR == "relax" and opset in (9, 11):  # TVM is slow to compile symbolic sizes
         builds.append(plan.build(*gt.load_model(file), check=False))
     for built in builds:

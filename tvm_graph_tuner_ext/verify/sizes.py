@@ -16,20 +16,22 @@ def other_points(graph: Graph) -> list[dict[str, int]]:
     symbols = graph.symbols
     names = [symbol.name for symbol in symbols]
     found = [usual_point(graph.input_types())]
-    for wanted in _wanted_points(symbols) if symbols else ():
+    ones = dict.fromkeys(names, 1)
+    smallest = nearest_allowed(graph.requirements, ones, names) or ones
+    for wanted in _wanted_points(symbols, smallest) if symbols else ():
         point = nearest_allowed(graph.requirements, wanted, names)
         if point and point not in found:
             found.append(point)
     return found[1:]
 
 
-def _wanted_points(symbols: Sequence[Symbol]) -> Iterator[dict[str, int]]:
+def _wanted_points(symbols: Sequence[Symbol], smallest: Point) -> Iterator[dict[str, int]]:
     """In all but the first the sizes differ from each other, so that none can stand for another."""
-    yield {symbol.name: 1 for symbol in symbols}
+    yield dict(smallest)
     for turn in range(1, len(_LENGTHS)):
         rows = (_COUNTS if max(symbol.usual) <= _FEW else _LENGTHS for symbol in symbols)
         values = (row[(turn + 7 * place) % len(row)] for place, row in enumerate(rows))
-        yield {symbol.name: value for symbol, value in zip(symbols, values)}
+        yield {s.name: smallest[s.name] - 1 + value for s, value in zip(symbols, values)}
     for eighths in (3, 9):  # far enough from the smallest to reach the last layers of a picture
         sizes = (
             symbol.usual[-1] * eighths // 8 + 2 * place for place, symbol in enumerate(symbols)

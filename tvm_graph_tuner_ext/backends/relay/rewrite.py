@@ -133,7 +133,8 @@ def _emit(node: Node, args: list[Any], types: Sequence[Any]) -> list[Any]:
         return [kernels.call(node.attrs["kernels"], args)]
     if node.emitter:
         call = emitted("relay", node.op, OpCall.of(tvm, relay, args, types, node.attrs))
-        call = relay.Call(call.op, call.args, call.attrs, span=_span(node.name))
+        if isinstance(call, relay.Call):
+            call = relay.Call(call.op, call.args, call.attrs, span=_span(node.name))
         return unpack(call, list(node.outputs)) if node.op == "split" else [call]
     assert origin is not None
     operands = [pack(tree) for tree in shaped(origin.operands, args)]

@@ -196,5 +196,5 @@ def _columns_to_image(
     kept = np.flatnonzero(inside)
     planes = x.reshape(-1, inside.size).take(kept, 1)
     firsts = (x.builder.arange(planes.shape[0]) * math.prod(sizes)).along(0, 2)
-    blank = x.builder.full((x.shape[0], planes.shape[0] // x.shape[0], *sizes), 0, x.dtype)
+    blank = x.builder.full((x.shape[0], x.shape[1] // len(offsets), *sizes), 0, x.dtype)
     return scatter(blank, firsts + offsets.ravel()[kept], planes, "add")
