@@ -56,7 +56,7 @@ static const struct formula formulas[] = {
     {PRODUCT, BYTES, N, ROOM},
     {0},
 };
-static const struct open_size open_size = {"n", 0, 0};
+static const struct open_size open_size = {"n", 0, 0, 0};
 static const struct requirement requirements[] = {{"it is odd", REST, ZERO, 1}, {0}};
 static const struct operand operands[] = {
     {IN_CALLER, SIGNED, 64, 1, N, 0, ZERO},
@@ -85,7 +85,7 @@ static const model_tensor own_input = {"ids", "int64", 1, {COUNT}, NULL, COUNT *
 static const model_tensor own_output = {"y", "float32", 1, {COUNT}, NULL, COUNT * 4, {0}};
 
 const struct program the_program = {
-    .description = {1, &ids_type, 1, &y_type, 3, ""},
+    .description = {1, &ids_type, 1, &y_type, 3, "", (const int[]){-1}},
     .ends = ends,
     .constants = constants,
     .size_count = ENTRIES,

@@ -30,9 +30,6 @@ class Backend(Compiler, Protocol):
 
     # Reading and writing.
 
-    def import_onnx(self, model: Any) -> Graph:
-        """What TVM's own converter makes of a model, as nodes that may stand in any graph."""
-
     def check_op_names(self, ops: Collection[Any]) -> tuple[str, ...]:
         """The Graph's names for a user's ops. An unknown one is an error."""
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..codegen.compiler import NeedsExecutor
+from ..codegen.compiler import SET_SEED, NeedsExecutor
 from ..codegen.description import describe_module
 from ..codegen.library import write_for_executor, write_program
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
-from ..graph.layouts import Shape
-from ..graph.sizes import at, parsed
 from ..runtime.model import Library, Model, TimedCall
 from .backend import Params, load_backend
 from .reading import untuned_graph, untuned_module
+from .toolchain import load_toolchain
 
+CHECK_SEED = 0  # of the draws that a check gives to the reference too
 Inputs = Mapping[str, np.ndarray]  # in the order of the library's, whatever their names
 
 
@@ -66,20 +66,22 @@ def tracer(path: Path, inputs: Inputs) -> Callable[[], list[TimedCall]]:
     return lambda: [call._replace(name=_kind_of(call.name)) for call in trace()]
 
 
-def open_outputs(path: Path, inputs: Inputs) -> list[tuple[Shape, str]] | None:
-    """The outputs' types for those inputs, if the library is a Program with open sizes."""
+def start_on_board(
+    library: Any, path: Path, inputs: Inputs, device: Any
+) -> tuple[Callable[[], float], list[np.ndarray]]:
+    """`Toolchain.start_model`, for the `library` that a board has loaded from that file."""
     description = Library(path).description or {}
-    if "output_formulas" not in description:
-        return None
-    shapes = zip((tensor["shape"] for tensor in description["inputs"]), inputs.values())
-    point = {size: n for shape, array in shapes for size, n in zip(shape, array.shape)}
-    formulas = parsed(description["output_formulas"], dict.fromkeys(point, (1,)))
-    return [(shape, x["type"]) for shape, x in zip(at(formulas, point), description["outputs"])]
+    if description.get("is_random"):
+        library.get_function(SET_SEED, True)(CHECK_SEED)
+    tensors = [*description.get("inputs", ()), *description.get("outputs", ())]
+    has_open_sizes = any(isinstance(n, str) for tensor in tensors for n in tensor["shape"] or ())
+    open_program = description if has_open_sizes and not description["needs_tvm"] else None
+    return load_toolchain().start_model(library, inputs, device, open_program)
 
 
 def _program_in(path: Path) -> Model | None:
     library = Library(path)
-    return None if library.needs_tvm else Model(library)
+    return None if library.needs_tvm else Model(library, seed=CHECK_SEED)
 
 
 def _kind_of(function: str) -> str:

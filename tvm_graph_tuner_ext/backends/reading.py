@@ -1,7 +1,5 @@
 """From an ONNX file to a Graph or a module, and from a module to what the planner sees."""
 
-import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from ..codegen.checks import with_checks
-from ..core.errors import TunerError, one_line
+from ..codegen.lowering import NO_MODULE, for_module, guarded
+from ..core.errors import TunerError, one_line, warn
 from ..core.files import PathLike
-from ..core.isolation import compile_apart
 from ..graph.graph import Graph, Node
-from ..graph.usual import Usual, at_usual_sizes, with_usual
+from ..graph.usual import Usual, at_usual_sizes, usual_of, with_usual
 from ..onnx import graph_of
 from ..onnx.fallback import Fallback
 from ..onnx.files import GivenShape, OnnxFile, is_built_in, open_onnx
 from ..planning.anchors import with_kernels
 from ..planning.network import Network
 from ..rewrites import REVISION, simplify, simplify_for_gpu
-from ..rewrites.non_finite import in_ieee_terms
 from .backend import Params, load_backend
 from .origins import OnnxGraph, open_origin, remember
 from .toolchain import TargetInfo, installed_ir, load_toolchain
@@ -28,22 +25,39 @@ from .toolchain import TargetInfo, installed_ir, load_toolchain
 Shapes = Mapping[str, GivenShape] | None
 
 
-def read_graph(model: PathLike, input_shapes: Shapes = None, usual: Usual | None = None) -> Graph:
+def read_graph(
+    model: PathLike,
+    input_shapes: Shapes = None,
+    usual: Usual | None = None,
+    is_for_module: bool = False,
+) -> Graph:
     """The Graph of an ONNX file or a built-in name. It is the same under both TVMs."""
-    return graph_of(open_onnx(model), str(model), input_shapes, fallback(), usual)
+    return graph_of(open_onnx(model), str(model), input_shapes, fallback(is_for_module), usual)
 
 
 def load_model(model: PathLike, input_shapes: Shapes = None) -> tuple[Any, Params]:
-    """The module and params of an ONNX file or a built-in name, for the installed TVM."""
+    """The module and params of an ONNX file or a built-in name, for the installed TVM.
+
+    Where no module can hold the model, a stand-in for one comes, which only `tune` takes.
+    """
     load_backend()  # a missing TVM is reported before any fault of the file
     file = open_onnx(model)
-    return _module_of(graph_of(file, str(model), input_shapes, fallback()), model, file), {}
+    graph = graph_of(file, str(model), input_shapes, fallback(is_for_module=True))
+    if not graph.needs_program:
+        return _module_of(graph, model, file), {}
+    warn(f"{model} {NO_MODULE}, so only tune takes what load_model gives for it")
+    return read_model(model, input_shapes), {}
 
 
-def read_model(model: PathLike, input_shapes: Shapes = None, usual: Usual | None = None) -> Any:
+def read_model(
+    model: PathLike,
+    input_shapes: Shapes = None,
+    usual: Usual | None = None,
+    is_for_module: bool = False,
+) -> Any:
     """An ONNX model as tuning takes it: an OnnxGraph, unless TVM has a part in reading it."""
     file = open_onnx(model)
-    graph = graph_of(file, str(model), input_shapes, fallback(), usual)
+    graph = graph_of(file, str(model), input_shapes, fallback(is_for_module), usual)
     if needs_module(graph):
         return _module_of(graph, model, file)
     return OnnxGraph(graph, str(model if is_built_in(model) else Path(model).absolute()))
@@ -51,9 +65,7 @@ def read_model(model: PathLike, input_shapes: Shapes = None, usual: Usual | None
 
 def needs_module(graph: Graph) -> bool:
     """Whether a graph from ONNX must be read again as a module, since TVM has a part in it."""
-    if graph.symbols:
-        return False
-    return any(node.origin for node in graph.nodes) or load_backend().may_prepare(graph)
+    return not graph.is_dynamic and load_backend().may_prepare(graph)
 
 
 def _module_of(graph: Graph, model: PathLike, file: OnnxFile) -> Any:
@@ -79,10 +91,16 @@ def read_network(
     opt_out_ops: Any,
     revision: int = REVISION,
     usual: Usual | None = None,
+    is_strict: bool = True,
 ) -> tuple[Network, list[str]]:
-    """A module as the planner sees it, and what was changed on the way."""
+    """A module as the planner sees it, and what was changed on the way.
+
+    Unless `is_strict`, `usual` may name sizes that it does not have.
+    """
     names = load_backend().check_op_names(opt_out_ops)
     graph, notes = _prepared_graph(mod, params)
+    if usual and not is_strict:
+        usual = {name: usual[name] for name in usual_of(graph) if name in usual}
     graph = with_usual(graph, usual)
     return with_kernels(Network(simplify(graph, revision), names)), notes
 
@@ -93,6 +111,8 @@ def read_gpu_network(
     """As `read_network`. A GPU has no kernels of ours, and so no fusion groups."""
     names = load_backend().check_op_names(opt_out_ops)
     graph, notes = _prepared_graph(mod, params)
+    if graph.needs_program:
+        raise TunerError(f"the model {NO_MODULE}; tune the part before them for a GPU")
     for symbol in graph.symbols:
         raise TunerError(
             f"a plan for a GPU takes no open sizes, such as {symbol.name}; fix it with input_shapes"
@@ -107,7 +127,7 @@ def _prepared_graph(mod: Any, params: Params | None) -> tuple[Graph, list[str]]:
     graph = load_backend().read(prepared, params)
     # Relax spells out some ops with open sizes, so the file says more than its module.
     if origin := open_origin(mod, graph):
-        return read_graph(origin.model, origin.open_shapes), notes
+        return read_graph(origin.model, origin.open_shapes, is_for_module=True), notes
     return graph, notes
 
 
@@ -120,10 +140,10 @@ def untuned_module(mod: Any, params: Params | None, info: TargetInfo) -> Any:
     """
     backend = load_backend()
     if isinstance(mod, OnnxGraph):
-        return backend.write(at_usual_sizes(untuned_graph(mod, params)), info)
+        return backend.write(at_usual_sizes(for_module(untuned_graph(mod, params))), info)
     module = backend.bind(mod, params)
     graph = backend.read(module, None)
-    return backend.write(_guarded(graph), info) if graph.output_names else module
+    return backend.write(for_module(guarded(graph)), info) if graph.output_names else module
 
 
 def untuned_graph(mod: Any, params: Params | None) -> Graph:
@@ -135,31 +155,13 @@ def untuned_graph(mod: Any, params: Params | None) -> Graph:
 
 
 def _guarded(graph: Graph) -> Graph:
-    graph = with_checks(graph)
-    return in_ieee_terms(graph) if graph.output_names else graph
+    return guarded(graph) if graph.output_names else with_checks(graph)
 
 
-def fallback() -> Fallback:
+def fallback(is_for_module: bool = False) -> Fallback:
     """TVM is imported only if the reader turns to it."""
-    return Fallback(installed_ir(), _evaluate, _convert)
+    return Fallback(installed_ir(), _evaluate, is_for_module)
 
 
 def _evaluate(node: Node, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     return load_backend().evaluate(node, arrays)
-
-
-def _convert(model: Any, if_static: bool) -> Graph | None:
-    backend = load_backend()
-    target = load_toolchain().target()
-
-    def rehearse() -> None:
-        """The converter may end its process, or give what TVM cannot compile."""
-        part = backend.import_onnx(model)
-        if not if_static or all(part.values[value].shape is not None for value in part.outputs):
-            backend.build(part, target)
-            compiled.write(b"yes")
-
-    with warnings.catch_warnings(), tempfile.TemporaryFile(buffering=0) as compiled:
-        warnings.simplefilter("ignore")  # the converter's remarks are not for our users
-        compile_apart(rehearse)
-        return backend.import_onnx(model) if compiled.tell() else None

@@ -77,11 +77,11 @@ class Toolchain(Protocol):
     def connect_tracker(self, host: str, port: int) -> Any: ...
 
     def start_model(
-        self, library: Any, inputs: Mapping[str, np.ndarray], device: Any, open_outputs: Any = None
+        self, library: Any, inputs: Mapping[str, np.ndarray], device: Any, open_program: Any = None
     ) -> tuple[Callable[[], float], list[np.ndarray]]:
         """Run a model over RPC. Gives a function that times a warm run, and the outputs.
 
-        `open_outputs` are the outputs' types in this call, for a library with open sizes.
+        `open_program` is the library's description, if it is a Program with open sizes.
         """
 
 

@@ -8,12 +8,21 @@ from typing import Any, NamedTuple, Protocol
 from ..core.files import PathLike
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
-from ..graph.sizes import larger
+from ..graph.layouts import Shape
+from ..graph.sizes import Symbol, is_open, larger, symbols_in
 from ..kernels.spec import Kernel
 
 # The op that calls a function which is linked in: its `symbol` takes the inputs, then the outputs.
 EXTERN = "extern"
+# The functions of runtime/tvm_api.c.
 WHOLE_MODEL = "model_tvm_run"
+OUTPUT_SIZES = "model_tvm_sizes"
+SET_SEED = "model_tvm_seed"
+
+
+def has_late_outputs(graph: Graph) -> bool:
+    """Whether only a run tells the size of an output."""
+    return not set(graph.symbols).issuperset(symbols_in(list(map(graph.shape, graph.outputs))))
 
 
 def as_one_call(graph: Graph) -> Graph:
@@ -25,8 +34,18 @@ def as_one_call(graph: Graph) -> Graph:
         (tuple(larger(size, 0) for size in shape), dtype)
         for shape, dtype in map(graph.static_type, graph.outputs)
     ]
+    if has_late_outputs(graph):
+        types = [(_as_symbols(shape, i), dtype) for i, (shape, dtype) in enumerate(types)]
+        axes = tuple(size for shape, _ in types for size in shape)
+        attrs = {"symbol": OUTPUT_SIZES, "defines": axes}
+        outer.add_node(EXTERN, inputs, [((len(axes),), "int64")], attrs, opaque=True)
     outer.outputs += outer.add_node(EXTERN, inputs, types, {"symbol": WHOLE_MODEL}, opaque=True)
     return outer
+
+
+def _as_symbols(shape: Shape, output: int) -> Shape:
+    symbols = (Symbol(f"output{output}.axis{axis}").size for axis in range(len(shape)))
+    return tuple(symbol if is_open(size) else size for size, symbol in zip(shape, symbols))
 
 
 class NeedsExecutor(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
-from ..graph.sizes import named_sizes, stored
+from ..graph.sizes import named_sizes
 from ..runtime.model import FOOTER, FORMAT, MAGIC, VERSION
 from .program import Program
 from .sequencing import output_names
@@ -19,9 +19,14 @@ def describe_program(
 ) -> None:
     """`weights` are the bytes of the file that hold them."""
     calls = [(call.name, [named_sizes(x.shape) for x in call.tensors]) for call in program.calls]
-    details = {"needs_tvm": "", "weights": (weights.start, len(weights)), "calls": calls}
-    if program.symbols:
-        details["output_formulas"] = stored([tensor.shape for _, tensor in program.outputs])
+    details: dict[str, Any] = {
+        "needs_tvm": "",
+        "weights": (weights.start, len(weights)),
+        "calls": calls,
+    }
+    details["has_late_outputs"] = program.has_late_outputs
+    details["is_random"] = program.is_random
+    details["caches"] = list(program.caches.items())
     _append(path, _common(graph, info, threads) | details)
 
 

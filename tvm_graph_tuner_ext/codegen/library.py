@@ -12,11 +12,13 @@ from ..core.targets import TargetInfo
 from ..graph.graph import Graph
 from ..kernels import arguments
 from ..kernels.spec import Kernel
+from ..rewrites.non_finite import in_ieee_terms
 from . import linking
 from .compiler import EXTERN, Compiler, NeedsExecutor
 from .description import describe_program
 from .loops import LOOP, source_file, with_loops
 from .loops.expressions import NUMBER_TYPES
+from .lowering import for_module
 from .memory import write_weights
 from .objects import compiling_kernels, symbol_of
 from .program import Program
@@ -32,7 +34,7 @@ def write_program(
 ) -> Program:
     """Write a graph's library. A `tuned` graph is a lowered one. Raises NeedsExecutor."""
     _require_plain_tensors(graph)
-    looped = with_loops(graph) if graph.symbols else graph
+    looped = in_ieee_terms(with_loops(graph)) if graph.is_dynamic else graph
     loops = [node.attrs["function"] for node in looped.nodes if node.op == LOOP]
     functions = [f for node in graph.nodes if node.op == "kernel" for f in functions_of(node)]
 
@@ -81,6 +83,7 @@ def _require_plain_tensors(graph: Graph) -> None:
 
 def write_for_executor(compiler: Compiler, graph: Graph, info: TargetInfo, path: Path) -> None:
     """Write the library of a lowered graph that a Program cannot express."""
+    graph = for_module(graph)
     functions = []
     nodes = []
     for node in graph.nodes:

@@ -26,7 +26,10 @@ RUNTIME_FOLDER = Path(runtime.__file__).parent
 C_OPTIONS = "-std=gnu11", "-fPIC", "-U_FORTIFY_SOURCE", f"-I{RUNTIME_FOLDER}"
 # Integers wrap around, and floats are rounded after each op, as numpy's are.
 _LOOP_OPTIONS = "-O3", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"
-_VECTOR_OPTIONS = {"sse4_1": "-msse4.1", "avx2": "-mavx2"}
+_VECTOR_OPTIONS = {
+    "sse4_1": "-msse4.1",
+    **{flag: f"-m{flag}" for flag in ("avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl")},
+}
 
 _HOOKS = {f"__TVMBackend{name}" for name in ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")}
 _SEALED = ".text", ".ltext", ".rodata", ".lrodata", WEIGHTS_SECTION

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..core.errors import TunerError
 from ..graph.constants import Constants, Evaluator
 from ..graph.epilogues import Task
 from ..graph.graph import Graph, Node, Type
@@ -26,6 +27,8 @@ from ..planning.problem import Option, chosen_groups, held_layout, needed_layout
 from ..rewrites.non_finite import in_ieee_terms
 from .checks import with_checks
 
+NO_MODULE = "has sizes, steps or draws that only a run decides, which no TVM module of ours holds"
+
 # A kernel with its arguments, not yet in the graph: a concat may still take it in.
 _Pending = tuple[Kernel, list[int]]
 
@@ -35,7 +38,7 @@ def lower(
 ) -> Graph:
     """Unless `fold`, ops and constants stay as written wherever their layout does."""
     graph = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), fold).run()
-    return in_ieee_terms(with_checks(graph)) if fold else graph
+    return guarded(graph) if fold else graph
 
 
 def lower_for_gpu(net: Network, choice: Sequence[Option], evaluate: Evaluator) -> Graph:
@@ -56,7 +59,20 @@ def lower_with_switches(
     """
     lowering = _Lowering(net, choice, cpu, Constants(net.graph, evaluate), True)
     lowering.add_switches(others)
-    return in_ieee_terms(with_checks(lowering.run()))
+    return guarded(lowering.run())
+
+
+def guarded(graph: Graph) -> Graph:
+    """With its checks, and with the ops that TVM will compile in the forms that it gets right."""
+    graph = with_checks(graph)
+    return graph if graph.is_dynamic else in_ieee_terms(graph)
+
+
+def for_module(graph: Graph) -> Graph:
+    """A `guarded` graph for TVM's executor, where no plain loops run its ops."""
+    if graph.needs_program:
+        raise TunerError(f"the model {NO_MODULE}; tune it with an output folder, and load that")
+    return in_ieee_terms(graph) if graph.is_dynamic else graph
 
 
 class _Lowering:

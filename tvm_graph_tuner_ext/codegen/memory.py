@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.sizes import ceil_div, larger, most_usual, smaller
-from .program import Buffer, Program
+from .program import Buffer, Kind, Program, Repeat, Until
 from .size_table import Entry, SizeTable
 
 ALIGNMENT = 64  # a cache line
@@ -43,18 +43,35 @@ def _is_apart(program: Program, buffer: Buffer) -> int:
     return smaller(larger(gap, -gap), 1)
 
 
-def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
-    """Each temporary's first and last step, in the order of the first."""
+def _lifetimes(program: Program, kind: Kind = "temporary") -> dict[Buffer, tuple[int, int]]:
+    """The first and the last step of each buffer of that kind, in the order of the first."""
     first_use: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
+    loops = []  # when each that is under way began
     for time, step in enumerate(program.steps):
         for tensor in step.tensors:
-            if tensor.buffer.kind == "temporary":
-                first_use.setdefault(tensor.buffer, time)
-                last_use[tensor.buffer] = time
-    for buffer, holder in reversed(program.aliases.items()):
-        last_use[holder] = max(last_use[holder], last_use[buffer])
+            buffer: Buffer | None = tensor.buffer
+            while buffer and buffer.kind == kind:
+                first_use.setdefault(buffer, time)
+                last_use[buffer] = time
+                buffer = program.aliases.get(buffer)
+        if isinstance(step, Repeat):
+            loops.append(time)
+        elif isinstance(step, Until):  # the next step reads again what came from outside
+            start = loops.pop()
+            last_use.update({x: time for x in first_use if first_use[x] <= start <= last_use[x]})
     return {buffer: (time, last_use[buffer]) for buffer, time in first_use.items()}
+
+
+def place_slots(program: Program) -> dict[Buffer, int]:
+    """A number for each slot's memory. It takes the one that was freed last, if any is free."""
+    numbers = {}
+    ends: list[int] = []  # by number, the last step of the slot that is in it
+    for buffer, (first, last) in _lifetimes(program, "slot").items():
+        free = (number for number, end in enumerate(ends) if end < first)
+        numbers[buffer] = number = max(free, key=ends.__getitem__, default=len(ends))
+        ends[number : number + 1] = [last]
+    return numbers
 
 
 def place_temporaries(program: Program) -> Placement:

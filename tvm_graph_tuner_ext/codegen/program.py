@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from ..graph.layouts import Shape
-from ..graph.sizes import Requirement, Symbol
+from ..graph.sizes import Requirement, Symbol, symbols_in
 from .loops import Function
 
-Kind = Literal["input", "output", "weight", "temporary"]
+# A temporary lies in the arena. A slot is one whose size is known only once a call has got to it.
+Kind = Literal["input", "output", "weight", "temporary", "slot"]
 
 
 def bytes_of(shape: Shape, dtype: str) -> int:
@@ -100,14 +101,66 @@ class End(ProgramStep):
     pass
 
 
+@dataclass(frozen=True)
+class Repeat(ProgramStep):
+    """The steps up to its Until run at least once. Its tensors live through them all."""
+
+
+@dataclass(frozen=True)
+class Until(ProgramStep):
+    """It counts a step in its first tensor. The next runs if the second is true, up to `trips`."""
+
+    trips: int
+
+
+@dataclass(frozen=True)
+class Append(ProgramStep):
+    """A copy of the first tensor to that row of the second which the third tells."""
+
+    grows: bool  # whether the second is a slot that has no room for it yet
+
+
+@dataclass(frozen=True)
+class Define(ProgramStep):
+    """An open size gets the value of its tensor, or without one that of another size."""
+
+    size: int
+    value: int = 0
+    subject: str = "the model computes"
+
+
+@dataclass(frozen=True)
+class Require(ProgramStep):
+    requirement: Requirement
+
+
+@dataclass(frozen=True)
+class Reserve(ProgramStep):
+    """Its slot gets room for the tensor."""
+
+
+@dataclass(frozen=True)
+class Draw(ProgramStep):
+    """Its tensor gets the seed, and the number of the call."""
+
+
+@dataclass(frozen=True)
+class Keep(ProgramStep):
+    """Its tensors live up to here."""
+
+
 @dataclass
 class Program:
     inputs: list[tuple[str, BufferView]] = field(default_factory=list)
     outputs: list[tuple[str, BufferView]] = field(default_factory=list)
     weights: dict[Buffer, Callable[[], np.ndarray]] = field(default_factory=dict)
     steps: list[ProgramStep] = field(default_factory=list)
-    symbols: list[Symbol] = field(default_factory=list)
-    requirements: list[Requirement] = field(default_factory=list)
+    symbols: list[Symbol] = field(default_factory=list)  # those that the caller chooses
+    requirements: list[Requirement] = field(default_factory=list)  # those to test before a run
+    # Whether only a run tells the outputs' sizes. They are then copied to the caller after it.
+    has_late_outputs: bool = False
+    # By an output's number, that of the input whose memory it may take.
+    caches: dict[int, int] = field(default_factory=dict)
     # A temporary that lies in another in every call in which the two are as large.
     aliases: dict[Buffer, Buffer] = field(default_factory=dict)
 
@@ -115,13 +168,27 @@ class Program:
     def calls(self) -> list[KernelCall]:
         return [step for step in self.steps if isinstance(step, KernelCall)]
 
+    @property
+    def is_random(self) -> bool:
+        return any(isinstance(step, Draw) for step in self.steps)
+
+    @property
+    def measured(self) -> list[Symbol]:
+        """The open sizes that its steps define, in the order in which they first do."""
+        sizes = dict.fromkeys(step.size for step in self.steps if isinstance(step, Define))
+        return [symbol for size in sizes for symbol in symbols_in(size)]
+
     def __str__(self) -> str:
         lines = [f"{tensor}  # {name!r}" for name, tensor in self.inputs + self.outputs]
         depth = 0
         for step in self.steps:
-            depth -= isinstance(step, Else | End)
+            depth -= isinstance(step, Else | End | Until)
             name = step.name if isinstance(step, KernelCall) else type(step).__name__
             operands = f"({', '.join(map(str, step.tensors))})" if step.tensors else ""
+            if isinstance(step, Define):
+                operands = f" {step.size} = {operands or step.value}"
+            elif isinstance(step, Require):
+                operands = f" {step.requirement.gap} == 0"
             lines.append(f"{'  ' * depth}{name}{operands}")
-            depth += isinstance(step, If | Else)
+            depth += isinstance(step, If | Else | Repeat)
         return "\n".join(lines)

@@ -3,29 +3,46 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 
-from ..graph.sizes import is_open, symbols_in
-from .memory import Placement, arena_of, own_bytes
+from ..graph.sizes import Requirement, is_open, symbols_in
+from .memory import Placement, arena_of, own_bytes, place_slots
 from .program import (
+    Append,
     BufferView,
     CheckDivisors,
     CheckIndices,
     Copy,
+    Define,
+    Draw,
     Else,
+    End,
     If,
+    Keep,
     KernelCall,
     LoopCall,
     Program,
     ProgramStep,
+    Repeat,
+    Require,
+    Reserve,
+    Until,
 )
 from .size_table import Entry, SizeTable
 
 WEIGHTS_FILE = "weights.bin"
 WEIGHTS_SECTION = ".model_weights"
 
-_PLACES = dict(input="IN_CALLER", output="IN_CALLER", weight="IN_WEIGHTS", temporary="IN_ARENA")
+_PLACES = {
+    "input": "IN_CALLER",
+    "output": "IN_CALLER",
+    "weight": "IN_WEIGHTS",
+    "temporary": "IN_ARENA",
+    "slot": "IN_SLOT",
+}
+_PLAIN_STATEMENTS = {Else: "} else {", End: "}", Repeat: "do {", Keep: ""}
 _KINDS = {"i": "SIGNED", "u": "UNSIGNED", "b": "UNSIGNED", "f": "FLOATING"}
 
 # Each array ends with an entry of zeros, since C has no empty ones.
@@ -58,6 +75,13 @@ static const struct requirement requirements[] = {{
   {{0}}
 }};
 
+static const struct requirement later_requirements[] = {{
+{later_requirements}
+  {{0}}
+}};
+
+static const int caches[] = {{{caches}}};
+
 /* The inputs and the outputs come first. */
 static const struct operand operands[] = {{
 {operands}
@@ -66,7 +90,7 @@ static const struct operand operands[] = {{
 
 static int run(const struct run *state) {{
   const int64_t *sizes = state->sizes;
-  (void)sizes;
+  (void)sizes, (void)later_requirements;
 {steps}
   return 0;
 }}
@@ -82,14 +106,20 @@ static const model_tensor outputs[] = {{
 }};
 
 const struct program the_program = {{
-  .description = {{{input_count}, inputs, {output_count}, outputs, {threads}, {instructions}}},
+  .description = {{
+    {input_count}, inputs, {output_count}, outputs, {threads}, {instructions}, caches
+  }},
   .ends = operands,
   .constants = constants,
   .size_count = {size_count},
   .formulas = formulas,
   .open_sizes = open_sizes,
   .open_size_count = {open_size_count},
+  .measured_count = {measured_count},
   .requirements = requirements,
+  .slot_count = {slot_count},
+  .has_late_outputs = {has_late_outputs},
+  .is_random = {is_random},
   .arena_bytes = {arena_bytes},
   .weights = weights,
   .run = run,
@@ -108,17 +138,24 @@ def render(program: Program, weights: Placement, threads: int, instructions: str
     writer = _StepWriter(program, weights)
     steps = [writer.statement(step) for step in program.steps]
     table = writer.table
-    requirements = list(_requirements(program, table))
+    requirements = [_requirement(each, table) for each in program.requirements]
+    caches = [program.caches.get(number, -1) for number in range(len(program.outputs))]
     return _TEMPLATE.format(
         section=WEIGHTS_SECTION,
         file=WEIGHTS_FILE,
         declarations="\n".join(writer.declarations.values()),
         constants=_listed([*table.constants, 0]),
         size_count=len(table.constants),
-        formulas=_rows(table.formulas),
-        open_sizes=_rows(_open_sizes(program)),
+        formulas=_rows(row for stage in table.stages for row in (*stage, [0])),
+        open_sizes=_rows(_open_sizes(program, table)),
         open_size_count=len(program.symbols),
+        measured_count=len(table.stages) - 1,
         requirements=_rows(requirements),
+        later_requirements=_rows(writer.requirements),
+        caches=_listed(caches),
+        slot_count=len(set(writer.slots.values())),
+        has_late_outputs=int(program.has_late_outputs),
+        is_random=int(program.is_random),
         operands=_rows(writer.operands),
         steps="\n".join(f"  {step}" for step in steps),
         inputs=_rows(_described(*pair) for pair in program.inputs),
@@ -153,21 +190,24 @@ def _described(name: str, tensor: BufferView) -> Sequence[object]:
     )
 
 
-def _open_sizes(program: Program) -> Iterator[Sequence[object]]:
-    """Each with the first input, and the axis, that tells it."""
+def _open_sizes(program: Program, table: SizeTable) -> Iterator[Sequence[object]]:
+    """Each with the first input and the axis that tell it, or else with its first formula."""
     for symbol in program.symbols:
         shapes = (tensor.shape for _, tensor in program.inputs)
         yield next(
-            (c_string(symbol.name), number, shape.index(symbol.size))
+            (c_string(symbol.name), number, shape.index(symbol.size), 0)
             for number, shape in enumerate(shapes)
             if symbol.size in shape
         )
+    firsts = accumulate(len(stage) + 1 for stage in table.stages)
+    for symbol, first in zip(program.measured, firsts):
+        yield c_string(symbol.name), -1, 0, first
 
 
-def _requirements(program: Program, table: SizeTable) -> Iterator[Sequence[object]]:
-    for gap, reason in program.requirements:
-        numbers = list(map(program.symbols.index, symbols_in(gap)))
-        yield c_string(reason), table.entry(gap), table.row(numbers), len(numbers)
+def _requirement(requirement: Requirement, table: SizeTable) -> Sequence[object]:
+    gap, reason = requirement
+    numbers = [table.entry(symbol.size).place for symbol in symbols_in(gap)]
+    return c_string(reason), table.entry(gap), table.row(numbers), len(numbers)
 
 
 class _StepWriter:
@@ -175,28 +215,52 @@ class _StepWriter:
 
     def __init__(self, program: Program, weights: Placement) -> None:
         self.program = program
-        self.table = SizeTable(program.symbols)
+        self.table = SizeTable(program.symbols, program.measured)
         self.arena = arena_of(program, self.table)
+        self.slots = place_slots(program)
         self.weights = weights
         self.declarations: dict[str, str] = {}  # by symbol
+        self.requirements: list[Sequence[object]] = []
         self.operands = [self._operand(x) for _, x in program.inputs + program.outputs]
         self.calls = 0
 
     def statement(self, step: ProgramStep) -> str:
+        if type(step) in _PLAIN_STATEMENTS:
+            return _PLAIN_STATEMENTS[type(step)]
         operands = f"&operands[{len(self.operands)}]"
         self.operands += map(self._operand, step.tensors)
-        if isinstance(step, KernelCall):
-            return self._call(step, operands)
-        if isinstance(step, CheckDivisors):
-            return _or_fail("step_check_divisors", operands, c_string(step.subject))
-        if isinstance(step, CheckIndices):
-            axes = f"&sizes[{self.table.row(step.axes)}]", len(step.axes), self._size(step.period)
-            return _or_fail("step_check_indices", operands, *axes, c_string(step.subject))
-        if isinstance(step, Copy):
-            return f"step_copy(state, {operands});"
-        if isinstance(step, If):
-            return f"if (step_is_true(state, {operands})) {{"
-        return "} else {" if isinstance(step, Else) else "}"
+        match step:
+            case KernelCall():
+                return self._call(step, operands)
+            case CheckDivisors():
+                return _or_fail("step_check_divisors", operands, c_string(step.subject))
+            case CheckIndices():
+                axes = f"&sizes[{self.table.row(step.axes)}]", len(step.axes)
+                details = self._size(step.period), c_string(step.subject)
+                return _or_fail("step_check_indices", operands, *axes, *details)
+            case If():
+                return f"if (step_integer(state, {operands})) {{"
+            case Until():
+                return f"}} while (step_goes_on(state, {operands}, {self._size(step.trips)}));"
+            case Append():
+                return _or_fail("step_append", operands, int(step.grows))
+            case Define():
+                size = self.table.entry(step.size)
+                value = (
+                    f"step_integer(state, {operands})" if step.tensors else self._size(step.value)
+                )
+                return _or_fail("step_define", size, value, c_string(step.subject))
+            case Require():
+                self.requirements.append(_requirement(step.requirement, self.table))
+                return _or_fail(
+                    "step_require", f"&later_requirements[{len(self.requirements) - 1}]"
+                )
+            case Reserve():
+                return _or_fail("step_reserve", operands)
+            case Draw():
+                return f"step_draw(state, {operands});"
+        assert isinstance(step, Copy)
+        return f"step_copy(state, {operands});"
 
     def _call(self, step: KernelCall, operands: str) -> str:
         """It is left out in a call in which it has nothing to write."""
@@ -241,7 +305,7 @@ class _StepWriter:
             8 * dtype.itemsize,
             len(tensor.shape),
             self.table.row(tensor.shape),
-            numbers.get(buffer.kind, 0),
+            numbers.get(buffer.kind, self.slots.get(buffer, 0)),
             self._offset(tensor),
         )
 

@@ -1,36 +1,36 @@
 """From a graph whose ops are all compiled to a Program."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..graph.branches import Branch, nodes_by_branch, walk_branches
+from ..graph.branches import TOP, Branch, nodes_by_branch, walk_branches
 from ..graph.graph import Graph, Node
-from ..graph.needs import distinct, listed, needs_of_tensor
+from ..graph.needs import listed, needs_of_tensor
+from ..graph.ops.dynamic import BRANCHES, ENTROPY, LOOP_END, LOOP_START, MEASURE
 from ..graph.sizes import equal
 from ..kernels.arguments import check_arguments, signature
 from ..kernels.families import are_adjacent, function_name
 from ..kernels.spec import Kernel
+from .blocks import branch_steps, loop_steps
 from .checks import CHECK
-from .compiler import EXTERN
+from .compiler import EXTERN, has_late_outputs
 from .loops import LOOP
 from .program import (
     Buffer,
     BufferView,
     CheckDivisors,
     CheckIndices,
-    Copy,
-    Else,
-    End,
-    If,
+    Define,
+    Draw,
+    Keep,
     KernelCall,
-    Kind,
     LoopCall,
     Program,
     bytes_of,
 )
-
-_ALIASES = ("reshape", CHECK)
+from .recording import Recorder
 
 SymbolOf = Callable[[Sequence[Kernel]], str]
 
@@ -46,99 +46,94 @@ def output_names(graph: Graph) -> list[str]:
 
 
 def program_of(graph: Graph, symbol_of: SymbolOf) -> Program:
-    """The graph has only kernels, EXTERN and LOOP nodes, reshapes, checks and branches."""
+    """The graph has only kernels, EXTERN and LOOP nodes, reshapes, checks, sizes and blocks."""
     return _Sequencer(graph.pruned(), symbol_of).run()
 
 
-class _Sequencer:
+class _Sequencer(Recorder):
     def __init__(self, graph: Graph, symbol_of: SymbolOf) -> None:
-        self.graph = graph
+        super().__init__(graph)
         self.symbol_of = symbol_of
         self.members = nodes_by_branch(graph)
-        self.program = Program(symbols=graph.symbols, requirements=list(graph.requirements))
-        self.temporaries = itertools.count()
-        self.buffers: dict[int, Buffer] = {}  # of the values that are no aliases
-        self.sources: dict[int, int] = {}  # of those that are
-        for node in graph.nodes:
-            if node.op in _ALIASES:
-                self.sources[node.outputs[0]] = self._source(node.inputs[0])
+        self.starts = {node.attrs["number"]: node for node in graph.nodes if node.op == LOOP_START}
 
     def run(self) -> Program:
         graph = self.graph
         program = self.program
+        self.require(graph.requirements)
         for number, (name, value) in enumerate(graph.inputs.items()):
-            self.buffers[value] = self._new_buffer("input", number, value)
-            program.inputs.append((name, self._tensor(value)))
-        copied = []
-        for number, (name, value) in enumerate(zip(output_names(graph), graph.outputs)):
-            output = BufferView(
-                self._new_buffer("output", number, value), *graph.static_type(value)
-            )
-            program.outputs.append((name, output))
-            source = self._source(value)
-            if source in self.buffers or source in graph.constants:
-                copied.append((value, output))
-            else:  # it is computed straight into the caller's memory
-                self.buffers[source] = output.buffer
-        walk_branches(self._branch)
-        for value, output in copied:
-            self._copy(self._tensor(value), output)
-        program.requirements = distinct(program.requirements)
+            self.buffers[value] = Buffer("input", number, bytes_of(*graph.static_type(value)))
+            program.inputs.append((name, self.tensor(value)))
+        program.has_late_outputs = has_late_outputs(graph)
+        if program.has_late_outputs:
+            walk_branches(self._branch)
+            results = list(map(self.tensor, graph.outputs))
+            self.add(Keep(tuple(results)))
+        else:
+            results = self._into_callers_memory()
+        program.outputs = list(zip(output_names(graph), results))
         return program
 
-    def _source(self, value: int) -> int:
-        return self.sources.get(value, value)
+    def _into_callers_memory(self) -> list[BufferView]:
+        results = []
+        for number, value in enumerate(self.graph.outputs):
+            type_ = self.graph.static_type(value)
+            results.append(BufferView(Buffer("output", number, bytes_of(*type_)), *type_))
+            self.require(needs_of_tensor(type_[0]))
+            source = self.source(value)
+            # Where a size is measured, what is computed may be larger than the output.
+            if source not in self.graph.constants and not self.is_late(self.graph.shape(source)):
+                reason = f"a tensor cannot have the shape {listed(type_[0])}"
+                self.buffers.setdefault(source, results[-1].buffer)
+                self.require(
+                    [equal(bytes_of(*self.graph.static_type(source)), results[-1].bytes, reason)]
+                )
+        walk_branches(self._branch)
+        for value, result in zip(self.graph.outputs, results):
+            if (tensor := self.tensor(value)).buffer != result.buffer:
+                self.copy(tensor, result.buffer)
+        self._find_caches()
+        return results
 
-    def _new_buffer(self, kind: Kind, number: int, value: int) -> Buffer:
-        return Buffer(kind, number, bytes_of(*self.graph.static_type(value)))
-
-    def _tensor(self, value: int) -> BufferView:
-        source = self._source(value)
-        if source not in self.buffers:
-            if load := self.graph.constants.get(source):
-                self.buffers[source] = self._new_buffer("weight", len(self.program.weights), source)
-                self.program.weights[self.buffers[source]] = load
-            else:
-                self.buffers[source] = self._new_buffer("temporary", next(self.temporaries), source)
-        tensor = BufferView(self.buffers[source], *self.graph.static_type(value))
-        reason = f"a tensor cannot have the shape {listed(tensor.shape)}"
-        self.program.requirements += needs_of_tensor(tensor.shape)
-        self.program.requirements.append(equal(tensor.bytes, tensor.buffer.bytes, reason))
-        return tensor
-
-    def _copy(self, source: BufferView, target: BufferView) -> None:
-        if target.bytes:
-            self.program.steps.append(Copy((source, target)))
+    def _find_caches(self) -> None:
+        """An input that only a cache's update reads may lie where the result of that does."""
+        steps = self.program.steps
+        readers = Counter(tensor.buffer for step in steps for tensor in step.tensors)
+        for i in self.members[TOP]:
+            node = self.graph.nodes[i]
+            if node.op == LOOP and node.attrs["may_overwrite"]:
+                old = self.view(node.inputs[0]).buffer
+                new = self.view(node.outputs[0]).buffer
+                if (old.kind, new.kind, readers[old]) == ("input", "output", 1):
+                    self.program.caches[new.number] = old.number
 
     def _branch(self, branch: Branch) -> Iterator[Branch]:
         """Add a branch's steps. It yields each inner branch when that is due."""
-        steps = self.program.steps
         for i in self.members[branch]:
             node = self.graph.nodes[i]
-            if node.op != "if":
+            if node.op in BRANCHES:
+                yield from branch_steps(self, i, branch.depth)
+            elif node.op == LOOP_END:
+                yield from loop_steps(self, i, branch.depth, self.starts[node.attrs["number"]])
+            elif node.op not in ("reshape", LOOP_START):
                 self._add(node)
-                continue
-            steps.append(If((self._tensor(node.inputs[0]),)))
-            for side, ending in enumerate((Else(()), End(()))):
-                yield Branch(branch.depth + 1, i, side)
-                for value, result in zip(node.inputs[1 + side * len(node.outputs) :], node.outputs):
-                    self._copy(self._tensor(value), self._tensor(result))
-                steps.append(ending)
 
     def _add(self, node: Node) -> None:
-        if node.op == "reshape":
-            return
-        inputs = [self._tensor(value) for value in node.inputs]
+        inputs = [self.tensor(value) for value in node.inputs]
         if node.op == CHECK:
             self._add_check(node, inputs[0])
             return
-        outputs = [self._tensor(value) for value in node.outputs]
+        if node.op == MEASURE:
+            self.add(Define(tuple(inputs), node.defines[0], subject=self._subject(node, inputs[0])))
+            self.take_as_defined(node.defines)
+            return
+        outputs = [self.target(value) for value in node.outputs]
         if not any(tensor.bytes for tensor in outputs):
             return
-        if node.op == EXTERN:
-            self.program.steps.append(
-                KernelCall((*inputs, *outputs), node.attrs["symbol"], node.name)
-            )
+        if node.op == ENTROPY:
+            self.add(Draw(tuple(outputs)))
+        elif node.op == EXTERN:
+            self.add(KernelCall((*inputs, *outputs), node.attrs["symbol"], node.name))
         elif node.op == LOOP:
             self._add_loop(node, inputs, outputs[0])
         else:
@@ -146,7 +141,7 @@ class _Sequencer:
 
     def _add_loop(self, node: Node, inputs: list[BufferView], output: BufferView) -> None:
         function = node.attrs["function"]
-        self.program.steps.append(LoopCall((*inputs, output), function.symbol, node.name, function))
+        self.add(LoopCall((*inputs, output), function.symbol, node.name, function))
         if node.attrs["may_alias"] and inputs[0].buffer.kind == output.buffer.kind == "temporary":
             self.program.aliases[output.buffer] = inputs[0].buffer
 
@@ -158,17 +153,17 @@ class _Sequencer:
             *arguments, (shape, _) = signature(*kernels)
             result = replace(output, shape=shape, offset=offset)
             tensors = (*itertools.islice(remaining, len(arguments)), result)
-            self.program.steps.append(
-                KernelCall(tensors, self.symbol_of(kernels), function_name(kernels))
-            )
+            self.add(KernelCall(tensors, self.symbol_of(kernels), function_name(kernels)))
             offset += result.bytes
 
-    def _add_check(self, node: Node, tensor: BufferView) -> None:
+    def _subject(self, node: Node, tensor: BufferView) -> str:
         if tensor.buffer.kind == "input":
-            subject = f"input {self.program.inputs[tensor.buffer.number][0]!r} holds"
-        else:
-            subject = f"the op {node.name!r} is given" if node.name else "the model computes"
+            return f"input {self.program.inputs[tensor.buffer.number][0]!r} holds"
+        return f"the op {node.name!r} is given" if node.name else "the model computes"
+
+    def _add_check(self, node: Node, tensor: BufferView) -> None:
+        subject = self._subject(node, tensor)
         if node.attrs["axes"] is None:
-            self.program.steps.append(CheckDivisors((tensor,), subject))
+            self.add(CheckDivisors((tensor,), subject))
         else:
-            self.program.steps.append(CheckIndices((tensor,), subject, **node.attrs))
+            self.add(CheckIndices((tensor,), subject, **node.attrs))

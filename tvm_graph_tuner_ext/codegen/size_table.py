@@ -1,6 +1,7 @@
 """Every size and offset of a Program, in the one table that its steps read.
 
-Constants stand in it from the start. runtime/sizes.c fills in the rest for each call's sizes.
+Constants stand in it from the start. runtime/sizes.c fills in the rest for each call's sizes:
+before the run, or else when the last size that an entry depends on is defined.
 """
 
 from collections.abc import Sequence
@@ -33,11 +34,15 @@ class Entry:
 
 
 class SizeTable:
-    """The symbols come first."""
+    """The symbols come first: those that the caller chooses, then those that are `measured`."""
 
-    def __init__(self, symbols: Sequence[Symbol]) -> None:
+    def __init__(self, chosen: Sequence[Symbol], measured: Sequence[Symbol] = ()) -> None:
+        self.symbols = symbols = [*chosen, *measured]
         self.constants = [0] * len(symbols)
-        self.formulas: list[tuple[str, int, int, int]] = []  # the operation, its result, operands
+        # Those for before the run, then those for each measured size. Each is the operation, its
+        # result, and its operands.
+        self.stages: list[list[tuple[str, int, int, int]]] = [[] for _ in range(1 + len(measured))]
+        self._stage_of = {len(chosen) + i: 1 + i for i in range(len(measured))}
         self._entries = {symbol.size: Entry(self, i) for i, symbol in enumerate(symbols)}
         self._computed: dict[tuple[str, int, int], Entry] = {}
         self._known: dict[Formula, Entry] = {}
@@ -56,14 +61,19 @@ class SizeTable:
             for size, source in zip(key, sources):
                 own = self._new(0 if source else size)
                 if source:
-                    self.formulas.append(("COPY", own.place, source.place, source.place))
+                    self._add_formula("COPY", own, source, source)
         return self._rows[key]
 
     def computed(self, operation: str, left: Entry, right: Entry) -> Entry:
         if (key := (operation, left.place, right.place)) not in self._computed:
             self._computed[key] = self._new(0)
-            self.formulas.append((operation, self._computed[key].place, left.place, right.place))
+            self._add_formula(operation, self._computed[key], left, right)
         return self._computed[key]
+
+    def _add_formula(self, operation: str, result: Entry, left: Entry, right: Entry) -> None:
+        stage = max(self._stage_of.get(each.place, 0) for each in (left, right))
+        self._stage_of[result.place] = stage
+        self.stages[stage].append((operation, result.place, left.place, right.place))
 
     def _new(self, constant: int) -> Entry:
         self.constants.append(constant)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph, Node
+from ..graph.ops.dynamic import PROGRAM_ONLY
 from .checks import CHECK
 from .compiler import Compiler, NeedsExecutor
 from .loops import LOOP
 
-_OUR_OPS = ("kernel", "if", CHECK, LOOP)
+_OUR_OPS = ("kernel", "if", CHECK, LOOP, *PROGRAM_ONLY)
 
 
 def with_compiled_ops(
@@ -36,11 +37,11 @@ def _divided(graph: Graph) -> tuple[list[Node], list[Node]]:
     ours: list[Node] = []
     theirs: list[Node] = []
     made_by_tvm: set[int] = set()
-    is_open = bool(graph.symbols)
+    is_dynamic = graph.is_dynamic
     for node in graph.nodes:
         is_alias = node.op == "reshape" and node.inputs[0] not in made_by_tvm
         is_alias = is_alias and node.inputs[0] not in graph.constants
-        if node.op in _OUR_OPS or is_alias or (node.op == "reshape" and is_open):
+        if node.op in _OUR_OPS or is_alias or (node.op == "reshape" and is_dynamic):
             ours.append(node)
         else:
             theirs.append(node)

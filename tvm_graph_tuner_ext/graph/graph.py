@@ -10,6 +10,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from ..core.errors import TunerError, suggest
 from .layouts import Shape
 from .ops import OPS
+from .ops.dynamic import PROGRAM_ONLY
 from .ops.spec import REQUIRED, OpSpec, TensorType
 from .sizes import Requirement, Symbol, is_open, substituted, symbols_in
 
@@ -59,6 +61,11 @@ class Node:
         """The table's op, unless the node is something else or something more."""
         spec = OPS.get(self.op)
         return spec if spec and spec.describes(self.attrs) else None
+
+    @property
+    def defines(self) -> tuple[int, ...]:
+        """The open sizes that get their values here."""
+        return self.attrs.get("defines", ())
 
     @property
     def emitter(self) -> OpSpec | None:
@@ -145,6 +152,7 @@ class Graph:
         is_data = (
             opaque
             or op == "if"
+            or op in PROGRAM_ONLY
             or any(self.values[value].is_data for value in inputs)
             or any(shape is None for shape, _ in types)
             or is_open(attrs)
@@ -154,6 +162,11 @@ class Graph:
         if not opaque:
             self._seen[key] = outputs
         return outputs
+
+    def forget(self, nodes: Sequence[Node]) -> None:
+        """No later node is merged with one of these."""
+        results = {node.outputs for node in nodes}
+        self._seen = {key: outputs for key, outputs in self._seen.items() if outputs not in results}
 
     def splice(self, other: "Graph", inputs: Mapping[str, int]) -> list[int]:
         """Append another graph, whose inputs are given by name, and return its outputs."""
@@ -184,8 +197,37 @@ class Graph:
 
     @property
     def symbols(self) -> list[Symbol]:
-        """The open sizes. Each is some axis of an input."""
+        """The open sizes that the caller chooses. Each is some axis of an input."""
         return symbols_in(self.input_types())
+
+    @property
+    def measured(self) -> list[Symbol]:
+        """The open sizes that its nodes define."""
+        return symbols_in([node.defines for node in self.nodes])
+
+    @property
+    def needs_program(self) -> bool:
+        """Whether it has an op that no TVM module can hold."""
+        return any(node.op in PROGRAM_ONLY for node in self.nodes)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether plain loops run the ops that have no kernel. Otherwise TVM compiles those."""
+        return bool(self.symbols) or self.needs_program
+
+    def dependencies(self) -> Callable[[Node], tuple[int, ...]]:
+        """For a node: its inputs, then a result of each node that defines one of its sizes."""
+        definers = {
+            s.name: node.outputs[0] for node in self.nodes for s in symbols_in(node.defines)
+        }
+
+        def of(node: Node) -> tuple[int, ...]:
+            attrs = [value for name, value in node.attrs.items() if name != "needs"]
+            symbols = symbols_in([attrs, [self.values[value].shape for value in node.outputs]])
+            sources = (definers.get(symbol.name, node.outputs[0]) for symbol in symbols)
+            return *node.inputs, *(value for value in sources if value != node.outputs[0])
+
+        return of if definers else attrgetter("inputs")
 
     def is_open(self, node: Node) -> bool:
         shapes = [self.values[value].shape for value in node.inputs + node.outputs]
@@ -218,10 +260,11 @@ class Graph:
     def pruned(self) -> "Graph":
         """The graph without the nodes that no output needs."""
         live = set(self.outputs)
+        dependencies = self.dependencies()
         nodes = []
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs):
-                live.update(node.inputs)
+                live.update(dependencies(node))
                 nodes.append(node)
         return replace(self, nodes=nodes[::-1], _seen={})
 
@@ -230,6 +273,7 @@ class Graph:
         producers = {value: node for node in self.nodes for value in node.outputs}
         if any(self.values[value].shape is None for value in producers):
             return self  # a symbolic size is defined before its use, with no edge between the two
+        dependencies = self.dependencies()
         nodes: list[Node] = []
         stack: list[int | Node] = [*reversed(self.outputs)]
         while stack:
@@ -238,7 +282,7 @@ class Graph:
             elif node := producers.get(item):
                 for value in node.outputs:
                     del producers[value]
-                stack += [node, *reversed(node.inputs)]
+                stack += [node, *reversed(dependencies(node))]
         return replace(self, nodes=nodes)
 
     def fingerprint(self) -> str:

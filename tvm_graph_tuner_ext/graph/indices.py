@@ -1,6 +1,7 @@
 """Which values the inputs that serve as indices may have."""
 
 from .graph import Graph
+from .ops.dynamic import BRANCHES, LOOP_END
 from .ops.open_sizes import STRETCH
 from .sizes import is_open
 
@@ -21,7 +22,10 @@ def index_ranges(graph: Graph) -> dict[str, tuple[int, int]]:
     for node in reversed(graph.nodes):
         if always.isdisjoint(node.outputs):
             continue
-        always.update(node.inputs[:1] if node.op == "if" else node.inputs)
+        if node.op == LOOP_END:  # there may be no step, so only the way to its start counts
+            always.add(node.inputs[1])
+        else:
+            always.update(node.inputs[:1] if node.op in BRANCHES else node.inputs)
         if node.op in _KEEP_EVERY_VALUE and node.outputs[0] in lengths:
             limit(node.inputs[0], lengths[node.outputs[0]])
         elif node.op == "take" and node.attrs["mode"] == "wrap" and graph.has_shapes(node):

@@ -37,7 +37,9 @@ def cubic_weights(distance: Any, a: float) -> tuple[Any, Any]:
     return near, ((distance - 5) * distance + 8) * distance * a - 4 * a
 
 
-def source_places(x: Tensor, axis: int, outputs: int, way: str, scale: float = 0) -> Tensor:
+def source_places(
+    x: Tensor, axis: int, outputs: int, way: str, scale: float | Tensor = 0
+) -> Tensor:
     """Where each output lies in the input. With no `scale`, it is that of the two sizes."""
     row = x.builder.arange(outputs).astype("float32")
     before = row.like(x.shape[axis])

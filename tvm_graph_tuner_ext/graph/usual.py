@@ -1,12 +1,22 @@
 """The values of a model's open sizes that it is tuned for."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..core.errors import TunerError, suggest
 from .graph import Graph
-from .sizes import Requirement, Symbol, at, nearest_allowed, symbols_in, usual_point, usual_points
+from .sizes import (
+    Point,
+    Requirement,
+    Symbol,
+    at,
+    is_open,
+    nearest_allowed,
+    symbols_in,
+    usual_point,
+    usual_points,
+)
 
 Usual = Mapping[str, Sequence[int]]
 
@@ -15,6 +25,7 @@ _TOKENS = (16, 64, 128)
 _SIDE = (384,)  # of a picture
 _FRAMES = (256,)
 _SAMPLES = (16000,)  # of sound
+_MOST_MISSES = 4  # a search that finds nothing takes a while
 _BY_NAME = {
     "batch": _BATCH,
     "past|cache": (128,),
@@ -27,7 +38,7 @@ _BY_NAME = {
 def with_usual(graph: Graph, given: Usual | None) -> Graph:
     """The graph, whose symbols have those usual values, or else sensible ones that it takes."""
     given = {name: tuple(sorted(set(values))) for name, values in (given or {}).items()}
-    names = [symbol.name for symbol in graph.symbols]
+    names = list(usual_of(graph))
     for name in (name for name in given if name not in names):
         listing = f"its open sizes are {', '.join(names)}" if names else "all its sizes are fixed"
         raise TunerError(
@@ -36,43 +47,59 @@ def with_usual(graph: Graph, given: Usual | None) -> Graph:
     if not names:
         return graph
     guessed = dict(reversed(list(_guesses(graph))))
-    graph = _tuned_for(graph, guessed | given)
+    wanted = usual_of(graph) | guessed | given
     free = set(names) - given.keys()
-    allowed = {name: set[int]() for name in free}
-    for point in [usual_point(graph.input_types()), *usual_points(graph.input_types())]:
-        found = nearest_allowed(graph.requirements, point, free) or point
-        for name in free:
-            allowed[name].add(found[name])
-    graph = _tuned_for(graph, {name: sorted(values) for name, values in allowed.items()} | given)
-    if _first_unmet(graph):  # the values do not go together in every way
-        point = usual_point(graph.input_types())
-        point = nearest_allowed(graph.requirements, point, free) or point
-        graph = _tuned_for(graph, {name: [point[name]] for name in free} | given)
-    if unmet := _first_unmet(graph):
-        refusal = unmet.refusal(usual_point(graph.input_types()))
+    sizes = [Symbol(name, values).size for name, values in wanted.items()]
+    points = [usual_point(sizes), *usual_points(sizes)] if free else []
+    found = [likely_point(graph, point, free) or point for point in points]
+    usual = {name: tuple(sorted({point[name] for point in found})) for name in free} | given
+    middle = {name: values[len(values) // 2] for name, values in usual.items()}
+    if free and (point := likely_point(graph, middle, free) or middle) != middle:
+        usual |= {name: (point[name],) for name in free}  # they do not go together in every way
+        middle = point
+    # The other points only weigh prices, and may be left out.
+    for unmet in (need for need in caller_requirements(graph) if at(need.gap, middle)):
         name = symbols_in(unmet.gap)[0].name
-        raise TunerError(f"{refusal}; give values that it takes, as in --usual {name}=N")
-    return graph
+        raise TunerError(
+            f"{unmet.refusal(middle)}; give values that it takes, as in --usual {name}=N"
+        )
+    return graph.with_symbols(lambda old: replace(old, usual=usual.get(old.name, old.usual)).size)
+
+
+def caller_requirements(graph: Graph) -> list[Requirement]:
+    """What the shapes of the inputs must meet, whatever their values are."""
+    chosen = set(graph.symbols)
+    return [need for need in graph.requirements if chosen.issuperset(symbols_in(need.gap))]
+
+
+def likely_point(graph: Graph, wanted: Point, free: Collection[str]) -> dict[str, int] | None:
+    """A point near `wanted` that the graph takes, on as many of its paths as can be."""
+    met = caller_requirements(graph)
+    point = nearest_allowed(met, wanted, free)
+    if point is None or not graph.needs_program:
+        return point
+    inner = (need for node in graph.nodes for side in node.attrs.get("needs", ()) for need in side)
+    misses = 0
+    for need in (*graph.requirements, *inner):
+        gap = at(need.gap, point)
+        if is_open(gap) or misses == _MOST_MISSES:
+            continue
+        if moved := nearest_allowed([*met, need], point, free) if gap else point:
+            point = moved
+            met.append(need)
+        else:
+            misses += 1
+    return point
 
 
 def usual_of(graph: Graph) -> dict[str, tuple[int, ...]]:
-    return {symbol.name: symbol.usual for symbol in graph.symbols}
+    return {symbol.name: symbol.usual for symbol in graph.symbols + graph.measured}
 
 
 def at_usual_sizes(graph: Graph) -> Graph:
     """The graph with each open size fixed at its middle usual value."""
     point = usual_point(graph.input_types())
     return graph.with_symbols(lambda symbol: point[symbol.name]) if point else graph
-
-
-def _tuned_for(graph: Graph, usual: Usual) -> Graph:
-    return graph.with_symbols(lambda old: replace(old, usual=tuple(usual[old.name])).size)
-
-
-def _first_unmet(graph: Graph) -> Requirement | None:
-    """Of the middle point alone. The others only weigh prices, and may be left out."""
-    point = usual_point(graph.input_types())
-    return next((each for each in graph.requirements if at(each.gap, point)), None)
 
 
 def _guesses(graph: Graph) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import libraries
-from ..backends.toolchain import load_toolchain
 from ..graph.graph import Type
 from ..runtime.model import TimedCall
 from .device import Device
@@ -228,8 +227,7 @@ def _inputs(folder: str, names: Sequence[str]) -> dict[str, Any]:
 
 def _load(site: Site, path: str, inputs: dict[str, Any]) -> tuple[Timer, list[np.ndarray]]:
     if site.session:
-        types = libraries.open_outputs(Path(path), inputs)
-        return load_toolchain().start_model(site.upload(path), inputs, site.device, types)
+        return libraries.start_on_board(site.upload(path), Path(path), inputs, site.device)
     run, outputs = libraries.start(Path(path), inputs)
     return partial(_burst, run), outputs
 

@@ -3,8 +3,12 @@
 It works constants out at once, so that shapes computed from shapes are known while reading.
 """
 
+import copy
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -16,10 +20,12 @@ from ..graph.graph import Graph
 from ..graph.layouts import Shape
 from ..graph.needs import needs_of
 from ..graph.ops import CONV, OPS
+from ..graph.ops.dynamic import MEASURE, PROGRAM_ONLY
 from ..graph.ops.open_sizes import SIZES, STRETCH
 from ..graph.ops.spec import ELEMENTWISE, Attrs, TensorType
 from ..graph.sizes import (
     Requirement,
+    Symbol,
     Undecided,
     at_least,
     broadcast,
@@ -33,7 +39,19 @@ from ..graph.sizes import (
     symbols_in,
 )
 from .fallback import Fallback
-from .size_arithmetic import MOST_ENTRIES, Ratio, as_array, entries_of, worked_out
+from .size_arithmetic import (
+    MOST_ENTRIES,
+    Element,
+    Ratio,
+    as_array,
+    elements_of,
+    entries_of,
+    worked_out,
+)
+
+# What a size that depends on the data is tuned for, unless the user says otherwise.
+USUAL_COUNT = 64  # of things that were selected, or of steps
+USUAL_LENGTH = 256  # of any other axis
 
 
 class Unsupported(Exception):
@@ -45,10 +63,20 @@ class Unsupported(Exception):
 
 
 class NotStatic(Unsupported):
-    """What decides a shape is known only when the model runs."""
+    """What decides a rank or an axis is known only when the model runs."""
 
-    def __init__(self, reason: str = "a shape or an axis depends on the data") -> None:
+    def __init__(self, reason: str = "an axis or an option depends on the data") -> None:
         super().__init__(reason, "make it a constant")
+
+
+@dataclass
+class _Facts:
+    """What holds wherever the node that is being read runs."""
+
+    gaps: set[int] = field(default_factory=set)  # of the requirements so far
+    never_negative: list[int] = field(default_factory=list)  # as those requirements say
+    least: dict[str, int] = field(default_factory=dict)  # that they allow of a symbol, by its name
+    measured: dict[int, int] = field(default_factory=dict)  # the size that each value has become
 
 
 class Draft(GraphBuilder):
@@ -56,9 +84,11 @@ class Draft(GraphBuilder):
         super().__init__(Graph())
         self.fallback = fallback
         self._entries: dict[int, np.ndarray] = {}  # of the values that hold open sizes
-        self._gaps: set[int] = set()  # of the requirements so far
-        self._never_negative: list[int] = []  # as those requirements say
-        self._least: dict[str, int] = {}  # that they allow of a symbol, by its name
+        self._mixed: dict[int, np.ndarray] = {}  # of those that hold Elements too
+        self._facts = _Facts()
+        self._own_symbols: set[Symbol] = set()  # those that nodes define
+        self._numbers = itertools.count(1)
+        self.counters: list[Tensor] = []  # of the loops whose bodies are being read
 
     def tensor(self, value: int) -> Tensor:
         shape, dtype = self.graph.static_type(value)
@@ -80,7 +110,7 @@ class Draft(GraphBuilder):
         spec = OPS[op]
         has_open_sizes = is_open([x.shape for x in inputs]) or is_open(attrs)
         arrays = [x.array for x in inputs if x.array is not None]
-        if has_open_sizes:
+        if has_open_sizes or op in PROGRAM_ONLY:
             return self._apply_to_open(op, self._agreeing(op, inputs, attrs), attrs)
         if not (spec.numpy and spec.shape and len(arrays) == len(inputs)):
             results = super().apply(op, *inputs, **attrs)
@@ -100,24 +130,29 @@ class Draft(GraphBuilder):
     def surely(self, size: int) -> bool:
         if not is_open(size):
             return size >= 0
-        raised = substituted(size, lambda symbol: symbol.size + self._least.get(symbol.name, 0))
-        return surely(raised) or any(surely(size - fact) for fact in self._never_negative)
+        raised = substituted(
+            size, lambda symbol: symbol.size + self._facts.least.get(symbol.name, 0)
+        )
+        # A size that a node defines may go unused, and then nothing about it is tested.
+        others = self._own_symbols.difference(symbols_in(size))
+        facts = (x for x in self._facts.never_negative if others.isdisjoint(symbols_in(x)))
+        return surely(raised) or any(surely(size - fact) for fact in facts)
 
     def require(self, requirement: Requirement) -> None:
         """Raises ValueError if no call can meet it."""
         gap = requirement.gap
-        if not gap or gap in self._gaps:
+        if not gap or gap in self._facts.gaps:
             return
         if surely(gap - 1) or surely(-1 - gap):
             raise ValueError(requirement.reason)
         if (size := shortfall(gap)) is not None:
             if self.surely(size):
                 return
-            self._never_negative.append(size)
+            self._facts.never_negative.append(size)
             symbol, *_ = symbols_in(size)
             if not is_open(least := symbol.size - size):
-                self._least[symbol.name] = least
-        self._gaps.add(gap)
+                self._facts.least[symbol.name] = least
+        self._facts.gaps.add(gap)
         self.graph.requirements.append(requirement)
 
     def require_equal(self, a: int, b: int) -> None:
@@ -167,7 +202,7 @@ class Draft(GraphBuilder):
 
     def _stretched(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         for size, wanted in zip(x.shape, shape):
-            if not self._gaps & {size - wanted, wanted - size}:
+            if not self._facts.gaps & {size - wanted, wanted - size}:
                 reason = f"{self.label} cannot broadcast {size} to {wanted}"
                 self.require(broadcasts(size, wanted, reason))
         (result,) = super().apply(STRETCH, x, shape=tuple(shape))
@@ -183,6 +218,59 @@ class Draft(GraphBuilder):
                 self.require(need)
         return results
 
+    @contextmanager
+    def block(self) -> Iterator[list[Requirement]]:
+        """For nodes that only some calls run. Their requirements go into the list instead."""
+        graph = self.graph
+        facts = copy.deepcopy(self._facts)
+        first_need = len(graph.requirements)
+        first_node = len(graph.nodes)
+        needs: list[Requirement] = []
+        try:
+            yield needs
+        finally:
+            needs += graph.requirements[first_need:]
+            del graph.requirements[first_need:]
+            if facts != self._facts:  # its nodes may rest on those
+                graph.forget(graph.nodes[first_node:])
+            self._facts = facts
+
+    # Sizes that depend on the data.
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def new_size(self, word: str, usual: int = USUAL_COUNT) -> int:
+        taken = {symbol.name for symbol in self.graph.symbols}
+        names = (f"{word}{self.new_number()}" for _ in itertools.count())
+        symbol = Symbol(next(name for name in names if name not in taken), (usual,))
+        self._own_symbols.add(symbol)
+        return symbol.size
+
+    def own_symbols(self) -> frozenset[Symbol]:
+        return frozenset(self._own_symbols)
+
+    def measure(self, x: Tensor, word: str = "size", usual: int = USUAL_LENGTH) -> int:
+        """A single number as a size. A call fails unless that is from 0 to LARGEST."""
+        x = x.reshape().astype("int64")
+        if x.is_constant or x.value in self._entries:
+            return integers(x)[0]
+        if x.value not in self._facts.measured:
+            size = self._facts.measured[x.value] = self.new_size(word, usual)
+            self.apply(MEASURE, x, defines=(size,))
+        return self._facts.measured[x.value]
+
+    def elements(self, x: Tensor) -> list[int | Tensor]:
+        """Each number of a small tensor: as a size where that can be told, and else as a scalar."""
+        if x.is_constant or x.value in self._entries:
+            return list(integers(x))
+        found = self._all_entries(x.astype("int64") if x.is_float else x).flat
+        return [self._element(each) if isinstance(each, Element) else each for each in found]
+
+    def _element(self, element: Element) -> Tensor:
+        flat = self.tensor(element.value).reshape(-1)
+        return flat.slice(0, element.place, element.place + 1).reshape().astype("int64")
+
     # Arithmetic on open sizes.
 
     def entries(self, x: Tensor) -> np.ndarray | None:
@@ -191,18 +279,36 @@ class Draft(GraphBuilder):
             return entries_of(x.array) if x.size <= MOST_ENTRIES else None
         return self._entries.get(x.value)
 
+    def _all_entries(self, x: Tensor) -> np.ndarray:
+        entries = self.entries(x)
+        if entries is None:
+            entries = self._mixed.get(x.value)
+        return elements_of(x.value, x.shape) if entries is None else entries
+
     def _worked_out(
         self, op: str, inputs: Sequence[Tensor], attrs: Attrs, results: list[Tensor]
     ) -> list[Tensor]:
-        if not self._entries or not all(
-            x.array is not None or x.value in self._entries for x in inputs
-        ):
+        if not inputs or any(x.size > MOST_ENTRIES for x in (*inputs, *results)):
             return results
+        dtypes = inputs[0].dtype, results[0].dtype
         known = [entries for x in inputs if (entries := self.entries(x)) is not None]
-        if len(known) < len(inputs) or max(x.size for x in results) > MOST_ENTRIES:
-            return results
-        found = worked_out(self, op, known, attrs, (inputs[0].dtype, results[0].dtype))
-        return results if found is None else list(map(self._holding, results, found))
+        if len(known) == len(inputs):
+            found = worked_out(self, op, known, attrs, dtypes) if self._entries else None
+            return results if found is None else list(map(self._holding, results, found))
+        if not any(x.is_float for x in (*inputs, *results)):
+            found = worked_out(self, op, list(map(self._all_entries, inputs)), attrs, dtypes)
+            return results if found is None else list(map(self._holding_some, results, found))
+        return results
+
+    def _holding_some(self, x: Tensor, entries: np.ndarray) -> Tensor:
+        """As `_holding`, for a result of data. None stands for a number that is new."""
+        own = elements_of(x.value, x.shape)
+        entries = np.where(np.equal(entries.reshape(x.shape), None), own, entries.reshape(x.shape))  # type: ignore
+        # With no open size it stays data, as it is in a module.
+        if is_open(flat := list(entries.flat)) and not any(isinstance(n, Element) for n in flat):
+            return self._holding(x, entries)
+        self._mixed[x.value] = entries
+        return x
 
     def _holding(self, x: Tensor, entries: np.ndarray) -> Tensor:
         """A tensor like `x` with these entries. It is computed from the sizes in one step."""
@@ -242,6 +348,20 @@ def integers(given: Tensor | Sequence[int] | int) -> list[int]:
     if entries is None:
         return [int(n) for n in np.ravel(given.known())]
     return [x.numerator // x.denominator if isinstance(x, Ratio) else x for x in entries.flat]
+
+
+def sizes_in(given: Tensor | Sequence[int] | int) -> list[int]:
+    """As `integers`, for numbers that cannot be negative. Those that are data become open sizes."""
+    if not isinstance(given, Tensor):
+        return integers(given)
+    draft = draft_of(given)
+    return [draft.measure(x) if isinstance(x, Tensor) else x for x in draft.elements(given)]
+
+
+def is_data(*tensors: object) -> bool:
+    """Whether the numbers in any follow from more than constants and open sizes."""
+    given = (x for x in tensors if isinstance(x, Tensor) and not x.is_constant)
+    return any(draft_of(x).entries(x) is None for x in given)
 
 
 def draft_of(x: Tensor) -> Draft:

@@ -1,14 +1,12 @@
-"""What the reader asks of the installed TVM."""
+"""What the reader must know of the installed TVM."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..graph.constants import Evaluator
-from ..graph.graph import Graph
 
 
 class Fallback(NamedTuple):
     ir: str | None
     evaluate: Evaluator  # for constants that numpy cannot compute
-    # What TVM's converter makes of a model. If its flag is set, None unless all shapes are static.
-    convert: Callable[[Any, bool], Graph | None]
+    # Whether the graph is to become a module, which has no loops and no cache that stays in place.
+    is_for_module: bool = False

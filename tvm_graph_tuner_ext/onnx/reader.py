@@ -15,15 +15,17 @@ from ..graph.builder import Tensor
 from ..graph.graph import Graph, TooManyOperators, check_size
 from ..graph.layouts import Shape
 from ..graph.sizes import Undecided, at, fixed_by, is_open, symbols_in
-from . import functions, tvm_ops
+from ..graph.usual import caller_requirements
+from . import functions
+from .blocks import Stacked
 from .converters import CONVERTERS, MICROSOFT
 from .draft import Draft, NotStatic, Unsupported
 from .fallback import Fallback
 from .number_types import carried_as, cast, constant_of, held_as, sparse_constant_of, type_name
+from .unknown_ops import EXPORT_AGAIN, USE_STANDARD_OPS, refusal_of
 
 _MOST_LISTED = 3  # nodes named for one reason
-_EXPORT_AGAIN = "export the model again"
-_USE_STANDARD_OPS = "export the model with standard operators"
+_TAKE_STACKED = "ConcatFromSequence", "Identity"
 # Ops of ONNX Runtime's domain that the standard took over, and the opset that has them so.
 _ADOPTED = {
     "GatherND": 11,
@@ -48,7 +50,7 @@ def read(
         reader = _OnnxReader(model, shapes, folder, fallback)
         _read_with(reader, model)
         # What the model leaves one value for, such as a conv's channels, is read again as that.
-        if not (fixed := fixed_by(reader.draft.graph.requirements)):
+        if not (fixed := fixed_by(caller_requirements(reader.draft.graph))):
             break
         shapes = at(shapes, fixed)
     if reader.refusals:
@@ -77,11 +79,8 @@ def _read_with(reader: "_OnnxReader", model: Any) -> None:
             results += _outputs(output, result)
         except Unsupported as reason:
             reader.refuse("the output", output.name, reason)
-    try:
-        if not reader.refusals:
-            graph.outputs = reader.tail.finish([result for _, result in results])
-    except Unsupported as reason:
-        reader.refuse("what follows", ", ".join(reader.tail.starts), reason)
+    if not reader.refusals:
+        graph.outputs = [result.value for _, result in results]
     graph.output_names = tuple(name for name, _ in results)
 
 
@@ -111,6 +110,8 @@ def _outputs(output: Any, result: Any) -> Iterator[tuple[str, Any]]:
     """The outputs by name, in the type that the file gives them."""
     if result is None or result == []:
         raise Unsupported("it is empty", "leave it out")
+    if isinstance(result, Stacked):
+        raise Unsupported("the length of its sequence depends on the data", "join its items")
     code = output.type.tensor_type.elem_type
     for name, x in items_of(output.name, result):
         if isinstance(x, Tensor):
@@ -136,7 +137,6 @@ class _OnnxReader:
         self.folder = folder
         self.nodes_read = 0
         self.functions = functions.local_functions(model)
-        self.tail = tvm_ops.Tail(self.draft, _opsets(model))
         self.refusals: dict[tuple[str, str, str], list[str]] = {}
 
     def refuse(self, what: str, name: str, reason: Unsupported) -> None:
@@ -145,6 +145,8 @@ class _OnnxReader:
     def needing_fixed(self, sizes: Any) -> Unsupported:
         """The refusal of a node that cannot do with those sizes open."""
         symbols = symbols_in(sizes)
+        if not self.draft.own_symbols().isdisjoint(symbols):
+            return NotStatic("a size that it needs to be fixed depends on the data")
         wanted = {symbol.size for symbol in symbols}
         flags = [
             f"--input-shape {name}="
@@ -164,7 +166,7 @@ class _OnnxReader:
             shown = ", ".join(map(repr, distinct[:_MOST_LISTED]))
             if more > 0:
                 shown += f" and {more} more"
-            cure = upgrade if upgrade and cure in (_EXPORT_AGAIN, _USE_STANDARD_OPS) else cure
+            cure = upgrade if upgrade and cure in (EXPORT_AGAIN, USE_STANDARD_OPS) else cure
             lines.append(f"{what} {shown}: {reason}, so {cure}")
         return "; ".join(lines)
 
@@ -225,7 +227,7 @@ def _as_refusal(error: Exception) -> Unsupported:
         return error
     if isinstance(error, OSError):
         return Unsupported(f"it cannot be read ({one_line(error)})", "copy all the model's files")
-    return Unsupported(f"it is not valid ({one_line(error)})", _EXPORT_AGAIN)
+    return Unsupported(f"it is not valid ({one_line(error)})", EXPORT_AGAIN)
 
 
 class _Node:
@@ -254,11 +256,11 @@ class _Node:
         ):
             return self._expand(local, self._inputs(), {**self.scope.opsets, **_opsets(local)})
         schema = functions.schema_of(*key, self.opset)
-        if key not in CONVERTERS and not schema and not tvm_ops.takes(*key):
-            raise Unsupported("there is no such operator", _USE_STANDARD_OPS)
+        if key not in CONVERTERS and (reason := refusal_of(*key, is_standard=bool(schema))):
+            raise reason
         converter = CONVERTERS.get(key)
         for name in self.attributes.keys() - schema.attributes.keys() if schema else ():
-            raise Unsupported(f"this opset has no attribute {name}", _EXPORT_AGAIN)
+            raise Unsupported(f"this opset has no attribute {name}", EXPORT_AGAIN)
         unread = [
             name for name in self.attributes if converter and name not in converter.parameters
         ]
@@ -269,24 +271,21 @@ class _Node:
         try:
             inputs = self._inputs()
         except _Unread:
-            if converter or has_body or tvm_ops.takes(*key):
+            if converter or has_body:
                 raise
             raise Unsupported("it is not supported") from None  # so that one line lists them all
         self.draft.node_name = self.name
-        if any(isinstance(x, tvm_ops.Deferred) for x in inputs):
-            return self._by_tvm(inputs, NotStatic("the shape of its input depends on the data"))
-        try:
-            if converter and not unread:
-                results = self._convert(converter, schema, inputs)
-            elif schema and key[1] not in tvm_ops.RANDOM.split() and all(map(_is_constant, inputs)):
-                results = self._evaluate(inputs)
-            elif has_body and not tvm_ops.takes(*key):
-                body, opsets = functions.body_of(schema, self.opset, self._resolved(), inputs)
-                results = self._expand(body, inputs, opsets, schema)
-            else:
-                return self._by_tvm(inputs, Unsupported("it is not supported"))
-        except NotStatic as reason:
-            return self._by_tvm(inputs, reason)
+        if any(isinstance(x, Stacked) for x in inputs) and key[1] not in _TAKE_STACKED:
+            raise NotStatic("the length of its sequence depends on the data")
+        if converter and not unread:
+            results = self._convert(converter, schema, inputs)
+        elif schema and all(map(_is_constant, inputs)):
+            results = self._evaluate(inputs)
+        elif has_body:
+            body, opsets = functions.body_of(schema, self.opset, self._resolved(), inputs)
+            results = self._expand(body, inputs, opsets, schema)
+        else:
+            raise Unsupported("it is not supported")
         if any(self.outputs[len(results) :]):
             raise ValueError(f"it has {len(results)} outputs, not {len(self.outputs)}")
         floats = (x.declared for x in inputs if isinstance(x, Tensor) and "float" in x.declared)
@@ -360,9 +359,23 @@ class _Node:
         self.draft.node_name = self.name
         if any(isinstance(result, _Unread) for result in results):
             raise _Unread
-        if any(isinstance(result, tvm_ops.Deferred) for result in results):
-            raise NotStatic("the shapes within it depend on the data")
         return results
+
+    def call_if_valid(self, graph: Any) -> list[Any]:
+        reader = self.scope.reader
+        earlier = reader.refusals
+        reader.refusals = {}
+        try:
+            return self.call(graph, [])
+        except _Unread:
+            if not reader.refusals or any(cure != EXPORT_AGAIN for *_, cure in reader.refusals):
+                raise
+            reader.refusals = {}
+            return []
+        finally:
+            for key, names in reader.refusals.items():
+                earlier.setdefault(key, []).extend(names)
+            reader.refusals = earlier
 
     def steps(self, count: int) -> Iterator[int]:
         reader = self.scope.reader
@@ -373,23 +386,6 @@ class _Node:
             if not step:
                 for old, new in zip(before, (reader.nodes_read, len(graph.nodes))):
                     check_size(old + count * max(new - old, 1))
-
-    def _by_tvm(self, inputs: list[Any], reason: Unsupported) -> list[Any]:
-        if type(reason) is Unsupported and not tvm_ops.takes(self.domain, self.proto.op_type):
-            raise reason
-        node = self._resolved()
-        captured = {name: self.scope.known[name] for name in functions.outer_names(node)}
-        if any(isinstance(x, _Unread) for x in captured.values()):
-            raise _Unread
-        reader = self.scope.reader
-        # TVM's converters take no open sizes, and what they give must fit in a Program.
-        operands = [x.shape for x in (*inputs, *captured.values()) if isinstance(x, Tensor)]
-        if is_open(operands):
-            raise reader.needing_fixed(operands)
-        results = reader.tail.add(node, self.name, inputs, captured, reason)
-        if reader.tail.starts and is_open(reader.shapes):
-            raise reader.needing_fixed(reader.shapes)
-        return results
 
 
 def _is_constant(x: Any) -> bool:

@@ -1,17 +1,18 @@
 """The arithmetic that exporters write on shapes, worked out on open sizes while reading.
 
 An entry of an integer or boolean tensor is an int or a Size, and one of a float tensor a Ratio.
+Where a shape is partly data, the entries that are so are Elements.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..graph.builder import GraphBuilder
 from ..graph.ops import OPS
 from ..graph.ops.reductions import reduced_axes
 from ..graph.ops.spec import Attrs
@@ -23,9 +24,41 @@ _WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 _FINEST = 1 << 10  # the largest denominator
 
 
+class Prover(Protocol):
+    """What is known of the open sizes where the arithmetic stands."""
+
+    def surely(self, size: int) -> bool: ...
+
+    def larger(self, a: int, b: int) -> int: ...
+
+    def smaller(self, a: int, b: int) -> int: ...
+
+    def one_if_negative(self, size: int) -> int: ...
+
+    def require_at_least(self, size: int, least: int) -> None: ...
+
+
 class Ratio(NamedTuple):
     numerator: int
     denominator: int = 1
+
+
+@dataclass(frozen=True)
+class Element:
+    """A number that only a run tells: that place of that value of the graph."""
+
+    value: int
+    place: int
+
+
+def elements_of(value: int, shape: Sequence[int]) -> np.ndarray:
+    return _each(
+        lambda place: Element(value, int(place)), np.arange(math.prod(shape)).reshape(shape)
+    )
+
+
+def _has_elements(*entries: Any) -> bool:
+    return any(isinstance(entry, Element) for entry in entries)
 
 
 class _Inexact(Exception):
@@ -50,10 +83,11 @@ def as_array(entries: np.ndarray, dtype: str) -> np.ndarray | None:
 
 
 def worked_out(
-    b: GraphBuilder, op: str, inputs: Sequence[np.ndarray], attrs: Attrs, dtypes: tuple[str, str]
+    b: Prover, op: str, inputs: Sequence[np.ndarray], attrs: Attrs, dtypes: tuple[str, str]
 ) -> list[np.ndarray] | None:
     """The entries of an op's results, if they can be told. `dtypes` are its first and its last."""
-    if op in _MOVES or (op == "take" and not is_open(list(inputs[1].flat))):
+    is_mixed = any(_has_elements(*x.flat) for x in inputs)
+    if op in _MOVES or (op == "take" and all(type(n) is int for n in inputs[1].flat)):
         if op == "take":
             inputs = [inputs[0], inputs[1].astype("int64")]
         numbers = np.arange(sum(x.size for x in inputs))
@@ -62,16 +96,30 @@ def worked_out(
         moved = OPS[op].evaluate([places[0], inputs[1]] if op == "take" else places, attrs, "int64")
         flat = [entry for x in inputs for entry in x.flat]
         return [_each(flat.__getitem__, each) for each in moved]
-    if op in ("sum", "prod", "max", "min") and dtypes[0] in _WIDE_INTEGERS:
+    if op in ("sum", "prod", "max", "min") and dtypes[0] in _WIDE_INTEGERS and not is_mixed:
         return [_reduced(_on_integers(b)[op], inputs[0], attrs)]
     if op == "cast":
         function = _cast(b, *dtypes)
     else:
         function = (_ON_FLOATS if "float" in dtypes[0] else _on_integers(b)).get(op)
+    if is_mixed and function:
+        if op in ("sum", "prod", "max", "min"):
+            return None
+        function = partial(_unless_data, function, op, dtypes)
     try:
         return [_each(function, *inputs)] if function else None
     except _Inexact:
         return None
+
+
+def _unless_data(
+    function: Callable[..., Any], op: str, dtypes: tuple[str, str], *entries: Any
+) -> Any:
+    """None stands for a new Element."""
+    is_passed_on = (
+        dtypes == ("int32", "int64") if op == "cast" else op == "where" and type(entries[0]) is int
+    )
+    return function(*entries) if is_passed_on or not _has_elements(*entries) else None
 
 
 def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
@@ -89,11 +137,12 @@ def _reduced(combine: Callable[[int, int], int], x: np.ndarray, attrs: Attrs) ->
     return _each(lambda i: reduce(combine, rows[i]), np.arange(len(rows)))
 
 
-def _on_integers(b: GraphBuilder) -> dict[str, Callable[..., int]]:
+def _on_integers(b: Prover) -> dict[str, Callable[..., int]]:
     def divide(x: int, y: int) -> int:
-        """It rounds toward zero. A divisor that may be 0 or less is left to the library's check."""
-        if not b.surely(y - 1):
+        """It rounds toward zero. A divisor that may be negative is left to the library."""
+        if not y or not b.surely(y):
             raise _Inexact
+        b.require_at_least(y, 1)
         return b.larger(x, 0) // y - b.larger(-x, 0) // y
 
     def differs(x: int, y: int) -> int:
@@ -134,7 +183,7 @@ def _chosen(test: int, yes: Any, no: Any) -> Any:
     return no + test * (yes - no)
 
 
-def _cast(b: GraphBuilder, source: str, target: str) -> Callable[[Any], Any] | None:
+def _cast(b: Prover, source: str, target: str) -> Callable[[Any], Any] | None:
     if target in ("float32", "float64"):
         return (lambda x: x) if "float" in source else Ratio
     if target in _WIDE_INTEGERS:

@@ -49,7 +49,7 @@ def fallen_back(job: BuildJob, plan: Plan, reason: str) -> Plan:
     plan = _judged(job, plan, library)
     info = plan.target_here()
     transforms = []
-    if not plan.usual:  # TVM compiles no op with open sizes
+    if not plan.is_dynamic:  # TVM compiles no op of such a model
         transforms = load_backend().untuned_transforms(untuned_module(*job.model, info), None, info)
     library.replace(job.library)
     # Nothing of the rejected plan's cost or proof holds for it.

@@ -12,8 +12,9 @@ from ..planning import checks
 from ..planning.layout_pairs import layouts_to_time
 from ..planning.network import Network
 from ..planning.parts import Layer, layers_of
-from ..planning.plan import AnyPlan
+from ..planning.plan import AnyPlan, PlanRecord
 from ..planning.problem import Option
+from ..rewrites import REVISION
 from .replanning import exact_kernel, replanned
 
 CURE = "pass the model, shapes and params that were tuned, or tune this model"
@@ -21,6 +22,7 @@ NOTE = (
     "the plan was made by a release that read models in another way: its kernels are kept, "
     "and the layouts between them were solved again"
 )
+BLOCKS_NOTE = "the plan has the model's loops in another form, so only like layers keep its kernels"
 EXACT_NOTE = "Winograd convs whose rounding a later op could blow up became direct ones"
 _PHASES_APART = 7  # the revision from which a transposed conv may be several convs
 # In the names of ops that had no workload, and that a later reader may turn into some that do.
@@ -29,9 +31,7 @@ _PRODUCTS = ("conv", "dense", "matmul", "einsum", "attention", "opaque")
 
 def fitted(plan: AnyPlan, net: Network) -> AnyPlan:
     """The plan for this network, which must have its input types, convs and dense layers."""
-    theirs, ours = (sorted(map(repr, t.values())) for t in (plan.inputs, net.graph.input_types()))
-    if theirs != ours:
-        raise TunerError(f"the plan was made for another graph, with other inputs; {CURE}")
+    _check_inputs(plan, net)
     new = layers_of(net, [Option()] * len(net.ops), {})
     twins = _twins(plan.layers, new, plan.revision)
     if plan.untuned:
@@ -52,6 +52,31 @@ def fitted(plan: AnyPlan, net: Network) -> AnyPlan:
     fastest = {i: [old.fastest] for i, old in kept.items() if old.fastest}
     notes = [NOTE, EXACT_NOTE] if inexact else [NOTE]
     return replanned(plan, net, candidates, fastest).noting(*notes)
+
+
+def carried_over(plan: AnyPlan, net: Network) -> AnyPlan:
+    """The plan for a model whose loops are now blocks and were written out, or the other way.
+
+    A layer keeps the kernel of one with the same workload, and otherwise gets a predicted one.
+    """
+    _check_inputs(plan, net)
+    plan = replace(plan, fingerprint=net.graph.fingerprint(), revision=REVISION)
+    if plan.untuned:
+        return replace(plan, layers=layers_of(net, [Option()] * len(net.ops), {}))
+    exact = {x.workload: [x.kernel] for x in plan.layers if x.kernel and not _rounds_more(x)}
+    kept = {x.workload: [x.kernel] for x in plan.layers if x.kernel}
+    candidates = {}
+    for i, pairs in layouts_to_time(net, plan.cpu.lanes).items():
+        if workload := net.ops[i].workload:
+            known = (exact if i in net.fragile else kept).get(workload)
+            candidates[i] = known or space.defaults(workload, pairs, in_float32(plan.cpu))
+    return replanned(plan, net, candidates, {}).noting(BLOCKS_NOTE)
+
+
+def _check_inputs(plan: PlanRecord, net: Network) -> None:
+    theirs, ours = (sorted(map(repr, t.values())) for t in (plan.inputs, net.graph.input_types()))
+    if theirs != ours:
+        raise TunerError(f"the plan was made for another graph, with other inputs; {CURE}")
 
 
 def _rounds_more(layer: Layer) -> bool:

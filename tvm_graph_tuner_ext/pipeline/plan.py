@@ -7,7 +7,7 @@ from typing import Any
 from ..backends.backend import Params, load_backend, target_of
 from ..backends.reading import read_gpu_network, read_network, untuned_module
 from ..backends.toolchain import TargetInfo, load_toolchain
-from ..codegen.lowering import lower, lower_for_gpu
+from ..codegen.lowering import for_module, lower, lower_for_gpu
 from ..core import arguments
 from ..core.errors import TunerError
 from ..core.files import PathLike
@@ -67,7 +67,7 @@ class Plan(PlanRecord):
         plan, net = self.with_network(mod, params)
         if plan.untuned:
             return untuned_module(mod, params, info)
-        return load_backend().write(plan.lower(net), info)
+        return load_backend().write(for_module(plan.lower(net)), info)
 
     def build(self, mod: Any, params: Params | None = None, *, check: bool = True) -> Any:
         """What relay.build returns, or a VM executable for control flow, calls and Relax.
@@ -84,7 +84,7 @@ class Plan(PlanRecord):
         def build() -> Any:
             if self.untuned:
                 return backend.build_untuned(untuned_module(mod, params, info), None, info)
-            return backend.build(plan.lower(net), info)
+            return backend.build(for_module(plan.lower(net)), info)
 
         # What a build returns cannot leave its process. Only integer code has been seen to
         # abort LLVM, so only that is worth compiling twice.
@@ -127,9 +127,13 @@ class Plan(PlanRecord):
         elif self.is_for_gpu:
             net, _ = read_gpu_network(mod, params, self.opt_out_ops)
         else:
-            net, _ = read_network(mod, params, self.opt_out_ops, self.revision, self.usual)
+            net, _ = read_network(
+                mod, params, self.opt_out_ops, self.revision, self.usual, is_strict=False
+            )
         plan = self
-        if self.revision != REVISION:
+        if net.graph.needs_program != self.needs_program:
+            plan = migration.carried_over(self, net)
+        elif self.revision != REVISION:
             plan = migration.fitted(self, net)
             for note in set(plan.notes) - set(self.notes):
                 logger.info("%s", note)

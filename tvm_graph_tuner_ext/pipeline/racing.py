@@ -78,7 +78,8 @@ def _beside_onnx_runtime(job: BuildJob, plan: Plan, seconds: float) -> Plan:
 def _beside_untuned(job: BuildJob, plan: Plan, seconds: float) -> Plan:
     libraries = [job.library]
     try:
-        libraries.append(job.tvms_library())
+        if not plan.needs_program:
+            libraries.append(job.tvms_library())
     except TunerError as error:
         blame_scratch(error)
         warn(f"TVM cannot build the untuned model ({error}), so it is not timed")

@@ -45,7 +45,7 @@ def rebuild(
     find_compiler(info)
     folders.prepare(folder)
     progress("Reading the model", None)
-    mod = read_model(model, _tuned_shapes(plan, model), plan.usual)
+    mod = read_model(model, _tuned_shapes(plan, model), plan.chosen_usual)
     plan, net = plan.with_network(mod)
     # Neither names nor the lengths of tables that inputs index are part of what must match.
     plan = replace(

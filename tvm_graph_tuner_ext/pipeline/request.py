@@ -113,6 +113,8 @@ class Request:
         shapes = dict(self.input_shapes or {})
         if self.inputs is not None:
             shapes = shapes_of(self.inputs, open_onnx(self.mod).proto) | shapes
+        if load_toolchain().target(self.target).kind == "cuda" and not self.params:
+            return read_model(self.mod, shapes, self.usual, is_for_module=True)
         if self.params:  # only a module can have params in place of some of its inputs
             return load_model(self.mod, shapes)[0]
         return read_model(self.mod, shapes, self.usual)

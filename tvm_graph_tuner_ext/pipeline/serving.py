@@ -20,9 +20,14 @@ class Model(loader.Model):
     error = TunerError
 
     def __init__(
-        self, library: loader.Library, threads: int | None, folder: Path, document: Any
+        self,
+        library: loader.Library,
+        threads: int | None,
+        seed: int | None,
+        folder: Path,
+        document: Any,
     ) -> None:
-        super().__init__(library, threads)
+        super().__init__(library, threads, seed)
         self._folder = folder
         self._document = document
 
@@ -31,17 +36,21 @@ class Model(loader.Model):
         return _plan_of(self._folder, self._document)
 
 
-def load(folder: PathLike, *, threads: int | None = None) -> "Model | ExecutorModel":
+def load(
+    folder: PathLike, *, threads: int | None = None, seed: int | None = None
+) -> "Model | ExecutorModel":
     """The model in a folder that `tune` wrote.
 
     Args:
         folder: It holds model.so and plan.json. Tuning into it again does not reach the model.
         threads: Those that one call runs on. None is as many as it was tuned for.
+        seed: With one, the model's random ops draw the same numbers after each load.
     """
     folder = arguments.path("folder", folder)
     threads = None if threads is None else arguments.count("threads", threads)
     try:
-        model = _open(folder, threads)
+        loader.check_seed(seed)
+        model = _open(folder, threads, seed)
     except loader.ModelError as error:
         _refuse_gpu_plan(folder)
         raise TunerError(str(error)) from None
@@ -68,11 +77,11 @@ def _refuse_gpu_plan(folder: Path) -> None:
         raise TunerError(f"{folder} holds {FOR_GPU}") from None
 
 
-def _open(folder: Path, threads: int | None) -> "Model | ExecutorModel":
+def _open(folder: Path, threads: int | None, seed: int | None) -> "Model | ExecutorModel":
     with loader.reading(folder) as files:
         library, document = loader.open_folder(folder, files)
         if not library.needs_tvm:
-            return Model(library, threads, folder, document)
+            return Model(library, threads, seed, folder, document)
         from .executor import ExecutorModel
 
         return ExecutorModel(library, threads, _plan_of(folder, document))

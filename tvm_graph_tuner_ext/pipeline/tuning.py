@@ -131,6 +131,8 @@ def _tuned(request: Request, device: Device, progress: Countdown, scratch: Path 
     cpu, precision_notes = cpu_for(request.precision, device, net)
     reference = _reference_of(request, mod, net, device, progress)
 
+    if net.graph.needs_program and reference and reference.model and device.board is None:
+        request = replace(request, baseline="onnxruntime")  # TVM has no build of its own
     chooser = Chooser(request, net, device, cpu)
     compiling = compiling_seconds(net) if scratch else 0.0
     with_untuned = bool(request.budget) and not request.beside_peer

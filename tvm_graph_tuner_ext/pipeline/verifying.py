@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.backend import load_backend
-from ..backends.reading import load_model, read_graph
+from ..backends.libraries import CHECK_SEED
+from ..backends.origins import OnnxGraph
+from ..backends.reading import read_graph
 from ..core.errors import TunerError, warn
 from ..core.files import PathLike
 from ..core.scratch import scratch_folder
@@ -57,13 +58,13 @@ def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -
 
     def run(arrays: Arrays) -> list[np.ndarray]:
         named = {ours: arrays[theirs] for ours, theirs in names.items()}
-        return apart(lambda: list(load(folder)(named).values()))
+        return apart(lambda: list(load(folder, seed=CHECK_SEED)(named).values()))
 
-    points = other_points(read_graph(path, shapes, plan.usual)) if plan.usual else []
+    points = other_points(read_graph(path, shapes, plan.chosen_usual)) if plan.chosen_usual else []
     reference = of_file(model, types, ranges, given, points)
     if reference.wants_untuned:
-        module = load_model(path, usual(shapes))
-        reference = with_last_resort(reference, plan, module, load_backend().read(*module), scratch)
+        graph = read_graph(path, usual(shapes), is_for_module=True)
+        reference = with_last_resort(reference, plan, (OnnxGraph(graph, ""), None), graph, scratch)
     # A new build tells of this library's layers only if both are of the same file.
     is_its_file = bool(plan.model_digest) and not other
     try:

@@ -49,6 +49,7 @@ from .workloads import workload_of
 
 # TVM calls a library for each element of these, or narrows it alone.
 _SLOW_IN_TVM = (*LIBRARY_OPS, composites.GELU, QUANTIZE)
+_IN_VECTORS_IN_LOOPS = ("exp", "sigmoid", "tanh")
 _WORTH_VECTORS = 256  # elements of such an op
 _MANY_PARTS = 5  # a concat of fewer is worth fusing with the ops around it
 _ON_BYTES = (INTEGER_POOL, "nn.max_pool2d", SHUFFLE)
@@ -262,7 +263,8 @@ def _elementwise(net: Network, i: int) -> Workload | None:
 
 def _pays(net: Network, members: Sequence[int], taken: set[int]) -> bool:
     """Whether a kernel beats TVM, which would fuse the ops with others that have none."""
-    if any(net.ops[i].node.op in _SLOW_IN_TVM for i in members):
+    slow = {net.ops[i].node.op for i in members}.intersection(_SLOW_IN_TVM)
+    if slow.difference(_IN_VECTORS_IN_LOOPS if net.is_dynamic else ()):
         return True
     result = net.ops[members[-1]].node.outputs[0]
     size = math.prod(net.graph.shape(result))

@@ -11,6 +11,7 @@ from ..graph.epilogues import LIBRARY_OPS
 from ..graph.layouts import physical_shape
 from ..graph.ops import CONV, DENSE
 from ..graph.ops.composites import SCATTER, TOP
+from ..graph.ops.dynamic import BLOCKS, MEASURE
 from ..graph.ops.open_sizes import STRETCH
 from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, QUANTIZE
 from ..graph.roles import ELEMENTWISE, RULES
@@ -23,7 +24,7 @@ from ..kernels.spec import Candidate, Cpu
 from .fusion import parts_in_place
 from .network import Network, Op
 
-_FREE = ("reshape", "if", STRETCH)
+_FREE = ("reshape", STRETCH, MEASURE, *BLOCKS)
 # TVM makes one loop of these and the ops that they read.
 _MOVES = ("transpose", "strided_slice", "split", "broadcast_to", "nn.pad", "take")
 # Cycles for an element, whatever the vectors' width.

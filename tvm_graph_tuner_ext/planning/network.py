@@ -64,6 +64,7 @@ class Network:
 
     def __init__(self, graph: Graph, opt_out_ops: Collection[str] = OPT_OUT_OP) -> None:
         self.graph = graph
+        self.is_dynamic = graph.is_dynamic
         self.opt_out_ops = tuple(opt_out_ops)
         self.layouts = written_layouts(graph, self._rule_of)
         self.ops: list[Op] = []

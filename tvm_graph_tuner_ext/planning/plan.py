@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 from ..core.targets import kind_of
 from ..graph.graph import Type
 from ..graph.layouts import Transform
+from ..graph.ops.dynamic import PROGRAM_ONLY
 from ..graph.sizes import symbols_in
 from ..kernels.spec import Cpu
 from ..rewrites import REVISION
@@ -59,8 +61,24 @@ class PlanRecord:
 
     @property
     def usual(self) -> dict[str, tuple[int, ...]]:
-        """The values that each open size was tuned for."""
+        """The values that each open size was tuned for. The inputs' come first."""
+        inner = [(layer.shape, layer.workload) for layer in self.layers if self.needs_program]
+        return self.chosen_usual | {symbol.name: symbol.usual for symbol in symbols_in(inner)}
+
+    @property
+    def chosen_usual(self) -> dict[str, tuple[int, ...]]:
+        """As `usual`, for the sizes that the caller chooses."""
         return {symbol.name: symbol.usual for symbol in symbols_in(self.inputs)}
+
+    @cached_property
+    def needs_program(self) -> bool:
+        """Whether it has a layer that no TVM module can hold."""
+        return any(layer.op in PROGRAM_ONLY for layer in self.layers)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether plain loops run the ops that have no kernel. Otherwise TVM compiles those."""
+        return self.needs_program or bool(self.chosen_usual)
 
     @property
     def is_for_gpu(self) -> bool:

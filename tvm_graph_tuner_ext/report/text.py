@@ -75,7 +75,7 @@ def _cost_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     rows.append(
         ("transform time", f"{milliseconds(plan.transform_seconds)}  ({_tally(transforms)})")
     )
-    rows.append(("plain loops" if plan.usual else "TVM's defaults", default_schedules(plan)))
+    rows.append(("plain loops" if plan.is_dynamic else "TVM's defaults", default_schedules(plan)))
     rows.append(("plan cost", f"{milliseconds(plan.cost)}  (the sum of those three)"))
     proved = f"proved ({plan.method}) among the kernels and layouts tried, at these prices"
     bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
@@ -153,7 +153,7 @@ def describe(plan: PlanRecord) -> str:
         if layer.seconds:
             what = f"{'after ' if kernel else ''}{layer.op} {dimensions(layer.shape or ())}"
             row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
-            steps.append((i, (*row, "", "plain loops" if plan.usual else "TVM's default")))
+            steps.append((i, (*row, "", "plain loops" if plan.is_dynamic else "TVM's default")))
     for c in plan.conversions:
         t = c.transform
         place = min(c.readers, default=len(plan.layers)) - 0.5

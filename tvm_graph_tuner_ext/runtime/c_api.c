@@ -62,6 +62,16 @@ static int check_memory(const int64_t *sizes, int number, const model_tensor *gi
   return 0;
 }
 
+/* An output that lies in its input must be no larger than that. */
+static int check_cache(const int64_t *sizes, int number, const void *data, void *const *inputs) {
+  const model_description *own = &the_program.description;
+  int input = own->caches[number - own->input_count];
+  if (input < 0 || !data || data != inputs[input]) return 0;
+  model_tensor before = end_in_call(sizes, input), after = end_in_call(sizes, number);
+  if (before.bytes == after.bytes) return 0;
+  return fail("the cache '%s' has no room for this call; give a longer one", before.name);
+}
+
 static int check_type(const model_tensor *own, const model_tensor *given) {
   if (!given->type || given->rank < 0 || given->rank > MODEL_MAX_RANK) {
     return fail("input '%s' has no type or no rank; set both", own->name);
@@ -88,8 +98,10 @@ static int run_into(model *instance, struct session *session, const model_tensor
     if (check_memory(sizes, places[i], &inputs[i])) return -1;
     tensors[places[i]] = inputs[i].data;
   }
+  if (the_program.has_late_outputs && run_program(instance, session, tensors, NULL)) return -1;
   for (int i = 0; i < own->output_count; i++) {
     if (outputs[i].data && check_memory(sizes, results[i], &outputs[i])) return -1;
+    if (check_cache(sizes, results[i], outputs[i].data, tensors)) return -1;
   }
   int status = 0;
   for (int i = 0; i < own->output_count; i++) {
@@ -101,7 +113,7 @@ static int run_into(model *instance, struct session *session, const model_tensor
     }
     tensors[results[i]] = data;
   }
-  if (status == 0) status = run_program(instance, session, tensors, NULL);
+  if (status == 0) status = deliver(instance, session, tensors, NULL);
   for (int i = 0; i < own->output_count; i++) {
     if (status == 0) {
       outputs[i] = end_in_call(sizes, results[i]);
@@ -144,6 +156,10 @@ ENTRY model *model_create(int threads) {
 
 ENTRY int model_threads(const model *instance) { return instance ? instance->threads : 0; }
 
+ENTRY void model_seed(model *instance, uint64_t seed) {
+  if (instance) set_seed(instance, seed);
+}
+
 ENTRY const char *model_last_error(void) { return last_error(); }
 
 ENTRY void model_destroy(model *instance) {
@@ -158,4 +174,5 @@ const model_api model_functions = {
     .run = model_run,
     .last_error = model_last_error,
     .destroy = model_destroy,
+    .seed = model_seed,
 };

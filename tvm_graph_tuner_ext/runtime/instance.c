@@ -3,18 +3,17 @@
  * Sessions are kept for later calls, whichever thread makes them. No lock guards them, since a
  * fork could leave one held.
  */
-#include <sys/mman.h>
 
-enum { HUGE_PAGE = 2 << 20, MOST_THREADS = 4096 };
+enum { MOST_THREADS = 4096 };
 
 struct session {
   struct session *next;
   atomic_bool is_busy;
-  char *mapping;
-  size_t mapped_bytes;
-  char *arena;
-  uint64_t arena_bytes;
+  _Atomic(pthread_t) holder; /* the thread that has yet to fetch its late outputs, or 0 */
+  struct region arena;
+  struct region *slots;
   struct pool *pool;
+  struct run run; /* the latest */
   bool has_sizes; /* whether `sizes` are those of the last call, which passed */
   int64_t sizes[];
 };
@@ -27,38 +26,22 @@ struct model {
   int file;
   _Atomic int64_t file_bytes;
   _Atomic int64_t file_nanoseconds;
+  atomic_bool is_seeded;
+  _Atomic uint64_t seed;
+  _Atomic uint64_t calls;
 };
 
 static atomic_int open_instances;
 
-static void unmap_arena(struct session *session) {
-  if (session->mapping) munmap(session->mapping, session->mapped_bytes);
-  session->mapping = NULL;
-}
-
-/* The arena grows to the largest call. Pages that cannot be touched lie on both sides of it. */
-static bool map_arena(struct session *session, uint64_t bytes) {
-  if (session->mapping && bytes <= session->arena_bytes) return true;
-  if (bytes > SIZE_MAX / 2) return false;
-  unmap_arena(session);
-  size_t page = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
-  size_t whole = (bytes / page + 1) * page;
-  char *mapping = mmap(NULL, whole + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return false;
-  session->mapping = mapping;
-  session->mapped_bytes = whole + 2 * page;
-  session->arena = mapping + page - (uintptr_t)mapping % page;
-  session->arena_bytes = whole;
-  if (mprotect(session->arena, whole, PROT_READ | PROT_WRITE)) unmap_arena(session);
-  if (session->mapping && page == HUGE_PAGE) madvise(session->arena, whole, MADV_HUGEPAGE);
-  return session->mapping != NULL;
-}
+static bool has_open_sizes(void) { return the_program.open_size_count || the_program.measured_count; }
 
 static struct session *new_session(int threads) {
-  size_t table = the_program.open_size_count ? (size_t)the_program.size_count * sizeof(int64_t) : 0;
-  struct session *session = calloc(1, sizeof *session + table);
+  size_t table = has_open_sizes() ? (size_t)the_program.size_count * sizeof(int64_t) : 0;
+  size_t slots = (size_t)the_program.slot_count * sizeof(struct region);
+  struct session *session = calloc(1, sizeof *session + table + slots);
   if (!session) return NULL;
   memcpy(session->sizes, the_program.constants, table);
+  session->slots = (struct region *)((char *)session->sizes + table);
   if ((session->pool = new_pool(threads))) return session;
   free(session);
   return NULL;
@@ -75,8 +58,9 @@ static struct session *take_session(model *instance) {
   return session;
 }
 
-static const int64_t *sizes_of(const struct session *session) {
-  return the_program.open_size_count ? session->sizes : the_program.constants;
+/* A table with no open size is never written. */
+static int64_t *sizes_of(struct session *session) {
+  return has_open_sizes() ? session->sizes : (int64_t *)the_program.constants;
 }
 
 static void end_call(struct session *session) { atomic_store(&session->is_busy, false); }
@@ -95,21 +79,90 @@ static struct session *begin_call(model *instance, const int64_t *const *shapes)
   return NULL;
 }
 
-/* `tensors` has the address of each input, then of each output. */
+static void set_seed(model *instance, uint64_t seed) {
+  atomic_store(&instance->seed, seed);
+  atomic_store(&instance->calls, 0);
+  atomic_store(&instance->is_seeded, true);
+}
+
+/* Unless it was given, it differs in each process that is forked from this one. */
+static uint64_t seed_of(model *instance) {
+  bool is_shared = !atomic_load(&instance->is_seeded) && atomic_load(&forks);
+  return atomic_load(&instance->seed) ^ (is_shared ? (uint64_t)getpid() << 32 : 0);
+}
+
+/* `tensors` has the address of each input, then of each output unless those are late. */
 static int run_program(model *instance, struct session *session, void *const *tensors,
                        double *seconds) {
-  const int64_t *sizes = sizes_of(session);
-  uint64_t bytes = (uint64_t)sizes[the_program.arena_bytes];
-  if (!map_arena(session, bytes)) return fail_for_memory();
-  /* The call's part ends where the arena does, so that an access past it cannot go unseen. */
-  char *arena = session->arena + (session->arena_bytes - bytes) / CACHE_LINE * CACHE_LINE;
-  struct run run = {sizes, arena, instance->weights, tensors, seconds};
+  int64_t *sizes = sizes_of(session);
+  if (reserve_region(&session->arena, (uint64_t)sizes[the_program.arena_bytes])) return -1;
+  session->run = (struct run){
+      .sizes = sizes,
+      .arena = session->arena.tensor,
+      .slots = session->slots,
+      .weights = instance->weights,
+      .tensors = tensors,
+      .seconds = seconds,
+  };
+  if (the_program.is_random) {
+    session->run.entropy[0] = seed_of(instance);
+    session->run.entropy[1] = atomic_fetch_add(&instance->calls, 1);
+  }
   int status = enter_pool(session->pool);
   double start = seconds ? seconds_now() : 0;
-  if (status == 0) status = the_program.run(&run);
+  if (status == 0) status = the_program.run(&session->run);
   if (seconds) seconds[0] = seconds_now() - start;
   leave_pool(session->pool, status != 0);
   return status;
+}
+
+/* Fills the outputs: by a run, or if they are late, from the run that has told their sizes. */
+static int deliver(model *instance, struct session *session, void *const *tensors, double *seconds) {
+  if (!the_program.has_late_outputs) return run_program(instance, session, tensors, seconds);
+  const model_description *own = &the_program.description;
+  session->run.tensors = tensors;
+  for (int i = own->input_count; i < own->input_count + own->output_count; i++) {
+    size_t bytes = bytes_of(session->sizes, &the_program.ends[i]);
+    if (bytes) memcpy(tensors[i], address_of(&session->run, &the_program.ends[i]), bytes);
+  }
+  return 0;
+}
+
+/* Python and TVM ask for the sizes of the outputs, allocate those, and then call again. Between
+ * the two, a thread holds the session in which its late outputs lie. */
+
+static struct session *take_held_session(model *instance) {
+  struct session *session = atomic_load(&instance->sessions);
+  while (session && atomic_load(&session->holder) != pthread_self()) session = session->next;
+  if (session) atomic_store(&session->holder, 0);
+  return session;
+}
+
+/* Writes the sizes of all the outputs' axes in a row, and ends the call. */
+static int tell_sizes(model *instance, struct session *session, void *const *inputs, double *seconds,
+                      int64_t *axes) {
+  struct session *abandoned = take_held_session(instance);
+  if (abandoned) end_call(abandoned);
+  int status = the_program.has_late_outputs ? run_program(instance, session, inputs, seconds) : 0;
+  const model_description *own = &the_program.description;
+  for (int i = own->input_count; i < own->input_count + own->output_count; i++) {
+    const struct operand *output = &the_program.ends[i];
+    for (int axis = 0; axis < output->rank; axis++) *axes++ = sizes_of(session)[output->shape + axis];
+  }
+  if (status == 0 && the_program.has_late_outputs) {
+    atomic_store(&session->holder, pthread_self());
+  } else {
+    end_call(session);
+  }
+  return status;
+}
+
+/* The session for `deliver`, after `tell_sizes`. */
+static struct session *resume_call(model *instance, const int64_t *const *shapes) {
+  if (!the_program.has_late_outputs) return begin_call(instance, shapes);
+  struct session *session = take_held_session(instance);
+  if (!session) fail("the sizes of the outputs depend on the data; ask for them first");
+  return session;
 }
 
 static int smaller(int a, int b) { return a < b ? a : b; }
@@ -133,6 +186,9 @@ static model *open_instance(int threads, const char *weights) {
   instance->threads = threads ? threads : smaller(the_program.description.threads, usable_cores());
   instance->weights = weights;
   instance->file = -1;
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  instance->seed = ((uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec) ^ (uintptr_t)instance << 20;
   atomic_fetch_add(&open_instances, 1);
   return instance;
 }
@@ -142,11 +198,12 @@ static void close_instance(model *instance) {
   struct session *first = atomic_load(&instance->sessions);
   bool is_idle = true;
   for (struct session *session = first; session; session = session->next) {
-    if (atomic_exchange(&session->is_busy, true)) {
+    if (atomic_exchange(&session->is_busy, true) && !atomic_exchange(&session->holder, 0)) {
       is_idle = false;
     } else {
       free_pool(session->pool);
-      unmap_arena(session);
+      unmap_region(&session->arena);
+      for (int i = 0; i < the_program.slot_count; i++) unmap_region(&session->slots[i]);
     }
   }
   if (!is_idle) return;

@@ -18,6 +18,40 @@
 FOR_FLOATS(float, f)
 FOR_FLOATS(double, )
 
+/* libm's functions take one number at a time, and a compiler puts these in vectors. */
+
+static inline float float_of_bits(uint32_t bits) {
+  return ((union { uint32_t bits; float number; }){.bits = bits}).number;
+}
+
+static inline uint32_t bits_of_float(float number) {
+  return ((union { uint32_t bits; float number; }){.number = number}).bits;
+}
+
+/* 2^n times a series in the rest. The power comes in halves, so that it may overflow or vanish. */
+static inline float exp_float(float x) {
+  const float whole_numbers = 0x1.8p23f; /* a sum with it is rounded to one */
+  uint32_t is_far = -(uint32_t)(fabsf(x) > 104);
+  x = float_of_bits((bits_of_float(copysignf(104, x)) & is_far) | (bits_of_float(x) & ~is_far));
+  float shifted = x * 1.44269504f + whole_numbers, n = shifted - whole_numbers;
+  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
+  float series = 1 + (r + r * r * (0.5f + r * (1 / 6.f + r * tail)));
+  uint32_t exponents = bits_of_float(shifted) - bits_of_float(whole_numbers) + 2 * 127;
+  return series * float_of_bits(exponents / 2 << 23) * float_of_bits((exponents + 1) / 2 << 23);
+}
+
+static inline float tanh_float(float x) {
+  float s = x * x;
+  float near = x + x * s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f))));
+  float far = copysignf(1 - 2 / (exp_float(2 * fabsf(x)) + 1), x);
+  uint32_t is_near = -(uint32_t)(s < 0.0625f);
+  return float_of_bits((bits_of_float(near) & is_near) | (bits_of_float(far) & ~is_near));
+}
+
+static inline double exp_double(double x) { return exp(x); }
+static inline double tanh_double(double x) { return tanh(x); }
+
 /* A check before the loop has refused a divisor of 0, and put 1 for -1. */
 #define FOR_INTEGERS(kind, type)                                               \
   static inline type maximum_##kind(type a, type b) { return a > b ? a : b; } \

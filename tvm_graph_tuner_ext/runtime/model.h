@@ -15,7 +15,7 @@ extern "C" {
 
 #define MODEL_API_VERSION 1
 #define MODEL_MAX_RANK 16
-#define MODEL_OPEN (-1) /* in a description: a size that each call chooses, or that follows from those */
+#define MODEL_OPEN (-1) /* in a description: a size that a call's shapes or values decide */
 
 /* Its elements lie in row-major order with no gaps, aligned as their type is. */
 typedef struct model_tensor {
@@ -36,6 +36,9 @@ typedef struct model_description {
   const model_tensor *outputs;
   int threads;              /* those that it was tuned for */
   const char *instructions; /* the sets that its code uses, as Linux names them, between spaces */
+  /* For each output, the input whose memory it may take where the two have one shape, or -1.
+   * Such a cache is then updated where it lies. */
+  const int *caches;
 } model_description;
 
 typedef struct model model;
@@ -49,11 +52,14 @@ model *model_create(int threads);
 /* Those that one call runs on. */
 int model_threads(const model *instance);
 
+/* From now on the random ops draw as they did after any other call of this with that seed. */
+void model_seed(model *instance, uint64_t seed);
+
 /* Gives 0, or -1 if the call failed. The next call works either way.
  *
  * Give every input and every output, in any order. Inputs are read where they lie.
  * An output needs only its name. If its `data` is NULL, it gets memory that the caller must free().
- * Otherwise `bytes` tells the room at `data`, which must overlap no other tensor.
+ * Otherwise `bytes` tells the room at `data`, which must overlap no other tensor but its cache.
  * The call sets each output's name, type, rank, shape and bytes. */
 int model_run(model *instance, const model_tensor *inputs, int input_count, model_tensor *outputs,
               int output_count);
@@ -72,6 +78,7 @@ typedef struct model_api {
   int (*run)(model *, const model_tensor *, int, model_tensor *, int);
   const char *(*last_error)(void);
   void (*destroy)(model *);
+  void (*seed)(model *, uint64_t);
 } model_api;
 
 extern const model_api model_functions;

@@ -216,12 +216,15 @@ class Model:
     Attributes:
         inputs: Each input's shape and dtype, by name. An open size stands in a shape as its name.
         outputs: The same for the outputs.
+        caches: For each input that `in_place` updates, the output that it then is.
         threads: Those that one call runs on.
     """
 
     error: type[Exception] = ModelError  # what a call raises
 
-    def __init__(self, library: Library, threads: int | None = None) -> None:
+    def __init__(
+        self, library: Library, threads: int | None = None, seed: int | None = None
+    ) -> None:
         description = _runnable(library)
         outputs = tensor_types(description["outputs"])
         self.inputs = dict(tensor_types(description["inputs"]))
@@ -232,6 +235,10 @@ class Model:
         self._output_types: list[Any] = [type_ for _, type_ in outputs]
         self._has_open_sizes = any(_is_open(shape) for shape, _ in self.inputs.values())
         self._known_calls: dict[tuple[Shape, ...], tuple[Any, list[TensorType]]] = {}
+        self._has_late_outputs = description.get("has_late_outputs", False)
+        self._caches: dict[int, int] = dict(description.get("caches", ()))
+        names = list(self.inputs)
+        self.caches = {names[old]: outputs[new][0] for new, old in self._caches.items()}
         self._calls = description["calls"]
         self._pack = struct.Struct(f"{len(self.inputs) + len(outputs)}P").pack
         with ExitStack() as undo:
@@ -240,6 +247,8 @@ class Model:
             # A shallow copy of the model shares `_inputs`, and so keeps the library open.
             # At exit a thread may still be in a call, and the system frees everything anyway.
             weakref.finalize(self._inputs, undo.pop_all().close).atexit = False
+        if seed is not None and description.get("is_random"):
+            self._code.model_seed(self._instance, ctypes.c_uint64(seed))
 
     def _open(self, library: Library, threads: int, start: int, size: int, undo: ExitStack) -> None:
         is_shared = size >= _WORTH_SHARING
@@ -267,27 +276,61 @@ class Model:
         arrays = self._inputs.in_order(inputs, named)
         axes = None
         types = self._output_types
-        if self._has_open_sizes:
-            shapes = tuple([array.shape for array in arrays])
-            axes, types = self._known_calls.get(shapes) or self._new_call(shapes)
+        if self._has_open_sizes or self._has_late_outputs:
+            axes, types = self._sizes_of_call(arrays, seconds)
         outputs = [np.empty(shape, dtype) for shape, dtype in types]
         addresses = self._pack(*map(id, arrays), *map(id, outputs))
         while status := self._run(self._instance, addresses, _DATA_FIELD, seconds, axes):
             self._recover(status)
         return outputs
 
-    def _new_call(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, list[TensorType]]:
-        """The inputs' sizes as a C array, and the outputs' types."""
+    def in_place(
+        self, inputs: Mapping[str, np.ndarray] | None = None, /, **named: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """As a call, but each of the `caches` is updated where it lies, and is its own output."""
+        if not self.caches:
+            raise self.error("the model has no cache that it can update in place; call it instead")
+        arrays = self._inputs.in_order(inputs, named)
+        axes, types = self._sizes_of_call(arrays, None)
+        given = {**(inputs or {}), **named}
+        names = list(self.inputs)
+        outputs = []
+        for number, (shape, dtype) in enumerate(types):
+            if (source := self._caches.get(number)) is None:
+                outputs.append(np.empty(shape, dtype))
+                continue
+            name = names[source]
+            if arrays[source] is not given[name] or not given[name].flags.writeable:
+                raise self.error(f"the cache {name!r} is not a writable array in row-major order")
+            if given[name].shape != shape:
+                raise self.error(f"the cache {name!r} is {given[name].shape}; give {shape} or more")
+            outputs.append(given[name])
+        if len(set(map(id, outputs))) < len(outputs):
+            raise self.error("two caches are one array; give each its own")
+        addresses = self._pack(*map(id, arrays), *map(id, outputs))
+        while status := self._run(self._instance, addresses, _DATA_FIELD, None, axes):
+            self._recover(status)
+        return dict(zip(self._output_names, outputs))
+
+    def _sizes_of_call(
+        self, arrays: list[np.ndarray], seconds: Any
+    ) -> tuple[Any, list[Any]]:
+        """The inputs' sizes as a C array, and the outputs' types. For late outputs, this runs."""
+        shapes = tuple([array.shape for array in arrays])
+        if known := self._known_calls.get(shapes):
+            return known
         sizes = [size for shape in shapes for size in shape]
         axes = (ctypes.c_int64 * len(sizes))(*sizes)
         results = (ctypes.c_int64 * sum(len(shape) for shape, _ in self._output_types))()
-        if self._code.model_python_shapes(self._instance, axes, results):
-            raise self.error(self._last_error())
+        run = struct.pack(f"{len(arrays)}P", *map(id, arrays)), _DATA_FIELD, seconds
+        while status := self._code.model_python_shapes(self._instance, axes, results, *run):
+            self._recover(status)
         rest = iter(results)
         types = [(tuple(next(rest) for _ in shape), dtype) for shape, dtype in self._output_types]
         if len(self._known_calls) >= _MOST_REMEMBERED:
             self._known_calls.clear()
-        self._known_calls[shapes] = axes, types
+        if not self._has_late_outputs:
+            self._known_calls[shapes] = axes, types
         return axes, types
 
     def trace(self, inputs: Mapping[str, np.ndarray]) -> list[TimedCall]:
@@ -368,17 +411,29 @@ def lack_of_cores(tuned: int, threads: int) -> str:
     return f"the model was tuned for {tuned} threads and runs on the {threads} available here"
 
 
-def load(folder: str | os.PathLike[str] | None = None, *, threads: int | None = None) -> Model:
+def check_seed(seed: Any) -> None:
+    if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**64):
+        raise ModelError(f"seed is {seed!r}; give an integer from 0 to 2**64 - 1")
+
+
+def load(
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    threads: int | None = None,
+    seed: int | None = None,
+) -> Model:
     """The model in a folder that `tune` wrote, by default the one that holds this file.
 
     `threads` are those that one call runs on. None is as many as it was tuned for.
+    With a `seed`, its random ops draw the same numbers after each load.
     """
+    check_seed(seed)
     if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
         raise ModelError(f"threads is {threads!r}; give a positive integer")
     folder = Path(__file__).parent if folder is None else Path(folder)
     try:
         with reading(folder) as files:
-            model = Model(open_folder(folder, files)[0], threads)
+            model = Model(open_folder(folder, files)[0], threads, seed)
     except OSError as error:
         raise ModelError(f"cannot load {error.filename or folder}: {error.strerror}") from error
     if threads is None and model.threads < model.tuned_threads:

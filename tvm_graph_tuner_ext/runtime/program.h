@@ -4,7 +4,7 @@
 
 #include "model.h"
 
-enum place { IN_ARENA, IN_WEIGHTS, IN_CALLER };
+enum place { IN_ARENA, IN_WEIGHTS, IN_CALLER, IN_SLOT };
 enum kind { SIGNED = 0, UNSIGNED = 1, FLOATING = 2 }; /* as DLPack numbers them */
 
 /* A program's sizes and offsets stand in one table, and `entry` is a place in it. The open sizes
@@ -20,8 +20,9 @@ struct formula {
 
 struct open_size {
   const char *name;
-  int input; /* the first that has it, along that axis */
+  int input; /* the first that has it, along that axis; or -1 if a step defines it */
   int axis;
+  int formulas; /* where those begin that wait for such a step */
 };
 
 struct requirement {
@@ -38,17 +39,19 @@ struct operand {
   uint8_t bits;
   uint8_t rank;
   entry shape;     /* its first size */
-  uint32_t tensor; /* which of the caller's it lies in: the inputs, then the outputs */
+  uint32_t tensor; /* its slot, or which of the caller's it lies in: the inputs, then the outputs */
   entry offset;
 };
 
 /* One call of the model. */
 struct run {
-  const int64_t *sizes;
+  int64_t *sizes;
   char *arena;
+  struct region *slots;
   const char *weights;
   void *const *tensors;
   double *seconds; /* for the time of the whole run, then of each call in it; or NULL */
+  uint64_t entropy[2]; /* the seed, and how many calls came before */
 };
 
 struct program {
@@ -58,8 +61,12 @@ struct program {
   int size_count;
   const struct formula *formulas;
   const struct open_size *open_sizes;
-  int open_size_count;
+  int open_size_count; /* of those that the caller chooses */
+  int measured_count;  /* of the others, which follow them */
+  int slot_count;
+  _Bool has_late_outputs; /* only a run tells their sizes, so they lie in its own memory */
   const struct requirement *requirements; /* until one has no reason */
+  _Bool is_random;
   entry arena_bytes;
   const char *weights;
   int (*run)(const struct run *);
@@ -83,6 +90,13 @@ int step_check_divisors(const struct run *run, const struct operand *divisors, c
 /* Each `period` indices in a row point into one axis. The `count` axes take turns. */
 int step_check_indices(const struct run *run, const struct operand *indices, const int64_t *axes,
                        int count, int64_t period, const char *subject);
-_Bool step_is_true(const struct run *run, const struct operand *condition);
+int64_t step_integer(const struct run *run, const struct operand *scalar);
+/* Counts a loop's step, and tells whether another follows. */
+_Bool step_goes_on(const struct run *run, const struct operand *counter_and_condition, int64_t trips);
+int step_append(const struct run *run, const struct operand *row_stack_and_counter, _Bool grows);
+int step_reserve(const struct run *run, const struct operand *tensor);
+void step_draw(const struct run *run, const struct operand *entropy);
+int step_define(const struct run *run, entry size, int64_t value, const char *subject);
+int step_require(const struct run *run, const struct requirement *need);
 
 #endif

@@ -25,43 +25,49 @@ static bool has_file_changed(model *instance) {
 }
 
 /* `axes` are the sizes of all the inputs' axes in a row, or NULL if none is open. */
-static struct session *begin_python_call(model *instance, const int64_t *axes) {
-  const int64_t *shapes[the_program.description.input_count + 1];
-  for (int i = 0; axes && i < the_program.description.input_count; i++) {
+static void find_shapes(const int64_t *axes, const int64_t **shapes) {
+  for (int i = 0; the_program.open_size_count && i < the_program.description.input_count; i++) {
     shapes[i] = axes;
     axes += the_program.ends[i].rank;
   }
-  return begin_call(instance, shapes);
-}
-
-/* Writes the sizes of all the outputs' axes in a row. */
-ENTRY int model_python_shapes(model *instance, const int64_t *axes, int64_t *results) {
-  const model_description *own = &the_program.description;
-  struct session *session = begin_python_call(instance, axes);
-  if (!session) return -1;
-  for (int i = own->input_count; i < own->input_count + own->output_count; i++) {
-    model_tensor output = end_in_call(sizes_of(session), i);
-    for (int axis = 0; axis < output.rank; axis++) *results++ = output.shape[axis];
-  }
-  end_call(session);
-  return 0;
 }
 
 /* `arrays` has the address of each NumPy array, whose data pointer lies `field` bytes into it.
  * Asking NumPy for that pointer would take longer than all the rest of a call. */
-ENTRY int model_python_run(model *instance, const char *arrays, int field, double *seconds,
-                           const int64_t *axes) {
-  if (has_file_changed(instance)) return FILE_HAS_CHANGED;
-  int count = the_program.description.input_count + the_program.description.output_count;
-  void *tensors[count + 1];
+static void find_data(const char *arrays, int field, int count, void **tensors) {
   for (int i = 0; i < count; i++) {
     const char *array;
     memcpy(&array, arrays + i * sizeof array, sizeof array);
     memcpy(&tensors[i], array + field, sizeof *tensors);
   }
-  struct session *session = begin_python_call(instance, the_program.open_size_count ? axes : NULL);
+}
+
+/* Writes the sizes of all the outputs' axes in a row. Only late outputs need the last three. */
+ENTRY int model_python_shapes(model *instance, const int64_t *axes, int64_t *results,
+                              const char *arrays, int field, double *seconds) {
+  int count = the_program.description.input_count;
+  const int64_t *shapes[count + 1];
+  void *inputs[count + 1];
+  find_shapes(axes, shapes);
+  if (the_program.has_late_outputs) {
+    if (has_file_changed(instance)) return FILE_HAS_CHANGED;
+    find_data(arrays, field, count, inputs);
+  }
+  struct session *session = begin_call(instance, shapes);
+  return session ? tell_sizes(instance, session, inputs, seconds, results) : -1;
+}
+
+ENTRY int model_python_run(model *instance, const char *arrays, int field, double *seconds,
+                           const int64_t *axes) {
+  if (has_file_changed(instance)) return FILE_HAS_CHANGED;
+  int count = the_program.description.input_count + the_program.description.output_count;
+  const int64_t *shapes[count + 1];
+  void *tensors[count + 1];
+  find_shapes(axes, shapes);
+  find_data(arrays, field, count, tensors);
+  struct session *session = resume_call(instance, shapes);
   if (!session) return -1;
-  int status = run_program(instance, session, tensors, seconds);
+  int status = deliver(instance, session, tensors, seconds);
   end_call(session);
   return status;
 }

@@ -21,6 +21,7 @@
 #include "seals.c"
 #include "scratch.c"
 #include "pool.c"
+#include "regions.c"
 #include "steps.c"
 #include "sizes.c"
 #include "instance.c"

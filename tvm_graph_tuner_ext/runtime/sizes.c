@@ -1,4 +1,4 @@
-/* From the shapes of a call's inputs to the program's table of sizes. */
+/* From the shapes of a call's inputs, and the sizes that its steps measure, to the table of all. */
 
 enum { LARGEST_SIZE = 1 << 30, NAMES_BYTES = ERROR_BYTES / 2 };
 
@@ -35,7 +35,29 @@ static int refuse_sizes(const int64_t *sizes, const int64_t *numbers, int count,
     length += snprintf(names + length, (size_t)(NAMES_BYTES - length), "%s%s = %" PRId64,
                        i ? " and " : "", the_program.open_sizes[number].name, sizes[number]);
   }
-  return fail("the model cannot take %s: %s", names, reason);
+  return fail("the model cannot take %s: %s", count ? names : "these inputs", reason);
+}
+
+static bool compute_all(const struct formula *formula, int64_t *sizes) {
+  while (formula->operation && compute(formula, sizes)) formula++;
+  return !formula->operation;
+}
+
+static int test_requirement(const int64_t *sizes, const struct requirement *need) {
+  return sizes[need->gap] ? refuse_sizes(sizes, &sizes[need->symbols], need->count, need->reason) : 0;
+}
+
+int step_require(const struct run *run, const struct requirement *need) {
+  return test_requirement(run->sizes, need);
+}
+
+int step_define(const struct run *run, entry size, int64_t value, const char *subject) {
+  if (value < 0 || value > LARGEST_SIZE) {
+    return fail("%s the size %" PRId64 "; a size goes from 0 to %d", subject, value, LARGEST_SIZE);
+  }
+  run->sizes[size] = value;
+  if (compute_all(&the_program.formulas[the_program.open_sizes[size].formulas], run->sizes)) return 0;
+  return refuse_sizes(run->sizes, &(int64_t){size}, 1, "its tensors would be too large");
 }
 
 static int refuse_disagreement(const int64_t *sizes, int input, int axis, int64_t given) {
@@ -76,14 +98,12 @@ static int resolve_sizes(const int64_t *const *shapes, int64_t *sizes, bool is_f
     }
   }
   if (is_filled) return check_shapes(shapes, sizes);
-  for (const struct formula *formula = own->formulas; formula->operation; formula++) {
-    if (!compute(formula, sizes)) {
-      return refuse_sizes(sizes, NULL, own->open_size_count, "its tensors would be too large");
-    }
+  if (!compute_all(own->formulas, sizes)) {
+    return refuse_sizes(sizes, NULL, own->open_size_count, "its tensors would be too large");
   }
   if (check_shapes(shapes, sizes)) return -1;
   for (const struct requirement *need = own->requirements; need->reason; need++) {
-    if (sizes[need->gap]) return refuse_sizes(sizes, &sizes[need->symbols], need->count, need->reason);
+    if (test_requirement(sizes, need)) return -1;
   }
   return 0;
 }

@@ -8,6 +8,8 @@ static char *address_of(const struct run *run, const struct operand *operand) {
       return run->arena + offset;
     case IN_WEIGHTS:
       return (char *)run->weights + offset;
+    case IN_SLOT:
+      return (char *)((uintptr_t)run->slots[operand->tensor].tensor + offset);
     default:
       return (char *)((uintptr_t)run->tensors[operand->tensor] + offset); /* empty ones may be NULL */
   }
@@ -38,6 +40,12 @@ static int call_compiled(tvm_function *function, struct dl_tensor *tensors, int 
 #endif
 }
 
+/* A call's time is negative until it has run. In a loop, its times add up. */
+static void add_time(const struct run *run, int number, double start) {
+  double *time = run->seconds ? &run->seconds[1 + number] : NULL;
+  if (time) *time = (*time < 0 ? 0 : *time) + seconds_now() - start;
+}
+
 int step_call(const struct run *run, int number, compiled *function, const struct operand *operands,
               int count) {
   struct dl_tensor tensors[count];
@@ -56,7 +64,7 @@ int step_call(const struct run *run, int number, compiled *function, const struc
   double start = run->seconds ? seconds_now() : 0;
   /* Compiled code checks nothing, so it fails only for want of scratch. */
   if (call_compiled((tvm_function *)function, tensors, count)) return fail_for_memory();
-  if (run->seconds) run->seconds[1 + number] = seconds_now() - start;
+  add_time(run, number, start);
   return 0;
 }
 
@@ -83,7 +91,7 @@ int step_loop(const struct run *run, int number, loop *function, const struct op
   } else {
     run_parallel_loop(run_loop_part, &(struct loop_call){function, tensors, sizes}, 0);
   }
-  if (run->seconds) run->seconds[1 + number] = seconds_now() - start;
+  add_time(run, number, start);
   return 0;
 }
 
@@ -137,6 +145,33 @@ int step_check_indices(const struct run *run, const struct operand *indices, con
   return 0;
 }
 
-bool step_is_true(const struct run *run, const struct operand *condition) {
-  return integer_at(address_of(run, condition), condition, 0) != 0;
+int64_t step_integer(const struct run *run, const struct operand *scalar) {
+  return integer_at(address_of(run, scalar), scalar, 0);
+}
+
+bool step_goes_on(const struct run *run, const struct operand *counter_and_condition, int64_t trips) {
+  int64_t *counter = (int64_t *)address_of(run, &counter_and_condition[0]);
+  return ++*counter < trips && step_integer(run, &counter_and_condition[1]);
+}
+
+int step_append(const struct run *run, const struct operand *row_stack_and_counter, bool grows) {
+  const struct operand *row = &row_stack_and_counter[0], *stack = &row_stack_and_counter[1];
+  size_t bytes = bytes_of(run->sizes, row);
+  size_t before = bytes * (size_t)step_integer(run, &row_stack_and_counter[2]);
+  if (!bytes) return 0;
+  if (grows) {
+    struct region *slot = &run->slots[stack->tensor];
+    if (!grow_region(slot, before + bytes, before)) return fail_for_memory();
+    slot->tensor = slot->start;
+  }
+  memcpy(address_of(run, stack) + before, address_of(run, row), bytes);
+  return 0;
+}
+
+int step_reserve(const struct run *run, const struct operand *tensor) {
+  return reserve_region(&run->slots[tensor->tensor], bytes_of(run->sizes, tensor));
+}
+
+void step_draw(const struct run *run, const struct operand *entropy) {
+  memcpy(address_of(run, entropy), run->entropy, sizeof run->entropy);
 }

@@ -1,4 +1,9 @@
-/* The one function that the library's TVM module calls: the inputs, then the outputs. */
+/* The library as functions of a TVM module.
+ *
+ * model_tvm_run takes the inputs, then the outputs. model_tvm_sizes takes the inputs, then a vector
+ * for the sizes of all the outputs' axes, and must come first where those depend on the data.
+ * model_tvm_seed takes an integer.
+ */
 
 static _Atomic(model *) tvm_instance;
 
@@ -37,35 +42,76 @@ static int refuse_tensor(const model_tensor *wanted, const char *const *size_nam
               shape_text(wanted, size_names, text));
 }
 
-static int run_on_tensors(model *instance, struct session *session, const struct dl_tensor **given,
-                          int count) {
-  void *tensors[count + 1];
+static int find_tensors(struct session *session, const struct dl_tensor **given, int count,
+                        void **tensors) {
   for (int i = 0; i < count; i++) {
     model_tensor wanted = end_in_call(sizes_of(session), i);
     if (!is_like(given[i], &wanted)) return refuse_tensor(&wanted, NULL);
     tensors[i] = (char *)given[i]->data + given[i]->byte_offset;
   }
-  return run_program(instance, session, tensors, NULL);
+  return 0;
 }
 
-/* An entry of `given` is NULL for an argument that is no tensor. */
-static int run_for_tvm(const struct dl_tensor **given, int count) {
+static int find_input_shapes(const struct dl_tensor **given, int count, int results,
+                             const int64_t **shapes) {
   const model_description *own = &the_program.description;
-  if (count != own->input_count + own->output_count) {
-    return fail("the model takes %d tensors, not %d", own->input_count + own->output_count, count);
+  if (count != own->input_count + results) {
+    return fail("the model takes %d tensors, not %d", own->input_count + results, count);
   }
-  const int64_t *shapes[count + 1];
   for (int i = 0; i < own->input_count; i++) {
     const model_tensor *wanted = &own->inputs[i];
     if (!given[i] || given[i]->rank != wanted->rank) return refuse_tensor(wanted, wanted->size_names);
     shapes[i] = given[i]->shape;
   }
-  model *instance = open_tvm_instance();
-  struct session *session = instance ? begin_call(instance, shapes) : NULL;
+  return 0;
+}
+
+/* An entry of `given` is NULL for an argument that is no tensor. `first` is the first argument. */
+typedef int tvm_entry(model *instance, const struct dl_tensor **given, int count, int64_t first);
+
+static int run_for_tvm(model *instance, const struct dl_tensor **given, int count, int64_t first) {
+  (void)first;
+  const int64_t *shapes[count + 1];
+  void *tensors[count + 1];
+  if (find_input_shapes(given, count, the_program.description.output_count, shapes)) return -1;
+  struct session *session = resume_call(instance, shapes);
   if (!session) return -1;
-  int status = run_on_tensors(instance, session, given, count);
+  int status = find_tensors(session, given, count, tensors);
+  if (status == 0) status = deliver(instance, session, tensors, NULL);
   end_call(session);
   return status;
+}
+
+static int size_for_tvm(model *instance, const struct dl_tensor **given, int count, int64_t first) {
+  (void)first;
+  const model_description *own = &the_program.description;
+  const int64_t *shapes[count + 1];
+  void *inputs[count + 1];
+  if (find_input_shapes(given, count, 1, shapes)) return -1;
+  model_tensor wanted = {.name = "the vector of sizes", .type = "int64", .rank = 1};
+  for (int i = 0; i < own->output_count; i++) wanted.shape[0] += own->outputs[i].rank;
+  wanted.bytes = (size_t)wanted.shape[0] * sizeof(int64_t);
+  const struct dl_tensor *axes = given[count - 1];
+  if (!is_like(axes, &wanted)) return refuse_tensor(&wanted, NULL);
+  struct session *session = begin_call(instance, shapes);
+  if (!session) return -1;
+  if (find_tensors(session, given, count - 1, inputs) == 0) {
+    return tell_sizes(instance, session, inputs, NULL, (int64_t *)((char *)axes->data + axes->byte_offset));
+  }
+  end_call(session);
+  return -1;
+}
+
+static int seed_for_tvm(model *instance, const struct dl_tensor **given, int count, int64_t first) {
+  if (count != 1 || given[0]) return fail("a seed is one integer");
+  set_seed(instance, (uint64_t)first);
+  return 0;
+}
+
+static int enter(tvm_entry *function, const struct dl_tensor **given, struct tvm_value *arguments,
+                 int count) {
+  model *instance = open_tvm_instance();
+  return instance ? function(instance, given, count, count ? arguments[0].integer : 0) : -1;
 }
 
 /* TVM's error functions are weak, so that the library also loads where there is no TVM. */
@@ -74,9 +120,7 @@ static int run_for_tvm(const struct dl_tensor **given, int count) {
 
 __attribute__((weak)) void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message);
 
-ENTRY int __tvm_ffi_model_tvm_run(void *self, struct tvm_value *arguments, int32_t count,
-                                  struct tvm_value *result) {
-  (void)self, (void)result;
+static int call_from_tvm(tvm_entry *function, struct tvm_value *arguments, int32_t count) {
   const struct dl_tensor *given[count + 1];
   for (int i = 0; i < count; i++) {
     char *pointer = arguments[i].pointer;
@@ -84,27 +128,40 @@ ENTRY int __tvm_ffi_model_tvm_run(void *self, struct tvm_value *arguments, int32
     if (arguments[i].type == IS_TENSOR_POINTER) given[i] = (void *)pointer;
     if (arguments[i].type == IS_TENSOR_OBJECT) given[i] = (void *)(pointer + OBJECT_HEADER_BYTES);
   }
-  if (run_for_tvm(given, count) == 0) return 0;
+  if (enter(function, given, arguments, count) == 0) return 0;
   if (TVMFFIErrorSetRaisedFromCStr) TVMFFIErrorSetRaisedFromCStr("ValueError", last_error());
   return -1;
 }
+
+#define TVM_ENTRY(name, function)                                                    \
+  ENTRY int __tvm_ffi_##name(void *self, struct tvm_value *arguments, int32_t count, \
+                             struct tvm_value *result) {                             \
+    (void)self, (void)result;                                                        \
+    return call_from_tvm(function, arguments, count);                                \
+  }
 
 #else
 
 __attribute__((weak)) void TVMAPISetLastError(const char *message);
 
-ENTRY int model_tvm_run(struct tvm_value *arguments, int32_t *types, int32_t count,
-                        struct tvm_value *result, int32_t *result_type, void *resource) {
-  (void)result, (void)result_type, (void)resource;
+static int call_from_tvm(tvm_entry *function, struct tvm_value *arguments, int32_t *types,
+                         int32_t count) {
   const struct dl_tensor *given[count + 1];
   for (int i = 0; i < count; i++) {
     bool is_tensor = types[i] == IS_TENSOR_POINTER || types[i] == IS_TENSOR_OBJECT;
     given[i] = is_tensor ? arguments[i].pointer : NULL;
   }
-  if (run_for_tvm(given, count) == 0) return 0;
+  if (enter(function, given, arguments, count) == 0) return 0;
   if (TVMAPISetLastError) TVMAPISetLastError(last_error());
   return -1;
 }
+
+#define TVM_ENTRY(name, function)                                                  \
+  ENTRY int name(struct tvm_value *arguments, int32_t *types, int32_t count,       \
+                 struct tvm_value *result, int32_t *result_type, void *resource) { \
+    (void)result, (void)result_type, (void)resource;                               \
+    return call_from_tvm(function, arguments, types, count);                       \
+  }
 
 /* What makes a graph executor. TVM finds this one only where the library holds no graph. */
 ENTRY tvm_function refuse_executor __asm__("default");
@@ -120,3 +177,7 @@ int refuse_executor(struct tvm_value *arguments, int32_t *types, int32_t count,
 }
 
 #endif
+
+TVM_ENTRY(model_tvm_run, run_for_tvm)
+TVM_ENTRY(model_tvm_sizes, size_for_tvm)
+TVM_ENTRY(model_tvm_seed, seed_for_tvm)

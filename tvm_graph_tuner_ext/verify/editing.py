@@ -75,8 +75,11 @@ class Editor:
         return name
 
     def number(self, value: float, code: int = onnx.TensorProto.FLOAT) -> str:
+        return self.array(np.array(value, helper.tensor_dtype_to_np_dtype(code)))
+
+    def array(self, array: np.ndarray) -> str:
         name = next(self._names)
-        self.add(constant_node(name, np.array(value, helper.tensor_dtype_to_np_dtype(code))))
+        self.add(constant_node(name, array))
         return name
 
 

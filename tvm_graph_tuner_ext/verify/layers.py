@@ -92,10 +92,10 @@ def _graph_showing(
     """Its sizes are open where the plan's are, so that it takes the plan's kernels."""
 
     def graph_of(proto: Any, shapes: Mapping[str, Shape]) -> Graph:
-        return read(proto, shapes, model.folder, str(model.path), fallback())
+        return read(proto, shapes, model.folder, str(model.path), fallback(not plan.needs_program))
 
     shapes = {name: x.shape for name, x in inputs.items()}
-    if plan.usual:
+    if plan.chosen_usual:
         own = {name: shape or () for name, (shape, _) in plan.inputs.items()}
         shapes |= own
         if cuts:
@@ -111,7 +111,9 @@ def _build(plan: PlanRecord, graph: Graph, path: Path) -> None:
     if plan.untuned:
         write_untuned(module, None, info, plan.cpu.threads, path)
     else:
-        net, _ = read_network(module, None, plan.opt_out_ops, plan.revision, plan.usual)
+        net, _ = read_network(
+            module, None, plan.opt_out_ops, plan.revision, plan.usual, is_strict=False
+        )
         lowered = lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate)
         write_tuned(lowered, info, plan.cpu.threads, path)
 

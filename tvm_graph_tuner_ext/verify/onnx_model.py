@@ -15,7 +15,7 @@ from ..onnx.files import inputs_of, open_onnx, tensors_within
 from ..onnx.functions import nodes_within, outer_names
 from ..onnx.number_types import PLAIN, carried_as, numpy_type, type_name
 from ..onnx.old_opsets import upgraded
-from ..onnx.tvm_ops import RANDOM
+from .draws import fix_draws
 
 _KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _HOLD_TENSORS = AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR, AttributeProto.GRAPH
@@ -79,10 +79,6 @@ class OnnxModel:
         return [name for name, node in self.layers.items() if _quantizes(node)]
 
     @property
-    def random_op(self) -> str | None:
-        return next((n.op_type for n in self._nodes() if n.op_type in RANDOM.split()), None)
-
-    @property
     def number_types(self) -> set[str]:
         graph = self.proto.graph
         codes = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
@@ -115,10 +111,12 @@ class OnnxModel:
     ) -> Any:
         """A copy with these outputs, that takes arrays like `inputs` and like the `others`.
 
+        Its random ops give what the library's do in a check.
         Whatever reads a tensor in `cuts` reads the input `cut_name(tensor)` instead.
         """
         model = onnx.ModelProto()
         model.CopyFrom(self.proto)
+        fix_draws(model)
         graph = model.graph
         renamed = {name: cut_name(name) for name in cuts}
         narrow = {name: f"narrow_{name}" for name in self._narrow}

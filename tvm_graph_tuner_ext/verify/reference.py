@@ -203,6 +203,7 @@ def of_file(
     points: Sequence[Point] = (),
 ) -> Reference:
     """`points` are other values for the open sizes than their usual ones."""
+    from .draws import unrepeatable_op
     from .runtimes import onnx_runtime, reference_evaluator
 
     sets, spare = (
@@ -210,8 +211,9 @@ def of_file(
         for some in _input_sets(types, ranges, given, points)
     )
     none = Reference(sets, spare, coarsest(model.number_types), model.outputs, model=model)
-    if op := model.random_op:
-        return replace(none, remark=f"the model draws random numbers ({op})", is_random=True)
+    if op := unrepeatable_op(model.proto):
+        remark = f"the model draws random numbers in a loop or a function ({op})"
+        return replace(none, remark=remark, is_random=True)
     for runtime in (onnx_runtime, reference_evaluator):
         file = _FileRunner(model, runtime)
         try:

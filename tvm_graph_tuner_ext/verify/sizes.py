@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..graph.graph import Graph
-from ..graph.sizes import Point, Symbol, nearest_allowed, usual_point
+from ..graph.sizes import Point, Symbol, usual_point
+from ..graph.usual import likely_point
 
 # The smallest, one past each register tile and each vector, and one past some whole vectors.
 _LENGTHS = (*range(1, 18), 33, 65)
@@ -17,9 +18,9 @@ def other_points(graph: Graph) -> list[dict[str, int]]:
     names = [symbol.name for symbol in symbols]
     found = [usual_point(graph.input_types())]
     ones = dict.fromkeys(names, 1)
-    smallest = nearest_allowed(graph.requirements, ones, names) or ones
+    smallest = likely_point(graph, ones, names) or ones
     for wanted in _wanted_points(symbols, smallest) if symbols else ():
-        point = nearest_allowed(graph.requirements, wanted, names)
+        point = likely_point(graph, wanted, names)
         if point and point not in found:
             found.append(point)
     return found[1:]

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.errors import TunerError, one_line, warn
 from ..core.scratch import blame_scratch
+from ..graph.ops.dynamic import BRANCHES
 from ..measure.device import Device
 from ..measure.worker import TrialFailed
 from ..planning.parts import Check
@@ -139,7 +140,7 @@ def _unexercised(plan: PlanRecord, reference: Reference, cases: Sequence[Case]) 
         elif arrays[0].dtype.kind == "f" and not any(np.isfinite(x).any() for x in arrays):
             yield f"output {cases[0].name(i)!r}, which was never finite"
     yield from (side for side in cases[0].untaken if all(side in c.untaken for c in cases))
-    if not reference.runtime and any(layer.op == "if" for layer in plan.layers):
+    if not reference.runtime and any(layer.op in BRANCHES for layer in plan.layers):
         yield "perhaps a side of a branch"
 
 

@@ -1,7 +1,5 @@
 """The `Backend` of apache-tvm 0.27."""
 
-import contextlib
-import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +27,7 @@ from .modules import bind, entry_name, without
 from .objects import ops_of
 from .ops import check_op_names
 from .read import read
-from .rewrite import empty_source, evaluate, self_contained, write
+from .rewrite import empty_source, evaluate, write
 from .running import load_tracer, start_library
 from .schedules import DefaultSchedules, plain_lowering
 from .toolchain import tvm_target
@@ -41,14 +39,6 @@ symbol_prefix = SYMBOL_PREFIX
 c_options = ("-DTVM_FFI",)
 untuned_slowdown = 60.0
 export = link
-
-
-def import_onnx(model: Any) -> Graph:
-    from tvm.relax.frontend.onnx import from_onnx  # it needs the onnx package
-
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints a failing op's operands
-        module = from_onnx(model)
-    return self_contained(read(module))
 
 
 def may_prepare(graph: Graph) -> bool:

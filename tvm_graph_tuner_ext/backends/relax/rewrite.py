@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from ...codegen.checks import CHECK
-from ...codegen.compiler import EXTERN, WHOLE_MODEL
+from ...codegen.compiler import EXTERN, OUTPUT_SIZES, WHOLE_MODEL
 from ...core.errors import TunerError
 from ...core.targets import TargetInfo
 from ...graph.branches import Branch, nodes_by_branch, walk_branches
@@ -33,6 +33,7 @@ from .transforms import transform_func
 
 # The attribute in which a transform's function names its two layouts.
 LAYOUTS = "graph_tuner.layouts"
+_OF_A_PROGRAM = WHOLE_MODEL, OUTPUT_SIZES  # they test their sizes themselves
 
 
 def empty_source(graph: Graph) -> RelaxSource:
@@ -62,7 +63,7 @@ def write(graph: Graph, info: TargetInfo) -> Any:
     builder = relax.BlockBuilder(modules.without(source.module, name))
     builder.begin_scope(variables)
     requirements = _requirements_of(graph)
-    if graph.symbols:
+    if graph.symbols and not graph.measured:
         graph = spelled_out(graph, FOR_RELAX, lambda n: bool(n.spec) and graph.is_open(n)).pruned()
     body = _Writer(graph, builder, info, SizeVariables(variables)).body(source, requirements)
     builder.end_scope()
@@ -85,38 +86,10 @@ def _requirements_of(graph: Graph) -> list[Requirement]:
         return []
     needs = list(graph.requirements)
     for node in graph.nodes:
-        if node.op in ("kernel", EXTERN) and node.attrs.get("symbol") != WHOLE_MODEL:
+        if node.op in ("kernel", EXTERN) and node.attrs.get("symbol") not in _OF_A_PROGRAM:
             shapes = map(graph.shape, node.inputs + node.outputs)
             needs += (need for shape in shapes for need in needs_of_tensor(shape))
     return distinct(needs)
-
-
-def self_contained(graph: Graph) -> Graph:
-    """The graph as a part for another: it holds its functions, and gives only its results."""
-    count = len(leaves(graph.origin.result))
-    results = graph.outputs[:count]
-    token = graph.outputs[count:]
-
-    def detached(node: Node) -> Node:
-        if node.origin is None:
-            return node
-        operands = [
-            graph.origin.module[leaf] if isinstance(leaf, relax.GlobalVar) else leaf
-            for leaf in leaves(node.origin.operands)
-        ]
-        origin = node.origin._replace(operands=shaped(node.origin.operands, operands))
-        return replace(node, origin=origin)
-
-    def after_token(value: int) -> int:
-        """What defines the symbolic sizes must stay, though no value flows from it."""
-        type_ = graph.values[value][:2]
-        origin = RelaxOrigin(None, [value], type_)
-        return graph.add_node("opaque", [value, *token], [type_], opaque=True, origin=origin)[0]
-
-    graph.nodes = list(map(detached, graph.nodes))
-    graph.outputs = list(map(after_token, results)) if token else results
-    graph.origin = graph.origin._replace(result=shaped(graph.origin.result, graph.outputs))
-    return graph
 
 
 def _in_root_block(function: Any) -> Any:
@@ -195,9 +168,6 @@ class _Writer:
         builder = self.builder
         args = list(map(self._expr, node.inputs))
         origin: RelaxOrigin | None = node.origin
-        if origin and any(isinstance(leaf, tirx.PrimFunc) for leaf in leaves(origin.operands)):
-            operands = shaped(origin.operands, list(map(self._named, leaves(origin.operands))))
-            node = replace(node, origin=origin._replace(operands=operands))
         if node.op == CHECK:
             return args
         if node.op == EXTERN:
@@ -239,11 +209,11 @@ class _Writer:
             node.attrs["symbol"], relax.Tuple(args), types if len(types) > 1 else types[0]
         )
         result = self.builder.emit(call)
+        if node.defines:
+            unknown = relax.ShapeType(ndim=len(node.defines))
+            shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", result, ty_args=unknown)
+            self.builder.match_cast(shape, relax.ShapeType(self.sizes.within(node.defines)))
         return self._parts(result, list(node.outputs)) if len(types) > 1 else [result]
-
-    def _named(self, operand: Any) -> Any:
-        is_function = isinstance(operand, tirx.PrimFunc)
-        return self.builder.add_func(operand, "converted") if is_function else operand
 
     def _transform(self, node: Node, x: Any) -> Any:
         src = node.attrs["src_layout"]

@@ -69,7 +69,7 @@ def connect_tracker(host: str, port: int) -> Any:
 
 
 def start_model(
-    library: Any, inputs: Mapping[str, np.ndarray], device: Any, open_outputs: Any = None
+    library: Any, inputs: Mapping[str, np.ndarray], device: Any, open_program: Any = None
 ) -> Any:
     from . import running  # it imports Relax, which timing a transform does without
 

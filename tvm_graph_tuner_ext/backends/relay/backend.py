@@ -9,7 +9,7 @@ import tvm
 from tvm import relay
 from tvm.runtime import vm
 
-from ...codegen.compiler import CompiledOps, NeedsExecutor, as_one_call
+from ...codegen.compiler import CompiledOps, NeedsExecutor, as_one_call, has_late_outputs
 from ...core.files import PathLike
 from ...core.targets import checkable
 from ...graph.graph import Graph
@@ -60,11 +60,6 @@ template_proposals = space.template_proposals
 _DISABLED = ["AlterOpLayout", "SimplifyExpr", "ForwardFoldScaleAxis", "BackwardFoldScaleAxis"]
 
 
-def import_onnx(model: Any) -> Graph:
-    with offline(), pass_context():
-        return read(relay.frontend.from_onnx(model, freeze_params=True)[0])
-
-
 def may_prepare(graph: Graph) -> bool:
     return passes.may_name_scopes(node.name for node in graph.nodes)
 
@@ -110,7 +105,7 @@ def compile_ops(graph: Graph, info: TargetInfo, folder: Path, tuned: bool) -> Co
 
 
 def write_module(graph: Graph, info: TargetInfo, folder: Path) -> list[Path]:
-    if graph.symbols:  # no executor takes those, and runtime/tvm_api.c says so
+    if graph.symbols or has_late_outputs(graph):  # runtime/tvm_api.c refuses an executor
         return []
     # Its users load a model with control flow as a VM executable, and any other as a graph.
     outer = replace(as_one_call(graph), origin=rewrite.source_of(graph))

@@ -11,7 +11,7 @@ import tvm
 from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime import profiler_vm, vm
 
-from ...codegen.compiler import WHOLE_MODEL
+from ...codegen.compiler import OUTPUT_SIZES, WHOLE_MODEL
 from ...core.files import PathLike
 from ...runtime.model import TimedCall
 from .serving import arrays_of, is_vm, load_module
@@ -30,15 +30,11 @@ def start_library(path: PathLike, inputs: Inputs) -> tuple[Callable[[], Any], li
 
 
 def start_model(
-    library: Any, inputs: Inputs, device: Any, open_outputs: Any = None
+    library: Any, inputs: Inputs, device: Any, open_program: Any = None
 ) -> tuple[Callable[[], float], list[np.ndarray]]:
     """`Toolchain.start_model`. Only tensors cross RPC, so results are fetched one by one."""
-    if open_outputs is not None:  # no executor takes open sizes, so the Program is called itself
-        results = [tvm.nd.empty(shape, dtype, device) for shape, dtype in open_outputs]
-        tensors = [*(tvm.nd.array(x, device) for x in inputs.values()), *results]
-        library[WHOLE_MODEL](*tensors)
-        clock = library.time_evaluator(WHOLE_MODEL, device, number=1)
-        return lambda: clock(*tensors).mean, [result.numpy() for result in results]
+    if open_program is not None:  # no executor takes open sizes, so the Program is called itself
+        return _start_program(library, inputs, device, open_program)
     try:
         create = library["default"]
     except AttributeError:  # a remote module does not tell its type
@@ -50,6 +46,23 @@ def start_model(
     executor = _executor(create(device), inputs)
     timer = partial(executor.module.time_evaluator, "run", device, number=1)
     return lambda: timer()().mean, _outputs(executor)
+
+
+def _start_program(
+    library: Any, inputs: Inputs, device: Any, description: Any
+) -> tuple[Callable[[], float], list[np.ndarray]]:
+    outputs = description["outputs"]
+    is_late = description.get("has_late_outputs")
+    tensors = [tvm.nd.array(x, device) for x in inputs.values()]
+    axes = tvm.nd.empty([sum(len(output["shape"]) for output in outputs)], "int64", device)
+    library[OUTPUT_SIZES](*tensors, axes)
+    sizes = iter(axes.numpy().tolist())
+    results = [tvm.nd.empty([next(sizes) for _ in x["shape"]], x["type"], device) for x in outputs]
+    library[WHOLE_MODEL](*tensors, *results)
+    # Where the data decide the outputs' sizes, the first function does the work.
+    name, last = (OUTPUT_SIZES, [axes]) if is_late else (WHOLE_MODEL, results)
+    clock = library.time_evaluator(name, device, number=1)
+    return lambda: clock(*tensors, *last).mean, [result.numpy() for result in results]
 
 
 def load_tracer(path: PathLike, inputs: Inputs) -> Callable[[], list[TimedCall]]:

@@ -25,7 +25,7 @@ _OPERATORS = {
     **dict(logical_and="&", logical_or="|", logical_xor="^"),
 }
 _OF_LIBM = """
-    exp log sqrt erf sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh floor ceil trunc
+    log sqrt erf sin cos tan sinh cosh asin acos atan asinh acosh atanh floor ceil trunc
 """
 # {f} is the suffix of libm's functions, and {kind} that of ours.
 _FORMS = {
@@ -44,7 +44,9 @@ _FORMS = {
     "isinf": "isinf((double){0}) != 0",
     "isfinite": "isfinite((double){0}) != 0",
     "rsqrt": "1 / sqrt{f}({0})",
-    "sigmoid": "1 / (1 + exp{f}(-{0}))",
+    "sigmoid": "1 / (1 + exp_{kind}(-{0}))",
+    "exp": "exp_{kind}({0})",
+    "tanh": "tanh_{kind}({0})",
     "where": "{0} ? {1} : {2}",
     "nn.relu": "maximum_{kind}({0}, 0)",
     "nn.leaky_relu": "leaky_relu_{kind}({0}, {alpha})",

@@ -5,16 +5,18 @@ from dataclasses import replace
 
 from ...graph.graph import Graph, Node
 from ...graph.ops import CONV
+from ...graph.ops.dynamic import CACHE_UPDATE
 from ...graph.ops.open_sizes import STRETCH
 from ...graph.ops.spec import TensorType
 from ...graph.spellings import FOR_LOOPS, spelled_out
 from .expressions import ELEMENTWISE_OPS, NUMBER_TYPES
 from .ops import LAZY, STORED, assigned, elementwise, part_of
-from .source import function_of
+from .procedures import PROCEDURES
+from .source import Function, function_of
 from .terms import Lazy, Linear, Store, Term, linear, read
 
 # Its `function` takes the inputs, then the result. Where `may_alias`, the result is the first input
-# in every call in which the two have as many elements.
+# in every call in which the two have as many elements. Where `may_overwrite`, it may lie there.
 LOOP = "loop"
 _MOST_TERMS = 48
 _REREADING = (CONV, "nn.max_pool2d", "nn.avg_pool2d")  # they read an element several times
@@ -59,7 +61,11 @@ class _Fuser:
                 continue
             for value in node.inputs:
                 self._store(value)
-            self.graph.nodes.append(node)
+            if node.op in PROCEDURES:
+                types = [TensorType(*self.graph.static_type(v)) for v in node.inputs + node.outputs]
+                self._call(node, PROCEDURES[node.op](types, node.attrs), node.inputs)
+            else:
+                self.graph.nodes.append(node)
         for value in self.source.outputs:
             self._store(value)
         self.graph.outputs = self.source.outputs
@@ -127,7 +133,13 @@ class _Fuser:
         self._write(node, [assigned(x)])
 
     def _write(self, node: Node, stores: list[Store]) -> None:
-        function, inputs = function_of(stores, self.graph.values[node.outputs[0]].dtype)
-        attrs = {"function": function, "may_alias": node.op == STRETCH}
+        self._call(node, *function_of(stores, self.graph.values[node.outputs[0]].dtype))
+
+    def _call(self, node: Node, function: Function, inputs: tuple[int, ...]) -> None:
+        attrs = {
+            "function": function,
+            "may_alias": node.op == STRETCH,
+            "may_overwrite": node.op == CACHE_UPDATE,
+        }
         name = node.op.rpartition(".")[2]
         self.graph.nodes.append(Node(LOOP, inputs, node.outputs, attrs, name=name))

@@ -33,7 +33,7 @@ class Function(NamedTuple):
 def source_file(functions: Iterable[Function]) -> str:
     bodies = {function.symbol: function.body for function in functions}
     texts = (f"{_HEAD.format(symbol=symbol)} {{\n{body}\n}}\n" for symbol, body in bodies.items())
-    return "\n".join(['#include "loops.h"\n', *texts])
+    return "\n".join(['#include "loops.h"\n#include "procedures.h"\n', *texts])
 
 
 def function_of(stores: Sequence[Store], dtype: str) -> tuple[Function, tuple[int, ...]]:

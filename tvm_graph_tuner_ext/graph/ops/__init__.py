@@ -6,7 +6,7 @@ Ops and attributes carry Relay's names. Any other op of a module is written back
 from collections.abc import Mapping
 from typing import Any
 
-from . import composites, elementwise, images, movement, open_sizes, quantized, reductions
+from . import composites, dynamic, elementwise, images, movement, open_sizes, quantized, reductions
 from .images import CONV, four_sides
 from .movement import SHUFFLE
 from .reductions import DENSE
@@ -14,11 +14,8 @@ from .spec import Attrs, OpSpec
 
 __all__ = ["CONV", "DENSE", "IMPLIED", "OPS", "SHUFFLE", "four_sides", "in_table_terms"]
 
-OPS: dict[str, OpSpec] = {
-    spec.name: spec
-    for part in (elementwise, movement, reductions, images, composites, quantized, open_sizes)
-    for spec in part.OPS
-}
+_PARTS = elementwise, movement, reductions, images, composites, quantized, open_sizes, dynamic
+OPS: dict[str, OpSpec] = {spec.name: spec for part in _PARTS for spec in part.OPS}
 
 IMPLIED: Any = object()  # whatever its value, the attribute adds nothing to the tensors' types
 

@@ -9,12 +9,15 @@ from . import (  # noqa: F401 (each adds its ops to the table)
     pooling,
     products,
     quantized,
+    random,
     recurrent,
     reductions,
     resize,
     sampling,
+    selection,
     spectra,
     transformers,
+    withdrawn,
 )
 from .table import CONVERTERS, MICROSOFT
 

@@ -1,12 +1,15 @@
-"""Branches, loops that are unrolled, and sequences, which are Python lists while reading."""
+"""Branches, loops, and sequences, which are Python lists while reading."""
 
-import sys
-from collections.abc import Sequence
+from ...graph.sizes import Requirement
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ...graph.builder import Tensor, concat, stack
 from ...graph.graph import check_size
-from ..draft import NotStatic, Unsupported, integers
+from ...graph.sizes import Undecided, equal, is_open
+from ..blocks import Side, Stacked, Step, either, most_steps, repeated, repeats, row_of
+from ..draft import NotStatic, Unsupported, integers, is_data
 from ..functions import outer_names
 from .table import NodeView, add_converters, converts
 
@@ -17,16 +20,31 @@ Items = list[Tensor]
 def _branch(condition: Tensor, then_branch: Any, else_branch: Any, node: NodeView) -> list[Any]:
     if condition.is_constant:
         return node.call(then_branch if condition.known().item() else else_branch, [])
-    sides = node.call(then_branch, []), node.call(else_branch, [])
-    tensors = all(isinstance(x, Tensor) for side in sides for x in side)
-    if not tensors or any(
-        (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(*sides, strict=True)
-    ):
-        if node.draft.entries(condition) is not None:
+    sides = []
+    for graph in (then_branch, else_branch):
+        with node.draft.block() as needs:
+            sides.append(Side(node.call_if_valid(graph), needs))
+    yes, no = sides
+    if not all(isinstance(x, Tensor) for x in (*yes.results, *no.results)):
+        if not is_data(condition):
             condition.known()  # which names the open sizes that choose the branch
-        raise NotStatic("its branches give results of different shapes")
-    results = node.draft.apply("if", condition.reshape(), *sides[0], *sides[1])
-    return [result.declaring(like.declared) for result, like in zip(results, sides[0])]
+        raise NotStatic("its branches give sequences or optionals")
+    ranks = [[x.rank for x in side.results] for side in sides]
+    if yes.results and ranks[0] == ranks[1]:
+        if [x.dtype for x in yes.results] != [x.dtype for x in no.results]:
+            raise ValueError("its branches give different types")
+        return either(condition, yes, no)
+    if yes.results and no.results and is_data(condition):
+        raise NotStatic("its branches give results of different ranks")
+    # No call can take the other side. Or exporters squeeze an axis if it is 1, and mean that it is.
+    is_true = not no.results or (bool(yes.results) and ranks[0] < ranks[1])
+    reason = f"{node.draft.label} can only take its {'true' if is_true else 'false'} side"
+    results = node.call(then_branch if is_true else else_branch, [])
+    if not is_data(condition):
+        node.draft.require(equal(integers(condition)[0], int(is_true), reason))
+        return results
+    sides = [Side(results, []), Side(results, [Requirement(1, reason)])]
+    return either(condition, *sides[:: 1 if is_true else -1])
 
 
 def _stacked(
@@ -55,12 +73,66 @@ def _loop(
 ) -> list[Any]:
     if trips is None and going is None:
         raise Unsupported("it never ends")
+    draft = node.draft
+    count = len(state)
+    most = most_steps(trips, draft)
+    if going and going.is_constant and not going.known().item():
+        most = 0
+
+    has_sequences = not all(isinstance(x, Tensor) for x in state)
+    is_known = not is_open(most) and (going is None or going.is_constant)
+    has_shapes = most or count + 1 == len(body.output)  # only a step tells those of its rows
+    if is_known and has_shapes and (has_sequences or not repeats(draft, most)):
+        with suppress(NotStatic, Undecided):  # the data decide when it ends
+            return _unrolled(most, going, state, body, node)
+    if has_sequences:
+        return _appending(most, going, state, body, node)
+
+    def one_step(counter: Tensor, states: Sequence[Tensor]) -> Step:
+        goes_on, *results = node.call(body, [counter, draft.constant(True), *states])
+        return Step(results[:count], results[count:], goes_on)
+
+    lasts, stacks = repeated(draft, most, state, one_step, going)
+    return [*lasts, *stacks]
+
+
+def _appending(
+    most: int, going: Tensor | None, state: Sequence[Any], body: Any, node: NodeView
+) -> list[Any]:
+    """A loop whose steps each append one item to each of its sequences, and do not read them."""
+    lists = [i for i, x in enumerate(state) if not isinstance(x, Tensor)]
+    tensors = [x for x in state if isinstance(x, Tensor)]
+    for i in lists:
+        name = body.input[2 + i].name
+        readers = [n for n in body.node if name in (*n.input, *outer_names(n))]
+        appends = [(n.op_type, list(filter(None, n.input))[2:]) for n in readers] == [
+            ("SequenceInsert", [])
+        ]
+        if not (
+            isinstance(state[i], list)
+            and appends
+            and readers[0].output[0] == body.output[1 + i].name
+        ):
+            raise NotStatic("it changes a sequence, in steps whose number depends on the data")
+
+    def one_step(counter: Tensor, states: Sequence[Tensor]) -> Step:
+        rest = iter(states)
+        given: list[Any] = [[] if i in lists else next(rest) for i in range(len(state))]
+        goes_on, *results = node.call(body, [counter, node.draft.constant(True), *given])
+        kept = [x for i, x in enumerate(results[: len(state)]) if i not in lists]
+        return Step(kept, [*(results[i][0] for i in lists), *results[len(state) :]], goes_on)
+
+    lasts, stacks = map(iter, repeated(node.draft, most, tensors, one_step, going))
+    ends = [Stacked(x, next(stacks)) if i in lists else next(lasts) for i, x in enumerate(state)]
+    return [*ends, *stacks]
+
+
+def _unrolled(
+    most: int, going: Tensor | None, state: Sequence[Any], body: Any, node: NodeView
+) -> list[Any]:
     count = len(state)
     rows = list[Any]()
     condition = going or node.draft.constant(True)
-    most = trips.known().item() if trips else sys.maxsize
-    if most and going and not going.known().item():
-        most = 0
     for step in range(most) if going and _may_stop(body) else node.steps(most):
         check_size(step)
         condition, *results = node.call(
@@ -71,8 +143,6 @@ def _loop(
         if going and step + 1 < most and not condition.known().item():
             break
     scanned = len(body.output) - 1 - count
-    if scanned and not rows:
-        raise NotStatic("it has outputs for each step, and takes none")
     return [*state, *_stacked(rows, [0] * scanned, [0] * scanned)]
 
 
@@ -92,9 +162,12 @@ def _scan(
         count = len(tensors) - num_scan_inputs
         zeros = [0] * (len(tensors) + len(body.output))
         ways = zip(scan_input_axes or zeros, scan_input_directions or directions or zeros)
-        columns = [
-            x.unstack(axis)[:: -1 if back else 1] for x, (axis, back) in zip(tensors[count:], ways)
-        ]
+        scanned = [(x, axis, back) for x, (axis, back) in zip(tensors[count:], ways)]
+        first, axis, _ = scanned[0]
+        if not first.shape[axis] or repeats(node.draft, first.shape[axis]):
+            placed = zip(scan_output_axes or zeros, scan_output_directions or zeros)
+            return _scan_block(tensors[:count], scanned, placed, body, node)
+        columns = [x.unstack(axis)[:: -1 if back else 1] for x, axis, back in scanned]
         state = list(tensors[:count])
         rows = []
         for _, step in zip(node.steps(len(columns[0])), zip(*columns, strict=True), strict=True):
@@ -110,6 +183,51 @@ def _scan(
         raise Unsupported("it has sequence_lens", "export the model with opset 9 or later")
     rows = [scan(*item) for item in zip(*(x.unstack(0) for x in batched))]
     return [stack(column, 0) for column in zip(*rows)]
+
+
+def _scan_block(
+    states: Sequence[Tensor],
+    scanned: Sequence[tuple[Tensor, int, int]],
+    placed: Iterable[tuple[int, int]],
+    body: Any,
+    node: NodeView,
+) -> Items:
+    """Each scanned input, and each output that is `placed`, has an axis and a direction."""
+    steps = scanned[0][0].shape[scanned[0][1]]
+    for x, axis, _ in scanned:
+        node.draft.require_equal(x.shape[axis], steps)
+
+    def one_step(counter: Tensor, current: Sequence[Tensor]) -> Step:
+        items = (row_of(x, axis, counter, back) for x, axis, back in scanned)
+        results = node.call(body, [*current, *items])
+        return Step(results[: len(states)], results[len(states) :])
+
+    lasts, stacks = repeated(node.draft, steps, states, one_step)
+    for x, (axis, back) in zip(stacks, placed):
+        lasts.append(
+            x.slice(0, None, None, -1 if back else 1).moveaxis(0, axis).declaring(x.declared)
+        )
+    return lasts
+
+
+def _joined(items: Items | Stacked, axis: int, new_axis: int) -> Tensor:
+    if not isinstance(items, Stacked):
+        return (stack if new_axis else concat)(items, axis)
+    firsts = items.firsts
+    rows = items.rows
+    axis %= rows.rank if new_axis else rows.rank - 1
+    rows = rows.moveaxis(0, axis)
+    if not new_axis:
+        rows = rows.resized(axis, axis + 2, rows.shape[axis] * rows.shape[axis + 1])
+    return concat([_joined(firsts, axis, new_axis), rows], axis) if firsts else rows
+
+
+def _item(items: Items, position: Tensor) -> Tensor:
+    if position.is_constant:
+        return items[_place(position, 0)]
+    if len({x.shape for x in items}) > 1:
+        raise NotStatic("the data choose among items of different shapes")
+    return stack(items, 0).take(position.reshape(), 0)
 
 
 def _place(position: Tensor | None, otherwise: int) -> int:
@@ -156,15 +274,13 @@ _SEQUENCES: dict[str, Any] = {
     "SequenceConstruct": lambda *items: [list(items)],
     "SequenceInsert": lambda items, x, position=None: [_inserted(items, x, position)],
     "SequenceErase": lambda items, position=None: [_erased(items, position)],
-    "SequenceAt": lambda items, position: items[_place(position, 0)],
+    "SequenceAt": _item,
     "SequenceLength": lambda items, node: node.draft.constant(len(items), "int64"),
     "SequenceMap": _mapped,
     "SplitToSequence": lambda x, split=None, *, axis, keepdims: [
         _split(x, split, axis=axis, keepdims=keepdims)
     ],
-    "ConcatFromSequence": lambda items, axis, new_axis: (stack if new_axis else concat)(
-        items, axis
-    ),
+    "ConcatFromSequence": _joined,
     "Identity": lambda x: [x],
     "Optional": lambda x=None, type=None: [x],
     "OptionalGetElement": _present,

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from ...graph.builder import Tensor, where
+from ...graph.ops.dynamic import CACHE_UPDATE
 from ...graph.sizes import at_least, equal
-from ..draft import draft_of, integers
+from ..draft import draft_of, sizes_in
 from .table import NodeView, choose, converts
 
 
@@ -111,6 +112,20 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "n
     return scatter(x, rows, updates, reduction, math.prod(x.shape[depth:]))
 
 
+def updated_cache(
+    old: Tensor, new: Tensor, starts: Tensor, length: int, clears: bool = False
+) -> Tensor:
+    """A cache of batch, heads, positions and features, with the new positions at their `starts`."""
+    draft = draft_of(old)
+    batch, heads, added, width = new.shape
+    old = draft.with_shape(old, (batch, heads, old.shape[2], width)) if clears else old
+    draft.require_at_least(length, added)
+    room = draft.smaller(length - added, old.shape[2]) + 1
+    starts = draft.with_shape(starts.reshape(starts.size), [batch]).astype("int64")
+    starts = wrapped(where(starts < 0, room, starts), room)
+    return old.apply(CACHE_UPDATE, new, starts, length=length, clears=clears)
+
+
 @converts("TensorScatter")
 def _update_cache(
     cache: Tensor,
@@ -123,6 +138,13 @@ def _update_cache(
     is_circular = choose("mode", mode, {"linear": False, "circular": True})
     if not _spans(cache, update, axis := cache.axis(axis)):
         raise ValueError(f"an update of shape {update.shape} does not suit {cache.shape}")
+    if (
+        (cache.rank, axis) == (4, 2)
+        and not is_circular
+        and not draft_of(cache).fallback.is_for_module
+    ):
+        firsts = starts or cache.builder.full(cache.shape[:1], 0, "int64")
+        return updated_cache(cache, update, firsts, cache.shape[2])
     first = cache.builder.constant(0, "int64") if starts is None else starts.along(0, cache.rank)
     places = first + cache.builder.arange(update.shape[axis]).along(axis, cache.rank)
     places = places % cache.shape[axis] if is_circular else wrapped(places, cache.shape[axis])
@@ -133,7 +155,7 @@ def _update_cache(
 def _one_hot(
     indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, node: NodeView
 ) -> Tensor:
-    (count,) = integers(depth)
+    (count,) = sizes_in(depth)
     axis = axis % (indices.rank + 1)
     indices = indices.astype("int64").resized(axis, axis, 1)
     if node.opset > 10:
@@ -155,7 +177,7 @@ def _top_k(
     x: Tensor, k: Tensor | int, axis: int, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     """Sorted results are right whether or not they were asked for."""
-    (count,) = integers(k)
+    (count,) = sizes_in(k)
     axis = x.axis(axis)
     reason = f"it takes {count} of {x.shape[axis]} elements"
     draft_of(x).require(at_least(count, 0, reason))

@@ -1,14 +1,17 @@
 """Ops that make constants, or reshape, join, cut and pad tensors."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ...graph.builder import Tensor, concat, where
-from ...graph.sizes import Undecided, ceil_div, equal, is_open, larger
-from ..draft import draft_of, integers
+from ...graph.ops.movement import Places
+from ...graph.sizes import LARGEST, Undecided, ceil_div, equal, is_open, larger
+from ..draft import draft_of, integers, is_data, sizes_in
 from ..number_types import cast, type_name
 from .table import NodeView, add_converters, choose, converts
 
@@ -20,7 +23,7 @@ add_converters(
         "Size": lambda x: x.builder.sizes([x.size]).reshape(),
         "Concat": lambda *parts, axis: concat(parts, axis),
         "Transpose": lambda x, perm=None: x.transpose(*(perm or range(x.rank)[::-1])),
-        "Expand": lambda x, to: x.broadcast_to(draft_of(x).broadcast_shapes(x.shape, integers(to))),
+        "Expand": lambda x, to: x.broadcast_to(draft_of(x).broadcast_shapes(x.shape, sizes_in(to))),
     }
 )
 
@@ -46,12 +49,12 @@ def _constant(
 @converts("ConstantOfShape")
 def _filled(shape: Tensor, value: Tensor | None = None) -> Tensor:
     value = value or shape.builder.constant(0, "float32")
-    return value.reshape().broadcast_to(integers(shape)).declaring(value.declared)
+    return value.reshape().broadcast_to(sizes_in(shape)).declaring(value.declared)
 
 
 @converts("Range")
 def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
-    if not (start.is_constant and limit.is_constant):
+    if not (start.is_constant and limit.is_constant and delta.is_constant):
         return _open_range(start, limit, delta)
     first, end, step = (x.known().item() for x in (start, limit, delta))
     count = math.ceil(
@@ -64,12 +67,20 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> 
 
 def _open_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     draft = draft_of(start)
-    step = delta.known().item()
-    distance = (limit - start if step > 0 else start - limit).reshape()
-    if start.is_float:
-        (count,) = integers((distance / abs(step)).apply("ceil"))
+    if delta.is_constant:
+        step = delta.known().item()
+        distance = (limit - start if step > 0 else start - limit).reshape()
     else:
-        count = ceil_div(integers(distance)[0], abs(step))
+        step = delta.reshape()
+        distance = where(step > 0, limit - start, start - limit).reshape()
+    if start.is_float:
+        steps = (distance / abs(step)).apply("ceil")
+    else:
+        steps = distance if abs(step) == 1 else (distance + (abs(step) - 1)) / abs(step)
+    if is_data(steps):
+        count = draft.measure(steps.maximum(0))
+    else:
+        count = integers(steps)[0] if start.is_float else ceil_div(integers(distance)[0], abs(step))
     places = draft.arange(draft.larger(count, 0)).astype(start.dtype)
     places = places if step == 1 else places * step
     return places if start.is_constant and not start.known().any() else places + start.reshape()
@@ -85,11 +96,12 @@ def _eye(x: Tensor, k: int, dtype: int | None = None) -> Tensor:
 @converts("Reshape")
 def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
     draft = draft_of(x)
-    sizes = integers(shape)
+    elements = draft.elements(shape)
+    sizes = _measured_shape(x, elements, allowzero)
     for axis, size in enumerate(sizes):
         if is_open(size):
             draft.require_at_least(size, 0)
-        if allowzero:
+        if allowzero or isinstance(elements[axis], Tensor):
             continue
         if size == 0:
             sizes[axis] = x.shape[axis]
@@ -98,6 +110,22 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
             reason = f"{draft.label} takes {size} = 0 for the size {x.shape[axis]}"
             draft.require(equal(draft.one_if_negative(size - 1) * x.shape[axis], 0, reason))
     return x.reshape(*sizes)
+
+
+def _measured_shape(x: Tensor, elements: list[Any], allowzero: int) -> list[int]:
+    """Where a size is data, so is whether it is 0 for the operand's, or -1 for the rest."""
+    draft = draft_of(x)
+    if not any(isinstance(size, Tensor) for size in elements):
+        return list(elements)
+    one = draft.constant(1, "int64")
+    meant = [one.like(size) for size in elements]
+    for axis, own in enumerate(() if allowzero else x.shape[: len(meant)]):
+        meant[axis] = where(meant[axis].equals(0), own, meant[axis])
+    rest = one.like(x.size) / abs(reduce(operator.mul, meant)).maximum(1)
+    if -1 not in elements:
+        meant = [where(size.equals(-1), rest, size) for size in meant]
+    pairs = zip(elements, meant)
+    return [draft.measure(size) if isinstance(given, Tensor) else given for given, size in pairs]
 
 
 @converts("Flatten")
@@ -131,7 +159,7 @@ def _split(
     count = num_outputs or len(node.outputs)
     most = ceil_div(size, count)
     draft = node.draft
-    if not (sizes := integers(split or ())):
+    if not (sizes := sizes_in(split or ())):
         # Exporters write an even split, and the same formula for each part keeps them alike.
         if is_open(size) and not num_outputs:
             draft.require_equal(size % count, 0)
@@ -153,18 +181,43 @@ def _slice(
     axes: Integers | None = None,
     steps: Integers | None = None,
 ) -> Tensor:
-    firsts = integers(starts)
+    draft = draft_of(x)
+    firsts, lasts = (draft.elements(n) if isinstance(n, Tensor) else n for n in (starts, ends))
     along = range(len(firsts)) if axes is None else integers(axes)
-    strides = [1] * len(firsts) if steps is None else integers(steps)
-    for axis, start, end, step in zip(along, firsts, integers(ends), strides, strict=True):
-        # Going backward, ONNX starts at the first element where Python would give nothing.
-        x = x.slice(x.axis(axis), start if step > 0 else larger(start, -x.shape[axis]), end, step)
+    strides = draft.elements(steps) if isinstance(steps, Tensor) else [1] * len(firsts)
+    for axis, *cut in zip(along, firsts, lasts, strides, strict=True):
+        start: Any = cut[0]
+        end: Any = cut[1]
+        step: Any = cut[2]
+        if any(isinstance(n, Tensor) for n in cut) or is_open(step):
+            x = _slice_by_data(x, x.axis(axis), start, end, step)
+        else:  # going backward, ONNX starts at the first element where Python would give nothing
+            x = x.slice(
+                x.axis(axis), start if step > 0 else larger(start, -x.shape[axis]), end, step
+            )
     return x
+
+
+def _slice_by_data(x: Tensor, axis: int, start: Any, end: Any, step: Any) -> Tensor:
+    draft = draft_of(x)
+    size = draft.constant(0, "int64").like(x.shape[axis])
+    first, last, stride = map(size.like, (start, end, step))
+    stride = stride.clip(-LARGEST, LARGEST)
+    back = (stride < 0).astype("int64")
+    first, last = (where(n < 0, n + size, n) for n in (first, last))
+    first = first.maximum(0).minimum(size - back)
+    last = last.maximum(-back).minimum(size - back)
+    distance = where(stride < 0, first - last, last - first).maximum(0)
+    count = draft.measure((distance + abs(stride) - 1) / abs(stride))
+    if (start, step) == (0, 1):
+        draft.require_at_least(x.shape[axis], count)
+        return x.cut(axis, Places(0, count))
+    return x.apply("take", draft.arange(count) * stride + first, axis=axis, mode="fast")
 
 
 @converts("Tile")
 def _tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(integers(repeats), x.shape, strict=True))
+    pairs = list(zip(sizes_in(repeats), x.shape, strict=True))
     own = [n for count, size in pairs for n in (1, size)[count == 1 :]]
     copies = [n for count, size in pairs for n in (count, size)[count == 1 :]]
     return x.reshape(*own).broadcast_to(copies).reshape(*map(math.prod, pairs))
@@ -179,7 +232,7 @@ def _pad(
     mode: str = "constant",
 ) -> Tensor:
     choose("mode", mode, dict.fromkeys(("constant", "reflect", "edge", "wrap")))
-    numbers = integers(pads)
+    numbers = _widths(pads) if isinstance(pads, Tensor) else integers(pads)
     along = range(x.rank) if axes is None else integers(axes)
     if len(numbers) != 2 * len(along):
         raise ValueError(f"it has {len(numbers)} pads for {len(along)} axes")
@@ -198,6 +251,16 @@ def _pad(
             kept = np.arange(x.shape[axis])[max(-before, 0) : x.shape[axis] + min(after, 0)]
             x = x.take(np.pad(kept, (max(before, 0), max(after, 0)), mode), axis)  # type: ignore
     return x
+
+
+def _widths(pads: Tensor) -> list[int]:
+    draft = draft_of(pads)
+    return [
+        draft.measure(n.maximum(0), "pad", 1) - draft.measure((-n).maximum(0), "crop", 0)
+        if isinstance(n, Tensor)
+        else n
+        for n in draft.elements(pads)
+    ]
 
 
 def _padded_from_itself(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:

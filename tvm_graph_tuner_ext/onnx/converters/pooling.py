@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph.builder import Tensor, where
 from ...graph.sizes import is_open
-from ..draft import integers
+from ..draft import sizes_in
 from .indexing import gather_elements, scatter, wrapped
 from .reductions import position_of
 from .table import NodeView, add_converters, converts
@@ -139,7 +139,7 @@ def _max_unpool(
 ) -> Tensor:
     axes = windows(x.shape[2:], kernel_shape, strides, None, pads)
     sizes = [(w.size - 1) * w.stride + w.taps - w.before - w.after for w in axes]
-    blank = x.builder.full(integers(output_shape or (*x.shape[:2], *sizes)), 0, x.dtype)
+    blank = x.builder.full(sizes_in(output_shape or (*x.shape[:2], *sizes)), 0, x.dtype)
     return scatter(blank, wrapped(indices, blank.size), x)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...graph.builder import Tensor, where
 from ...graph.resampling import cropped_places, cubic_weights, interpolated, nearest, source_places
-from ...graph.sizes import Undecided, exact_quotient, is_open, larger, symbols_in
+from ...graph.sizes import Undecided, exact_quotient, is_open, larger
 from ...graph.workloads import COORDINATES
-from ..draft import draft_of, integers
+from ..draft import NotStatic, draft_of, sizes_in
 from ..number_types import integer_range
 from .table import NodeView, choose, converts
 
@@ -169,8 +169,36 @@ def _open_axes(x: Tensor, axes: Sequence[int], roi: Any, scales: Any, sizes: Any
     return found
 
 
+def _keeping_aspect(
+    x: Tensor, axes: Sequence[int], sizes: Sequence[int], policy: str
+) -> list[_Axis]:
+    draft = draft_of(x)
+    before, after = (draft.sizes(n).astype("float32") for n in ([x.shape[i] for i in axes], sizes))
+    op = choose("keep_aspect_ratio_policy", policy, {"not_larger": "min", "not_smaller": "max"})
+    scale = (after / before).reduce(op, [0], False)
+    found = [_Axis(size, size, 0) for size in x.shape]
+    for axis in axes:
+        outputs = draft.measure((scale * x.shape[axis] + 0.5).apply("floor"))
+        found[axis] = _Axis(x.shape[axis], outputs, scale)
+    return found
+
+
+def _scaled_by_data(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[_Axis]:
+    """An image's batch and channels are taken to stay, so that the ops after it know them."""
+    draft = draft_of(x)
+    found = [_Axis(size, size, 0) for size in x.shape]
+    stays = draft.constant(True)
+    for axis, scale in sorted(zip(axes, scales.astype("float32").unstack(0), strict=True)):
+        size = x.shape[axis]
+        if axis < 2 < x.rank and max(axes) >= 2:
+            stays &= scale.equals(1)
+        else:  # a negative size fails the call
+            found[axis] = _Axis(size, draft.measure(where(stays, scale * size, -1)), scale)
+    return found
+
+
 def _widening(axis: _Axis) -> tuple[int, int]:
-    if axis.scale:
+    if axis.scale and not isinstance(axis.scale, Tensor):
         return Fraction(max(1 / axis.scale, 1)).limit_denominator(_LONGEST).as_integer_ratio()
     outputs = larger(axis.outputs, 1)
     return larger(axis.size, outputs), outputs
@@ -191,6 +219,8 @@ def _resize_open(x: Tensor, axes: list[_Axis], sampling: _Sampling) -> Tensor:
     mode, way, rounding, cubic, exclude_outside, antialias, outside = sampling
     choose("nearest_mode", rounding or "floor", _ROUNDINGS)
     changed = [i for i, a in enumerate(axes) if a != _Axis(a.size, a.size, 0)]
+    if antialias and any(isinstance(a.scale, Tensor) for a in axes):
+        raise NotStatic("it filters against aliasing, by scales that depend on the data")
     crops = way == "tf_crop_and_resize"
     is_plain = not (crops or antialias) and (
         way == "align_corners" or not any(a.scale for a in axes)
@@ -213,7 +243,9 @@ def _resize_open(x: Tensor, axes: list[_Axis], sampling: _Sampling) -> Tensor:
         else:
             places = source_places(y, axis, a.outputs, way, a.scale)
         if mode == "nearest":
-            y = nearest(y, axis, places, rounding or ("ceil" if 0 < a.scale < 1 else "floor"))
+            if not rounding and a.scale:  # before opset 11 a smaller tensor was sampled from above
+                places = where(places.like(a.scale) < 1, places.apply("ceil"), places)
+            y = nearest(y, axis, places, rounding or "floor")
         else:
             widening = _widening(a) if antialias else (1, 1)
             y = interpolated(y, axis, places, cubic, exclude_outside, widening)
@@ -247,12 +279,21 @@ def _resize(
     locate = choose("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
     crops = locate is _cropped
     chosen = [x.axis(axis) for axis in axes or range(x.rank)]
-    factors = scales.known().astype("float32") if scales and scales.size else None
-    wanted = integers(sizes) if sizes and sizes.size else None
+    wanted = sizes_in(sizes) if sizes and sizes.size else None
+    is_computed = bool(scales and scales.size and not scales.is_constant)
+    factors = (
+        scales.known().astype("float32") if scales and scales.size and not is_computed else None
+    )
     region = roi.known().astype("float32") if crops and roi and roi.size else None
-    if is_open((x.shape, wanted)):
+    if is_open((x.shape, wanted)) or is_computed:
         if wanted and keep_aspect_ratio_policy != "stretch":
-            raise Undecided(sum(symbol.size for symbol in symbols_in((x.shape, wanted))))
+            lines = _keeping_aspect(x, chosen, wanted, keep_aspect_ratio_policy)
+        elif scales and is_computed:
+            lines = _scaled_by_data(x, chosen, scales)
+        else:
+            lines = _open_axes(x, chosen, region, factors, wanted)
+        if crops and any(isinstance(a.scale, Tensor) for a in lines):
+            raise NotStatic("it crops, by scales that depend on the data")
         sampling = _Sampling(
             mode,
             coordinate_transformation_mode,
@@ -262,7 +303,7 @@ def _resize(
             antialias,
             extrapolation_value,
         )
-        return _resize_open(x, _open_axes(x, chosen, region, factors, wanted), sampling)
+        return _resize_open(x, lines, sampling)
     lines = _axes_of(x, chosen, region, factors, wanted, keep_aspect_ratio_policy)
     places = []
     outside = np.zeros([1] * x.rank, bool)

@@ -224,3 +224,27 @@ def _by_matrices(x: Tensor, images: Tensor, rows: Taps, columns: Taps) -> Tensor
     for infinity, falls_short in (math.inf, x < math.inf), (-math.inf, x > -math.inf):
         total += where(sums(where(falls_short, x.like(0), 1)) > 0, x.like(infinity), 0)
     return total.resized(1, 2, -1, c).moveaxis(2, 1)
+
+
+@converts("MaxRoiPool")
+def _max_roi_pool(
+    x: Tensor, regions: Tensor, pooled_shape: Sequence[int], spatial_scale: float
+) -> Tensor:
+    """The maximum over each bin's rows, and then over its columns. An empty bin gives 0."""
+    images, *corners = regions.unstack(1)
+    scaled = (corner * spatial_scale for corner in corners)
+    left, top, right, bottom = (n.apply("sign") * (abs(n) + 0.5).apply("floor") for n in scaled)
+    y = x.take(images.astype("int64"), 0)
+    is_filled = x.builder.constant(True)
+    for axis, first, last, bins in zip((2, 3), (top, left), (bottom, right), pooled_shape):
+        width = ((last - first + 1).maximum(1) / bins).reshape(-1, 1, 1)
+        numbers = width.like(np.arange(bins)[:, None])
+        places = x.builder.arange(x.shape[axis]).astype(x.dtype) - first.reshape(-1, 1, 1)
+        inside = places >= (numbers * width).apply("floor")
+        inside &= places < ((numbers + 1) * width).apply("ceil")
+        inside = inside.resized(1, 1, *[1] * (axis - 1)).resized(
+            axis + 2, axis + 2, *[1] * (3 - axis)
+        )
+        y = where(inside, y.resized(axis, axis, 1), -math.inf).reduce("max", [axis + 1], False)
+        is_filled &= inside.astype("uint8").reduce("max", [axis + 1], False) > 0
+    return where(is_filled, y, 0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...graph.builder import Tensor, stack
 from ...graph.sizes import larger, surely
-from ..draft import Unsupported, draft_of, integers
+from ..draft import Unsupported, draft_of, integers, sizes_in
 from .products import matmul
 from .table import converts
 
@@ -49,7 +49,7 @@ def _fourier(
 ) -> Tensor:
     along = x.axis(-2 if axis is None else integers(axis)[0])
     usual = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
-    y = _transformed(x.moveaxis(along, -2), integers(length or usual)[0], inverse, onesided)
+    y = _transformed(x.moveaxis(along, -2), sizes_in(length or usual)[0], inverse, onesided)
     return y.moveaxis(-2, along)
 
 

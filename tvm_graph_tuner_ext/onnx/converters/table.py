@@ -24,6 +24,9 @@ class NodeView(Protocol):
     def call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
         """The results of a graph that is an attribute of the node."""
 
+    def call_if_valid(self, graph: Any) -> list[Any]:
+        """As `call`, but none if the graph cannot take the shapes that it is given."""
+
     def steps(self, count: int) -> Iterator[int]:
         """The steps of a loop to unroll. It is refused if `count` like the first are too many."""
 

@@ -1,0 +1,39 @@
+"""The ops that are no nest of loops. runtime/procedures.h has a function for each."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...graph.ops.dynamic import CACHE_UPDATE, SELECTED, SUPPRESSION
+from ...graph.ops.spec import Attrs, TensorType
+from .source import Function
+
+Types = Sequence[TensorType]  # of the inputs, then of the result
+
+
+def _call(name: str, sizes: Sequence[int], work: int = 0) -> Function:
+    return Function(f"  {name}(tensors, sizes, part, parts);", tuple(sizes), work)
+
+
+def _selected(types: Types, attrs: Attrs) -> Function:
+    return _call("select_true", [math.prod(types[0].shape)])
+
+
+def _suppression(types: Types, attrs: Attrs) -> Function:
+    return _call("suppress_boxes", [*types[1].shape, attrs["most"], int(attrs["is_centred"])])
+
+
+def _cache_update(types: Types, attrs: Attrs) -> Function:
+    old, new, _, result = types
+    batch, heads, length, width = result.shape
+    row_bytes = width * np.dtype(result.dtype).itemsize
+    sizes = batch, heads, old.shape[2], new.shape[2], length, row_bytes, int(attrs["clears"])
+    return _call("update_cache", sizes, math.prod(result.shape))
+
+
+PROCEDURES: dict[str, Callable[[Types, Attrs], Function]] = {
+    SELECTED: _selected,
+    SUPPRESSION: _suppression,
+    CACHE_UPDATE: _cache_update,
+}

@@ -1,0 +1,31 @@
+"""Why an op that has no converter is refused."""
+
+import os
+from functools import cache
+
+from .draft import Unsupported
+
+EXPORT_AGAIN = "export the model again"
+USE_STANDARD_OPS = "export the model with standard operators"
+_TRAINING = "ai.onnx.preview.training", "ai.onnx.training"
+
+
+def refusal_of(domain: str, op: str, is_standard: bool) -> Unsupported | None:
+    """None for a standard op, which its own definition may still spell out."""
+    if op == "ATen":
+        return Unsupported("it calls PyTorch itself", "export the model without ATen fallback")
+    if domain in _TRAINING:
+        return Unsupported("it is for training", "export the model in inference mode")
+    if is_standard:
+        return None
+    if (domain, op) in _ops_of_onnx_runtime():
+        return Unsupported("it is not supported", USE_STANDARD_OPS)
+    return Unsupported("there is no such operator", USE_STANDARD_OPS)
+
+
+@cache
+def _ops_of_onnx_runtime() -> set[tuple[str, str]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    return {(schema.domain, schema.name) for schema in get_all_operator_schema()}
