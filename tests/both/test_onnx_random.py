@@ -20,7 +20,10 @@ from tvm_graph_tuner_ext.onnx.functions import nodes_within
 
 NEWEST = onnx.defs.onnx_opset_version()
 OPSETS = sorted({7, 9, 11, 13, 18, 21, 23, min(24, NEWEST), NEWEST})
-KNOWN = [key for key in CONVERTERS if any(exists(key, opset) for opset in OPSETS)]
+# ONNX Runtime draws other numbers for these, or lacks them. They have tests of their own.
+APART = """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+    Affine AllClassNMS FC LinearRegressor ParametricSoftplus Scale ScaledTanh SpatialBN"""
+KNOWN = [key for key in RECIPES if any(exists(key, opset) for opset in OPSETS)]
 
 
 # With some of their sizes open, these ops ask for them to be fixed. docs/open-sizes.md says which.
@@ -44,7 +47,7 @@ def model_in(opset):
 
 
 def test_every_op_that_the_reader_knows_is_drawn():
-    assert RECIPES.keys() == CONVERTERS.keys()
+    assert RECIPES.keys() == {key for key in CONVERTERS if key[1] not in APART.split()}
     graphs = [model_in(opset)[0].graph for opset in OPSETS]
     assert {(n.domain, n.op_type) for graph in graphs for n in nodes_within(graph)} == set(KNOWN)
 
@@ -64,7 +67,7 @@ def test_a_random_graph_with_open_sizes(opset, tmp_path):
     assert all(re.search("does not fit|empty|at least 1", reason) for reason in drawn.refusals)
     onnx.save(drawn.model, file := tmp_path / "model.onnx")
     plan = gt.tune(file, budget=0, usual=drawn.usual)
-    builds = [library_of(plan, read_model(file, usual=plan.usual), None, tmp_path)]
+    builds = [library_of(plan, read_model(file, usual=plan.chosen_usual), None, tmp_path)]
     if IR == "relax" and opset in (9, 11):  # TVM is slow to compile symbolic sizes
         builds.append(plan.build(*gt.load_model(file), check=False))
     for built in builds:

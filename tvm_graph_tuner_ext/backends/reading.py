@@ -17,6 +17,7 @@ from ..onnx.fallback import Fallback
 from ..onnx.files import GivenShape, OnnxFile, is_built_in, open_onnx
 from ..planning.anchors import with_kernels
 from ..planning.network import Network
+from ..planning.plan import PlanRecord
 from ..rewrites import REVISION, simplify, simplify_for_gpu
 from .backend import Params, load_backend
 from .origins import OnnxGraph, open_origin, remember
@@ -91,18 +92,20 @@ def read_network(
     opt_out_ops: Any,
     revision: int = REVISION,
     usual: Usual | None = None,
-    is_strict: bool = True,
 ) -> tuple[Network, list[str]]:
-    """A module as the planner sees it, and what was changed on the way.
-
-    Unless `is_strict`, `usual` may name sizes that it does not have.
-    """
+    """A module as the planner sees it, and what was changed on the way."""
     names = load_backend().check_op_names(opt_out_ops)
     graph, notes = _prepared_graph(mod, params)
-    if usual and not is_strict:
-        usual = {name: usual[name] for name in usual_of(graph) if name in usual}
-    graph = with_usual(graph, usual)
-    return with_kernels(Network(simplify(graph, revision), names)), notes
+    return with_kernels(Network(simplify(with_usual(graph, usual), revision), names)), notes
+
+
+def read_as_planned(mod: Any, params: Params | None, plan: PlanRecord) -> Network:
+    """As `read_network`, in the way in which a plan's own model was read."""
+    names = load_backend().check_op_names(plan.opt_out_ops)
+    graph, _ = _prepared_graph(mod, params)
+    usual = {name: values for name, values in plan.usual.items() if name in usual_of(graph)}
+    graph = simplify(with_usual(graph, usual), plan.revision, plan.has_narrow_weights)
+    return with_kernels(Network(graph, names))
 
 
 def read_gpu_network(

@@ -19,6 +19,7 @@ from ..graph.layouts import Shape, from_layout, physical_shape, to_layout
 from ..graph.ops.open_sizes import SIZES
 from ..graph.workloads import ChannelCopy, Weighted, Workload
 from ..kernels import arguments, space
+from ..kernels.matmul.block_panels import BlockPanels
 from ..kernels.packing import Packing
 from ..kernels.spec import Config, Cpu, Kernel
 from ..planning.fusion import parts_in_place
@@ -231,10 +232,14 @@ class _Lowering:
         packing = arguments.packing_of(workload, config)
         if (weight, packing) not in self.packed:
             # It is packed when it is written, so that all are never in memory at once.
-            self.packed[weight, packing] = self.graph.add_constant(
-                (packing.shape, packing.dtype),
-                lambda: arguments.pack_weight(workload, config, self.arrays[weight]),
-            )
+            def load() -> np.ndarray:
+                if isinstance(packing, BlockPanels):
+                    parts = self.net.narrow_weights[weight].inputs
+                    return packing.pack_codes(*(self.arrays[value] for value in parts))
+                return arguments.pack_weight(workload, config, self.arrays[weight])
+
+            type_ = packing.shape, packing.dtype
+            self.packed[weight, packing] = self.graph.add_constant(type_, load)
         return self.packed[weight, packing]
 
     def _emit(self, parts: Sequence[_Pending], value: int) -> None:

@@ -55,6 +55,10 @@ class TargetInfo:
         return json.loads(self.text)
 
     @property
+    def widens_halves(self) -> bool:
+        return self.arch == "aarch64" or "f16c" in self.flags.split()
+
+    @property
     def dots(self) -> tuple[str, ...]:
         """The dot-product instructions that it has for whole vectors."""
         if self.lanes == 4 and self.arch != "aarch64":

@@ -19,12 +19,14 @@ from ..core.errors import TunerError, suggest
 from .layouts import Shape
 from .ops import OPS
 from .ops.dynamic import PROGRAM_ONLY
+from .ops.quantized import WIDEN
 from .ops.spec import REQUIRED, OpSpec, TensorType
 from .sizes import Requirement, Symbol, is_open, substituted, symbols_in
 
 MAX_NODES = 1_000_000
 # The attribute in which a module's entry function lists its outputs' names, as JSON.
 OUTPUT_NAMES = "graph_tuner.outputs"
+FROM_HALVES = "graph_tuner.from_halves"  # names the cast of a weight that is to stay in float16
 
 # The shape is None for anything but a tensor whose sizes follow from those of the inputs.
 Type = tuple[Shape | None, str]
@@ -86,6 +88,7 @@ class Graph:
     constant_names: dict[int, str] = field(default_factory=dict)
     # What the open sizes must meet, in the order of the ops that need it.
     requirements: list[Requirement] = field(default_factory=list)
+    has_halves: bool = False  # whether the file held some of its float32 constants as float16
     _seen: dict[tuple[Any, ...], tuple[int, ...]] = field(default_factory=dict, repr=False)
     _scalars: dict[tuple[str, bytes], int] = field(default_factory=dict, repr=False)
     _numbers: dict[int, float] = field(default_factory=dict, repr=False)
@@ -162,6 +165,15 @@ class Graph:
         if not opaque:
             self._seen[key] = outputs
         return outputs
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        return self.has_halves or any(node.op == WIDEN for node in self.nodes)
+
+    def narrow_weights(self) -> dict[int, Node]:
+        """The constants that are widened from fewer bits, each with the node that does it."""
+        nodes = (node for node in self.nodes if node.op == WIDEN or node.name == FROM_HALVES)
+        return {node.outputs[0]: node for node in nodes if not self.is_data(node)}
 
     def forget(self, nodes: Sequence[Node]) -> None:
         """No later node is merged with one of these."""

@@ -160,6 +160,18 @@ def _quantize(x: Tensor, dtype: str) -> Tensor:
     return x.apply("round_even").maximum(ends.min).minimum(ends.max).astype(dtype)
 
 
+def _widen(
+    codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, block: int, columns: int, rounds: bool
+) -> Tensor:
+    fields = codes.astype("int32").reshape(*scales.shape, block * bits // 8, 1)
+    fields = fields.apply("right_shift", fields.like(np.arange(0, 8, bits)))
+    fields = fields.apply("bitwise_and", fields.like(2**bits - 1)).reshape(*scales.shape, block)
+    values = (fields.astype("float32") - zeros.reshape(*zeros.shape, 1)) * scales.reshape(
+        *scales.shape, 1
+    )
+    return values.reshape(*scales.shape[:-1], scales.shape[-1] * block).slice(-1, 0, columns)
+
+
 def _relaid(x: Tensor, src_layout: str, dst_layout: str) -> Tensor:
     """The channels are split at both blocks, so that one transpose moves them."""
     fine, coarse = sorted(block_of(layout) or 1 for layout in (src_layout, dst_layout))
@@ -277,6 +289,7 @@ COMPOSITES: Mapping[str, Callable[..., Tensor]] = {
     quantized.INTEGER_POOL: _integer_pool,
     quantized.AFFINE: _affine,
     quantized.QUANTIZE: _quantize,
+    quantized.WIDEN: _widen,
 }
 _MOVES: Spellings = {
     "layout_transform": _relaid,

@@ -26,9 +26,11 @@ _SIDE = (384,)  # of a picture
 _FRAMES = (256,)
 _SAMPLES = (16000,)  # of sound
 _MOST_MISSES = 4  # a search that finds nothing takes a while
+_DECODED = (1, 64)  # the tokens of a step, and of a prompt
+_CACHE = "past|cache"
 _BY_NAME = {
     "batch": _BATCH,
-    "past|cache": (128,),
+    f"{_CACHE}|total": (128,),
     "token|seq": _TOKENS,
     "height|width": _SIDE,
     "samples": _SAMPLES,
@@ -46,7 +48,7 @@ def with_usual(graph: Graph, given: Usual | None) -> Graph:
         )
     if not names:
         return graph
-    guessed = dict(reversed(list(_guesses(graph))))
+    guessed = _alike(graph, dict(reversed(list(_guesses(graph)))))
     wanted = usual_of(graph) | guessed | given
     free = set(names) - given.keys()
     sizes = [Symbol(name, values).size for name, values in wanted.items()]
@@ -78,9 +80,8 @@ def likely_point(graph: Graph, wanted: Point, free: Collection[str]) -> dict[str
     point = nearest_allowed(met, wanted, free)
     if point is None or not graph.needs_program:
         return point
-    inner = (need for node in graph.nodes for side in node.attrs.get("needs", ()) for need in side)
     misses = 0
-    for need in (*graph.requirements, *inner):
+    for need in _all_requirements(graph):
         gap = at(need.gap, point)
         if is_open(gap) or misses == _MOST_MISSES:
             continue
@@ -102,8 +103,24 @@ def at_usual_sizes(graph: Graph) -> Graph:
     return graph.with_symbols(lambda symbol: point[symbol.name]) if point else graph
 
 
+def _alike(graph: Graph, guessed: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """Of two sizes that broadcast with each other, both get the smaller guess."""
+    for need in _all_requirements(graph):
+        match symbols_in(need.gap):
+            case [a, b] if {a.name, b.name} <= guessed.keys() and "broadcast" in repr(need.gap):
+                if not at(need.gap, {a.name: b.size}):
+                    guessed[a.name] = guessed[b.name] = min(guessed[a.name], guessed[b.name])
+    return guessed
+
+
+def _all_requirements(graph: Graph) -> list[Requirement]:
+    inner = (need for node in graph.nodes for side in node.attrs.get("needs", ()) for need in side)
+    return [*graph.requirements, *inner]
+
+
 def _guesses(graph: Graph) -> Iterator[tuple[str, tuple[int, ...]]]:
     """By a size's name, or else by the axis at which it stands."""
+    has_cache = any(re.search(_CACHE, symbol.name.lower()) for symbol in graph.symbols)
     for shape, dtype in graph.input_types().values():
         for axis, size in enumerate(shape or ()):
             symbol: Symbol | None = getattr(size, "symbol", None)
@@ -119,4 +136,5 @@ def _guesses(graph: Graph) -> Iterator[tuple[str, tuple[int, ...]]]:
                 by_place = _TOKENS
             else:
                 by_place = _SAMPLES if len(shape) < 3 or shape[1] == 1 else _FRAMES
-            yield symbol.name, next(named, by_place)
+            values = next(named, by_place)
+            yield symbol.name, _DECODED if has_cache and values is _TOKENS else values

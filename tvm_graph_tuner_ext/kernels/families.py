@@ -9,13 +9,22 @@ from ..core.targets import TargetInfo
 from ..graph.epilogues import STEP_OPS, Task
 from ..graph.layouts import PLAIN, Shape
 from ..graph.workloads import Workload
-from .conv import cross_channel, direct, narrow, wide_window, window, winograd, winograd_integer
+from .conv import (
+    cross_channel,
+    direct,
+    halves,
+    narrow,
+    wide_window,
+    window,
+    winograd,
+    winograd_integer,
+)
 from .emit.builder import Array, Builder
-from .emit.dots import DOTS
+from .emit.dots import BLOCK_DOTS, DOTS
 from .emit.tensors import as_image
 from .family import Channels, Family, in_neon_form
 from .logged import logged_template
-from .matmul import attention, matmul
+from .matmul import attention, blocks, few_queries, matmul
 from .move import join, scatter, streams, transpose
 from .provider import Provider
 from .rows import doubles, norms, reduction, scan, top
@@ -25,12 +34,15 @@ from .templates import TEMPLATES
 _ALL: list[Family[Any]] = [
     direct.Direct(),
     direct.Streaming(),
+    halves.Halves(),
+    *map(blocks.BlockDense, (None, *BLOCK_DOTS)),
     winograd.Winograd(),
     window.WindowFamily(),
     wide_window.WideWindow(),
     cross_channel.CrossChannel(),
     matmul.MatmulFamily(),
     attention.AttentionFamily(),
+    few_queries.FewQueries(),
     norms.Rows(),
     norms.GroupNormFamily(),
     reduction.ReductionFamily(),
@@ -134,9 +146,9 @@ def rounds_more(config: Config) -> bool:
 def runs_on(config: Config, cpu: Cpu) -> bool:
     """Whether the CPU has the config's instruction, and may use it."""
     provider = provider_of(config)
-    if not provider or not provider.dot:
+    if not provider:
         return True
-    return provider.runs_on(cpu) and config["lanes"] == cpu.lanes
+    return provider.runs_on(cpu) and (not provider.dot or config["lanes"] == cpu.lanes)
 
 
 def is_bfloat16(config: Config) -> bool:

@@ -12,6 +12,7 @@ from .packing import Packing
 from .spec import Config, Cpu
 
 ArrayType = tuple[Shape, str]
+Versions = Mapping[str, int | tuple[int, ...]]
 
 
 class Provider(ABC):
@@ -24,15 +25,17 @@ class Provider(ABC):
     # By instruction set. One goes up whenever a config's code or packed weight changes there,
     # which voids those stored timings. Where the speed is as it was, a tuple lists the earlier
     # versions first, and their timings stay in use.
-    versions: Mapping[str, int | tuple[int, ...]]
+    versions: Versions
     # TVM writes a template's code. It is timed without its epilogue, which TVM fuses by itself,
     # and its timings go into autotvm logs.
     is_template = False
     rounds_more = False  # whether its results are less exact than plain sums
+    keeps_narrow = False  # whether it takes only narrow weights, and widens them in registers
     dot: Dot | None = None  # the instruction that it multiplies with, unless that is float32's
 
     def runs_on(self, cpu: Cpu) -> bool:
-        return not self.dot or self.dot.anywhere or self.dot.name in cpu.dots
+        dot = self.dot
+        return not dot or dot.anywhere or (dot.comes_with or dot.name) in cpu.dots
 
     @abstractmethod
     def proposals(

@@ -26,7 +26,12 @@ def proposals(workload: Workload, in_layout: str, out_layout: str, cpu: Cpu) -> 
 def _proposals(
     families: tuple[Provider, ...], workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
 ) -> list[Config]:
-    return _ranked(_estimates(families, workload, in_layout, out_layout, cpu))
+    seconds = _estimates(families, workload, in_layout, out_layout, cpu)
+    if any(FAMILIES[config.kernel].keeps_narrow for config in seconds):
+        # A narrow weight stays so, unless Winograd's transform of it is the faster.
+        kept = (c for c in seconds if FAMILIES[c.kernel].keeps_narrow or rounds_more(c))
+        seconds = {config: seconds[config] for config in kept}
+    return _ranked(seconds)
 
 
 def template_proposals(

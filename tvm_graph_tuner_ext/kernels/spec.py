@@ -83,3 +83,4 @@ class Cpu:
     threads: int
     cache: int = 512 << 10  # bytes in a core's second cache
     dots: tuple[str, ...] = ()  # the dot-product instructions that kernels may use
+    widens_halves: bool = False  # whether one instruction makes a vector of float16 into float32

@@ -65,7 +65,13 @@ class Device(ABC):
     @property
     def cpu(self) -> Cpu:
         """What kernels are made for."""
-        cpu = Cpu(self.info.lanes, self.info.registers, self.threads, dots=self.info.dots)
+        cpu = Cpu(
+            self.info.lanes,
+            self.info.registers,
+            self.threads,
+            dots=self.info.dots,
+            widens_halves=self.info.widens_halves,
+        )
         cache = self.machine.own_cache
         return replace(cpu, cache=cache) if cache and self.runs_target else cpu
 

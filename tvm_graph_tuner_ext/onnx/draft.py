@@ -22,6 +22,7 @@ from ..graph.needs import needs_of
 from ..graph.ops import CONV, OPS
 from ..graph.ops.dynamic import MEASURE, PROGRAM_ONLY
 from ..graph.ops.open_sizes import SIZES, STRETCH
+from ..graph.ops.quantized import WIDEN
 from ..graph.ops.spec import ELEMENTWISE, Attrs, TensorType
 from ..graph.sizes import (
     Requirement,
@@ -119,6 +120,19 @@ class Draft(GraphBuilder):
         types = spec.shape([TensorType(x.shape, x.dtype) for x in inputs], attrs)
         dtype = (types[0] if isinstance(types, list) else types).dtype
         return list(map(self.constant, spec.evaluate(arrays, attrs, dtype)))
+
+    def untransposed(self, x: Tensor) -> Tensor | None:
+        """The rows of codes that a constant is the transpose of, if it is."""
+        if x.array is not None:
+            return None
+        sources = (node for node in reversed(self.graph.nodes) if x.value in node.outputs)
+        source = next(sources, None)
+        if source is None or (source.op, source.attrs.get("axes")) != ("transpose", (1, 0)):
+            return None
+        is_widened = any(
+            n.op == WIDEN and n.outputs == source.inputs for n in reversed(self.graph.nodes)
+        )
+        return self.tensor(source.inputs[0]) if is_widened else None
 
     # What the model needs of its open sizes.
 

@@ -62,6 +62,7 @@ def constant_of(draft: Draft, proto: Any, folder: str) -> Tensor:
     if 0 in proto.dims:
         return draft.constant(np.zeros(proto.dims, held)).declaring(name)
     array = array_of(proto, folder)
+    draft.graph.has_halves |= name == "float16"
     if name not in PLAIN and array.dtype.fields:  # onnx 1.18 gives these as their bits
         array = array.view(numpy_type(name) if "float" in name else held)
     return draft.constant(array.astype(held, copy=False)).declaring(name)

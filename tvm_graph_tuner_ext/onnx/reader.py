@@ -31,7 +31,6 @@ _ADOPTED = {
     "GatherND": 11,
     "GridSample": 16,
     "Pad": 11,
-    "QLinearConv": 10,
     "Range": 11,
     "Trilu": 14,
 }

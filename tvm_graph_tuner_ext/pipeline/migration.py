@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core.errors import TunerError
-from ..graph.workloads import Conv, Workload
+from ..graph.workloads import Conv, Weighted, Workload
 from ..kernels import space
 from ..kernels.families import in_float32, rounds_more
 from ..planning import checks
 from ..planning.layout_pairs import layouts_to_time
-from ..planning.network import Network
+from ..planning.network import Network, Op
 from ..planning.parts import Layer, layers_of
 from ..planning.plan import AnyPlan, PlanRecord
 from ..planning.problem import Option
@@ -22,7 +22,7 @@ NOTE = (
     "the plan was made by a release that read models in another way: its kernels are kept, "
     "and the layouts between them were solved again"
 )
-BLOCKS_NOTE = "the plan has the model's loops in another form, so only like layers keep its kernels"
+BLOCKS_NOTE = "the plan has the model in another form, so only like layers keep its kernels"
 EXACT_NOTE = "Winograd convs whose rounding a later op could blow up became direct ones"
 _PHASES_APART = 7  # the revision from which a transposed conv may be several convs
 # In the names of ops that had no workload, and that a later reader may turn into some that do.
@@ -54,13 +54,24 @@ def fitted(plan: AnyPlan, net: Network) -> AnyPlan:
     return replanned(plan, net, candidates, fastest).noting(*notes)
 
 
+def is_in_another_form(plan: PlanRecord, net: Network) -> bool:
+    """A file may have loops and narrow weights, where its module has written both out."""
+    theirs = plan.needs_program, plan.has_narrow_weights, _narrow_count(plan.layers)
+    return theirs != (net.graph.needs_program, net.graph.has_narrow_weights, _narrow_count(net.ops))
+
+
+def _narrow_count(layers: Sequence[Layer | Op]) -> int:
+    return sum(isinstance(x.workload, Weighted) and x.workload.is_narrow for x in layers)
+
+
 def carried_over(plan: AnyPlan, net: Network) -> AnyPlan:
-    """The plan for a model whose loops are now blocks and were written out, or the other way.
+    """The plan for its model in another form.
 
     A layer keeps the kernel of one with the same workload, and otherwise gets a predicted one.
     """
     _check_inputs(plan, net)
     plan = replace(plan, fingerprint=net.graph.fingerprint(), revision=REVISION)
+    plan = replace(plan, has_narrow_weights=net.graph.has_narrow_weights)
     if plan.untuned:
         return replace(plan, layers=layers_of(net, [Option()] * len(net.ops), {}))
     exact = {x.workload: [x.kernel] for x in plan.layers if x.kernel and not _rounds_more(x)}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends.backend import Params, load_backend, target_of
-from ..backends.reading import read_gpu_network, read_network, untuned_module
+from ..backends.reading import read_as_planned, read_gpu_network, untuned_module
 from ..backends.toolchain import TargetInfo, load_toolchain
 from ..codegen.lowering import for_module, lower, lower_for_gpu
 from ..core import arguments
@@ -58,6 +58,7 @@ class Plan(PlanRecord):
             method=solved.solution.method,
             outputs=net.graph.output_names,
             index_ranges=index_ranges(net.graph),
+            has_narrow_weights=net.graph.has_narrow_weights,
             tvm_version=load_toolchain().version,
         )
 
@@ -127,11 +128,9 @@ class Plan(PlanRecord):
         elif self.is_for_gpu:
             net, _ = read_gpu_network(mod, params, self.opt_out_ops)
         else:
-            net, _ = read_network(
-                mod, params, self.opt_out_ops, self.revision, self.usual, is_strict=False
-            )
+            net = read_as_planned(mod, params, self)
         plan = self
-        if net.graph.needs_program != self.needs_program:
+        if migration.is_in_another_form(self, net):
             plan = migration.carried_over(self, net)
         elif self.revision != REVISION:
             plan = migration.fitted(self, net)

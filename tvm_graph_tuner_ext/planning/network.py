@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,9 +24,9 @@ from ..graph.layouts import (
 from ..graph.ops.spec import Attrs, LayoutRule, Move
 from ..graph.roles import ELEMENTWISE, OPT_OUT_OP, RULES
 from ..graph.sizes import usual
-from ..graph.workloads import Workload
+from ..graph.workloads import Weighted, Workload
 from .orientation import named_layouts, written_layouts
-from .workloads import SHUFFLE, workload_of
+from .workloads import SHUFFLE, storage_of, workload_of
 
 
 class Use(NamedTuple):
@@ -65,6 +65,7 @@ class Network:
     def __init__(self, graph: Graph, opt_out_ops: Collection[str] = OPT_OUT_OP) -> None:
         self.graph = graph
         self.is_dynamic = graph.is_dynamic
+        self.narrow_weights = graph.narrow_weights()
         self.opt_out_ops = tuple(opt_out_ops)
         self.layouts = written_layouts(graph, self._rule_of)
         self.ops: list[Op] = []
@@ -137,6 +138,9 @@ class Network:
         if rule and node.op not in RULES and (written or any(use.written for use in uses)):
             self._check_carries(node, bool(following))
         workload = workload_of(self.graph, node, written) if agrees else None
+        if isinstance(workload, Weighted) and node.inputs[1] in self.narrow_weights:
+            storage = storage_of(self.graph, self.narrow_weights[node.inputs[1]])
+            workload = replace(workload, storage=storage)
         self.ops.append(Op(node, following or uses, written, rule if following else None, workload))
 
     def _add_relayout(

@@ -58,6 +58,7 @@ class PlanRecord:
     instructions: tuple[str, ...] = ()
     library_digest: str = ""
     model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
+    has_narrow_weights: bool = False  # whether some stay in fewer bits than they are computed in
 
     @property
     def usual(self) -> dict[str, tuple[int, ...]]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from ..graph.graph import Graph, Node
 from ..graph.layouts import Shape, logical_shape
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
-from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL
+from ..graph.ops.quantized import INTEGER_CONV, INTEGER_DENSE, INTEGER_POOL, WIDEN
 from ..graph.sizes import is_open, larger, surely
-from ..graph.workloads import ChannelShuffle, Conv, Dense, Lrn, Pool, Workload
+from ..graph.workloads import ChannelShuffle, Conv, Dense, Lrn, Pool, Storage, Workload
 
 _POOLS = {
     "nn.max_pool2d": "max_pool2d",
@@ -66,6 +66,14 @@ def workload_of(
             "channel_shuffle", data, data[1], groups=attrs["groups"], dtypes=dtypes
         )
     return None
+
+
+def storage_of(graph: Graph, widening: Node) -> Storage:
+    if widening.op != WIDEN:
+        return Storage(16)
+    attrs = widening.attrs
+    has_zeros = graph.number(widening.inputs[2]) != 2 ** (attrs["bits"] - 1)
+    return Storage(attrs["bits"], attrs["block"], has_zeros, attrs["rounds"])
 
 
 def conv_of(graph: Graph, node: Node, layout: str) -> Conv | None:

@@ -12,6 +12,7 @@ from . import (
     idioms,
     integer_layers,
     lines,
+    narrow_weights,
     number_types,
     products,
     qnn,
@@ -39,6 +40,7 @@ _TABLES = [
     folds.EXPANSIONS,
     integer_layers.TABLE,
     number_types.TABLE,
+    narrow_weights.TABLE,
     shapes.TABLE,
     lines.TABLE,
     requantizing.TABLE,
@@ -61,14 +63,17 @@ _SINCE = {
 }
 
 
-def simplify(graph: Graph, revision: int = REVISION) -> Graph:
+def simplify(graph: Graph, revision: int = REVISION, keeps_narrow: bool = True) -> Graph:
     """An equivalent graph in canonical form."""
     later = [table for first, tables in _SINCE.items() if revision < first for table in tables]
+    if not keeps_narrow:
+        graph = narrow_weights.widened(graph)
+        later.append(narrow_weights.TABLE)
     return _through(graph, [table for table in _TABLES if table not in later])
 
 
 def simplify_for_gpu(graph: Graph) -> Graph:
-    return _through(graph, _GPU_TABLES)
+    return _through(narrow_weights.widened(graph), _GPU_TABLES)
 
 
 def _through(graph: Graph, tables: Sequence[Table]) -> Graph:

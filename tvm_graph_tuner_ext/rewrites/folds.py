@@ -10,6 +10,7 @@ from ..graph.builder import Tensor, where
 from ..graph.layouts import PLAIN
 from ..graph.ops import CONV, DENSE, SHUFFLE, four_sides
 from ..graph.sizes import is_open, surely
+from .narrow_weights import is_narrow
 from .patterns import Call, constant
 from .rewriter import Operation, Rewriter, Table
 
@@ -124,7 +125,7 @@ def _scale(
     scale: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor | None:
-    if not _is_foldable(node, layer) or weight.dtype != scale.dtype:
+    if not _is_foldable(node, layer) or weight.dtype != scale.dtype or is_narrow(r, weight):
         return None
     rank = len(node.shape)
     axis = rank - 1

@@ -18,21 +18,37 @@
 FOR_FLOATS(float, f)
 FOR_FLOATS(double, )
 
+/* A choice by bits. Of a branch, GCC 12 makes masked loads, and some of those wrongly. */
+
+static inline uint64_t chosen_unsigned(uint8_t test, uint64_t yes, uint64_t no) {
+  return no ^ ((yes ^ no) & -(uint64_t)test);
+}
+
+static inline int64_t chosen_signed(uint8_t test, int64_t yes, int64_t no) {
+  return no ^ ((yes ^ no) & -(int64_t)test);
+}
+
+#define BY_BITS(type, whole)                                                    \
+  static inline type type##_of_bits(whole bits) {                               \
+    return ((union { whole bits; type number; }){.bits = bits}).number;         \
+  }                                                                             \
+  static inline whole bits_of_##type(type number) {                             \
+    return ((union { whole bits; type number; }){.number = number}).bits;       \
+  }                                                                             \
+  static inline type chosen_##type(uint8_t test, type yes, type no) {           \
+    whole differences = bits_of_##type(yes) ^ bits_of_##type(no);               \
+    return type##_of_bits(bits_of_##type(no) ^ (differences & -(whole)test));   \
+  }
+
+BY_BITS(float, uint32_t)
+BY_BITS(double, uint64_t)
+
 /* libm's functions take one number at a time, and a compiler puts these in vectors. */
-
-static inline float float_of_bits(uint32_t bits) {
-  return ((union { uint32_t bits; float number; }){.bits = bits}).number;
-}
-
-static inline uint32_t bits_of_float(float number) {
-  return ((union { uint32_t bits; float number; }){.number = number}).bits;
-}
 
 /* 2^n times a series in the rest. The power comes in halves, so that it may overflow or vanish. */
 static inline float exp_float(float x) {
   const float whole_numbers = 0x1.8p23f; /* a sum with it is rounded to one */
-  uint32_t is_far = -(uint32_t)(fabsf(x) > 104);
-  x = float_of_bits((bits_of_float(copysignf(104, x)) & is_far) | (bits_of_float(x) & ~is_far));
+  x = chosen_float(fabsf(x) > 104, copysignf(104, x), x);
   float shifted = x * 1.44269504f + whole_numbers, n = shifted - whole_numbers;
   float r = x - n * 0.693359375f + n * 2.12194440e-4f;
   float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
@@ -45,8 +61,7 @@ static inline float tanh_float(float x) {
   float s = x * x;
   float near = x + x * s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f))));
   float far = copysignf(1 - 2 / (exp_float(2 * fabsf(x)) + 1), x);
-  uint32_t is_near = -(uint32_t)(s < 0.0625f);
-  return float_of_bits((bits_of_float(near) & is_near) | (bits_of_float(far) & ~is_near));
+  return chosen_float(s < 0.0625f, near, far);
 }
 
 static inline double exp_double(double x) { return exp(x); }

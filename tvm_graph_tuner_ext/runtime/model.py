@@ -19,6 +19,7 @@ import struct
 import warnings
 import weakref
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -37,6 +38,7 @@ COPY_AGAIN = "copy the whole folder that tune wrote, or tune again"
 
 _WORTH_SHARING = 4 << 20  # bytes of weights; fewer are copied
 _MOST_REMEMBERED = 4096  # shapes of inputs, each with those of its outputs
+_MANY_ALIKE = 8
 _FILE_HAS_CHANGED = -2
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer first
 _ARRAY = np.ndarray
@@ -239,6 +241,11 @@ class Model:
         self._caches: dict[int, int] = dict(description.get("caches", ()))
         names = list(self.inputs)
         self.caches = {names[old]: outputs[new][0] for new, old in self._caches.items()}
+        commonest, count = Counter(self._output_types).most_common(1)[0]
+        is_shared = count >= _MANY_ALIKE and _is_open(commonest[0])
+        self._alike = [
+            i for i, (_, type_) in enumerate(outputs) if is_shared and type_ == commonest
+        ]
         self._calls = description["calls"]
         self._pack = struct.Struct(f"{len(self.inputs) + len(outputs)}P").pack
         with ExitStack() as undo:
@@ -278,11 +285,20 @@ class Model:
         types = self._output_types
         if self._has_open_sizes or self._has_late_outputs:
             axes, types = self._sizes_of_call(arrays, seconds)
-        outputs = [np.empty(shape, dtype) for shape, dtype in types]
+        outputs = self._allocate(types) if self._alike else [np.empty(*type_) for type_ in types]
         addresses = self._pack(*map(id, arrays), *map(id, outputs))
         while status := self._run(self._instance, addresses, _DATA_FIELD, seconds, axes):
             self._recover(status)
         return outputs
+
+    def _allocate(self, types: list[Any]) -> list[np.ndarray]:
+        """Many outputs of one shape, such as a decoder's caches, are parts of one array.
+
+        The system takes smaller blocks back after each call, and is slow to map them again.
+        """
+        shape, dtype = types[self._alike[0]]
+        parts = dict(zip(self._alike, np.empty((len(self._alike), *shape), dtype)))
+        return [parts[i] if i in parts else np.empty(*type_) for i, type_ in enumerate(types)]
 
     def in_place(
         self, inputs: Mapping[str, np.ndarray] | None = None, /, **named: np.ndarray
@@ -312,9 +328,7 @@ class Model:
             self._recover(status)
         return dict(zip(self._output_names, outputs))
 
-    def _sizes_of_call(
-        self, arrays: list[np.ndarray], seconds: Any
-    ) -> tuple[Any, list[Any]]:
+    def _sizes_of_call(self, arrays: list[np.ndarray], seconds: Any) -> tuple[Any, list[Any]]:
         """The inputs' sizes as a C array, and the outputs' types. For late outputs, this runs."""
         shapes = tuple([array.shape for array in arrays])
         if known := self._known_calls.get(shapes):

@@ -17,6 +17,68 @@ PROCEDURE(select_true) {
   result[0] = count;
 }
 
+/* A key is greater for a higher score, and among equal scores for an earlier place. */
+static inline uint64_t key_of(float score, int64_t place) {
+  uint32_t bits = score != score ? 0x7fc00000 : bits_of_float(score + 0.0f); /* one NaN, one zero */
+  return (uint64_t)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (uint32_t)~place;
+}
+
+static inline void sink(uint64_t *heap, int64_t count, int64_t at, uint64_t key) {
+  for (int64_t child = 2 * at + 1; child < count; at = child, child = 2 * at + 1) {
+    child += child + 1 < count && heap[child + 1] > heap[child];
+    if (key > heap[child]) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = key;
+}
+
+static inline void make_heap(uint64_t *keys, int64_t count) {
+  for (int64_t at = count / 2; at--;) sink(keys, count, at, keys[at]);
+}
+
+static inline uint64_t take_greatest(uint64_t *heap, int64_t count) {
+  uint64_t greatest = heap[0];
+  sink(heap, count - 1, 0, heap[count - 1]);
+  return greatest;
+}
+
+/* A quicksort that puts only the `wanted` least of some distinct keys in order. Where its pivots
+ * keep failing, a heap takes over. */
+static inline void sort_least(uint64_t *keys, int64_t count, int64_t wanted, int tries) {
+  while (wanted > 0 && count > 8 && tries-- > 0) {
+    uint64_t a = keys[count / 4], b = keys[count / 2], c = keys[count - count / 4];
+    uint64_t pivot = (a < b) == (b < c) ? b : (b < a) == (a < c) ? a : c;
+    int64_t below = 0;
+    for (int64_t i = 0; i < count; i++) { /* with no branch to predict */
+      uint64_t key = keys[i];
+      keys[i] = keys[below];
+      keys[below] = key;
+      below += key < pivot;
+    }
+    sort_least(keys, below, wanted, tries);
+    keys += below, count -= below, wanted -= below;
+  }
+  if (wanted <= 0) return;
+  make_heap(keys, count);
+  for (; count > 1; count--) {
+    uint64_t greatest = take_greatest(keys, count);
+    keys[count - 1] = greatest;
+  }
+}
+
+/* The first places of an argsort of each row of floats. The rest of the row is scratch. */
+PROCEDURE(sort_floats) {
+  int64_t rows = sizes[0], length = sizes[1], wanted = sizes[2], is_down = sizes[3];
+  for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
+    const float *numbers = (const float *)tensors[0] + row * length;
+    uint64_t *keys = (uint64_t *)tensors[1] + row * length;
+    uint64_t flipped = is_down ? UINT64_MAX : UINT32_MAX;
+    for (int64_t i = 0; i < length; i++) keys[i] = key_of(numbers[i], i) ^ flipped;
+    sort_least(keys, length, wanted, 64);
+    for (int64_t i = 0; i < length; i++) keys[i] &= UINT32_MAX;
+  }
+}
+
 /* Non-maximum suppression. */
 
 struct box {
@@ -57,21 +119,6 @@ static inline int is_suppressed(struct box box, const float *kept, int64_t room,
   return 0;
 }
 
-/* A key is greater for a higher score, and among equal scores for an earlier box. */
-static inline uint64_t key_of(float score, int64_t box) {
-  uint32_t bits = bits_of_float(score + 0.0f); /* the two zeros are equal */
-  return (uint64_t)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (uint32_t)~box;
-}
-
-static inline void sink(uint64_t *heap, int64_t count, int64_t at, uint64_t key) {
-  for (int64_t child = 2 * at + 1; child < count; at = child, child = 2 * at + 1) {
-    child += child + 1 < count && heap[child + 1] > heap[child];
-    if (key > heap[child]) break;
-    heap[at] = heap[child];
-  }
-  heap[at] = key;
-}
-
 /* Makes a heap of the boxes whose scores are above `least`, or of all if that is NaN. */
 static inline int64_t heap_of_candidates(const float *scores, int64_t boxes, float least,
                                          uint64_t *heap) {
@@ -86,7 +133,7 @@ static inline int64_t heap_of_candidates(const float *scores, int64_t boxes, flo
       if (takes_all || scores[i] > least) heap[count++] = key_of(scores[i], i);
     }
   }
-  for (int64_t at = count / 2; at--;) sink(heap, count, at, heap[at]);
+  make_heap(heap, count);
   return count;
 }
 
@@ -102,9 +149,7 @@ PROCEDURE(suppress_boxes) {
   for (int64_t row = 0; row < images * classes; row++) {
     int64_t left = heap_of_candidates(scores + row * boxes, boxes, least, heap);
     for (int64_t count = 0; left > 0 && count < most && count < limit;) {
-      int64_t best = (uint32_t)~heap[0];
-      left--;
-      sink(heap, left, 0, heap[left]);
+      int64_t best = (uint32_t)~take_greatest(heap, left--);
       struct box box = box_of(corners + (row / classes * boxes + best) * 4, (int)sizes[4]);
       if (is_suppressed(box, kept, boxes, count, overlap)) continue;
       for (int axis = 0; axis < 2; axis++) {

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ..backends.backend import load_backend
 from ..graph.epilogues import Task
 from ..graph.sizes import usual
+from ..graph.workloads import Weighted
 from ..kernels import space
 from ..kernels.families import in_float32, is_template, rounds_more, runs_on
 from ..kernels.spec import Candidate, Config, Cpu
@@ -177,7 +178,7 @@ class Study:
         """The log's best, then TVM's templates pair by pair, each pair's likeliest first."""
         backend = load_backend()
         workload = self.task.workload
-        if not workload.has_weight or workload.symbols:
+        if not isinstance(workload, Weighted) or workload.symbols or workload.is_narrow:
             return []
         # Templates only know blocked layouts, so a plain one becomes a single block.
         whole = [f"NCHW{channels}c" for channels in (workload.shape[1], workload.channels)]

@@ -29,7 +29,8 @@ class Editor:
         self._names: Iterator[str] = (f"{prefix}/{i}" for i in count())
         self._nodes: list[Any] = []
         opsets = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-        self.has_where = max(opsets, default=0) >= _FIRST_WITH_WHERE
+        self.opset = max(opsets, default=0)
+        self.has_where = self.opset >= _FIRST_WITH_WHERE
 
     def replace_nodes(self, edit: Callable[["Editor", Any], None]) -> None:
         """`edit` is given each node, in subgraphs too, and adds it or what stands in for it."""

@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.backend import load_backend, target_of
 from ..backends.libraries import write_tuned, write_untuned
 from ..backends.origins import OnnxGraph
-from ..backends.reading import fallback, needs_module, read_network
+from ..backends.reading import fallback, needs_module, read_as_planned
 from ..codegen.lowering import lower
 from ..core.compilers import find_compiler
 from ..graph.graph import Graph
@@ -27,6 +27,7 @@ from .comparison import coarsest, compare, is_on_grid
 from .inputs import Arrays
 from .onnx_model import OnnxModel, cut_name
 from .reference import Case, Reference
+from .shaking import rounds_inside
 
 
 class Layers(NamedTuple):
@@ -64,6 +65,7 @@ def compare_layers(
 
     number_types = model.number_types - {"quantized"}
     number_type = coarsest(number_types | {"bfloat16"} if plan.rounded else number_types)
+    after_rounding = [name for name in cuts if rounds_inside(model.layers[name])]
     counted = 0
     most = 0
     for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):
@@ -79,7 +81,9 @@ def compare_layers(
                 f"is off by {steps} steps, where {allowed} is allowed" if steps > allowed else ""
             )
         else:
-            fault = compare(ours, wanted, plan.tolerances, number_type, ranking).fault
+            counted += name in after_rounding
+            kind = "quantized" if name in after_rounding else number_type
+            fault = compare(ours, wanted, plan.tolerances, kind, ranking).fault
         if fault:
             fault = f"the first layer that differs is {model.label(name)}, which {fault}"
             return Layers(counted, most, fault)
@@ -91,8 +95,10 @@ def _graph_showing(
 ) -> Graph:
     """Its sizes are open where the plan's are, so that it takes the plan's kernels."""
 
+    is_written_out = not (plan.needs_program or plan.has_narrow_weights)
+
     def graph_of(proto: Any, shapes: Mapping[str, Shape]) -> Graph:
-        return read(proto, shapes, model.folder, str(model.path), fallback(not plan.needs_program))
+        return read(proto, shapes, model.folder, str(model.path), fallback(is_written_out))
 
     shapes = {name: x.shape for name, x in inputs.items()}
     if plan.chosen_usual:
@@ -111,9 +117,7 @@ def _build(plan: PlanRecord, graph: Graph, path: Path) -> None:
     if plan.untuned:
         write_untuned(module, None, info, plan.cpu.threads, path)
     else:
-        net, _ = read_network(
-            module, None, plan.opt_out_ops, plan.revision, plan.usual, is_strict=False
-        )
+        net = read_as_planned(module, None, plan)
         lowered = lower(net, list(_choice(plan, net)), plan.cpu, backend.evaluate)
         write_tuned(lowered, info, plan.cpu.threads, path)
 

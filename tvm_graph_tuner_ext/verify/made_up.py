@@ -1,6 +1,6 @@
 """The inputs that a check makes up. Each set is for faults that the others would not show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from .inputs import Arrays, Ranges
 
 _SPREAD = 3.0  # of the wide floats, which pass thresholds that the plain ones do not
 _HOLES = 0.15  # of a mask, besides its padding
+_EVERY = 4
+_MOST_VALUES = 4
 _NUDGE = 4e-6
 
 
@@ -43,6 +45,20 @@ def one_set(types: Mapping[str, Type], ranges: Ranges) -> Arrays:
     plain = example_inputs(types, ranges)
     masks = (name for name, x in plain.items() if is_mask(name) and x is not None and x.size)
     return plain | {name: _with_holes(name, plain[name], False, rng) for name in masks}
+
+
+def with_values(
+    sets: Mapping[str, Arrays], values: Sequence[tuple[str, int]], given: str
+) -> dict[str, Arrays]:
+    """Some of the made-up sets again, with each single integer at a value that it is tested for."""
+    some = [label for label in sets if label != given][::_EVERY]
+    return {
+        f"{label}, where {name} is {value}": arrays | {name: np.full_like(arrays[name], value)}
+        for name, value in values[:_MOST_VALUES]
+        for label in some
+        for arrays in [sets[label]]
+        if arrays[name].size == 1 and arrays[name].dtype.kind == "i" and abs(value) < 2**31
+    }
 
 
 def last_resort(types: Mapping[str, Type], ranges: Ranges) -> dict[str, Arrays]:

@@ -18,6 +18,7 @@ _PRODUCTS = {
     "QLinearMatMul": ([(0, 2), (3, 5)], 7),
     "QLinearConv": ([(0, 2), (3, 5)], 7),
     "QAttention": ([(0, 6), (1, 7)], None),
+    "MatMulIntegerToFloat": ([(0, 4), (1, 5)], None),
     "QGemm": ([(0, 2), (3, 5)], 8),
 }
 

@@ -16,6 +16,7 @@ from ..onnx.functions import nodes_within, outer_names
 from ..onnx.number_types import PLAIN, carried_as, numpy_type, type_name
 from ..onnx.old_opsets import upgraded
 from .draws import fix_draws
+from .shaking import rounds_inside
 
 _KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _HOLD_TENSORS = AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR, AttributeProto.GRAPH
@@ -75,7 +76,7 @@ class OnnxModel:
 
     @cached_property
     def quantized(self) -> list[str]:
-        """The results of the layers that round to a grid."""
+        """The results of the layers that round those, or an operand, to a grid."""
         return [name for name, node in self.layers.items() if _quantizes(node)]
 
     @property
@@ -101,6 +102,22 @@ class OnnxModel:
             elif node and node.op_type == "TopK" and name == node.output[1]:
                 found[output] = node.input[0], _attribute(node, "axis", -1)
         return found
+
+    def tested_values(self) -> list[tuple[str, int]]:
+        """Each input that the model compares with a whole number, as a rate that picks a branch."""
+        nodes = self.proto.graph.node
+        constants = {w.name: w for w in self.proto.graph.initializer}
+        constants |= {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant"}
+        found = []
+        for node in (node for node in nodes if node.op_type == "Equal"):
+            for name, other in (node.input, node.input[::-1]):
+                while (source := self.layers.get(name)) and source.op_type in _KEEP_INDICES:
+                    name = source.input[0]
+                if name in self.inputs and other in constants and constants[other].data_type:
+                    number = array_of(constants[other], self.folder)
+                    if number.size == 1 and number.dtype.kind in "iu":
+                        found.append((name, number.item()))
+        return list(dict.fromkeys(found))
 
     def showing(
         self,
@@ -161,7 +178,10 @@ def _drop_defaults(graph: Any, inputs: Collection[str]) -> None:
 
 def _quantizes(node: Any) -> bool:
     op = node.op_type
-    return op in ("QuantizeLinear", "DynamicQuantizeLinear", "QGemm") or op.startswith("QLinear")
+    gives_grid = op in ("QuantizeLinear", "DynamicQuantizeLinear", "QGemm") or op.startswith(
+        "QLinear"
+    )
+    return gives_grid or rounds_inside(node)
 
 
 def _attribute(node: Any, name: str, default: int) -> int:

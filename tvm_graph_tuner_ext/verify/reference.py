@@ -210,6 +210,7 @@ def of_file(
         {label: model.rounded(inputs) for label, inputs in some.items()}
         for some in _input_sets(types, ranges, given, points)
     )
+    sets |= made_up.with_values(sets, model.tested_values(), _GIVEN)
     none = Reference(sets, spare, coarsest(model.number_types), model.outputs, model=model)
     if op := unrepeatable_op(model.proto):
         remark = f"the model draws random numbers in a loop or a function ({op})"

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx import TensorProto
 
+from ..onnx.converters.narrow_weights import IN_BYTES
 from .editing import Editor
 
 _ROUNDING = 4e-6  # of a result
@@ -22,10 +23,19 @@ _INEXACT = """
     BatchNormalization InstanceNormalization GroupNormalization LayerNormalization LRN
     RMSNormalization LpNormalization MeanVarianceNormalization SkipLayerNormalization
     EmbedLayerNormalization Softmax LogSoftmax Exp Log Pow Erf Sigmoid Softplus Mish
+    FusedConv FusedGemm FusedMatMul MatMulNBits MultiHeadAttention GroupQueryAttention MoE QMoE
+    SimplifiedLayerNormalization SkipSimplifiedLayerNormalization LinearAttention
     Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh
 """
 _CANCELLING = "Gelu FastGelu BiasGelu QuickGelu Swish Elu Selu Celu RNN GRU LSTM"
+_LAST_WITH_DRAWS = 21  # in later opsets ONNX Runtime has none, and the last digits stand in
 _QUANTIZERS = "QuantizeLinear", "DynamicQuantizeLinear"
+
+
+def rounds_inside(node: Any) -> bool:
+    """Whether it rounds its first operand to bytes, which no tensor shows."""
+    is_allowed = any(x.name == "accuracy_level" and x.i == IN_BYTES for x in node.attribute)
+    return is_allowed or node.op_type in ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 
 
 def shake(model: Any) -> None:
@@ -34,7 +44,11 @@ def shake(model: Any) -> None:
     def noise(editor: Editor, x: str, centre: float, size: float) -> str:
         # Neighbouring seeds would begin with nearly the same number.
         seed = float(next(seeds) * 1_000_003 % (1 << 24))
-        return editor.op("RandomUniformLike", x, seed=seed, low=centre - size, high=centre + size)
+        if editor.opset <= _LAST_WITH_DRAWS:
+            return editor.op("RandomUniformLike", x, seed=seed, low=centre - size, high=centre + size)
+        wave = editor.op("Sin", editor.op("Mul", x, editor.number(seed + (1 << 24))))
+        wave = editor.op("Where", editor.op("IsNaN", wave), editor.number(0), wave)
+        return editor.op("Add", editor.op("Mul", wave, editor.number(size)), editor.number(centre))
 
     def rounded(editor: Editor, x: str, name: str = "") -> str:
         """Whole numbers are exact in any runtime, and stay."""
@@ -46,7 +60,7 @@ def shake(model: Any) -> None:
 
     def edit(editor: Editor, node: Any) -> None:
         op = node.op_type
-        if op in _QUANTIZERS and _may_be_float(editor, node.input[0]):
+        if (op in _QUANTIZERS or rounds_inside(node)) and _may_be_float(editor, node.input[0]):
             node.input[0] = rounded(editor, node.input[0])
         elif op == "QGemm" or op.startswith("QLinear"):
             place = {"QLinearConcat": 0, "QLinearWhere": 2}.get(op, 1)

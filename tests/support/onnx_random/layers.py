@@ -275,7 +275,7 @@ def recurrent(n):
     gates, count = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}[n.op]
     direction = n.pick("forward", "reverse", "bidirectional")
     ways = 1 + (direction == "bidirectional")
-    steps = n.number(1, 3)
+    steps = n.pick(1, 3, 5, 6)
     weights = [n.weight([ways, gates * 4, size], "float32", -0.5, 0.5) for size in (3, 4)]
     optional = dict(B=n.weight([ways, gates * 8]), sequence_lens=n.either([2], "int32", 1, steps))
     optional.update(initial_h=n.fresh([ways, 2, 4]), initial_c=n.fresh([ways, 2, 4]), clip=0.8)

@@ -35,7 +35,11 @@ def recipe(ops, domain=""):
 
 def exists(key, opset):
     domain, op = key
-    return bool(domain) or (defs.has(op, opset) and not defs.get_schema(op, opset).deprecated)
+    return (
+        bool(domain)
+        or not defs.has(op)
+        or (defs.has(op, opset) and not defs.get_schema(op, opset).deprecated)
+    )
 
 
 def random_model(seed, opset, keys):
@@ -161,7 +165,7 @@ class Net:
         """A named value is an attribute or a constant input, as the opset has it, or left out."""
         inputs = list(inputs)
         attrs = {k: v for k, v in named.items() if v is not None}
-        if not domain:
+        if not domain and defs.has(op):
             schema = defs.get_schema(op, self.opset)
             for i, port in enumerate(schema.inputs):
                 if port.name in attrs:

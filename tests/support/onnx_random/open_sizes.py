@@ -10,13 +10,14 @@ import onnx
 from tvm_graph_tuner_ext.backends.reading import read_graph
 from tvm_graph_tuner_ext.core.errors import TunerError
 from tvm_graph_tuner_ext.graph.sizes import at
+from tvm_graph_tuner_ext.graph.usual import caller_requirements
 
 from .net import Net, inputs_within
 
 _TRIES = 6
 # ONNX Runtime crashes on these when they are empty, or answers where the spec is silent.
 _NEVER_EMPTY = re.compile(
-    "RNN|GRU|LSTM|STFT|Q.*Pool|Q?Attention|RoiAlign|ReduceMean|MatMulInteger16"
+    "RNN|GRU|LSTM|STFT|Q.*Pool|(Q|MultiHead|GroupQuery)?Attention|RoiAlign|ReduceMean|MatMulInteger16"
 )
 
 
@@ -107,7 +108,7 @@ class _Part:
         """The inputs at other sizes and their outputs, or None if the model does not take them."""
         found = self._reference(sizes)
         point = {name: sizes.get(size, size) for size, name in self.names.items()}
-        unmet = [each.reason for each in self.graph.requirements if at(each.gap, point)]
+        unmet = [each.reason for each in caller_requirements(self.graph) if at(each.gap, point)]
         if found and unmet:
             self.net.refusals.add(unmet[0])
         return None if unmet else found

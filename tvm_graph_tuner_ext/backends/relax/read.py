@@ -266,8 +266,8 @@ class _RelaxReader:
             for node in (node for node in graph.nodes[first:] if node.op == "reshape"):
                 source, result = map(graph.static_type, node.inputs + node.outputs)
                 self._require(node.op, node.attrs, source[0], [result])
-            for source in inputs if self.has_order else ():
-                self.readers[source].append(value)
+            for operand in inputs if self.has_order else ():
+                self.readers[operand].append(value)
             return value
         given = [TensorType(*graph.static_type(value)) for value in inputs]
         if not open_ops.is_as_in_table(name, given, attrs, types):

@@ -14,7 +14,7 @@ from ...core.files import PathLike
 from ...core.targets import checkable
 from ...graph.graph import Graph
 from ...graph.layouts import Transform, is_layout, logical_shape
-from ...graph.workloads import Workload
+from ...graph.workloads import Weighted, Workload
 from ...kernels import space
 from ...kernels.arguments import signature
 from ...kernels.families import is_template
@@ -192,7 +192,7 @@ def trial_signature(kernel: Kernel, info: TargetInfo) -> list[ArrayType]:
 
 
 def untimed_candidates(workload: Workload, info: TargetInfo) -> list[Candidate]:
-    if workload.symbols:
+    if workload.symbols or (isinstance(workload, Weighted) and workload.is_narrow):
         return []
     if info.kind == "cuda":
         configs = strategies.default_configs(workload, tvm_target(info))

@@ -6,12 +6,13 @@ from dataclasses import replace
 from ...graph.graph import Graph, Node
 from ...graph.ops import CONV
 from ...graph.ops.dynamic import CACHE_UPDATE
+from ...graph.ops.movement import slice_places
 from ...graph.ops.open_sizes import STRETCH
 from ...graph.ops.spec import TensorType
 from ...graph.spellings import FOR_LOOPS, spelled_out
 from .expressions import ELEMENTWISE_OPS, NUMBER_TYPES
 from .ops import LAZY, STORED, assigned, elementwise, part_of
-from .procedures import PROCEDURES
+from .procedures import PROCEDURES, sort_of
 from .source import Function, function_of
 from .terms import Lazy, Linear, Store, Term, linear, read
 
@@ -19,7 +20,8 @@ from .terms import Lazy, Linear, Store, Term, linear, read
 # in every call in which the two have as many elements. Where `may_overwrite`, it may lie there.
 LOOP = "loop"
 _MOST_TERMS = 48
-_REREADING = (CONV, "nn.max_pool2d", "nn.avg_pool2d")  # they read an element several times
+# They read an element several times, or only where it lies within the padding.
+_GUARDING = (CONV, "nn.max_pool2d", "nn.avg_pool2d", "nn.pad")
 
 
 def with_loops(graph: Graph) -> Graph:
@@ -53,6 +55,7 @@ class _Fuser:
         self.uses = source.use_counts()
         self.lazy: dict[int, Lazy] = {}  # the values that are not stored yet
         self.producers = {value: node for node in source.nodes for value in node.outputs}
+        self.readers = {value: node for node in source.nodes for value in node.inputs}  # the last
 
     def run(self) -> Graph:
         for node in self.source.nodes:
@@ -62,8 +65,7 @@ class _Fuser:
             for value in node.inputs:
                 self._store(value)
             if node.op in PROCEDURES:
-                types = [TensorType(*self.graph.static_type(v)) for v in node.inputs + node.outputs]
-                self._call(node, PROCEDURES[node.op](types, node.attrs), node.inputs)
+                self._call(node, PROCEDURES[node.op](self._types(node), node.attrs), node.inputs)
             else:
                 self.graph.nodes.append(node)
         for value in self.source.outputs:
@@ -73,6 +75,10 @@ class _Fuser:
 
     def _add(self, node: Node) -> None:
         result = TensorType(*self.graph.static_type(node.outputs[0]))
+        if node.op == "argsort" and (function := self._sort(node)):
+            self._store(node.inputs[0])
+            self._call(node, function, node.inputs)
+            return
         if node.op == "take":
             self._store(node.inputs[0])
         inputs = [self._operand(node, value, result) for value in node.inputs]
@@ -88,13 +94,26 @@ class _Fuser:
             rule = LAZY.get(node.op, elementwise)
             self.lazy[node.outputs[0]] = rule(node.op, inputs, node.attrs, result)
 
+    def _sort(self, node: Node) -> Function | None:
+        (value,) = node.outputs
+        shape = self.graph.shape(value)
+        reader = self.readers.get(value)
+        wanted = None
+        if self.uses[value] == 1 and reader and reader.op == "strided_slice":
+            cut = slice_places(shape, reader.attrs).get(node.attrs["axis"] % len(shape))
+            wanted = cut.length if cut and (cut.start, cut.step) == (0, 1) else None
+        return sort_of(self._types(node), node.attrs, wanted)
+
+    def _types(self, node: Node) -> list[TensorType]:
+        return [TensorType(*self.graph.static_type(v)) for v in node.inputs + node.outputs]
+
     def _operand(self, reader: Node, value: int, result: TensorType) -> Lazy:
         """It is stored if it would otherwise be computed more than once."""
         if (x := self.lazy.get(value)) and not x.is_view:
             is_spread = reader.op in (*ELEMENTWISE_OPS, "broadcast_to", "take")
             is_spread = is_spread and math.prod(x.shape) != math.prod(result.shape)
             is_long = sum(1 for _ in x.term.walk()) > _MOST_TERMS
-            if self.uses[value] > 1 or is_spread or is_long or reader.op in _REREADING:
+            if self.uses[value] > 1 or is_spread or is_long or reader.op in _GUARDING:
                 self._store(value)
         if value in self.graph.constants and math.prod(shape := self.graph.shape(value)) == 1:
             number = self.graph.constants[value]().item()

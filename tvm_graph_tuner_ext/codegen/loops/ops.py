@@ -65,7 +65,7 @@ def _padded(x: Lazy, starts: Sequence[int], shape: Shape, fill: float) -> Lazy:
     moved = x.seen(shape, [along(axis, x.rank, 1, -start) for axis, start in enumerate(starts)])
     sides = moved.term, Term("number", x.term.dtype, detail=fill)
     return Lazy(
-        shape, Term("where", x.term.dtype, (_is_within(shape, starts, x.shape), *sides), ())
+        shape, Term("guarded", x.term.dtype, (_is_within(shape, starts, x.shape), *sides), ())
     )
 
 

@@ -32,6 +32,16 @@ def _cache_update(types: Types, attrs: Attrs) -> Function:
     return _call("update_cache", sizes, math.prod(result.shape))
 
 
+def sort_of(types: Types, attrs: Attrs, wanted: int | None) -> Function | None:
+    """An argsort along rows of floats, of which only so many places may be `wanted`."""
+    (shape, dtype), result = types
+    if (dtype, result.dtype) != ("float32", "int64") or math.prod(shape[attrs["axis"] :][1:]) != 1:
+        return None
+    length = shape[attrs["axis"]]
+    sizes = math.prod(shape[: attrs["axis"]]), length, length if wanted is None else wanted
+    return _call("sort_floats", [*sizes, int(not attrs["is_ascend"])], 8 * math.prod(shape))
+
+
 PROCEDURES: dict[str, Callable[[Types, Attrs], Function]] = {
     SELECTED: _selected,
     SUPPRESSION: _suppression,

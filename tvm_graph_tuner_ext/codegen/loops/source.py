@@ -84,6 +84,9 @@ class _FunctionWriter:
         outer = len(shape) - store.inner
         shared = _shared_axis(shape[:outer])
         loops = [self._loop(axis, size, axis == shared) for axis, size in enumerate(shape)]
+        if any(term.op == "guarded" for term in store.source.term.walk()):
+            # GCC 12 gives wrong vectors for the conditional loads of a loop that it has unrolled.
+            loops = [f'_Pragma("GCC unroll 1") {loop}' for loop in loops]
         head = loops[:outer] or ["if (part == 0)"]
         body = self._body(store, " ".join(loops[outer:]))
         return [*head[:-1], f"{head[-1]} {{", *(f"  {line}" for line in body), "}"]

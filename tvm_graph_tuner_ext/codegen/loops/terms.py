@@ -29,6 +29,7 @@ class Term(NamedTuple):
     "number": the number in `detail`.
     "read": the element of the graph's value `detail` that its operand tells.
     "inside": whether its first operand is at least 0, and less than its second.
+    "guarded": a "where" whose second operand must not be read unless it is chosen.
     "wrap", "clamp": its first operand, brought within an axis of the size of its second.
     """
 

@@ -1,6 +1,6 @@
 """What a kernel computes: the plain data that plans, stores and backends exchange."""
 
-from .base import BYTES, MATRIX, NUMBERS, Weighted, Workload, number_types
+from .base import BYTES, MATRIX, NUMBERS, Storage, Weighted, Workload, number_types
 from .batches import (
     FLOAT64_FUNCTIONS,
     REDUCTIONS,
@@ -69,6 +69,7 @@ __all__ = [
     "Scan",
     "Scatter",
     "Softmax",
+    "Storage",
     "Top",
     "Transpose",
     "Weighted",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -149,11 +149,30 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """As float16, or as codes with a scale for each `block` of a row."""
+
+    bits: Literal[4, 8, 16]
+    block: Offset = 0
+    has_zeros: bool = False  # whether its zero points are other than the middle of the codes
+    rounds: bool = False  # whether the same blocks of the data may be rounded to bytes
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit blocks of {self.block}" if self.block else "float16"
+
+
+@dataclass(frozen=True)
 class Weighted(Workload):
     """A layer with a constant weight, which its kernel takes packed."""
 
     # Whether a third operand, one integer, stands for zero in the data and its padding.
     has_zero_point: bool = field(default=False, kw_only=True)
+    # How the file holds a float32 weight that needs fewer bits. Any kernel may widen it beforehand.
+    storage: Storage | None = field(default=None, kw_only=True)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.storage is not None
 
     @property
     def has_epilogue(self) -> bool:
@@ -174,6 +193,13 @@ class Weighted(Workload):
     def _contradictions(self) -> Iterable[str]:
         if self.has_zero_point and self.dtypes[0] not in BYTES:
             yield "only bytes have a zero point"
+        if self.storage and (
+            self.dtypes[1] != "float32" or (self.storage.bits == 16) == bool(self.storage.block)
+        ):
+            yield "a narrow weight stands for float32, and is of float16 or else in blocks"
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} from {self.storage}" if self.storage else super().__str__()
 
 
 @lru_cache(maxsize=1 << 12)  # each config of a workload asks

@@ -3,7 +3,7 @@
 What only some kinds have is a list of numbers in `extra`, which nothing but this module reads.
 """
 
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +11,7 @@ import msgspec
 from ..layouts import Shape
 from ..sizes import int_or_size, parsed, stored
 from ..strided import Strided
-from .base import Weighted, Workload, kind_of
+from .base import Storage, Weighted, Workload, kind_of
 from .batches import SCATTERS, Attention, Join, Scatter, Top, Transpose
 from .images import COORDINATES, DepthToSpace, GroupNorm, Lrn, Pool, Resize
 from .matrices import Lookup, Norm
@@ -94,6 +94,8 @@ def _extra_of(w: Workload) -> _Extra:
     match w:
         case Weighted(has_zero_point=True):
             return (1,)
+        case Weighted(storage=Storage() as storage):
+            return 0, *map(int, astuple(storage))
         case Pool(op="avg_pool2d"):
             return w.counted_padding
         case Lrn():
@@ -127,6 +129,9 @@ def _parameters(record: Any, kind: type[Workload]) -> dict[str, Any]:
     if kind in (Norm, GroupNorm):
         return dict(epsilon=extra[0])
     whole = tuple(map(int_or_size, extra))
+    if issubclass(kind, Weighted) and len(whole) > 1:
+        _, bits, block, has_zeros, rounds = extra
+        return dict(storage=Storage(bits, block, bool(has_zeros), bool(rounds)))
     if issubclass(kind, Weighted):
         return dict(has_zero_point=bool(whole))
     if record.op == "avg_pool2d":

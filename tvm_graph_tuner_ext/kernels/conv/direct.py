@@ -30,10 +30,12 @@ from ..emit.tensors import (
 )
 from ..estimates import FROM_CACHE, Work, near_cache
 from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Knob, Knobs, doubling, has_neon
+from ..packing import Packing
 from ..product import CHUNK_TILES, SPLITS, VECTORS, ProductFamily, divisions, register_tiles
+from ..provider import Versions
 from ..spec import Config, Cpu
 from .direct_geometry import DirectGeometry
-from .panels import Panels, Span
+from .panels import Span
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
 _FEW_ROWS = 2
@@ -47,7 +49,7 @@ class Direct(ProductFamily[Conv]):
     name = "direct"
     ops = ("conv2d", "dense")
     dtypes = (FLOAT32,)
-    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
+    versions: Versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
     knobs = dict(
         lanes=LANES,
         vectors=VECTORS,
@@ -136,7 +138,7 @@ class Direct(ProductFamily[Conv]):
         g = DirectGeometry(w, config)
         return config["gather"], g.width, g.tiles.count, g.unroll, g.taps, g.chunks, g.splits
 
-    def packing(self, workload: Weighted, config: Config) -> Panels:
+    def packing(self, workload: Weighted, config: Config) -> Packing:
         return DirectGeometry(as_image(workload), config).packing
 
     def emit(

@@ -57,6 +57,24 @@ class Panels(Packing):
 
 
 @dataclass(frozen=True)
+class HalfPanels(Packing):
+    """Panels of the bits of float16 numbers."""
+
+    panels: Panels
+
+    @property
+    def shape(self) -> Shape:
+        return self.panels.shape
+
+    @property
+    def dtype(self) -> str:
+        return "uint16"
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        return self.panels.pack(weight.astype("float16")).view("uint16")
+
+
+@dataclass(frozen=True)
 class NarrowPanels(Packing):
     """Panels of 32-bit units, which hold two or four weights. Each channel's sum follows them."""
 

@@ -28,6 +28,8 @@ class Dot:
     spare: int = 0  # registers that it needs beyond those of a float tile
     # Whether a vector of weights has every lane's first number, and then every lane's second.
     in_halves: bool = False
+    most_bits: int = 8  # of its data, for which no sum saturates
+    comes_with: str = ""  # the instruction whose name a CPU lists for it, if that is another
 
     @property
     def count(self) -> int:
@@ -127,6 +129,20 @@ def _pmaddwd(lanes: int) -> str:
     return product + _added("r", "s", "p", lanes)
 
 
+def _pmaddubsw(lanes: int) -> str:
+    pairs = f"<{2 * lanes} x i16>"
+    narrow = f"<{4 * lanes} x i8>"
+    first, second = {
+        8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+        16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+    }[lanes]
+    ones = ", ".join(["i16 1"] * 2 * lanes)
+    products = f"""
+        %q = call {pairs} @llvm.x86.{first}({narrow} %a, {narrow} %w)
+        %p = call <{lanes} x i32> @llvm.x86.{second}({pairs} %q, {pairs} <{ones}>)"""
+    return products + _added("r", "s", "p", lanes)
+
+
 def _by_halves(lanes: int, lane: int = 0) -> str:
     """On AArch64 it becomes smlal and smlal2, by lane."""
     total = f"<{lanes} x i32>"
@@ -161,4 +177,19 @@ DOTS = [
     Dot("vdpbf16ps", "bfloat16", "bfloat16", (4, 8, 16), _VDPBF16PS),
     # LLVM spreads each of its inputs over a register of its own.
     Dot("bfdot", "bfloat16", "bfloat16", (4,), _BFDOT, spare=8),
+]
+# For codes in blocks, which are the first operand. Those of 4 bits cannot saturate pmaddubsw.
+BLOCK_DOTS = [
+    *(dot for dot in DOTS if dot.name in ("vpdpbusd", "sdot", "pmaddwd")),
+    Dot(
+        "pmaddubsw",
+        "uint8",
+        "int8",
+        (8, 16),
+        _pmaddubsw,
+        1.75,
+        spare=2,
+        most_bits=4,
+        comes_with="pmaddwd",
+    ),
 ]

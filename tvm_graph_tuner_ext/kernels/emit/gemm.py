@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...graph.sizes import ceil_div, is_open, least_usual
-from .builder import LINE_FLOATS, Array, Builder, Expr, Register
+from .builder import LINE_FLOATS, Array, Builder, Expr, Register, vector_type
 from .dots import Dot
 from .tensors import vector_width
 
@@ -169,6 +169,12 @@ class Accumulators:
             )
         self.b.assign(total, added)
 
+    def _weights(self, weight: Array, start: Expr) -> Expr:
+        value = self.b.load(weight, start, self.lanes)
+        return self.b.let(
+            _from_halves(self.b, value, self.lanes) if weight.dtype == "uint16" else value
+        )
+
     def multiply(
         self,
         data: Array,
@@ -198,7 +204,7 @@ class Accumulators:
         for first, size, used in _loads(offsets, offsets[0] - spare, lanes):
             inputs = [b.let(b.widen(b.load(data, p + first, size), size, lanes)) for p in places]
             for lane, v in itertools.product(used, range(self.vectors)):
-                factor = b.let(b.load(weight, start, lanes))
+                factor = self._weights(weight, start)
                 start += lanes
                 for held, sums in zip(inputs, self.sums):
                     if self.dot and self.dot.in_halves:  # LLVM would keep a copy of the lane
@@ -219,13 +225,24 @@ class Accumulators:
             pairs.sort(key=lambda pair: pair[1])
         for r, v in pairs:
             if v not in vectors:
-                vectors[v] = b.let(b.load(weight, start + v * lanes, lanes))
+                vectors[v] = self._weights(weight, start + v * lanes)
             if r not in scalars:
                 scalars[r] = b.let(b.splat(b.load(data, rows[r]), lanes))
             self._add(self.sums[r], v, scalars[r], vectors[v])
 
     def column(self, vector: int) -> list[Expr]:
         return [row[vector].value for row in self.sums]
+
+
+def _from_halves(b: Builder, bits: Expr, lanes: int) -> Expr:
+    """TVM would have a library widen each number."""
+    floats = f"<{lanes} x float>"
+    text = f"""(<{lanes} x i16> %bits) {{
+        %halves = bitcast <{lanes} x i16> %bits to <{lanes} x half>
+        %r = fpext <{lanes} x half> %halves to {floats}
+        ret {floats} %r
+    }}"""
+    return b.call_llvm(f"from_halves_{lanes}", floats, text, vector_type(lanes), bits)
 
 
 def _fenced(b: Builder, value: Expr, lanes: int) -> Expr:

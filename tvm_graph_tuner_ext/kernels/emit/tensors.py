@@ -33,7 +33,7 @@ def as_image(workload: Workload) -> Any:
     if not isinstance(workload, Dense):
         return replace(workload, shape=shape)
     conv = Conv("conv2d", shape, workload.channels, dtypes=workload.dtypes)
-    return replace(conv, has_zero_point=workload.has_zero_point)
+    return replace(conv, has_zero_point=workload.has_zero_point, storage=workload.storage)
 
 
 def vector_width(lanes: int, size: int) -> int:

@@ -13,6 +13,7 @@ from ..emit.runs import LOWEST, exponentials, largest, reduced
 from ..emit.tensors import copy_floats, odd_lines
 from ..estimates import Work
 from ..family import Knobs
+from ..provider import Versions
 from ..spec import Config, Cpu
 from .batches import (
     BatchedFamily,
@@ -32,7 +33,7 @@ _ROW_CYCLES = 60
 class AttentionFamily(BatchedFamily[Attention]):
     name = "attention"
     ops = ("attention",)
-    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
+    versions: Versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def products(self, w: Attention, config: Config) -> list[Product]:
         # TVM mixes up registers that hold vectors of different widths.
@@ -51,58 +52,75 @@ class AttentionFamily(BatchedFamily[Attention]):
         return Work(self.cycles(w, config, cpu) + batch * queries * row, batch * chunks)
 
     def compute(self, b: Builder, w: Attention, config: Config, arrays: Sequence[Array]) -> None:
-        keys, values = self.products(w, config)
-        stride = b.size(odd_lines(w.keys))
-        length = in_whole_vectors(larger(w.keys, 1), keys.lanes)  # of a row of scores
         chunks = smaller(config["chunks"], row_tiles(w, config).count)
         with b.parallel(w.shape[0], chunks) as (index, chunk):
-            matrices = (
-                Matrix.of(b, *each, index) for each in zip(arrays, w.views, w.tensor_shapes)
-            )
-            q, k, v, scale, *operands, out = matrices
-            packed_keys = keys.pack(b, k)
-            packed_values = values.pack(b, v)
+            shapes = zip(arrays, w.views, w.tensor_shapes)
+            self.attend(b, w, config, [Matrix.of(b, *each, index) for each in shapes], chunk)
 
-            def write(block: Block) -> None:
-                scores = b.allocate(block.most * odd_lines(w.keys))
-                factors = b.allocate(block.most)
+    def attend(
+        self, b: Builder, w: Attention, config: Config, matrices: Sequence[Matrix], chunk: Expr
+    ) -> None:
+        """One chunk of the queries of one of the batch."""
+        keys, values = self.products(w, config)
+        stride = b.size(odd_lines(w.keys))
+        q, k, v, scale, *operands, out = matrices
+        packed_keys = keys.pack(b, k)
+        packed_values = values.pack(b, v)
 
-                def store_score(i: Expr, column: Expr, value: Expr, _: Expr) -> None:
-                    b.store(scores, i * stride + column, value, keys.lanes)
+        def write(block: Block) -> None:
+            scores = b.allocate(block.most * odd_lines(w.keys))
+            factors = b.allocate(block.most)
 
-                def store_result(i: Expr, column: Expr, value: Expr, remaining: Expr) -> None:
-                    factor = b.let(b.splat(b.load(factors, i), values.lanes))
-                    out.store(block.row(i), column, value * factor, values.lanes, remaining)
+            def store_score(i: Expr, column: Expr, value: Expr, _: Expr) -> None:
+                b.store(scores, i * stride + column, value, keys.lanes)
 
-                factor = b.let(b.load(scale.array, scale.start))
-                queries = block.gather(q, keys, factor)
-                keys.multiply(b, block, queries, packed_keys, store_score)
-                with b.loop(block.tiles) as tile:
-                    # Apart, so that the CPU works on one row while it waits for another.
-                    with b.loop(block.size, tile * block.size) as i:
-                        starts = [(operand, operand.row(block.row(i))) for operand in operands]
-                        top = _largest(b, w, keys.lanes, (scores, b.index(i * stride)), starts)
-                        b.store(factors, i, b.first_lane(top, keys.lanes))
-                    with b.loop(block.size, tile * block.size) as i:
-                        start = b.index(i * stride)
-                        top = b.splat(b.load(factors, i), keys.lanes)
+            def store_result(i: Expr, column: Expr, value: Expr, remaining: Expr) -> None:
+                factor = b.let(b.splat(b.load(factors, i), values.lanes))
+                out.store(block.row(i), column, value * factor, values.lanes, remaining)
 
-                        def score(offset: Expr) -> Expr:
-                            return b.load(scores, start + offset, keys.lanes)
+            factor = b.let(b.load(scale.array, scale.start))
+            queries = block.gather(q, keys, factor)
+            keys.multiply(b, block, queries, packed_keys, store_score)
+            weigh_scores(b, w, keys.lanes, block, operands, scores, factors)
+            values.multiply(b, block, scores, packed_values, store_result)
 
-                        row = scores, start
-                        total = exponentials(b, length, keys.lanes, score, b.let(top), row)
-                        total = b.let(b.first_lane(total, keys.lanes))
-                        b.store(factors, i, b.splat(1, 1) / total)
-                        with b.when(is_open(w.keys) and b.size(w.keys) < 1):  # a sum of nothing
-                            b.store(factors, i, b.splat(1, 1))
-                        if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
-                            with b.when(b.tir.Or(b.is_nan(total), total < b.splat(0.5, 1))):
-                                copy_floats(b, scores, start, length, keys.lanes, 0.0)
-                                b.store(factors, i, b.splat(1, 1))
-                values.multiply(b, block, scores, packed_values, store_result)
+        each_block(b, w, config, chunk, write, w.keys)
 
-            each_block(b, w, config, chunk, write, w.keys)
+
+def weigh_scores(
+    b: Builder,
+    w: Attention,
+    lanes: int,
+    block: Block,
+    operands: Sequence[Matrix],
+    scores: Array,
+    factors: Array,
+) -> None:
+    """The softmax of each row of a block, but for a factor, which goes to `factors`."""
+    stride = b.size(odd_lines(w.keys))
+    length = in_whole_vectors(larger(w.keys, 1), lanes)  # of a row of scores
+    with b.loop(block.tiles) as tile:
+        # Apart, so that the CPU works on one row while it waits for another.
+        with b.loop(block.size, tile * block.size) as i:
+            starts = [(operand, operand.row(block.row(i))) for operand in operands]
+            top = _largest(b, w, lanes, (scores, b.index(i * stride)), starts)
+            b.store(factors, i, b.first_lane(top, lanes))
+        with b.loop(block.size, tile * block.size) as i:
+            start = b.index(i * stride)
+            top = b.splat(b.load(factors, i), lanes)
+
+            def score(offset: Expr) -> Expr:
+                return b.load(scores, start + offset, lanes)
+
+            total = exponentials(b, length, lanes, score, b.let(top), (scores, start))
+            total = b.let(b.first_lane(total, lanes))
+            b.store(factors, i, b.splat(1, 1) / total)
+            with b.when(is_open(w.keys) and b.size(w.keys) < 1):  # a sum of nothing
+                b.store(factors, i, b.splat(1, 1))
+            if w.zeros_for_nan:  # any sum but NaN and 0 is at least 1
+                with b.when(b.tir.Or(b.is_nan(total), total < b.splat(0.5, 1))):
+                    copy_floats(b, scores, start, length, lanes, 0.0)
+                    b.store(factors, i, b.splat(1, 1))
 
 
 def _largest(

@@ -1,13 +1,12 @@
 """Branches, loops, and sequences, which are Python lists while reading."""
 
-from ...graph.sizes import Requirement
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ...graph.builder import Tensor, concat, stack
 from ...graph.graph import check_size
-from ...graph.sizes import Undecided, equal, is_open
+from ...graph.sizes import Requirement, Undecided, equal, is_open
 from ..blocks import Side, Stacked, Step, either, most_steps, repeated, repeats, row_of
 from ..draft import NotStatic, Unsupported, integers, is_data
 from ..functions import outer_names

@@ -83,7 +83,7 @@ def _lp_pool(
 
 
 @converts("MaxPool")
-def _max_pool(
+def max_pool(
     x: Tensor,
     kernel_shape: Sequence[int],
     strides: Sizes = None,

@@ -47,7 +47,7 @@ def matmul(a: Tensor, b: Tensor, out_dtype: str = "") -> Tensor:
         )
     elif b.is_constant:
         rows = a.reshape(-1, a.shape[-1])
-        weight = b.reshape(*b.shape[-2:]).transpose(1, 0)
+        weight = draft.untransposed(b) or b.reshape(*b.shape[-2:]).transpose(1, 0)
         return rows.apply("nn.dense", weight, out_dtype=out_dtype).reshape(*shape)
     else:
         a = a.reshape(1, -1, a.shape[-1])
@@ -56,7 +56,7 @@ def matmul(a: Tensor, b: Tensor, out_dtype: str = "") -> Tensor:
 
 
 @converts("Gemm")
-def _gemm(
+def gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -261,7 +261,7 @@ def attention(
 
 
 @converts("RotaryEmbedding")
-def _rotary(
+def rotary(
     x: Tensor,
     cos: Tensor,
     sin: Tensor,

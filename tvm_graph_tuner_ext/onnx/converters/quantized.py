@@ -9,10 +9,11 @@ from ..draft import Unsupported
 from ..number_types import held_as, integer_range, type_name
 from . import arithmetic
 from .convolution import conv
-from .pooling import average_pool, global_average_pool
+from .narrow_weights import dequantized_blocks
+from .pooling import average_pool, global_average_pool, max_pool
 from .products import matmul, transposed
 from .reductions import over_axis, softmax
-from .table import MICROSOFT, add_converters, converts
+from .table import MICROSOFT, NodeView, add_converters, converts
 from .windows import Sizes
 
 
@@ -70,15 +71,19 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    declared = type_name(output_dtype) if output_dtype else scale.declared
+    is_weight = x.dtype in BYTES and all(y is None or y.array is not None for y in (x, scale, zero))
+    if is_weight and block_size and block_size % 2 == 0 and scale.size > 1:
+        return dequantized_blocks(x, scale, zero, axis, block_size).declaring(declared)
     steps = _unfolded(x).astype("float32")
     if zero and not (zero.array is not None and not zero.array.any()):
         steps -= _spread(zero, x, axis, block_size).astype("float32")
     y = steps * _spread(scale, x, axis, block_size)
-    return y.declaring(type_name(output_dtype) if output_dtype else scale.declared)
+    return y.declaring(declared)
 
 
 @converts("DynamicQuantizeLinear")
-def _quantize_dynamically(x: Tensor) -> list[Tensor]:
+def quantize_dynamically(x: Tensor) -> list[Tensor]:
     flat = x.reshape(-1)
     low = flat.reduce("min", [0], False).minimum(0)
     high = flat.reduce("max", [0], False).maximum(0)
@@ -123,12 +128,13 @@ def _quantized_matmul(*inputs: Tensor) -> Tensor:
 def _conv(finish: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def convert(
         *inputs: Any,
-        auto_pad: str,
-        group: int,
+        auto_pad: str = "NOTSET",
+        group: int = 1,
         kernel_shape: Sizes = None,
         strides: Sizes = None,
         dilations: Sizes = None,
         pads: Sizes = None,
+        channels_last: int = 0,  # only ONNX Runtime's own QLinearConv has it
     ) -> Tensor:
         def sums(
             x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, bias: Any = None
@@ -139,7 +145,7 @@ def _conv(finish: Callable[..., Tensor]) -> Callable[..., Tensor]:
             operands = _centred(x, x_zero, 1), _centred(w, w_zero, 0), bias
             return conv(*operands, auto_pad=auto_pad, group=group, **window)
 
-        return finish(sums, *inputs)
+        return _channels(lambda x: finish(sums, x, *inputs[1:]), channels_last)(inputs[0])
 
     return convert
 
@@ -189,6 +195,21 @@ def _quantized_pool(
     return _on_real_values(_channels(lambda x: average_pool(x, *window), channels_last), inputs)
 
 
+def _max_pool_of_pixels(
+    x: Tensor,
+    *,
+    kernel_shape: Any,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    node: NodeView,
+) -> Tensor:
+    window = kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
+    return _channels(lambda y: max_pool(y, *window, node=node)[0], True)(x)
+
+
 def _quantized_concat(scale: Tensor, zero: Tensor, *inputs: Any, axis: int) -> Tensor:
     return _on_real_values(lambda *xs: concat(xs, axis), (*inputs, scale, zero), len(inputs) // 3)
 
@@ -221,6 +242,11 @@ add_converters(
         "QLinearConcat": _quantized_concat,
         "QLinearSoftmax": _quantized_softmax,
         "QGemm": _quantized_gemm,
+        "QLinearConv": _conv(_requantized_conv),
+        "QLinearWhere": lambda condition, *inputs: _on_real_values(
+            lambda a, b: where(condition, a, b), inputs, 2
+        ),
+        "NhwcMaxPool": _max_pool_of_pixels,
     },
     MICROSOFT,
 )

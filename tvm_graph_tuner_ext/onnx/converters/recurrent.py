@@ -67,6 +67,10 @@ def _activations(
         yield partial(function, **{key: supplies[key].pop(0) for key in wanted if supplies[key]})
 
 
+def activation_of(name: str, alphas: Sequence[float], betas: Sequence[float]) -> Activation:
+    return next(_activations([name], alphas, betas))
+
+
 def _linear(x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
     if isinstance(weight, QuantizedWeight):
         return weight.product(x)

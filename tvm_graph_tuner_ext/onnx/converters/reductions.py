@@ -245,7 +245,7 @@ def layer_norm(
 
 
 @converts("RMSNormalization")
-def _rms_norm(x: Tensor, scale: Tensor, axis: int, epsilon: float, stash_type: int) -> Tensor:
+def rms_norm(x: Tensor, scale: Tensor, axis: int, epsilon: float, stash_type: int) -> Tensor:
     x = _stashed(x, stash_type)
     factor = (_mean(x * x, range(x.axis(axis), x.rank)) + epsilon).apply("rsqrt")
     return ((x * factor).astype(scale.dtype) * scale).declaring(scale.declared)

@@ -14,17 +14,17 @@ from ..draft import USUAL_COUNT, draft_of, integers, is_data
 from .table import converts
 
 
-def _counted(listing: Tensor, start: int, word: str) -> Tensor:
+def _counted(listing: Tensor, start: int, word: str, usual: int = USUAL_COUNT) -> Tensor:
     """The part of a vector that begins at `start`, and whose length is its first number."""
-    count = draft_of(listing).measure(listing.slice(0, 0, 1), word, USUAL_COUNT)
+    count = draft_of(listing).measure(listing.slice(0, 0, 1), word, usual)
     return listing.cut(0, Places(start, count))
 
 
-def _true_places(flags: Tensor) -> Tensor:
+def true_places(flags: Tensor, usual: int = USUAL_COUNT) -> Tensor:
     flags = flags.reshape(flags.size)
     if flags.is_constant:
         return flags.builder.constant(np.flatnonzero(flags.known()), "int64")
-    return _counted(flags.apply(SELECTED), 1, "found")
+    return _counted(flags.apply(SELECTED), 1, "found", usual)
 
 
 def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
@@ -40,14 +40,14 @@ def _coordinates(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
 
 @converts("NonZero")
 def _non_zero(x: Tensor) -> Tensor:
-    return stack(_coordinates(_true_places(x.astype("bool")), x.shape), 0)
+    return stack(_coordinates(true_places(x.astype("bool")), x.shape), 0)
 
 
 @converts("Compress")
 def _compress(x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
     if axis is None:
         x = x.reshape(x.size)
-    return x.take(_true_places(condition.slice(0, 0, x.shape[axis or 0])), axis or 0)
+    return x.take(true_places(condition.slice(0, 0, x.shape[axis or 0])), axis or 0)
 
 
 def _order_of_rows(rows: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     ranked = _at(rows, order)
     changes = (~ranked.equals(_at(ranked, (places - 1).maximum(0)))).astype("int64")
     is_first = (changes.reduce("sum", [1], False) > 0) | places.equals(0)
-    starts = _true_places(is_first)
+    starts = true_places(is_first)
     count = starts.size
     firsts = _at(order, starts)
     ends = concat([starts, draft.sizes([total])], 0).cut(0, Places(1, count))

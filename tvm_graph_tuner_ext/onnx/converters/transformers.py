@@ -7,8 +7,8 @@ from ...graph.builder import Tensor, stack, where
 from ...graph.sizes import Undecided, is_open
 from ..draft import Unsupported
 from .products import attention, matmul
-from .quantized import integer_matmul
-from .reductions import layer_norm
+from .quantized import dequantize, integer_matmul
+from .reductions import layer_norm, rms_norm
 from .table import MICROSOFT, converts
 
 
@@ -23,6 +23,23 @@ def _skip_layer_norm(
 ) -> list[Tensor]:
     total = x + skip + bias if bias else x + skip
     return [*layer_norm(total, scale, shift, axis=-1, epsilon=epsilon, stash_type=1), total]
+
+
+@converts("SimplifiedLayerNormalization")
+def _simplified_norm(
+    x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    squares = (x * x).reduce("mean", range(x.axis(axis), x.rank))
+    return [rms_norm(x, scale, axis, epsilon, stash_type), (squares + epsilon).apply("rsqrt")]
+
+
+@converts("SkipSimplifiedLayerNormalization", MICROSOFT)
+def _skip_simplified_norm(
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, epsilon: float = 1e-12
+) -> list[Tensor]:
+    total = x + skip + bias if bias else x + skip
+    y, factor = _simplified_norm(total, scale, -1, epsilon)
+    return [y, x.builder.full(factor.shape, 0, x.dtype), factor, total]
 
 
 # `mask_index_type` only says whether the second output is there.
@@ -50,7 +67,19 @@ def _embed_layer_norm(
     return [y, ones.reduce("sum", [1], keepdims=False), total]
 
 
-def _allowed(mask: Tensor, batch: int, keys: int) -> Tensor:
+@converts("QEmbedLayerNormalization", MICROSOFT)
+def _quantized_embed_layer_norm(
+    ids: Tensor, segment_ids: Tensor | None, *others: Any, epsilon: float = 1e-12
+) -> list[Tensor]:
+    """It takes five weights, the mask, and then their scales and their zero points."""
+    weights = zip(others[:5], others[6:11], others[11:])
+    tables: list[Any] = [codes and dequantize(codes, scale, zero) for codes, scale, zero in weights]
+    words, positions, segments, scale, shift = tables
+    inputs = words, positions, segments, scale, shift, others[5]
+    return _embed_layer_norm(ids, segment_ids, *inputs, epsilon=epsilon)[:2]
+
+
+def allowed_keys(mask: Tensor, batch: int, keys: int) -> Tensor:
     """Which keys each query may see. A vector holds each row's end, and then perhaps its start."""
     if mask.rank in (2, 3):
         return mask.reshape(batch, 1, mask.shape[1] if mask.rank == 3 else 1, -1) > 0
@@ -80,7 +109,7 @@ def _packed_attention(project: Any) -> Any:
         packed, mask, past, bias = project(*inputs)
         q, k, v = packed.split(qkv_hidden_sizes or [packed.shape[2] // 3] * 3, 2)
         if mask:
-            allowed = _allowed(mask, q.shape[0], q.shape[1] + (past.shape[3] if past else 0))
+            allowed = allowed_keys(mask, q.shape[0], q.shape[1] + (past.shape[3] if past else 0))
             penalty = where(allowed, q.like(0), mask_filter_value)
             bias = bias + penalty if bias else penalty
         options: dict[str, Any] = dict(q_num_heads=num_heads, kv_num_heads=num_heads, softcap=0)
