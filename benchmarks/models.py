@@ -165,7 +165,8 @@ class Case:
         expected = np.load(self.onnx.with_suffix(".expected.npy")).astype("float64")
         scale = max(np.abs(expected).max(), 1e-3)  # a detector may find nothing at all
         for name in names:
-            difference = np.load(self.folder / f"{name}.npy") - expected
+            output = np.load(self.folder / f"{name}.npy")
+            difference = output - expected if output.shape == expected.shape else math.inf
             self.errors[name] = np.abs(difference).max() / scale
             if name not in PEERS:
                 plan = self.folder / name / "plan.json"
@@ -189,9 +190,12 @@ class Case:
                 pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
                 runners[name] = stack.enter_context(subprocess.Popen(**command, **pipes))
                 greeting = runners[name].stdout.readline()
-                if command["cwd"] == ROOT:  # another checkout may only say that it is ready
+                if name in PEERS and not greeting:
+                    print(f"{name} cannot run {self.model}", file=sys.stderr)
+                    del runners[name]
+                elif command["cwd"] == ROOT:  # another checkout may only say that it is ready
                     self.memory[name] = json.loads(greeting)
-            self.check(names)
+            self.check([name for name in names if name in runners])
             times = {name: [] for name in runners}
             for turn in range(self.options.rounds):
                 # Every other round goes backwards, so that none always follows another.
@@ -208,8 +212,9 @@ def ratios(times):
 
     On a drifting machine, the peer with the lower median time need not be that one.
     """
+    peers = [times[name] for name in PEERS if name in times]
     return {
-        name: max((np.divide(row, times[peer]) for peer in PEERS), key=np.median)
+        name: max((np.divide(row, peer) for peer in peers), key=np.median)
         for name, row in times.items()
     }
 
@@ -249,7 +254,7 @@ def report(results, ours):
         rows = []
         for case, row in table.items():
             cells = {name: quartiles(row[name]) for name in row}
-            peer = min(statistics.median(results[case][name]) for name in PEERS)
+            peer = min(statistics.median(results[case][name]) for name in PEERS if name in row)
             rows.append([case.model, f"{peer * 1e3:.2f}", *(cells.get(n, "-") for n in names)])
         means = [
             f"{statistics.geometric_mean(np.median(row[name]) for row in table.values()):.2f}"
@@ -285,7 +290,9 @@ def report(results, ours):
             flops = sum(x.workload.flops for x in plan.layers if x.is_product)
             shapes = {name: shape for name, (shape, _) in plan.inputs.items()}
             given = ({n: x.shape for n, x in call.items()} for call in calls_of(case.onnx))
-            flops = sum(at(flops, point_of(shapes, call)) for call in given)
+            # A size that depends on the data counts as its usual value.
+            usual = {name: values[0] for name, values in plan.usual.items()}
+            flops = sum(at(flops, usual | point_of(shapes, call)) for call in given)
             spun = case.threads * np.load(case.folder / f"{PEAK}.npy")
             peak = spun / statistics.median(times[PEAK])
             speed = f"{flops / seconds / 1e9:.0f}", f"{peak / 1e9:.0f}"

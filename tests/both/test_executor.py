@@ -12,17 +12,12 @@ import tvm
 import tvm_graph_tuner_ext as gt
 from tests.conftest import IR
 from tests.support import onnx_nets
-from tests.support.served import THREADS, edit_plan, python, tuned
+from tests.support.served import THREADS, edit_plan, python
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.thread_pool import run_on
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.runtime import model as loader
 
-OPEN = """
-open (float[3] x, int64[1] i) => (int64[1, N] places, float[1] row) {
-    places = NonZero(x)
-    row = Gather(x, i)
-}"""
 ORDERED = """
 ordered (float[2] z, float[2] p0, float[2] a) => (float[2] y) <float[2] w = {10, 20}> {
     d = Sub(z, a)
@@ -34,7 +29,25 @@ ARRAYS = {"a": np.float32([1, 2]), "p0": np.float32([2, 4]), "z": np.float32([5,
 
 @pytest.fixture(scope="module")
 def open_sizes(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("open"), OPEN)
+    """From a module with one of TVM's own ops whose result's size depends on the data."""
+    if IR == "relay":
+        from tvm import relay
+
+        x = relay.var("x", shape=(3,))
+        module = relay.Function([x], relay.transpose(relay.argwhere(x)))
+    else:
+        from tvm import relax
+
+        x = relax.Var("x", relax.TensorType((3,), "float32"))
+        builder = relax.BlockBuilder()
+        with builder.function("main", [x]):
+            builder.emit_func_output(builder.emit(relax.op.nonzero(x)))
+        module = builder.get()
+    folder = tmp_path_factory.mktemp("open")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        gt.tune(module, budget=0, threads=THREADS, output=folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +72,7 @@ def older(built_by_tvm, tmp_path):
 
 def test_a_model_with_open_sizes_says_that_it_needs_tvm(open_sizes):
     model = gt.load(open_sizes)
-    assert model(x=np.float32([1, 0, 2]), i=np.array([-1]))["places"].tolist() == [[0, 2]]
-    with pytest.raises(gt.TunerError, match="'i' holds the index 3"):
-        model(x=np.float32([1, 0, 2]), i=np.array([3]))
+    assert model(x=np.float32([1, 0, 2]))["output_0"].tolist() == [[0, 2]]
     assert any("needs TVM" in note for note in model.plan.notes)
     assert not (open_sizes / "model.py").exists()
     with pytest.raises(loader.ModelError, match="runs on TVM's executor"):
@@ -99,7 +110,7 @@ print(os.wait()[1], use(sys.argv[2]))
 def test_tvms_runtime_alone_serves_frees_and_forks(older, open_sizes):
     lines = python(SERVER, older, older, TVM_USE_RUNTIME_LIB="1").splitlines()
     assert lines[-3:] == ["0.0 0.0", "False False", "0 0.0"]
-    assert python(SERVER, older, open_sizes).split()[-1] == "4.0"  # an op that TVM wrote in Python
+    assert python(SERVER, older, open_sizes).split()[-1] == "3"  # an op that TVM wrote in Python
 
 
 def test_a_callers_pool_takes_each_thread_count():

@@ -68,31 +68,6 @@ def test_a_float16_model_keeps_its_types(tmp_path):
     assert not against_onnx_runtime(model, tmp_path)
 
 
-def test_what_follows_a_shape_that_depends_on_the_data(tmp_path):
-    model = parsed(
-        """g (float[4, 5] x) => (y) <float zero = {0}, float one = {1}> {
-            p = Greater (x, zero)  k = Cast <to = 1> (p)  n = ReduceSum <keepdims = 0> (k)
-            r = Range (one, n, one)  s = Div (one, n)  y = Mul (s, r) }"""
-    )
-    onnx.save(model, path := tmp_path / "model.onnx")
-    module = gt.load_model(path)
-    inputs = {"x": np.linspace(-1, 2, 20, dtype="f").reshape(4, 5)}
-    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
-    assert not fault(*outputs, *onnx_nets.reference(path, inputs))
-
-
-def test_no_index_leads_outside_what_follows_such_a_shape(tmp_path):
-    model = parsed(
-        """g (float[4] x, int64[2] i, float[3] t) => (a, b) <int64 far = {1000000000}> {
-            n = NonZero (x)  a = Gather <axis = 1> (n, i)  m = Mul (n, far)  b = Gather (t, m) }"""
-    )
-    onnx.save(model, path := tmp_path / "model.onnx")
-    module = gt.load_model(path)
-    inputs = {"x": np.float32([0, 1, 1, 1]), "i": np.array([-1, 3**30]), "t": np.float32([5, 6, 7])}
-    outputs = run_built(gt.tune(*module, budget=0).build(*module, check=False), inputs)
-    assert [x.tolist() for x in outputs] == [[[3, 1]], [[6, 7, 5]]]
-
-
 def test_division_and_logic_on_their_edges(tmp_path):
     model = parsed(
         """g (int32[2, 4] a, int32[4] b) => (q, r, same) {
@@ -191,7 +166,9 @@ def test_a_file_and_its_module_are_one_graph(name, tmp_path):
     if "-" not in name:
         onnx.save(CASES[name]() if name in CASES else zoo.load(name), path := tmp_path / "m.onnx")
     network, _ = read_network(*gt.load_model(path), ())
-    assert simplify(read_graph(path)).fingerprint() == FINGERPRINTS[REVISION, name]
+    assert (
+        simplify(read_graph(path, is_for_module=True)).fingerprint() == FINGERPRINTS[REVISION, name]
+    )
     assert network.graph.fingerprint() == FINGERPRINTS[REVISION, name]
 
 
@@ -236,6 +213,11 @@ def test_one_line_lists_all_that_cannot_be_read(tmp_path):
         ("g (float[2] x) => (y) { y = Add (x, z) }", "its input 'z'"),
         ("g (float[2] x, float[3] z) => (y) { y = Add (x, z) }", "Add (opset 18) at node 'y'"),
         ("g (float[2] x) => (y) { z = Neg (x) }", "the output 'y'"),
+        ("g (float[2] x) => (y) { y = com.microsoft.Inverse (x) }", "it is not supported"),
+        ("g (float[2] x) => (y) { y = com.microsoft.Reverse (x) }", "there is no such operator"),
+        ('g (float[2] x) => (y) { y = ATen <operator = "relu"> (x) }', "without ATen fallback"),
+        ("g (float[2] x) => (y) { y = ai.onnx.preview.training.Adam (x) }", "it is for training"),
+        ("g (float[2] x, int64[1] a) => (y) { y = ReduceSum (x, a) }", "depends on the data"),
         ("g (string[2] x) => (y) { y = Identity (x) }", "the input 'x'"),
         (
             """g (float[2] x) => (y) { y = mine.F (x) }

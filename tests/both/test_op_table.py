@@ -18,6 +18,7 @@ from tvm_graph_tuner_ext.graph.ops import (
     open_sizes,
     quantized,
 )
+from tvm_graph_tuner_ext.graph.ops.dynamic import PROGRAM_ONLY
 from tvm_graph_tuner_ext.graph.strided import Strided
 from tvm_graph_tuner_ext.rewrites import simplify
 
@@ -151,6 +152,14 @@ COMPOSITES += [
         [-128, 0, 2, 127],
     ),
 ]
+COMPOSITES += [
+    (
+        quantized.WIDEN,
+        [np.uint8([[0x21, 0xF0]]), np.float32([[2, 3]]), np.float32([[1, 8]])],
+        dict(bits=4, block=2, columns=3),
+        [[0, 2, -24]],
+    )
+]
 CASES += [(composites.GELU, [X], {}, None)]
 CASES += [
     (spec.name, [X], {}, None)
@@ -186,7 +195,7 @@ def by_hand(cases):
 
 def test_every_op_that_can_be_made_has_a_case():
     assert {case[0] for case in [*CASES, *COMPOSITES, *FOR_OPEN_SIZES, BRANCH]} == {
-        op for op in OPS if OPS[op].shape
+        op for op in OPS if OPS[op].shape and op not in PROGRAM_ONLY
     }
 
 

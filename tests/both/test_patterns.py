@@ -232,7 +232,7 @@ def model_of(forms, inputs=INPUTS):
 
 def what_runs(model, tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
-    net = with_kernels(Network(simplify(read_graph(tmp_path / "model.onnx"))))
+    net = with_kernels(Network(simplify(read_graph(tmp_path / "model.onnx", is_for_module=True))))
     groups = net.groups.values()
     inside = {i for group in groups for i in group.members}
     runs = [op.node.op for i, op in enumerate(net.ops) if i not in inside]
@@ -267,7 +267,8 @@ def test_an_lstm_multiplies_its_inputs_at_once_but_for_an_older_plan(tmp_path):
     onnx.save(model_of([LSTM]), tmp_path / "model.onnx")
 
     def products(*revision):
-        net = Network(simplify(read_graph(tmp_path / "model.onnx"), *revision))
+        graph = read_graph(tmp_path / "model.onnx", is_for_module=True)
+        net = Network(simplify(graph, *revision))
         return Counter(op.workload.shape for op in net.ops if op.workload)
 
     assert products() == {(68, 64): 1, (4, 64): 16}

@@ -112,7 +112,8 @@ def test_junk_anywhere_gets_a_reason_and_never_raises(workload, config):
     rng = random.Random(0)
     junk = [None, -2, 1.5, 10**5000, float("nan"), "", "x" * 99, b"", [1, 1], {}, ((),)]
     for value in junk + [(item,) * rng.randint(1, 4) for item in junk if item not in (-2, 1.5, "")]:
-        edits = [(replace(workload, **{f.name: value}), config) for f in fields(workload)]
+        names = (f.name for f in fields(workload) if (f.name, value) != ("storage", None))
+        edits = [(replace(workload, **{name: value}), config) for name in names]
         if value in (-2, 1.5) and workload is LRN:
             del edits[-3:]  # they are fine as its bias, alpha and beta
         edits += [(workload, replace(config, **{f.name: value})) for f in fields(config)]

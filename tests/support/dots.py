@@ -48,6 +48,7 @@ def _pairs(lanes):
 
 STAND_INS = {
     "vpdpbusd": widened(4, "zext i8", "sext i8"),
+    "pmaddubsw": widened(4, "zext i8", "sext i8"),
     "sdot": widened(4, "sext i8", "sext i8"),
     "pmaddwd": widened(2, "sext i16", "sext i16"),
     "vdpbf16ps": _pairs,
@@ -76,5 +77,9 @@ def stand_in(monkeypatch, lanes):
         monkeypatch.setattr(dots, "rounding", _rounding)
     for family in FAMILIES.values():
         dot = family.dot
-        if dot and not dot.anywhere and (lanes != host.lanes or dot.name not in host.dots):
+        if (
+            dot
+            and not dot.anywhere
+            and (lanes != host.lanes or (dot.comes_with or dot.name) not in host.dots)
+        ):
             monkeypatch.setattr(family, "dot", replace(dot, body=STAND_INS[dot.name]))

@@ -17,6 +17,7 @@ import numpy as np
 from tests.conftest import IR
 from tests.support.workloads import (
     attention_of,
+    codes_for,
     depth_to_space_of,
     join_of,
     keeping_channels,
@@ -29,8 +30,10 @@ from tests.support.workloads import (
 )
 from tvm_graph_tuner_ext.backends.hashing import structural_hash
 from tvm_graph_tuner_ext.graph.epilogues import STEP_OPS, Operand, Step, Task
-from tvm_graph_tuner_ext.graph.workloads import FLOAT64_FUNCTIONS, MATRIX, Workload
-from tvm_graph_tuner_ext.kernels.arguments import pack_weight
+from tvm_graph_tuner_ext.graph.sizes import Symbol
+from tvm_graph_tuner_ext.graph.strided import Strided
+from tvm_graph_tuner_ext.graph.workloads import FLOAT64_FUNCTIONS, MATRIX, Storage, Workload
+from tvm_graph_tuner_ext.kernels.arguments import pack_weight, packing_of
 from tvm_graph_tuner_ext.kernels.emit.tensors import as_image
 from tvm_graph_tuner_ext.kernels.families import FAMILIES, config_fault
 from tvm_graph_tuner_ext.kernels.spec import Config, Cpu, Kernel
@@ -43,9 +46,9 @@ else:
 FILE = Path(__file__).parents[1] / "fixtures/kernel-digests.json"
 CPUS = {
     "sse": Cpu(4, 16, 2, dots=("pmaddwd",)),
-    "avx2": Cpu(8, 16, 2, dots=("pmaddwd", "vpdpbusd")),
-    "avx512": Cpu(16, 32, 2, dots=("pmaddwd", "vpdpbusd", "vdpbf16ps")),
-    "neon": Cpu(4, 32, 2, dots=("sdot", "bfdot")),
+    "avx2": Cpu(8, 16, 2, dots=("pmaddwd", "vpdpbusd"), widens_halves=True),
+    "avx512": Cpu(16, 32, 2, dots=("pmaddwd", "vpdpbusd", "vdpbf16ps"), widens_halves=True),
+    "neon": Cpu(4, 32, 2, dots=("sdot", "bfdot"), widens_halves=True),
 }
 PAIRS = [
     (name, instructions)
@@ -81,6 +84,14 @@ def _window(op, channels=16, size=3, **fields):
     return Workload(op, _IMAGE, channels, (size, size), padding=(size // 2,) * 4, **fields)
 
 
+def _over_a_cache():
+    keys = Symbol("keys", (20,)).size
+    w = attention_of(2, 3, 16, keys, 16)
+    views = list(w.views)
+    views[1] = Strided.whole(views[1].size).transposed((2, keys, 16), (0, 2, 1))
+    return replace(w, views=tuple(views))
+
+
 def _samples():
     """By name: a workload, its epilogue and its layouts."""
     on_bytes = dict(dtypes=("uint8", "int8", "int32"), has_zero_point=True)
@@ -95,6 +106,18 @@ def _samples():
         "depthwise conv": (_window("conv2d", size=5, groups=16), _RELU, _BLOCKED),
         "conv on bytes": (_window("conv2d", **on_bytes), _RELU, ("NHWC", "NHWC")),
         "dense": (Workload("dense", (1, 160), 32), _RELU, _MATRICES),
+        "conv of halves": (_window("conv2d", storage=Storage(16)), _RELU, _BLOCKED),
+        "blocks of 4 bits": (
+            Workload("dense", (3, 64), 32, storage=Storage(4, 32, False, True)),
+            _RELU,
+            _MATRICES,
+        ),
+        "blocks of 8 bits": (
+            Workload("dense", (3, 40), 20, storage=Storage(8, 16, True, True)),
+            (),
+            _MATRICES,
+        ),
+        "a decoder's attention": (_over_a_cache(), (), _MATRICES),
         "max pool": (_window("max_pool2d"), (), _BLOCKED),
         "max pool of planes": (_window("max_pool2d"), (), _PLAIN),
         "average pool": (_window("avg_pool2d"), (), _BLOCKED),
@@ -143,12 +166,19 @@ def _config(name, sample, knobs):
     return Config(name, *SAMPLES[sample][2], tuple(knobs.items()))
 
 
+_FOR_THEIR_OWN = "conv of halves", "blocks of 4 bits", "blocks of 8 bits", "a decoder's attention"
+
+
+def _is_special(name):
+    return FAMILIES[name].keeps_narrow or name == "attention_in_place"
+
+
 def _first_knobs(name, cpu):
     """They are recorded, so that a change to the proposals is not taken for one to the code."""
     family = FAMILIES[name]
     found = {}
     for sample, (workload, _, layouts) in SAMPLES.items():
-        if family.refusal(workload):
+        if family.refusal(workload) or (sample in _FOR_THEIR_OWN and not _is_special(name)):
             continue
         proposed = family.propose(as_image(workload), *layouts, cpu)
         configs = (_config(name, sample, {"lanes": cpu.lanes, **knobs}) for knobs in proposed)
@@ -176,7 +206,9 @@ def digest_of(name, knobs_by_sample):
         config = _config(name, sample, knobs)
         function = prim_func([Kernel(Task(workload, epilogue), config)])
         digest.update(str(structural_hash(function)).encode())
-        if workload.has_weight:
+        if name.startswith("blocks"):
+            digest.update(packing_of(workload, config).pack_codes(*codes_for(workload)).tobytes())
+        elif workload.has_weight:
             packed = pack_weight(workload, config, _weight(workload))
             digest.update((packed + 0).tobytes())  # a sum of zeros may have either sign
     return digest.hexdigest()[:16]

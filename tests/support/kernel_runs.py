@@ -29,6 +29,7 @@ else:
     from tvm import relax
 
     from tvm_graph_tuner_ext.backends.relax.kernels import call, compile_kernels
+    from tvm_graph_tuner_ext.backends.relax.sizes import SizeVariables
 
     tensor = tvm.runtime.tensor
 
@@ -95,7 +96,10 @@ def run_in_model(calls, executor="graph"):
     builder = relax.BlockBuilder()
     with builder.function("main", params):
         with builder.dataflow():
-            results = [call(builder, ks, bind(args, variables, relax.const)) for ks, args in calls]
+            results = [
+                call(builder, ks, bind(args, variables, relax.const), SizeVariables())
+                for ks, args in calls
+            ]
             output = builder.emit_output(relax.Tuple(results))
         builder.emit_func_output(output)
     module = relax.get_pipeline("zero")(builder.get())

@@ -1,5 +1,7 @@
 """Compiling an ONNX model, and holding each of its outputs against a reference."""
 
+import warnings
+
 import numpy as np
 import onnx
 
@@ -45,10 +47,13 @@ def faults(model, inputs, expected, folder, **saving):
 
 def built_from(model, folder, **saving):
     onnx.save(model, path := folder / "model.onnx", **saving)
-    module = gt.load_model(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*only tune takes what load_model gives")
+        module = gt.load_model(path)
     plan = gt.tune(*module, budget=0)
     # As `tune` reads a file. The plan is refused unless that gives the same graph as the module.
-    return library_of(plan, read_model(path), None, folder)
+    is_module = not plan.needs_program
+    return library_of(plan, read_model(path, is_for_module=is_module), None, folder)
 
 
 def faults_of(built, inputs, expected):

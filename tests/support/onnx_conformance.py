@@ -12,6 +12,7 @@ from onnx import numpy_helper
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import library_of, run_built
+from tvm_graph_tuner_ext.backends.reading import read_model
 from tvm_graph_tuner_ext.onnx.number_types import PLAIN, type_name
 
 # Not inference on tensors: training, random numbers, and decoding.
@@ -22,8 +23,8 @@ LEFT_OUT = """Bernoulli RandomUniformLike NegativeLogLikelihoodLoss SoftmaxCross
 DISPUTED = r"""attention_(3d|4d_gqa|4d_with.*_matmul_bias|4d_with_qk_matmul_softcap)
     |downsample_scales_(linear|cubic)_align_corners|maxunpool_export_with_output_shape
     |qlinearmatmul_.D_int8"""
-# Ops that TVM lacks too, and shapes that depend on the data, which each TVM takes in part.
-MAY_BE_REFUSED = "melweightmatrix|window|constantofshape|loop|unique.*_axis"
+# Ops that only make constants, which these cases ask of the data.
+MAY_BE_REFUSED = "melweightmatrix"
 
 
 def allowed_verdicts(name):
@@ -84,7 +85,7 @@ def verdict(path):
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(model, file := Path(scratch, "model.onnx"))
         try:
-            module = gt.load_model(file, {name: array.shape for name, array in feed.items()})
+            module = read_model(file, {name: array.shape for name, array in feed.items()}), None
         except gt.TunerError as error:
             return "refused", str(error).partition(".onnx")[2]
         outputs = run_built(library_of(gt.tune(*module, budget=0), *module, scratch), feed)

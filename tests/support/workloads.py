@@ -1,7 +1,9 @@
 """Short ways to write workloads."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
+
+import numpy as np
 
 from tvm_graph_tuner_ext.graph.strided import Strided
 from tvm_graph_tuner_ext.graph.workloads import (
@@ -66,3 +68,14 @@ def transpose_of(sizes, order, dtype):
 
 def join_of(rows, widths, dtype):
     return Join("join", (1, rows, sum(widths)), sum(widths), widths, dtypes=(dtype,) * 3)
+
+
+def codes_for(w):
+    """The operands of a WIDEN that gives a dense layer's weight."""
+    rng = np.random.default_rng(0)
+    bits, block, has_zeros, _ = astuple(w.storage)
+    shape = w.channels, -(-w.shape[1] // block)
+    codes = rng.integers(0, 256, (w.channels, shape[1] * block * bits // 8), "uint8")
+    zeros = rng.integers(0, 2**bits, shape) if has_zeros else np.array(2 ** (bits - 1))
+    scales = rng.uniform(-1, 1, shape) / 2**bits
+    return codes, scales.astype("float32"), zeros.astype("float32")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..graph.builder import Tensor, concat, where
 from ..graph.layouts import Shape
 from ..graph.ops.dynamic import LOOP_END, LOOP_START, OPEN_IF
-from ..graph.sizes import LARGEST, Requirement, is_open, symbols_in
+from ..graph.sizes import LARGEST, Requirement, Symbol, is_open, symbols_in
 from .draft import USUAL_COUNT, Draft, NotStatic, draft_of, sizes_in
 
 FEWEST_REPEATED = 4  # a loop of fewer steps is written out, so that they fuse
@@ -89,10 +89,9 @@ def repeated(
             break
         changing |= found
     start.attrs["needs"] = (tuple(needs),)
-    if any(
-        not earlier.issuperset(set(symbols_in(x.shape)) & draft.own_symbols()) for x in step.rows
-    ):
-        return _with_flat_rows(draft, trips, states, body, begins, step.rows)
+    inner = draft.own_symbols() - earlier
+    if not inner.isdisjoint(symbols_in([row.shape for row in step.rows])):
+        return _with_flat_rows(draft, trips, states, body, begins, step.rows, inner)
 
     may_stop = begins is not None and not (_is_true(begins) and _is_true(step.goes_on))
     shapes, defines = _with_new_sizes(draft, shapes, changing)
@@ -162,27 +161,32 @@ def _with_flat_rows(
     body: Body,
     begins: Tensor | None,
     like: Sequence[Tensor],
+    inner: frozenset[Symbol],
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Where only a step tells the shape of its rows, each stack and its shape are states."""
+    """Where a row's shape has `inner` sizes, its flat stack and the shape of that are states."""
     count = len(states)
+    varying = [i for i, row in enumerate(like) if not inner.isdisjoint(symbols_in(row.shape))]
 
     def carrying(counter: Tensor, carried: Sequence[Tensor]) -> Step:
         step = body(counter, carried[:count])
         more: list[Tensor] = []
-        for row, flat, shape in zip(step.rows, carried[count::2], carried[count + 1 :: 2]):
+        for i, flat, shape in zip(varying, carried[count::2], carried[count + 1 :: 2]):
+            row = step.rows[i]
             sizes = concat([counter.reshape(1) + 1, draft.sizes(row.shape)], 0)
-            # A negative size fails the call, so rows of another shape are never stacked.
-            same = (shape - sizes).slice(0, 1, None).equals(0).astype("int64").reduce("prod", [0])
-            sizes = where((counter > 0) & (same.equals(0) | (shape.slice(0, 0, 1) < 0)), -1, sizes)
+            # A negative size fails the call, so rows of different shapes are never stacked.
+            changes = abs(shape - sizes).slice(0, 1, None).reduce("sum", [0])
+            sizes = where((counter > 0) & (changes > 0), -1, sizes)
             more += concat([flat, row.reshape(row.size)], 0), sizes
-        return Step([*step.states, *more], [], step.goes_on)
+        others = [row for i, row in enumerate(step.rows) if i not in varying]
+        return Step([*step.states, *more], others, step.goes_on)
 
-    firsts = [
-        x
-        for row in like
-        for x in (draft.full([0], 0, row.dtype), draft.sizes([0] * (row.rank + 1)))
-    ]
-    lasts, _ = repeated(draft, trips, [*states, *firsts], carrying, begins)
-    pairs = zip(lasts[count::2], lasts[count + 1 :: 2], like)
-    stacks = [flat.reshape(*sizes_in(shape)).declaring(x.declared) for flat, shape, x in pairs]
+    firsts = list(states)
+    for row in (like[i] for i in varying):
+        firsts += draft.full([0], 0, row.dtype), draft.sizes([0] * (row.rank + 1))
+    lasts, stacks = repeated(draft, trips, firsts, carrying, begins)
+    for i, flat, shape in zip(varying, lasts[count::2], lasts[count + 1 :: 2]):
+        steps, *found = sizes_in(shape)
+        pairs = zip(like[i].shape, found)
+        sizes = (size if inner.isdisjoint(symbols_in(size)) else last for size, last in pairs)
+        stacks.insert(i, flat.reshape(steps, *sizes).declaring(like[i].declared))
     return lasts[:count], stacks

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.backend import Params, require_autotvm
+from ..backends.origins import OnnxGraph
 from ..backends.reading import load_model, read_model
 from ..backends.toolchain import load_toolchain
 from ..core import arguments
@@ -143,7 +144,7 @@ class Request:
 
     def _check_model(self) -> None:
         # Modules and functions of either IR have attrs.
-        if not self.is_file and not hasattr(self.mod, "attrs"):
+        if not (self.is_file or isinstance(self.mod, OnnxGraph) or hasattr(self.mod, "attrs")):
             raise TunerError(
                 f"mod: expected a {load_toolchain().name.capitalize()} IRModule or Function, not "
                 f"{type(self.mod).__name__}; give one, or the path of an ONNX file"

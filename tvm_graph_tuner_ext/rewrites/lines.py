@@ -80,7 +80,7 @@ def _fewer(r: Rewriter, node: Operation, x: Tensor) -> Tensor | None:
         return None
     count = node.result.size // (places.shape[0] * places.shape[2])
     first = Strided.whole(places.size).sliced(places.shape, 1, Places(0, count))
-    if not count or not first or (places, first) not in views_of(r, node.result):
+    if not count or is_open(count) or not first or (places, first) not in views_of(r, node.result):
         return None
     attrs = source.attrs | {"count": count}
     return source.inputs[0].apply(TOP, name=source.name, **attrs).reshape(*node.shape)

@@ -11,6 +11,7 @@ import numpy as np
 from ..graph.builder import Tensor, where
 from ..graph.layouts import Shape
 from ..graph.ops.composites import ATTENTION, PRODUCT
+from ..graph.sizes import is_open
 from ..graph.strided import Strided
 from .patterns import Call
 from .rewriter import Operation, Rewriter, Table
@@ -98,9 +99,14 @@ def _scores(r: Rewriter, scores: Tensor, left: int = _MOST_STEPS) -> tuple[Opera
     return None
 
 
-def _step(node: Operation, position: int) -> _ScoreStep:
+def _step(r: Rewriter, node: Operation, position: int) -> _ScoreStep:
     if node.op == "where":
         condition, *sides = node.inputs
+        # With open sizes no TVM fuses the broadcast away, and the kernel needs none.
+        while (
+            is_open(node.shape) and (source := r.source(condition)) and source.op == "broadcast_to"
+        ):
+            condition = source.inputs[0]
         sides[position - 1] = sides[0].like(math.inf)
         return _ScoreStep("fill", where(condition, *sides), node.shape)
     other = node.inputs[1 - position]
@@ -135,7 +141,7 @@ def _attention(r: Rewriter, node: Operation, weights: Tensor, v: Tensor) -> Tens
     product, path = found
     scales: list[Tensor] = []
     q, k = (_unscaled(r, x, scales) for x in product.inputs)
-    steps = [_step(*each) for each in path]
+    steps = [_step(r, *each) for each in path]
     while steps and steps[0].op == "multiply" and steps[0].operand.size == 1:
         scales.append(steps.pop(0).operand.reshape())
     scale = reduce(operator.mul, scales, q.like(1))

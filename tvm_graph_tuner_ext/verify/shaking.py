@@ -45,7 +45,9 @@ def shake(model: Any) -> None:
         # Neighbouring seeds would begin with nearly the same number.
         seed = float(next(seeds) * 1_000_003 % (1 << 24))
         if editor.opset <= _LAST_WITH_DRAWS:
-            return editor.op("RandomUniformLike", x, seed=seed, low=centre - size, high=centre + size)
+            return editor.op(
+                "RandomUniformLike", x, seed=seed, low=centre - size, high=centre + size
+            )
         wave = editor.op("Sin", editor.op("Mul", x, editor.number(seed + (1 << 24))))
         wave = editor.op("Where", editor.op("IsNaN", wave), editor.number(0), wave)
         return editor.op("Add", editor.op("Mul", wave, editor.number(size)), editor.number(centre))
@@ -62,6 +64,8 @@ def shake(model: Any) -> None:
         op = node.op_type
         if (op in _QUANTIZERS or rounds_inside(node)) and _may_be_float(editor, node.input[0]):
             node.input[0] = rounded(editor, node.input[0])
+            for level in (x for x in node.attribute if x.name == "accuracy_level"):
+                level.i = 0  # it allows a rounding, and a right runtime may do without
         elif op == "QGemm" or op.startswith("QLinear"):
             place = {"QLinearConcat": 0, "QLinearWhere": 2}.get(op, 1)
             if _may_be_float(editor, scale := node.input[place]):

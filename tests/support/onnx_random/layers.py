@@ -42,7 +42,9 @@ def conv(n):
 def transposed_conv(n):
     shape, (outputs, _, *kernel), attrs = conv_shapes(n)
     strides = attrs["strides"] or [1] * len(kernel)
-    weight = n.either([shape[1], outputs // attrs["group"], *kernel], "float32", -0.4, 0.4)
+    # Whether an infinite weight meets the zeros between the strides is left open.
+    values = n.array([shape[1], outputs // attrs["group"], *kernel], "float32", -0.4, 0.4)
+    weight = n.pick(n.given, n.const)(values)
     attrs["output_padding"] = n.pick(None, [n.number(0, stride - 1) for stride in strides])
     if "pads" in attrs and n.pick(0, 0, 1):
         attrs["output_shape"] = [size * s - n.pick(0, 1, 2) for size, s in zip(shape[2:], strides)]
@@ -152,9 +154,7 @@ def roi_align(n):
     )
     attrs.update(sampling_ratio=n.number(0, 2), spatial_scale=n.pick(None, 0.5))
     attrs["coordinate_transformation_mode"] = n.pick(None, "half_pixel", "output_half_pixel")
-    # ONNX Runtime's maximum keeps a NaN or drops it by where it stands.
-    x = n.given(n.array([2, 3, 6, 7])) if attrs["mode"] == "max" else n.data([2, 3, 6, 7])
-    n.node(x, regions, n.either([3], "int64", 0, 1), **attrs)
+    n.node(n.data([2, 3, 6, 7]), regions, n.either([3], "int64", 0, 1), **attrs)
 
 
 @recipe("Softmax LogSoftmax Hardmax")

@@ -14,6 +14,7 @@ from tvm_graph_tuner_ext.verify.mending import mend
 
 MICROSOFT = "com.microsoft"
 RECIPES = {}  # by domain and op: a function of a Net that adds that op
+_OF_ONNX_RUNTIME = "SimplifiedLayerNormalization"  # though it is in the standard's domain
 _DRAWS = 12
 # Where ONNX Runtime's answer for NaN or an infinity is an accident, from which output on. It
 # clips a NaN in a recurrence to a number, and adds a mask to it. A Fourier transform's and a
@@ -22,6 +23,7 @@ _OPEN_ON_SPECIAL_VALUES = {
     **dict.fromkeys(["RNN", "GRU", "LSTM", "Attention", "DFT", "STFT", "Resize", "Upsample"], 0),
     "DynamicQuantizeLinear": 0,
     "MaxPool": 1,
+    "RoiAlign": 0,  # a sample outside the picture is its first pixel times zero
 }
 
 
@@ -37,7 +39,7 @@ def exists(key, opset):
     domain, op = key
     return (
         bool(domain)
-        or not defs.has(op)
+        or op == _OF_ONNX_RUNTIME
         or (defs.has(op, opset) and not defs.get_schema(op, opset).deprecated)
     )
 
@@ -165,7 +167,7 @@ class Net:
         """A named value is an attribute or a constant input, as the opset has it, or left out."""
         inputs = list(inputs)
         attrs = {k: v for k, v in named.items() if v is not None}
-        if not domain and defs.has(op):
+        if not domain and op != _OF_ONNX_RUNTIME:
             schema = defs.get_schema(op, self.opset)
             for i, port in enumerate(schema.inputs):
                 if port.name in attrs:

@@ -17,7 +17,7 @@ from .net import Net, inputs_within
 _TRIES = 6
 # ONNX Runtime crashes on these when they are empty, or answers where the spec is silent.
 _NEVER_EMPTY = re.compile(
-    "RNN|GRU|LSTM|STFT|Q.*Pool|(Q|MultiHead|GroupQuery)?Attention|RoiAlign|ReduceMean|MatMulInteger16"
+    "RNN|GRU|.*LSTM|STFT|Q.*Pool|(Q|MultiHead|GroupQuery)?Attention|RoiAlign|ReduceMean|MatMulInteger16"
 )
 
 
@@ -142,5 +142,8 @@ class _Part:
         try:
             outputs = self.net.evaluator(self._model(inputs), inputs)
         except Exception:  # each evaluator has its own types
+            return None
+        # Where all the values are equal, ONNX Runtime's variance may be a little below 0.
+        if self.net.op == "MeanVarianceNormalization" and not (np.abs(outputs[0]) < 100).all():
             return None
         return inputs, dict(zip(self.results, outputs))

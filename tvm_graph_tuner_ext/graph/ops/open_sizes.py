@@ -37,7 +37,7 @@ OPS = [
         SIZES,
         lambda types, attrs: TensorType((len(attrs["sizes"]),), "int64"),
         {"sizes": REQUIRED},
-        relay=lambda c: c.ops.const(np.array(c.attrs["sizes"], "int64")),
+        relay=lambda c: c.ops.const(np.array(c.attrs["sizes"]), "int64"),
         relax=_relax_sizes,
     ),
     OpSpec(

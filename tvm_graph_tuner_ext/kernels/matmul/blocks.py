@@ -44,6 +44,9 @@ class BlockDense(Family[Conv]):
             self.name = f"{self.name}_{dot.name}"
             self.dot = dot
 
+    def runs_on(self, cpu: Cpu) -> bool:
+        return super().runs_on(cpu) and (not self.dot or cpu.lanes in self.dot.widths)
+
     def shape_refusal(self, w: Conv) -> str | None:
         if not w.storage or not w.storage.block or w.storage.block % LINE_FLOATS:
             return f"takes only weights in blocks of a multiple of {LINE_FLOATS}"
