@@ -26,9 +26,9 @@ APART = """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform Ran
 KNOWN = [key for key in RECIPES if any(exists(key, opset) for opset in OPSETS)]
 
 
-# With some of their sizes open, these ops ask for them to be fixed. docs/open-sizes.md says which.
+# These ops take some open sizes from the graph, or ask for them. docs/open-sizes.md says which.
 MAY_ASK = """Conv ConvInteger QLinearConv ConvTranspose GroupNormalization Det STFT Resize RoiAlign
-    Squeeze SplitToSequence QAttention Attention LinearAttention MoE QMoE"""
+    Squeeze SplitToSequence QAttention Attention LinearAttention MoE QMoE RotaryEmbedding"""
 PROGRAM_ONLY = "NonZero Compress Unique NonMaxSuppression GroupQueryAttention MoE QMoE"
 NO_MODULE = f"{PROGRAM_ONLY} RNN GRU LSTM If Loop Scan"
 

@@ -55,8 +55,8 @@ def test_a_mutated_plan_is_refused_or_right(seed, tmp_path, monkeypatch):
     model = gt.load_model(CNN)
     rng = random.Random(seed)
     plan, *_ = random_plan(*model, seed=seed)
-    read = plan_module.read_network(*model, plan.opt_out_ops)
-    monkeypatch.setattr(plan_module, "read_network", lambda *_: read)
+    read = plan_module.read_as_planned(*model, plan)
+    monkeypatch.setattr(plan_module, "read_as_planned", lambda *_: read)
     plan.save(path := tmp_path / "plan.json")
     body = json.loads(path.read_text())
     accepted = []

@@ -119,11 +119,18 @@ def test_functions_that_double(tmp_path):
     ],
     ids=["loop", "loops", "loops of constants", "scan", "sequence"],
 )
-def test_what_would_be_unrolled(body, tmp_path):
-    assert_refused(tuning(saved(tmp_path, body)))
+def test_what_a_module_would_unroll(body, tmp_path):
+    assert_refused(lambda: gt.load_model(saved(tmp_path, body)))
+
+
+def test_a_loop_of_a_file_is_not_unrolled(tmp_path):
+    body = loop("thousand", "x", "y", loop("thousand", "a", "b", "b = Tanh (a)"))
+    nodes = read_graph(saved(tmp_path, body)).nodes
+    assert [node.op for node in nodes].count("tanh") == 1
 
 
 def test_a_loop_that_stops_itself_is_not_judged_by_its_trip_count(tmp_path):
     step = "b = Tanh (a)  three = Constant <value_int = 3> ()  more = Less (i, three)"
-    nodes = read_graph(saved(tmp_path, loop("endless", "x", "y", step, "more"))).nodes
+    file = saved(tmp_path, loop("endless", "x", "y", step, "more"))
+    nodes = read_graph(file, is_for_module=True).nodes
     assert [node.op for node in nodes] == ["tanh"] * 4

@@ -69,7 +69,7 @@ def entries_of(array: np.ndarray) -> np.ndarray | None:
     """A constant as an array of entries, unless it holds floats that are no simple ratios."""
     if array.dtype.kind != "f":
         return _each(int, array)
-    if not np.isfinite(array).all() or (array * _FINEST % 1).any():
+    if not np.isfinite(array).all() or (array % (1 / _FINEST)).any():
         return None
     return _each(lambda number: Ratio(*Fraction(float(number)).as_integer_ratio()), array)
 

@@ -285,6 +285,8 @@ def recurrent(n):
         name = n.pick("Relu", "Softsign", "HardSigmoid", "LeakyRelu", "ScaledTanh", "Elu")
         numbers = dict(activation_alpha=[0.3] * count * ways, activation_beta=[0.4] * count * ways)
         attrs.update(activations=[name] * count * ways, **numbers)
+        if name in ("Relu", "LeakyRelu", "Elu") and count > 1:
+            attrs.update(clip=0.8)  # gates with no bound overflow within a few steps
     n.node(n.data([steps, 2, 3]), *weights, hidden_size=4, direction=direction, outputs=3, **attrs)
 
 
