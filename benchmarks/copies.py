@@ -24,7 +24,7 @@ from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.runner import load_runtime
 from tvm_graph_tuner_ext.backends.thread_pool import configure
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
-from tvm_graph_tuner_ext.codegen.objects import link_kernel
+from tvm_graph_tuner_ext.codegen.objects import link_kernels, write_kernel
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.graph.epilogues import Task
 from tvm_graph_tuner_ext.graph.strided import Strided
@@ -47,7 +47,8 @@ def runs(workload, layouts=(MATRIX, MATRIX)):
     for config in proposals(workload, *layouts, Cpu(info.lanes, info.registers, 1))[:PROPOSALS]:
         kernel = Kernel(Task(workload), config)
         with tempfile.TemporaryDirectory() as folder:
-            library, name = link_kernel(load_backend(), kernel, info, Path(folder))
+            name = write_kernel(load_backend(), kernel, info, Path(folder))
+            library = link_kernels([name], info, Path(folder))
             function = load_runtime().load_module(str(library))[name]
         found.append(partial(function, *(toolchain.tensor(np.ones(*t)) for t in signature(kernel))))
     return found

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.plans import A, B, conv, kernel, move, op, plan_of
 from tvm_graph_tuner_ext import TunerError
 from tvm_graph_tuner_ext.report import diagram, layered
 from tvm_graph_tuner_ext.report.boxes import boxes_of
+from tvm_graph_tuner_ext.report.repeats import folded
 from tvm_graph_tuner_ext.report.steps import duration, steps_of, why_not_fastest
 
 
@@ -62,6 +64,32 @@ def test_a_transform_counts_with_its_reader_when_folding_reorders_layers():
     assert [(len(s.box.layers), s.conversions) for s in steps[2:]] == [(1, []), (2, [conversion])]
 
 
+def test_reshapes_and_scalar_arithmetic_get_no_box():
+    scalar = replace(op("divide", 0), shape=(), seconds=1e-6)
+    layers = [conv(), op("reshape", 0), scalar, conv(1, 2), op("reshape", 3)]
+    assert outline(layers) == [("input",), ("conv2d", 0), ("conv2d", 1), ("output", 2)]
+    assert sum(step.seconds for step in steps_of(boxes_of(plan_of(layers)))) == pytest.approx(
+        2.01e-4
+    )
+
+
+def test_a_repeated_block_is_drawn_once_with_its_count():
+    layers = [op("nn.softmax"), op("take")]
+    for _ in range(5):  # each reads the block before it twice, and all read the first layer
+        last = len(layers) - 1
+        layers += [conv(last), op("matmul", last + 1, 0), op("concatenate", last, last + 2)]
+    layers.append(op("sort", len(layers) - 1))
+    drawn, blocks = folded(boxes_of(plan_of(layers)))
+    inputs = [[drawn.index(source) for source in box.inputs] for box in drawn]
+    assert inputs == [[], [0], [0], [2], [3, 1], [2, 4], [5], [6]]
+    assert blocks == dict.fromkeys(drawn[3:6], (5, 17)) and drawn[6].number == 18
+
+
+def test_like_layers_that_are_wired_differently_are_no_repeats():
+    drawn, blocks = folded(boxes_of(plan_of([conv(), op("sort", 0), conv(1), op("sort", 0)])))
+    assert not blocks and sum(bool(box.layers) for box in drawn) == 4
+
+
 def random_plan(rng):
     layers = []
     conversions = []
@@ -81,6 +109,10 @@ def test_any_graph_is_drawn_whole_with_no_overlap(seed):
     total = sum(step.seconds for step in steps_of(boxes))
     assert total == pytest.approx(plan.kernel_seconds + plan.transform_seconds)
 
+    drawn, blocks = folded(boxes)
+    assert sum(blocks[box].times if box in blocks else 1 for box in drawn) == len(boxes)
+    assert not diagram.columns_of(drawn)[1]
+
     columns, left_out = diagram.columns_of(boxes)
     assert [p.box for c in columns for p in c.boxes if not p.repeated] == boxes and not left_out
     assert sum(len(c.edges) for c in columns) == sum(len(box.inputs) for box in boxes)
@@ -99,7 +131,7 @@ def centres(layers):
 def test_a_trunk_is_straight_and_a_fork_is_centred():
     assert centres([conv(), conv(0), conv(1), op("concatenate", 0, 2)]) == [0] * 4
     fork = [conv(), conv(0), conv(0), conv(2), op("concatenate", 1, 3)]
-    assert centres(fork)[:4] == [0, -67, 67, 67]
+    assert centres(fork)[:4] == [0, -80, 80, 80]
 
 
 def test_rows_are_reordered_to_undo_a_crossing():

@@ -19,7 +19,7 @@ from tests.support.plans import A, B, conv, kernel, move, op, plan_of
 from tests.support.profiles import made_up_samples, some_transforms
 from tvm_graph_tuner_ext import CostModel, TunerError, TunerWarning
 from tvm_graph_tuner_ext.cli.report import report
-from tvm_graph_tuner_ext.planning.parts import Timing
+from tvm_graph_tuner_ext.planning.parts import Check, SearchResult, Timing
 from tvm_graph_tuner_ext.report import leave_page, page_of, plan_page, plots
 
 HOSTILE = (
@@ -81,9 +81,10 @@ UNTUNED = dict(
         (small_plan(), "Not measured"),
         (small_plan(timing=Timing("CPU", None, 1e-3)), "the baseline could not run"),
         (replace(small_plan(), **UNTUNED), "TVM's choice"),
-        (small_plan(optimal=False, lower_bound=5e-4), "no plan costs under 500 µs"),
+        (small_plan(optimal=False, lower_bound=5e-4), "no plan costs under 0.500 ms"),
         (plan_of([op("nn.softmax", layout=None)], notes=["nothing to tune"]), "Nothing to tune."),
-        (plan_of([conv(chosen=kernel(seconds=0.0, source="default"))]), "less 1 untimed"),
+        (plan_of([conv(chosen=kernel(seconds=0.0, source="default"))]), "untimed"),
+        (plan_of([conv(chosen=kernel(seconds=5e-4, source="default"))]), "~50.0%"),
         (plan_of([]), "0 transforms"),
         (plan_of([], [move("NCHW", "NHWC", None, 0)]), "from the input to the output"),
     ],
@@ -91,6 +92,39 @@ UNTUNED = dict(
 def test_other_plans_claim_no_speed_up(plan, said):
     text = Page(page_of(plan)).text
     assert said in text and "speed-up, measured" not in text
+
+
+def test_a_page_leads_with_the_model_its_times_and_its_check():
+    timing = Timing("CPU", None, 1.2e-3, 3e-3, "ONNX Runtime 1.32")
+    check = Check("ONNX Runtime 1.32", 2e-6, "float32", unexercised=("the output 'boxes'",))
+    plan = small_plan(timing=timing, check=check, model_name="net.onnx")
+    top = page_of(replace(plan, search=SearchResult(9, 3.0, True, 0.042))).partition("<h2>")[0]
+    said = "net.onnx", "1.20 ms", "3.00 ms", "2.50×", "Checked", "2e-06", "4.2%", "never exercised"
+    assert re.search(".*".join(map(re.escape, said)), Page(top).text, re.DOTALL)
+    assert "ptimal" not in top
+
+
+def test_estimates_are_never_shown_as_times():
+    estimated = kernel(seconds=5e-4, source="default")
+    plan = plan_of([conv(chosen=estimated, fastest=kernel(B, B, 4e-4))], [move("NCHW", A, None, 0)])
+    page = Page(page_of(plan))
+    assert not re.search(r"\d [µm]s", page.text + str(plan) + repr(plan))
+    assert "promise no speed" in page.text and "% of the estimate" in page.plots()[0]
+
+
+@pytest.mark.skipif(not browser.CHROMIUM, reason="chromium is not on PATH; run .ci/browser")
+def test_in_a_browser_labels_stay_inside_their_boxes(tmp_path):
+    layers = [conv(), *(op(name, i) for i, name in enumerate(["sigmoid", "multiply", "W" * 60]))]
+    script = """<script>
+        const inside = (a, b) => a.left >= b.left && a.right <= b.right && a.top >= b.top
+            && a.bottom <= b.bottom;
+        document.title = [...document.querySelectorAll(".tgt-label > div")].map(line =>
+            getComputedStyle(line).overflow == "hidden" && inside(line.getBoundingClientRect(),
+                line.closest("g").querySelector("rect").getBoundingClientRect())).join()</script>"""
+    plan = plan_of(layers, [move(B, B, None, 0)])
+    (tmp_path / "page.html").write_text(plan._repr_html_() + script, encoding="utf-8")
+    done = browser.open_page((tmp_path / "page.html").as_uri(), "--dump-dom")
+    assert re.search("<title>(true,){6}true</title>", done.stdout)
 
 
 def test_a_long_plan_keeps_its_slowest_rows(monkeypatch):
@@ -117,7 +151,7 @@ def test_a_notebook_keeps_its_styles_and_matplotlib_its_settings():
 def test_a_failure_to_draw_only_warns(tmp_path, monkeypatch):
     leave_page(small_plan(), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
-    monkeypatch.setattr(plots, "layer_times", lambda steps: 1 / 0)
+    monkeypatch.setattr(plots, "layer_times", lambda *_: 1 / 0)
     with pytest.warns(TunerWarning, match="division by zero.*other results are saved"):
         leave_page(small_plan(), tmp_path)
     assert not list(tmp_path.iterdir())  # the old page was of another plan

@@ -6,8 +6,10 @@ from tests.support.notebooks import shown_by
 
 def test_transformer(tmp_path):
     text = shown_by("1_transformer", tmp_path)
-    assert "against ONNX Runtime" in text and "'y': (1, 128, 256)" in text and "input_ids" in text
-    assert "attention 4x128x64" in (tmp_path / "out/transformer/tuned/report.html").read_text()
+    assert "against ONNX Runtime" in text and "('batch_size', 'sequence_length')" in text
+    assert "nearest: Your parcel" in text and "sequence_length = 600" in text
+    assert "the same as from Python: True" in text
+    assert "</b> attention" in (tmp_path / "out/transformer/tuned/report.html").read_text()
 
 
 def test_quantized_model(tmp_path):

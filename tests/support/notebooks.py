@@ -1,6 +1,7 @@
 """Running a tutorial on a small budget."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ FOLDER = Path(__file__).parents[2] / "tutorials"
 def execute(name, folder, budget=2):
     """The notebook with its outputs, run in `folder` by this Python, over Unix sockets."""
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+    shutil.copy(FOLDER / "run_model.c", folder)
     with tempfile.TemporaryDirectory() as scratch:  # a socket's path must be short
         specs = KernelSpecManager(kernel_dirs=[])  # none of the user's, which run other Pythons
         manager = AsyncKernelManager(transport="ipc", ip=f"{scratch}/k", kernel_spec_manager=specs)

@@ -1,5 +1,6 @@
 """A model's library: writing it under the installed TVM, and running it whichever kind it is."""
 
+import ctypes
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -48,6 +49,21 @@ def write_tvms_own(mod: Any, params: Params | None, info: TargetInfo, path: Path
     """What TVM builds without this package."""
     backend = load_backend()
     backend.export(backend.build_untuned(untuned_module(mod, params, info), None, info), path, info)
+
+
+class TracedModel(Model):
+    """A Program that times its calls."""
+
+    def __init__(self, library: Library) -> None:
+        super().__init__(library, seed=CHECK_SEED)
+        assert library.description
+        self.symbols: list[str] = library.description["symbols"]  # of each call's function
+
+    def timed(self, inputs: Inputs) -> np.ndarray:
+        """Run it. Gives the seconds of the whole run, and then of each call."""
+        seconds = (ctypes.c_double * (1 + len(self.symbols)))()
+        self.in_order(dict(zip(self.inputs, inputs.values(), strict=True)), {}, seconds)
+        return np.ctypeslib.as_array(seconds)
 
 
 def start(path: Path, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:

@@ -23,6 +23,7 @@ def describe_program(
         "needs_tvm": "",
         "weights": (weights.start, len(weights)),
         "calls": calls,
+        "symbols": [call.symbol for call in program.calls],
     }
     details["has_late_outputs"] = program.has_late_outputs
     details["is_random"] = program.is_random

@@ -1,7 +1,6 @@
 """Writing model.so: a Program with its runtime, or else a module for TVM's executor."""
 
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,6 @@ from ..core.isolation import compiling_apart
 from ..core.targets import TargetInfo
 from ..graph.graph import Graph
 from ..kernels import arguments
-from ..kernels.spec import Kernel
 from ..rewrites.non_finite import in_ieee_terms
 from . import linking
 from .compiler import EXTERN, Compiler, NeedsExecutor
@@ -20,7 +18,7 @@ from .loops import LOOP, source_file, with_loops
 from .loops.expressions import NUMBER_TYPES
 from .lowering import for_module
 from .memory import write_weights
-from .objects import compiling_kernels, symbol_of
+from .objects import compiling_kernels, linker_name, symbol_of
 from .program import Program
 from .render import WEIGHTS_FILE, render
 from .sequencing import functions_of, program_of
@@ -38,9 +36,6 @@ def write_program(
     loops = [node.attrs["function"] for node in looped.nodes if node.op == LOOP]
     functions = [f for node in graph.nodes if node.op == "kernel" for f in functions_of(node)]
 
-    def linker_name(kernels: Sequence[Kernel]) -> str:
-        return compiler.symbol_prefix + symbol_of(compiler, kernels, info)
-
     with tempfile.TemporaryDirectory() as scratch, replacing(path) as library:
         folder = Path(scratch)
         with (
@@ -52,7 +47,7 @@ def write_program(
             compiled, ops = with_compiled_ops(compiler, looped, info, folder, tuned)
             linking.check_needs_no_tvm(ops)
             _require_plain_tensors(compiled)
-            program = program_of(compiled, linker_name)
+            program = program_of(compiled, partial(linker_name, compiler, info=info))
             weights = write_weights(program, folder / WEIGHTS_FILE)
             source = folder / "program.c"
             source.write_text(render(program, weights, threads, info.flags))

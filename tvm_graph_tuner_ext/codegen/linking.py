@@ -31,7 +31,7 @@ _VECTOR_OPTIONS = {
     **{flag: f"-m{flag}" for flag in ("avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl")},
 }
 
-_HOOKS = {f"__TVMBackend{name}" for name in ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")}
+HOOKS = [f"__TVMBackend{name}" for name in ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")]
 _SEALED = ".text", ".ltext", ".rodata", ".lrodata", WEIGHTS_SECTION
 _SEAL = struct.Struct("<qQQ")  # runtime/seals.c has its fields
 
@@ -95,7 +95,7 @@ def check_needs_no_tvm(objects: Sequence[Path]) -> None:
         with open(path, "rb") as file:
             symbols = ELFFile(file).get_section_by_name(".symtab").iter_symbols()  # type: ignore
             names = {x.name for x in symbols if x.entry.st_info.bind != "STB_LOCAL"}
-        if any(re.match(r"_*TVM", name) for name in names - _HOOKS):
+        if any(re.match(r"_*TVM", name) for name in names.difference(HOOKS)):
             raise NeedsExecutor("one of its ops is a function of TVM's runtime")
 
 

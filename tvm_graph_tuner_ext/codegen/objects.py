@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +27,10 @@ def symbol_of(compiler: Compiler, kernels: Sequence[Kernel], info: TargetInfo) -
     return f"graph_tuner_{function_name(kernels)}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
 
 
+def linker_name(compiler: Compiler, kernels: Sequence[Kernel], info: TargetInfo) -> str:
+    return compiler.symbol_prefix + symbol_of(compiler, kernels, info)
+
+
 def _fetch(symbol: str, folder: Path) -> bool:
     return kept.fetch("objects", f"{symbol}.o", folder / f"{symbol}.o")
 
@@ -38,17 +43,21 @@ def _compile(
     kept.keep("objects", path.name, path)
 
 
-def link_kernel(
-    compiler: Compiler, kernel: Kernel, info: TargetInfo, folder: Path
-) -> tuple[Path, str]:
-    """A library in the folder, and the name of its one function."""
+def write_kernel(compiler: Compiler, kernel: Kernel, info: TargetInfo, folder: Path) -> str:
+    """Put its object file into the folder, unless it is there. Gives the function's name."""
     symbol = symbol_of(compiler, [kernel], info)
-    if not _fetch(symbol, folder):
+    if not ((folder / f"{symbol}.o").exists() or _fetch(symbol, folder)):
         _compile(compiler, [kernel], symbol, info, folder)
-    library = folder / f"{symbol}.so"
+    return symbol
+
+
+def link_kernels(symbols: Sequence[str], info: TargetInfo, folder: Path) -> Path:
+    """A library of those functions alone, from their object files in the folder."""
+    library = folder / f"{uuid.uuid4().hex}.so"  # dlopen answers a known name with the old library
+    objects = [f"{symbol}.o" for symbol in dict.fromkeys(symbols)]
     libraries = "-nostdlib", "-lm", "-lgcc"  # C++'s are slow to link
-    run_compiler(info, folder, "-shared", f"{symbol}.o", "-o", library.name, *libraries)
-    return library, symbol
+    run_compiler(info, folder, "-shared", "-Wl,-Bsymbolic", *objects, "-o", library, *libraries)
+    return library
 
 
 @contextmanager

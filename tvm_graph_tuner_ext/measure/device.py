@@ -190,8 +190,7 @@ class ThisMachine(Device):
 
     def run(self, batch: Sequence[Job], deadline: float = math.inf) -> Iterator[Outcome]:
         started = time.monotonic()
-        call = partial(call_stage, target=self.info, deadline=deadline)
-        built = self._build({job.code: job.build for job in batch if job.build}, call)
+        built = self.build({job.code: job.build for job in batch if job.build}, deadline)
         shared = self._share(batch)
         building = (time.monotonic() - started) / max(len(batch), 1)
         # Each change of worker waits for the last one's threads to stop.
@@ -201,13 +200,13 @@ class ThisMachine(Device):
                 result = BuildFailed(str(error), error.timed_out)
             else:
                 self._hand_over(worker)
-                result = call(worker, job.run)
+                result = call_stage(worker, job.run, self.info, deadline)
                 if isinstance(result, TrialFailed) and self.info.kind == "cuda":
                     worker.close()  # after a kernel's fault, every CUDA call of its process fails
             yield Outcome(job, result, building + time.monotonic() - started)
 
-    def _build(
-        self, stages: Mapping[Hashable, Stage], call: Callable[[Worker, Stage], Any]
+    def build(
+        self, stages: Mapping[Hashable, Stage], deadline: float
     ) -> dict[Hashable, TrialFailed]:
         """Gives the failures. Builds differ in length, so the first free worker takes the next."""
         lock = threading.Lock()
@@ -215,7 +214,7 @@ class ThisMachine(Device):
         def claim(worker: Worker, code: Hashable) -> Any:
             with lock:
                 home = self._homes.setdefault(code, worker)
-            return call(worker, stages[code]) if home is worker else None
+            return call_stage(worker, stages[code], self.info, deadline) if home is worker else None
 
         takers = self._workers[: len(stages)]
         calls = [

@@ -1,4 +1,4 @@
-"""The job of timing a kernel as it runs in a model: with its epilogue, and its weights uncached."""
+"""The job of timing a kernel alone, where no running Program can: with its weights uncached."""
 
 import math
 import statistics
@@ -13,7 +13,7 @@ import numpy as np
 from ..backends.backend import load_backend
 from ..backends.runner import load_runtime
 from ..backends.toolchain import load_toolchain
-from ..codegen.objects import link_kernel
+from ..codegen.objects import link_kernels, write_kernel
 from ..core.hardware import Machine
 from ..graph.epilogues import Task
 from ..graph.sizes import Point, at, most_usual
@@ -52,7 +52,8 @@ def _compiled(site: Site, kernel: Kernel) -> tuple[Any, str, Any]:
     """The module, its function's name, and the types of its arguments."""
     kernel = trial_kernel(kernel)
     with tempfile.TemporaryDirectory() as folder:
-        library, name = link_kernel(load_backend(), kernel, site.info, Path(folder))
+        name = write_kernel(load_backend(), kernel, site.info, Path(folder))
+        library = link_kernels([name], site.info, Path(folder))
         module = site.upload(library) if site.session else load_runtime().load_module(str(library))
         return module, name, load_backend().trial_signature(kernel, site.info)
 

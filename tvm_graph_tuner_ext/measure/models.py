@@ -6,6 +6,7 @@ import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
@@ -16,7 +17,7 @@ import numpy as np
 
 from ..backends import libraries
 from ..graph.graph import Type
-from ..runtime.model import TimedCall
+from ..runtime.model import Library, TimedCall
 from .device import Device
 from .jobs import Job, Site, Stage, settle
 from .onnx_runtime import open_session
@@ -25,6 +26,7 @@ from .worker import TrialFailed, Worker
 _FEWEST_ROUNDS = 5
 _LONG_RUN = 0.5  # seconds; one timing is enough for such a model
 _HUNG_SECONDS = 3600
+_INPUTS = "inputs.npz"
 _BURST = 0.03  # seconds that a runtime runs in its turn, since its threads have slept
 _LENGTH = re.compile(r"length|(?<![a-z])(seq)?lens?(?![a-z])")
 # The range of floats, and the value of integers that are no indices.
@@ -32,8 +34,14 @@ INPUT_STYLES = (-1.0, 1.0, None), (0.1, 1.0, 1), (0.01, 0.1, 0)
 
 
 class ModelRun(NamedTuple):
-    seconds: float  # the median
-    outputs: list[np.ndarray]
+    rounds: list[float]  # its seconds in each
+    # A Program's seconds in a usual run of those rounds: by function, and under "" in all.
+    calls: Mapping[str, float] = {}
+    outputs: Sequence[np.ndarray] = ()
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.rounds)
 
 
 def run_models(
@@ -43,9 +51,9 @@ def run_models(
     with _prepared(device, inputs, seconds) as (folder, seconds):
         times = _result(device, _run, list(map(str, paths)), list(inputs), seconds, folder)
         runs = []
-        for index, median in enumerate(times):
+        for index, (rounds, calls) in enumerate(times):
             with np.load(Path(folder, f"{index}.npz"), allow_pickle=False) as outputs:
-                runs.append(ModelRun(median, list(outputs.values())))
+                runs.append(ModelRun(rounds, calls, list(outputs.values())))
     return runs
 
 
@@ -56,16 +64,17 @@ def race_onnx_runtime(
     data: str,
     inputs: Mapping[str, Any],
     seconds: float,
-) -> tuple[float, float | None, str]:
-    """The library's seconds on this machine, and ONNX Runtime's with its name, or None and why.
+) -> tuple[ModelRun, float | None, str]:
+    """The library's run on this machine, and ONNX Runtime's seconds and name, or None and why.
 
     `data` is the folder of the ONNX model's external data. Raises TrialFailed.
     """
     with _prepared(device, inputs, seconds) as (folder, seconds):
         Path(folder, "model.onnx").write_bytes(model)
-        return _result(
+        ours, theirs, name = _result(
             device, _race, str(library), list(inputs), seconds, folder, data, device.threads
         )
+    return ModelRun(*ours), theirs, name
 
 
 @contextmanager
@@ -76,9 +85,18 @@ def _prepared(
     started = time.monotonic()
     device.start()
     with tempfile.TemporaryDirectory() as folder:
-        arrays = {str(i): array for i, array in enumerate(inputs.values()) if array is not None}
-        np.savez(Path(folder, "inputs.npz"), **arrays)
+        write_inputs(f"{folder}/{_INPUTS}", inputs)
         yield folder, max(seconds - (time.monotonic() - started), seconds / 3)
+
+
+def write_inputs(path: str, inputs: Mapping[str, Any]) -> None:
+    """For a worker. They go by position, since a name may be anything."""
+    np.savez(path, **{str(i): x for i, x in enumerate(inputs.values()) if x is not None})
+
+
+def read_inputs(path: str, names: Sequence[str]) -> dict[str, Any]:
+    with np.load(path, allow_pickle=False) as arrays:
+        return {name: arrays.get(str(i)) for i, name in enumerate(names)}
 
 
 def profile_ops(
@@ -141,26 +159,70 @@ def is_mask(name: str) -> bool:
 Timer = Callable[[], float]  # it times a warm run
 
 
+_Times = tuple[list[float], dict[str, float]]  # the first fields of a ModelRun
+
+
+class _Stopwatch:
+    """A timer for a library, which for a Program on this machine also times each call."""
+
+    def __init__(self, site: Site, path: Path, inputs: dict[str, Any]) -> None:
+        self._symbols: list[str] = []
+        self._traces: list[np.ndarray] = []  # one for each round
+        self._timer: Timer
+        if site.session:
+            library = site.upload(path)
+            self._timer, self.outputs = libraries.start_on_board(library, path, inputs, site.device)
+        elif Library(path).needs_tvm:
+            run, self.outputs = libraries.start(path, inputs)
+            self._timer = partial(_burst, run)
+        else:
+            model = libraries.TracedModel(Library(path))
+            self.outputs = model.in_order(dict(zip(model.inputs, inputs.values())), {})
+            self._symbols = model.symbols
+            self._timer = partial(self._traced_burst, partial(model.timed, inputs))
+
+    def __call__(self) -> float:
+        return self._timer()
+
+    def _traced_burst(self, run: Callable[[], np.ndarray]) -> float:
+        traces = []
+        seconds = _burst(lambda: traces.append(run()))
+        self._traces.append(_usual_trace(traces[1:] or traces))
+        return seconds
+
+    def calls(self) -> dict[str, float]:
+        found: dict[str, float] = defaultdict(float)
+        for symbol, seconds in zip(["", *self._symbols], _usual_trace(self._traces)):
+            found[symbol] += float(seconds)
+        return found
+
+
+def _usual_trace(traces: list[np.ndarray]) -> np.ndarray:
+    """The mean of the runs nearest the median. The calls' own medians would add up to less."""
+    ordered = sorted(traces, key=lambda trace: trace[0])
+    cut = max(2 * len(ordered) // 5, min((len(ordered) - 1) // 2, 2))
+    return np.mean(ordered[cut : len(ordered) - cut], axis=0) if traces else np.zeros(0)
+
+
 def _run(
     site: Site, paths: list[str], names: list[str], seconds: float, folder: str
-) -> list[float]:
+) -> list[_Times]:
     started = time.monotonic()
-    timers = []
-    inputs = _inputs(folder, names)
-    for index, path in enumerate(paths):
-        timer, outputs = _load(site, path, inputs)
-        np.savez(Path(folder, f"{index}.npz"), *outputs)
-        timers.append(timer)
+    inputs = read_inputs(f"{folder}/{_INPUTS}", names)
+    timers = [_Stopwatch(site, Path(path), inputs) for path in paths]
+    for index, timer in enumerate(timers):
+        np.savez(Path(folder, f"{index}.npz"), *timer.outputs)
     # On a board, sending the models may take longer than running them.
-    return _in_turns(timers, (time.monotonic() if site.session else started) + seconds)
+    rounds = _in_turns(timers, (time.monotonic() if site.session else started) + seconds)
+    return [(row, timer.calls()) for row, timer in zip(rounds, timers)]
 
 
 def _race(
-    _: Site, path: str, names: list[str], seconds: float, folder: str, data: str, threads: int
-) -> tuple[float, float | None, str]:
+    site: Site, path: str, names: list[str], seconds: float, folder: str, data: str, threads: int
+) -> tuple[_Times, float | None, str]:
     """Two runtimes' threads in one process slow each other, so ONNX Runtime gets its own."""
     deadline = time.monotonic() + seconds
-    ours = partial(_burst, libraries.start(Path(path), _inputs(folder, names))[0])
+    ours = _Stopwatch(site, Path(path), read_inputs(f"{folder}/{_INPUTS}", names))
     with (
         _on_one_core() if threads == 1 else nullcontext(),
         Worker(threads, needs_tvm=False) as peer,
@@ -170,8 +232,8 @@ def _race(
             name = turn()[0]
             tuned, theirs = _in_turns([ours, lambda: turn()[1]], deadline)
         except TrialFailed as error:
-            return _in_turns([ours], deadline)[0], None, str(error)
-    return tuned, theirs, name
+            return (_in_turns([ours], deadline)[0], ours.calls()), None, str(error)
+    return (tuned, ours.calls()), statistics.median(theirs), name
 
 
 @contextmanager
@@ -194,7 +256,7 @@ def _peer_turn(folder: str, data: str, threads: int, *names: str) -> tuple[str, 
 def _peer(folder: str, data: str, threads: int, names: Sequence[str]) -> tuple[str, Any]:
     model = Path(folder, "model.onnx").read_bytes()
     name, session = open_session(model, data, threads, optimised=True)
-    return name, partial(session.run, None, _inputs(folder, names))
+    return name, partial(session.run, None, read_inputs(f"{folder}/{_INPUTS}", names))
 
 
 def _burst(run: Callable[[], Any]) -> float:
@@ -209,7 +271,7 @@ def _burst(run: Callable[[], Any]) -> float:
     return statistics.median(times[1:] or times)
 
 
-def _in_turns(timers: Sequence[Timer], deadline: float) -> list[float]:
+def _in_turns(timers: Sequence[Timer], deadline: float) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in timers]
     while len(times[0]) < _FEWEST_ROUNDS or (time.monotonic() < deadline and len(times[0]) < 2000):
         for timer, row in zip(timers, times):
@@ -217,19 +279,7 @@ def _in_turns(timers: Sequence[Timer], deadline: float) -> list[float]:
                 row.append(timer())
         if all(row[-1] > _LONG_RUN for row in times):
             break
-    return list(map(statistics.median, times))
-
-
-def _inputs(folder: str, names: Sequence[str]) -> dict[str, Any]:
-    with np.load(Path(folder, "inputs.npz"), allow_pickle=False) as arrays:
-        return {name: arrays.get(str(i)) for i, name in enumerate(names)}
-
-
-def _load(site: Site, path: str, inputs: dict[str, Any]) -> tuple[Timer, list[np.ndarray]]:
-    if site.session:
-        return libraries.start_on_board(site.upload(path), Path(path), inputs, site.device)
-    run, outputs = libraries.start(Path(path), inputs)
-    return partial(_burst, run), outputs
+    return times
 
 
 def _seconds(run: Callable[[], Any]) -> float:

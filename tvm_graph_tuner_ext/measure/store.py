@@ -39,6 +39,8 @@ class KernelTiming(NamedTuple):
     cold: bool  # whether its weights came from memory
     seconds: float  # inf if it failed
     spent: float  # on the trial
+    # Whether it comes from turns with another kernel of its task. It then replaces earlier ones.
+    in_turns: bool = False
 
 
 class KernelLine(msgspec.Struct, tag="kernel", tag_field="kind", omit_defaults=True):
@@ -49,6 +51,7 @@ class KernelLine(msgspec.Struct, tag="kernel", tag_field="kind", omit_defaults=T
     seconds: Seconds | None
     spent: Duration
     error: str | None = None
+    in_turns: bool = False
 
 
 class TransformLine(msgspec.Struct, tag="transform", tag_field="kind"):
@@ -120,13 +123,11 @@ class Store:
         return any(t.kernel == kernel and t.seconds < math.inf for t in self.kernels)
 
     def add_kernel(self, timing: KernelTiming, error: str | None = None) -> None:
-        (task, config), cold, seconds, spent = timing
+        (task, config), cold, seconds, spent, in_turns = timing
         self.kernels.append(timing)
         code = families.code_versions(config, self._info)[-1]
-        written = None if error else seconds
-        self._append(
-            KernelLine(code, task.to_json(), config.to_json(), cold, written, spent, error)
-        )
+        kernel = code, task.to_json(), config.to_json()
+        self._append(KernelLine(*kernel, cold, None if error else seconds, spent, error, in_turns))
 
     def add_transform(self, transform: Transform, seconds: float) -> None:
         """Noise only ever adds time, so only a new best is kept."""
@@ -150,7 +151,7 @@ class Store:
         if line.seconds and (fault := self._fault(task.workload, config)):
             raise ValueError(f"'{config}' cannot run {task.workload}: {fault}")
         seconds = line.seconds if line.seconds and line.error is None else math.inf
-        self.kernels.append(KernelTiming(subject, line.cold, seconds, line.spent))
+        self.kernels.append(KernelTiming(subject, line.cold, seconds, line.spent, line.in_turns))
 
     def _append(self, line: Line) -> None:
         if not self._writable:

@@ -60,6 +60,7 @@ def fallen_back(job: BuildJob, plan: Plan, reason: str) -> Plan:
         cost=0.0,
         lower_bound=0.0,
         optimal=False,
+        search=None,
     )
 
 

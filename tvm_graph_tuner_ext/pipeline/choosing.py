@@ -10,6 +10,7 @@ from ..core.errors import TunerError
 from ..kernels.spec import Cpu
 from ..measure.device import Device
 from ..measure.jobs import Progress
+from ..measure.rivals import RunningProgram
 from ..planning.network import Network
 from ..planning.problem import LayoutProblem, Option
 from ..search.pricing import Pricer
@@ -18,6 +19,8 @@ from ..search.search import Candidates, Search
 from ..solvers import Infeasible, SolverError
 from .plan import Plan
 from .request import Request
+
+_TRANSFORM_SECONDS = 2.0
 
 
 class InfeasiblePlan(TunerError, Infeasible):
@@ -40,7 +43,7 @@ def solving(solver: str) -> Iterator[None]:
 
 
 class Chooser:
-    """The budget's clock starts once this has read the log and the store."""
+    """Solves a model's problem at the best prices that are known, and measures for better ones."""
 
     def __init__(self, request: Request, net: Network, device: Device, cpu: Cpu) -> None:
         self._request = request
@@ -55,59 +58,50 @@ class Chooser:
         # A cost model that the caller gives is not second-guessed by the store, unless we measure.
         uses_store = budget or (request.transform_cost is None and device.runs_target)
         timer = device if uses_store else None
-        self._pricer = Pricer(request.transform_cost, device.info, cpu.threads, timer, device.board)
-        self.search = Search(net, logged, device, cpu, request.winograd)
+        self.pricer = Pricer(request.transform_cost, device.info, cpu.threads, timer, device.board)
+        self.search = Search(net, logged, device, cpu, request.winograd, measures=bool(budget))
 
-        self.started = time.monotonic()
-        self.kept_seconds = self._seconds_for_timing()
-        self._deadline = self.started + budget - self.kept_seconds
-        # Room for the last trials to end, and for the transforms.
-        self._margin = max(0.04 * budget, min(0.1 * budget, 1.5))
-        searching = budget - self.kept_seconds - self._margin
-        self._is_repeat = bool(budget) and self.search.has_had(searching)
-
-    def _seconds_for_timing(self) -> float:
-        """The part of the budget that is kept for timing the whole model."""
-        if not self._request.budget:
-            return 0.0
+    def timing_seconds(self, spent: float = 0.0) -> float:
+        """How long to time the model beside its baseline, once some of the budget is spent."""
+        budget = self._request.budget
         baseline_runs = 20 if self._request.beside_peer else 2 * load_backend().untuned_slowdown
-        one_run = sum(study.seconds() for study in self.search.studies)
-        return min(0.25 * self._request.budget, 2 + (30 + baseline_runs) * one_run)
+        one_run = sum(study.seconds() for study in self.search.studies) if budget else 0.0
+        wanted = min(0.25 * budget, 2 + (10 + baseline_runs) * one_run)
+        return max(min(wanted, budget - spent), 0.3 * wanted)
 
-    def timing_seconds(self, measured: float) -> float:
-        """How long to time the whole model for, after so many seconds of measuring."""
-        if not self._request.budget:
-            return 0.0
-        left = self._request.budget - measured
-        most = 1 if self._is_repeat else max(self.kept_seconds, 4)
-        return min(max(0.95 * left, 0.3 * self.kept_seconds), most)
+    def improved(
+        self, plan: Plan, program: RunningProgram | None, seconds: float, progress: Progress
+    ) -> tuple[Plan, bool]:
+        """The best plan after at most so many seconds, and whether the search ended by itself."""
+        deadline = time.monotonic() + seconds
+        for_transforms = min(0.1 * seconds, _TRANSFORM_SECONDS)
 
-    def measure(self, progress: Progress) -> None:
-        """Spend the budget on kernels, unless the store shows that an earlier run has."""
-        if not self._request.budget:
-            return
-        if self._is_repeat:
-            self.search.take_last_timings()
-        else:
-            last_start = self._deadline - self._margin
-            with solving(self._request.solver):
-                self.search.run(last_start, self._deadline, self._choose_so_far, progress)
-        progress("Measuring transforms", min(self._deadline - time.monotonic(), self._margin))
+        def choose(candidates: Candidates) -> list[Option]:
+            """A quick solution, which steers the search."""
+            problem = LayoutProblem.of(self._net, candidates, self.search.cpu)
+            self.pricer.calibrate(problem.transforms, time.monotonic() + for_transforms)
+            return refine(problem, self.pricer, deadline=0, time_limit=2)[0].choice
 
-    def _choose_so_far(self, candidates: Candidates) -> list[Option]:
-        """A quick solution, which steers the search."""
-        problem = LayoutProblem.of(self._net, candidates, self.search.cpu)
-        now = time.monotonic()
-        left = self._deadline - self._margin - now
-        self._pricer.calibrate(problem.transforms, now + 0.05 * left)
-        solved, _ = refine(problem, self._pricer, deadline=0, time_limit=2)
-        return solved.choice
+        with solving(self._request.solver):
+            last_trial = deadline - for_transforms
+            is_done = self.search.run(plan.choice, program, last_trial, choose, progress)
+        progress("Measuring transforms", for_transforms)
+        deadline = min(deadline, time.monotonic() + for_transforms)
+        return self._solved(self.search.candidates(), deadline), is_done
+
+    def predicted(self) -> Plan:
+        """The plan that the kernels' estimates give, which a search has to beat."""
+        return self._solved(self.search.predictions(), deadline=0.0)
 
     def solve(self, in_bfloat16: Collection[int] | None = None) -> Plan:
         """The best plan. If `in_bfloat16` is given, only those ops may round their operands."""
+        return self._solved(self.search.candidates(in_bfloat16), deadline=0.0)
+
+    def _solved(self, candidates: Candidates, deadline: float) -> Plan:
+        """Transforms that could matter to the plan are measured until the `deadline`."""
         cpu = self.search.cpu
-        problem = LayoutProblem.of(self._net, self.search.candidates(in_bfloat16), cpu)
+        problem = LayoutProblem.of(self._net, candidates, cpu)
         with solving(self._request.solver):
-            solved, prices = refine(problem, self._pricer, self._deadline, self._request.solver)
+            solved, prices = refine(problem, self.pricer, deadline, self._request.solver)
         plan = Plan.of(self._net, solved, problem.fastest, prices, self._info.text, cpu)
         return replace(plan, tolerance=self._request.tolerance)

@@ -13,9 +13,12 @@ from ..backends.backend import Params
 from ..backends.libraries import write_tuned, write_untuned
 from ..core.errors import TunerError, one_line
 from ..core.isolation import compile_apart, compiling_apart
+from ..graph.indices import index_ranges
+from ..graph.sizes import at, usual, usual_point, usual_points
 from ..measure.device import Device
 from ..measure.jobs import Progress
 from ..planning.network import Network
+from ..verify import made_up
 from ..verify.apart import outputs_of
 from ..verify.inputs import Arrays
 from ..verify.reference import Outputs, Reference
@@ -39,6 +42,21 @@ class BuildJob:
     def library(self) -> Path:
         """The library of the plan that the latest stage gave."""
         return self.scratch / "model.so"
+
+    @cached_property
+    def usual_inputs(self) -> list[Arrays]:
+        """Inputs to time it on: at the middle usual values of its open sizes, then at the ends."""
+        assert self.reference is not None
+        types = self.net.graph.input_types()
+        shapes = {name: usual(shape) for name, (shape, _) in types.items()}
+        sets = [self.reference.inputs, *self.reference.sets.values()]
+        middle = next(
+            x for x in sets if all(s is None or x[n].shape == s for n, s in shapes.items())
+        )
+        points = usual_points(types)
+        ends = (point for point in (points[0], points[-1]) if point != usual_point(types))
+        ranges = index_ranges(self.net.graph)
+        return [middle, *(made_up.one_set(at(types, point), ranges) for point in ends)]
 
     @contextmanager
     def spending(self, activity: str) -> Iterator[None]:

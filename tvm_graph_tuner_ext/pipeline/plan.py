@@ -151,7 +151,8 @@ class Plan(PlanRecord):
 
     def __repr__(self) -> str:
         parts = f"{len(self.layers)} layers, {len(self.conversions)} transforms"
-        return f"<Plan: {parts}, {self.cost * 1e3:.3f} ms, optimal={self.optimal}>"
+        cost = "not timed" if self.is_estimate else f"{self.cost * 1e3:.3f} ms"
+        return f"<Plan: {parts}, {cost}, optimal={self.optimal}>"
 
     def __str__(self) -> str:
         from ..report.text import describe

@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -69,7 +70,8 @@ def within_tolerance(
     count = len(fastest.rounded)
     back = count - len(plan.rounded)
     note = f"{back} of {count} layers went back from bfloat16 to float32: with all of them, {fault}"
-    return plan.noting(*fastest.notes, note)
+    search = fastest.search and replace(fastest.search, gain=None)  # that was another plan's
+    return replace(plan, search=search, model_name=fastest.model_name).noting(*fastest.notes, note)
 
 
 def _fault(job: BuildJob, plan: Plan, run: Run) -> Mismatch | None:

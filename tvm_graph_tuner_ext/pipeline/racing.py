@@ -5,15 +5,16 @@ from pathlib import Path
 
 from ..core.errors import TunerError, warn
 from ..core.scratch import blame_scratch
-from ..graph.sizes import usual, usual_point
+from ..graph.sizes import usual_point
 from ..measure import models
+from ..measure.models import ModelRun
 from ..measure.worker import TrialFailed
 from ..planning.parts import Timing
-from ..verify.inputs import Arrays
 from ..verify.verdict import Mismatch
 from .checking import fallen_back
 from .job import BuildJob
 from .plan import Plan
+from .repricing import as_traced
 
 
 def timed(job: BuildJob, plan: Plan, seconds: float, beside_peer: bool) -> Plan:
@@ -27,8 +28,8 @@ def timed(job: BuildJob, plan: Plan, seconds: float, beside_peer: bool) -> Plan:
         elif not plan.untuned:
             plan = _beside_untuned(job, plan, seconds)
         else:
-            (untuned,) = _times(job, [job.library], seconds)
-            plan = replace(plan, timing=Timing(str(job.device.machine), untuned, None))
+            (untuned,) = _runs(job, [job.library], seconds)
+            plan = replace(plan, timing=Timing(str(job.device.machine), untuned.seconds, None))
     except TrialFailed as error:
         blame_scratch(error)
         return _remarked(plan, f"the model could not be timed ({error})")
@@ -37,25 +38,21 @@ def timed(job: BuildJob, plan: Plan, seconds: float, beside_peer: bool) -> Plan:
     )
 
 
-def _inputs(job: BuildJob) -> Arrays:
+def _runs(job: BuildJob, libraries: list[Path], seconds: float) -> list[ModelRun]:
     """Open sizes get their usual values, which are the only ones that TVM's own build takes."""
-    assert job.reference is not None
-    shapes = {name: usual(shape) for name, (shape, _) in job.net.graph.input_types().items()}
-    sets = [job.reference.inputs, *job.reference.sets.values()]
-    return next(x for x in sets if all(s is None or x[n].shape == s for n, s in shapes.items()))
-
-
-def _times(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
     job.progress("Timing the model", seconds)
     with job.spending("measuring"):
-        runs = models.run_models(job.device, libraries, _inputs(job), seconds)
-    return [run.seconds for run in runs]
+        return models.run_models(job.device, libraries, job.usual_inputs[0], seconds)
+
+
+def _priced_by(job: BuildJob, plan: Plan, run: ModelRun) -> Plan:
+    return as_traced(plan, job.net, run.calls) if run.calls and not plan.untuned else plan
 
 
 def _beside_onnx_runtime(job: BuildJob, plan: Plan, seconds: float) -> Plan:
     assert job.reference and job.reference.model
     file = job.reference.model
-    inputs = _inputs(job)
+    inputs = job.usual_inputs[0]
     job.progress("Timing the model beside ONNX Runtime", seconds)
     with job.spending("measuring"):
         model = file.showing(file.outputs, inputs).SerializeToString()
@@ -67,12 +64,12 @@ def _beside_onnx_runtime(job: BuildJob, plan: Plan, seconds: float) -> Plan:
         name = "ONNX Runtime"
     timing = Timing(
         str(job.device.machine),
-        untuned=ours if plan.untuned else None,
-        tuned=None if plan.untuned else ours,
+        untuned=ours.seconds if plan.untuned else None,
+        tuned=None if plan.untuned else ours.seconds,
         reference=theirs,
         reference_name=name,
     )
-    return replace(plan, timing=timing)
+    return replace(_priced_by(job, plan, ours), timing=timing)
 
 
 def _beside_untuned(job: BuildJob, plan: Plan, seconds: float) -> Plan:
@@ -83,9 +80,12 @@ def _beside_untuned(job: BuildJob, plan: Plan, seconds: float) -> Plan:
     except TunerError as error:
         blame_scratch(error)
         warn(f"TVM cannot build the untuned model ({error}), so it is not timed")
-    tuned, *others = _times(job, libraries, seconds)
-    untuned = others[0] if others else None
-    plan = replace(plan, timing=Timing(str(job.device.machine), untuned, tuned))
+    ours, *others = _runs(job, libraries, seconds)
+    tuned = ours.seconds
+    untuned = others[0].seconds if others else None
+    plan = replace(
+        _priced_by(job, plan, ours), timing=Timing(str(job.device.machine), untuned, tuned)
+    )
     if untuned is None or tuned <= untuned or plan.usual:  # that one has fixed sizes
         return plan
     try:

@@ -50,6 +50,7 @@ def rebuild(
     # Neither names nor the lengths of tables that inputs index are part of what must match.
     plan = replace(
         plan.noting(NOTE),
+        model_name=Path(model).name,
         inputs=net.graph.input_types(),
         outputs=net.graph.output_names,
         index_ranges=index_ranges(net.graph),

@@ -42,4 +42,5 @@ def replanned(
         lower_bound=solution.lower_bound,
         optimal=solution.optimal,
         method=solution.method,
+        search=plan.search and replace(plan.search, gain=None),  # that was another plan's
     )

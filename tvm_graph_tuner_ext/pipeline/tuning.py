@@ -1,7 +1,6 @@
 """The main job, stage by stage: read, choose, compile, check, time and publish."""
 
 import logging
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,6 +33,7 @@ from .notes import plan_notes, refusal_notes, store_notes
 from .plan import Plan
 from .precision import cpu_for, within_tolerance
 from .request import Request
+from .searching import searched
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def tune(
         target: A TVM target in any form. None is the device's CPU with its vector instructions.
             For CUDA, the kernels are those in `records`, and no library is built.
         records: An autotvm log: a path, (MeasureInput, MeasureResult) pairs, or several of them.
-        budget: Seconds of measuring, stored trials included. 0 compiles and measures nothing.
+        budget: The most seconds of measuring. The search ends sooner if it has little to gain.
         transform_cost: A CostModel, or a function from a Transform to seconds.
         solver: "auto", "dp", "pbqp" or "milp".
         opt_out_ops: The ops to look through.
@@ -134,33 +134,38 @@ def _tuned(request: Request, device: Device, progress: Countdown, scratch: Path 
     if net.graph.needs_program and reference and reference.model and device.board is None:
         request = replace(request, baseline="onnxruntime")  # TVM has no build of its own
     chooser = Chooser(request, net, device, cpu)
-    compiling = compiling_seconds(net) if scratch else 0.0
-    with_untuned = bool(request.budget) and not request.beside_peer
-    checking = checking_seconds(net, with_untuned) if scratch else 0.0
-    progress.expect(0, compiling + checking + chooser.kept_seconds)
-    chooser.measure(progress)
-    plan = chooser.solve()
-    plan = plan.noting(
-        *notes,
-        *precision_notes,
-        *plan_notes(net, plan, warn_of_gaps=request.records is not None),
-        *refusal_notes(net),
-        *store_notes(chooser.search, device),
-        *(device.machine.assumptions if request.budget else ()),
-    )
+    plan = chooser.predicted() if request.budget else chooser.solve()
+
+    def with_notes(plan: Plan) -> Plan:
+        return replace(plan, model_name=_name_of(request, reference)).noting(
+            *notes,
+            *precision_notes,
+            *plan_notes(net, plan, warn_of_gaps=request.records is not None),
+            *refusal_notes(net),
+            *store_notes(chooser.search, device),
+            *(device.machine.assumptions if request.budget else ()),
+        )
+
     if scratch is None:
         _warn_of_unbounded(plan)
-        return replace(plan, check=Check(remark="no library was built"))
+        return replace(with_notes(plan), check=Check(remark="no library was built"))
 
-    measured = time.monotonic() - chooser.started if request.budget else 0.0
     job = BuildJob((mod, request.params), net, device, progress, scratch, reference)
-    job.spent["measuring"] = measured
-    progress.expect(compiling, checking + chooser.kept_seconds)
-    progress("Compiling the tuned model", None)
-    job.compile(plan, job.library)
-    timing = chooser.timing_seconds(measured)
+    job.spent["measuring"] = 0.0
+    compiling = compiling_seconds(net)
+    checking = checking_seconds(net, bool(request.budget) and not request.beside_peer)
+    timing = chooser.timing_seconds()
+    progress.expect(compiling, checking + request.budget)
+    if request.budget:
+        progress("Compiling the predicted plan", None)
+        progress.expect(compiling, checking + timing)
+        plan = searched(job, chooser, plan, request.budget - timing)
+        timing = chooser.timing_seconds(job.spent["measuring"])
+    else:
+        progress("Compiling the tuned model", None)
+        job.compile(plan, job.library)
     progress.expect(checking + timing, 0)
-    plan = within_tolerance(job, plan, chooser.solve)
+    plan = within_tolerance(job, with_notes(plan), chooser.solve)
     plan = delivered(job, plan, timing, request.beside_peer)
     plan = replace(plan, spent=job.spent)
     _warn_of_unbounded(plan)
@@ -185,6 +190,12 @@ def _reference_of(
             "give one, or use the baseline untuned"
         )
     return reference
+
+
+def _name_of(request: Request, reference: Reference | None) -> str:
+    if request.is_file:
+        return Path(request.mod).name
+    return Path(reference.model.path).name if reference and reference.model else ""
 
 
 def _warn_of_unbounded(plan: Plan) -> None:

@@ -96,6 +96,18 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class SearchResult:
+    """What the search did for a plan."""
+
+    trials: int
+    seconds: float
+    is_done: bool  # whether it ended by itself, and not at the budget
+    # The share of the predicted plan's time that it saved, measured in turns. It is 0 if that plan
+    # was kept, and None if the two could not be compared.
+    gain: float | None = 0.0
+
+
+@dataclass(frozen=True)
 class Check:
     """How the library compared with a reference, within the plan's tolerances."""
 

@@ -12,7 +12,7 @@ from ..graph.ops.dynamic import PROGRAM_ONLY
 from ..graph.sizes import symbols_in
 from ..kernels.spec import Cpu
 from ..rewrites import REVISION
-from .parts import TOLERANCES, Check, Conversion, Layer, Timing
+from .parts import TOLERANCES, Check, Conversion, Layer, SearchResult, Timing
 from .problem import Option
 
 AnyPlan = TypeVar("AnyPlan", bound="PlanRecord")
@@ -23,7 +23,7 @@ FOR_GPU = "a plan for a GPU, which has no library; build it with Plan.load(path)
 class PlanRecord:
     """What plan.json holds. Costs are seconds.
 
-    `optimal` says that no other choice among the candidates costs less.
+    `optimal` says that no other choice among the candidates cost less, at the solver's prices.
     """
 
     fingerprint: str
@@ -59,6 +59,8 @@ class PlanRecord:
     library_digest: str = ""
     model_digest: str = ""  # of the nodes and weights of the ONNX file that it was built from
     has_narrow_weights: bool = False  # whether some stay in fewer bits than they are computed in
+    search: SearchResult | None = None
+    model_name: str = ""  # of the ONNX file, without its folder
 
     @property
     def usual(self) -> dict[str, tuple[int, ...]]:
@@ -108,6 +110,13 @@ class PlanRecord:
     @property
     def transform_seconds(self) -> float:
         return sum(conversion.seconds for conversion in self.conversions)
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether so much of `cost` was never timed that it only ranks plans, and is no time."""
+        kernels = [layer.kernel for layer in self.layers if layer.kernel]
+        untimed = sum(kernel.seconds for kernel in kernels if kernel.source == "default")
+        return untimed > 0.1 * self.cost or (not kernels and not self.timing and not self.drop_in)
 
     @property
     def choice(self) -> list[Option]:

@@ -1,14 +1,20 @@
 """A plan as the graph that people see: a box per layer, with its element-wise followers."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ..core.errors import TunerError
+from ..graph.ops.dynamic import MEASURE, PROGRAM_ONLY
+from ..graph.ops.open_sizes import SIZES, STRETCH
 from ..graph.roles import ELEMENTWISE, RULES
+from ..graph.sizes import most_usual
 from ..planning.parts import Conversion, Layer
 from ..planning.plan import PlanRecord
 
 _PER_CHANNEL = ("nn.bias_add", "nn.batch_norm", "nn.prelu")
+_NO_WORK = ("reshape", SIZES, STRETCH, MEASURE)
+_FEW = 8  # elements, as many as a shape has
 
 
 @dataclass(eq=False)
@@ -19,6 +25,7 @@ class Box:
     conversion: Conversion | None = None
     number: int = 0  # of a layer, from 1
     readers: list["Box"] = field(default_factory=list)
+    undrawn: list[Layer] = field(default_factory=list)  # reshapes and scalar arithmetic after it
 
     @property
     def layout(self) -> str | None:
@@ -38,7 +45,8 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
             feeding[reader].append(conversion)
     uses = Counter(j for layer in plan.layers for j in layer.inputs)
     order = {start: None}  # an ordered set
-    home: dict[int | None, Box] = {None: start}
+    # The box that gives each layer's result. One that is not drawn has those that it reads.
+    home: dict[int | None, list[Box]] = {None: [start]}
     drawn: dict[int, Box] = {}
 
     def add(box: Box, sources: list[Box]) -> Box:
@@ -49,14 +57,14 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
         order[box] = None
         return box
 
-    def box_of(producer: int | None) -> Box:
+    def boxes_for(producer: int | None) -> list[Box]:
         if producer not in home:
             raise TunerError("the plan's layers are out of order; make the plan again")
         return home[producer]
 
-    def converted(c: Conversion, source: Box) -> Box:
+    def converted(c: Conversion, sources: list[Box]) -> Box:
         if id(c) not in drawn:
-            drawn[id(c)] = add(Box("transform", conversion=c), [source])
+            drawn[id(c)] = add(Box("transform", conversion=c), sources[:1] or [start])
         return drawn[id(c)]
 
     for i, layer in enumerate(plan.layers):
@@ -64,23 +72,29 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
         own = next((c for c in feeding[i] if _is_itself(layer, c)), None)
         before = [c for c in feeding[i] if c is not own]
         direct = [j for j in layer.inputs if all(c.producer != j for c in before)]
-        sources = [*map(box_of, direct), *(converted(c, box_of(c.producer)) for c in before)]
+        sources = [box for j in direct for box in boxes_for(j)]
+        sources += [converted(c, boxes_for(c.producer)) for c in before]
+        sources = list(dict.fromkeys(sources))
+        if not own and _is_undrawn(layer):
+            home[i] = sources
+            (sources or [start])[0].undrawn.append(layer)
+            continue
         sources = sources or [start]
         if layer.fused_into is not None and layer.fused_into in home:
-            anchor: Box | None = home[layer.fused_into]
+            anchor: Box | None = home[layer.fused_into][0]
         else:
-            anchor = _anchor(layer, sources, [home[j] for j in direct if uses[j] == 1])
+            anchor = _anchor(layer, sources, [b for j in direct if uses[j] == 1 for b in home[j]])
         if own:
-            home[i] = converted(own, sources[0])
+            home[i] = [converted(own, sources)]
         elif anchor:
             if any(source is not anchor for source in sources):
                 del order[anchor]  # it now comes after its new inputs
             anchor.layers.append(layer)
-            home[i] = add(anchor, sources)
+            home[i] = [add(anchor, sources)]
         else:
-            home[i] = add(Box("layer", layers=[layer]), sources)
+            home[i] = [add(Box("layer", layers=[layer]), sources)]
     for conversion in feeding[end]:
-        converted(conversion, box_of(conversion.producer))
+        converted(conversion, boxes_for(conversion.producer))
 
     boxes = []
     for box in list(order):
@@ -90,6 +104,15 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
     for number, box in enumerate((box for box in boxes if box.layers), 1):
         box.number = number
     return boxes
+
+
+def _is_undrawn(layer: Layer) -> bool:
+    """Whether it only renames a tensor, or works on a few numbers, such as a shape or a scale."""
+    if layer.op in _NO_WORK:
+        return True
+    if layer.workload or layer.fused_into is not None or layer.op in (*PROGRAM_ONLY, "if"):
+        return False
+    return layer.shape is not None and most_usual(math.prod(layer.shape)) <= _FEW
 
 
 def _is_itself(layer: Layer, conversion: Conversion) -> bool:

@@ -10,8 +10,8 @@ from .boxes import Box
 
 MAX_POINTS = 2000  # boxes, and bends of the edges that pass them
 MAX_ACROSS = 100  # such points in one row
-HEIGHT = 30
-_WIDTHS = {"layer": 124, "transform": 124, "input": 64, "output": 64}
+HEIGHT = 32
+_WIDTHS = {"layer": 150, "transform": 150, "input": 64, "output": 64}
 _GAP_X = 10
 _GAP_Y = 13
 _MARGIN = 4

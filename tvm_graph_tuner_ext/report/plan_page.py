@@ -1,6 +1,7 @@
 """The page of a plan."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from itertools import cycle
 
 from ..graph.layouts import block_of
@@ -9,10 +10,11 @@ from ..planning.parts import Layer
 from ..planning.plan import PlanRecord
 from . import plots
 from .boxes import Box, boxes_of
-from .diagram import HEIGHT, columns_of
+from .diagram import HEIGHT, Column, columns_of
 from .html import render
+from .repeats import RepeatedBlock, folded
 from .steps import SOURCES, duration, steps_of, why_not_fastest
-from .text import summary_rows
+from .text import price_of, summary_rows
 
 MAX_ROWS = 500  # of a table, and bars of the plot
 
@@ -30,11 +32,13 @@ _MORE_COLOURS = ["#a8e2e0", "#dde79f", "#b8c0f0", "#e0c9b2", "#e6b6ef", "#9fc7b4
 
 def plan_page(plan: PlanRecord, whole_page: bool = True) -> str:
     boxes = boxes_of(plan)
-    columns, left_out = columns_of(boxes)
+    drawn, blocks = folded(boxes)
+    columns, left_out = columns_of(drawn)
+    price = price_of(plan, duration)
     every_step = steps_of(boxes)
     slowest = {step.box for step in sorted(every_step, key=lambda s: -s.seconds)[:MAX_ROWS]}
     steps = [step for step in every_step if step.box in slowest]
-    reasons = {box: why_not_fastest(box, plan.optimal) for box in boxes if box.layers}
+    reasons = {box: why_not_fastest(box, plan.optimal, price) for box in boxes if box.layers}
     places = {id(box.conversion): box for box in boxes if box.conversion}
     dearest = sorted(plan.conversions, key=lambda c: -c.seconds)[:MAX_ROWS]
     return render(
@@ -42,21 +46,34 @@ def plan_page(plan: PlanRecord, whole_page: bool = True) -> str:
         whole_page,
         plan=plan,
         summary=summary_rows(plan),
-        untimed=sum(not layer.kernel.seconds for layer in plan.layers if layer.kernel),
-        columns=columns,
+        columns=[(column, _bands(column, blocks)) for column in columns],
+        blocks=blocks,
         box_height=HEIGHT,
         left_out=left_out,
         colours=_colours(plan),
         steps=steps,
         step_count=len(every_step),
-        times=plots.layer_times(steps) if steps else None,
+        times=plots.layer_times(steps, plan.cost if plan.is_estimate else None) if steps else None,
         reasons={box: reason for box, reason in reasons.items() if reason},
         transforms=[(c, places.get(id(c))) for c in dearest],
         sources=SOURCES,
         duration=duration,
+        price=price,
+        starred={box.number for box, reason in reasons.items() if reason},
         caption=_caption,
         followers=_followers,
     )
+
+
+def _bands(
+    column: Column, blocks: Mapping[Box, RepeatedBlock]
+) -> list[tuple[RepeatedBlock, float, float]]:
+    """Each repeated block in a column, with the top and the bottom of its boxes."""
+    centres = defaultdict(list)
+    for placed in column.boxes:
+        if placed.box in blocks and not placed.repeated:
+            centres[blocks[placed.box]].append(placed.y)
+    return [(block, min(ys) - HEIGHT / 2, max(ys) + HEIGHT / 2) for block, ys in centres.items()]
 
 
 def _colours(plan: PlanRecord) -> dict[str, str]:

@@ -34,18 +34,20 @@ _HATCHES = {"predicted": "////", "default": "....", "given": "xxxx"}
 _MOST_LAYOUTS = 10
 
 
-def layer_times(steps: Sequence[CostRow]) -> str:
+def layer_times(steps: Sequence[CostRow], whole: float | None = None) -> str:
+    """In milliseconds, or as percentages of the `whole` if that is given."""
+    unit = 100 / whole if whole else 1e3
     bars = defaultdict(list)
     for x, step in enumerate(steps):
         parts = [("transform", c.source, c.seconds) for c in step.conversions]
         if step.default_seconds:
-            parts.insert(0, ("TVM's default", "predicted", step.default_seconds))
+            parts.insert(0, ("other ops", "predicted", step.default_seconds))
         if step.kernel:
             parts.insert(0, ("kernel", step.kernel.source, step.kernel.seconds))
         top = 0.0
         for kind, source, seconds in parts:
-            bars[kind, source].append((x, seconds * 1e3, top))
-            top += seconds * 1e3
+            bars[kind, source].append((x, seconds * unit, top))
+            top += seconds * unit
     with _axes(11.8, 2.6) as axes:
         for (kind, source), rows in sorted(bars.items()):
             xs, heights, bottoms = zip(*rows)
@@ -56,7 +58,11 @@ def layer_times(steps: Sequence[CostRow]) -> str:
             )
         ticks = range(0, len(steps), 1 + len(steps) // 45)
         axes.set_xticks(ticks, [str(steps[x].box.number or "out") for x in ticks])
-        axes.set(xlabel="layer", ylabel="ms", xlim=(-0.7, max(len(steps), 12) - 0.3))
+        axes.set(
+            xlabel="layer",
+            ylabel="% of the estimate" if whole else "ms",
+            xlim=(-0.7, max(len(steps), 12) - 0.3),
+        )
         axes.xaxis.grid(False)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         legend = axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6)

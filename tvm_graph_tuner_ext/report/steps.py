@@ -1,5 +1,6 @@
 """What each layer costs, and why it does not run its fastest kernel."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..kernels.spec import Candidate
@@ -18,7 +19,7 @@ class CostRow(NamedTuple):
 
     @property
     def default_seconds(self) -> float:
-        return sum(layer.seconds for layer in self.box.layers)
+        return sum(layer.seconds for layer in (*self.box.layers, *self.box.undrawn))
 
     @property
     def seconds(self) -> float:
@@ -45,7 +46,9 @@ def duration(seconds: float) -> str:
     return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f} {unit}"
 
 
-def why_not_fastest(box: Box, optimal: bool) -> str | None:
+def why_not_fastest(
+    box: Box, optimal: bool, price: Callable[[float], str] = duration
+) -> str | None:
     """Why the layer does not run its fastest kernel, or None if it does."""
     chosen = box.layers[0].kernel
     fastest = box.layers[0].fastest
@@ -68,7 +71,7 @@ def why_not_fastest(box: Box, optimal: bool) -> str | None:
         if optimal
         else "The solver found no cheaper plan that uses it."
     )
-    return f"It would save {duration(chosen.seconds - fastest.seconds)}, but {clash}. {verdict}"
+    return f"It would save {price(chosen.seconds - fastest.seconds)}, but {clash}. {verdict}"
 
 
 def _offered(box: Box, chosen: Candidate) -> list[str]:

@@ -1,7 +1,7 @@
 """A plan as plain text: baseline against tuned, then a row per step."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..core.errors import counted
 from ..graph.workloads.base import dimensions
@@ -13,6 +13,13 @@ _SOURCES = {"record": "from the log", "default": "untimed"}
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3f} ms"
+
+
+def price_of(
+    plan: PlanRecord, as_time: Callable[[float], str] = milliseconds
+) -> Callable[[float], str]:
+    """How to show a part of the plan's cost. Estimates are no times, so they become shares."""
+    return (lambda seconds: f"{seconds / (plan.cost or 1):.1%}") if plan.is_estimate else as_time
 
 
 def untuned_time(plan: PlanRecord) -> str:
@@ -33,6 +40,7 @@ def summary_rows(plan: PlanRecord) -> list[tuple[str, str]]:
         rows.append(("delivered", f"the UNTUNED model{untuned_time(plan)}{reason}"))
     rows += _size_rows(plan)
     rows += _timing_rows(plan)
+    rows += _search_rows(plan)
     rows += [] if plan.untuned else _cost_rows(plan)
     rows += check_rows(plan)
     if plan.spent:
@@ -67,24 +75,48 @@ def _timing_rows(plan: PlanRecord) -> list[tuple[str, str]]:
     return rows
 
 
+def _search_rows(plan: PlanRecord) -> list[tuple[str, str]]:
+    if not (search := plan.search):
+        return []
+    if search.gain is None:
+        gain = "not compared with the predicted plan"
+    elif search.gain:
+        gain = f"{search.gain:.1%} less time than the predicted plan"
+    else:
+        gain = "found nothing faster than the predicted plan"
+    end = "more were unlikely to gain 1%" if search.is_done else "the budget ended it"
+    return [
+        ("search", f"{gain}  ({counted(search.trials, 'trial')} in {search.seconds:.1f} s; {end})")
+    ]
+
+
 def _cost_rows(plan: PlanRecord) -> list[tuple[str, str]]:
-    rows = []
+    price = price_of(plan)
     kernels = [layer.kernel.source for layer in plan.layers if layer.kernel]
     transforms = [conversion.source for conversion in plan.conversions]
-    rows.append(("kernel time", f"{milliseconds(plan.kernel_seconds)}  ({_tally(kernels)})"))
-    rows.append(
-        ("transform time", f"{milliseconds(plan.transform_seconds)}  ({_tally(transforms)})")
-    )
-    rows.append(("plain loops" if plan.is_dynamic else "TVM's defaults", default_schedules(plan)))
-    rows.append(("plan cost", f"{milliseconds(plan.cost)}  (the sum of those three)"))
-    proved = f"proved ({plan.method}) among the kernels and layouts tried, at these prices"
-    bound = f"not proved; no plan costs under {milliseconds(plan.lower_bound)}"
-    rows.append(("optimum", proved if plan.optimal else bound))
+    total = f"{price(plan.cost)}  (the sum of those three)"
+    rows = [
+        ("kernel time", f"{price(plan.kernel_seconds)}  ({_tally(kernels)})"),
+        ("transform time", f"{price(plan.transform_seconds)}  ({_tally(transforms)})"),
+        ("other ops", default_schedules(plan)),
+        (
+            "plan cost",
+            "not timed; those three are shares of an estimate" if plan.is_estimate else total,
+        ),
+        ("solver", _verdict(plan)),
+    ]
     counts = Counter(x.precision for x in plan.layers if x.kernel and x.is_product)
     if counts.keys() - {"float32"}:
         tally = ", ".join(f"{count} {name}" for name, count in counts.most_common())
         rows.append(("precision", f"{tally}  (convs, products and attention)"))
     return rows
+
+
+def _verdict(plan: PlanRecord) -> str:
+    if not plan.optimal:
+        return f"not proved; no plan costs under {price_of(plan)(plan.lower_bound)}"
+    prices = "at estimated prices, which promise no speed" if plan.is_estimate else "at its prices"
+    return f"proved ({plan.method}) the cheapest of the candidates, {prices}"
 
 
 def default_schedules(plan: PlanRecord) -> str:
@@ -96,10 +128,11 @@ def default_schedules(plan: PlanRecord) -> str:
         return "none"
     largest = max(left, key=lambda layer: layer.seconds)
     what = f"{largest.op} {dimensions(largest.shape or ())}".rstrip()
+    price = price_of(plan)
+    share = "" if plan.is_estimate else f"{plan.default_seconds / plan.cost:.1%} of the cost; "
     return (
-        f"{milliseconds(plan.default_seconds)}  ({len(left)} predicted; "
-        f"{plan.default_seconds / plan.cost:.1%} of the cost; the largest is {what}, "
-        f"{milliseconds(largest.seconds)})"
+        f"{price(plan.default_seconds)}  ({len(left)} predicted; {share}"
+        f"the largest is {what}, {price(largest.seconds)})"
     )
 
 
@@ -144,24 +177,30 @@ def summary(plan: PlanRecord) -> str:
 def describe(plan: PlanRecord) -> str:
     if plan.untuned:  # it has no steps of ours
         return summary(plan)
+    price = price_of(plan)
     steps: list[tuple[float, tuple[str, ...]]] = []
     for i, layer in enumerate(plan.layers):
         if kernel := layer.kernel:
             layouts = f"{kernel.config.in_layout} -> {kernel.config.out_layout}"
-            row = str(layer.workload), layouts, milliseconds(kernel.seconds), kernel.source
+            row = str(layer.workload), layouts, price(kernel.seconds), kernel.source
             steps.append((i, (*row, layer.precision, str(kernel.config))))
         if layer.seconds:
             what = f"{'after ' if kernel else ''}{layer.op} {dimensions(layer.shape or ())}"
-            row = what, layer.layout or "", milliseconds(layer.seconds), "predicted"
+            row = what, layer.layout or "", price(layer.seconds), "predicted"
             steps.append((i, (*row, "", "plain loops" if plan.is_dynamic else "TVM's default")))
     for c in plan.conversions:
         t = c.transform
         place = min(c.readers, default=len(plan.layers)) - 0.5
         what = f"transform {'x'.join(map(str, t.shape))}"
-        steps.append(
-            (place, (what, f"{t.src} -> {t.dst}", milliseconds(c.seconds), c.source, "", ""))
-        )
-    header = ("step", "layouts", "time", "source", "precision", "kernel")
+        steps.append((place, (what, f"{t.src} -> {t.dst}", price(c.seconds), c.source, "", "")))
+    header = (
+        "step",
+        "layouts",
+        "share" if plan.is_estimate else "time",
+        "source",
+        "precision",
+        "kernel",
+    )
     table = _columns([header, *(row for _, row in sorted(steps))]) if steps else []
     return "\n".join([summary(plan), "", *table]).rstrip()
 
@@ -175,9 +214,9 @@ def ops_table(calls: Sequence[TimedCall], plan: PlanRecord) -> str:
             "x".join(f"[{n}]" if isinstance(n, str) else str(n) for n in shape) for shape in shapes
         ] or [""]
         rows.append((name, ends[0], ends[-1], milliseconds(seconds), f"{seconds / total:.1%}"))
-    rows += [
-        (name, "", "", milliseconds(s), "") for name, s in (("sum", total), ("planned", plan.cost))
-    ]
+    rows.append(("sum", "", "", milliseconds(total), ""))
+    if not plan.is_estimate:
+        rows.append(("planned", "", "", milliseconds(plan.cost), ""))
     return "\n".join(_columns(rows))
 
 

@@ -19,19 +19,22 @@ from . import (
     recurrences,
     requantizing,
     shapes,
+    slices,
     spellings,
+    strides,
 )
 from .rewriter import Table, rewritten
 
 # Goes up whenever the same model may come to another graph, here or in a reader. A plan of
 # another revision is then matched by its workloads, and not by its fingerprint.
-REVISION = 8
+REVISION = 9
 
 _TABLES = [
     qnn.TABLE,
     spellings.TABLE,
     recurrences.TABLE,
     idioms.TABLE,
+    slices.TABLE,
     products.ATTENTIONS,
     integer_layers.MATMULS,
     products.PRODUCTS,
@@ -45,6 +48,7 @@ _TABLES = [
     lines.TABLE,
     requantizing.TABLE,
     folds.TABLE,
+    strides.TABLE,
 ]
 # On a GPU, TVM schedules every op, so only the convs and dense layers are brought to one form.
 _GPU_TABLES = [
@@ -60,6 +64,7 @@ _GPU_TABLES = [
 _SINCE = {
     4: [qnn.TABLE, integer_layers.MATMULS, integer_layers.TABLE, requantizing.TABLE],
     5: [recurrences.TABLE],
+    9: [slices.TABLE, strides.TABLE],
 }
 
 

@@ -49,7 +49,7 @@ class Rewriter(GraphBuilder):
     def __init__(self, source: Graph, table: Table) -> None:
         super().__init__(source.emptied())
         self.memo: dict[Any, Any] = {}  # for a rewrite whose nodes share some work
-        self._source = source
+        self.original = source
         self._uses = source.use_counts()
         self._tensors: dict[int, Tensor] = {}
         self._producers: dict[int, Node] = {}
@@ -62,7 +62,7 @@ class Rewriter(GraphBuilder):
 
     def run(self) -> Graph:
         renamed: dict[int, int] = {}
-        for node in self._source.nodes:
+        for node in self.original.nodes:
             if not renamed.keys().isdisjoint(node.inputs):
                 node = replace(node, inputs=tuple(renamed.get(v, v) for v in node.inputs))
             values = []
@@ -74,7 +74,7 @@ class Rewriter(GraphBuilder):
             for old, value in zip(node.outputs, values):
                 renamed[old] = value
                 self._uses[value] += self._uses[old] - (value in node.inputs)
-        self.graph.outputs = [renamed.get(value, value) for value in self._source.outputs]
+        self.graph.outputs = [renamed.get(value, value) for value in self.original.outputs]
         return self.graph.pruned()
 
     def _replacements(self, node: Node) -> list[int]:

@@ -29,6 +29,7 @@ struct model {
   atomic_bool is_seeded;
   _Atomic uint64_t seed;
   _Atomic uint64_t calls;
+  struct rival *rivals;
 };
 
 static atomic_int open_instances;
@@ -102,6 +103,7 @@ static int run_program(model *instance, struct session *session, void *const *te
       .slots = session->slots,
       .weights = instance->weights,
       .tensors = tensors,
+      .rivals = instance->rivals,
       .seconds = seconds,
   };
   if (the_program.is_random) {

@@ -50,6 +50,7 @@ struct run {
   struct region *slots;
   const char *weights;
   void *const *tensors;
+  struct rival *rivals; /* one for each call, while a search times other kernels; or NULL */
   double *seconds; /* for the time of the whole run, then of each call in it; or NULL */
   uint64_t entropy[2]; /* the seed, and how many calls came before */
 };

@@ -15,6 +15,14 @@ ENTRY void model_python_watch(model *instance, int file, int64_t bytes, int64_t 
   atomic_store(&instance->file_nanoseconds, nanoseconds);
 }
 
+/* For the search alone, between calls. `hooks` gets what the rivals' code must call through. */
+ENTRY void model_python_rivals(model *instance, struct rival *rivals, compiled **hooks) {
+  instance->rivals = rivals;
+  hooks[0] = (compiled *)run_parallel_loop;
+  hooks[1] = (compiled *)allocate_workspace;
+  hooks[2] = (compiled *)free_workspace;
+}
+
 static bool has_file_changed(model *instance) {
   struct stat status;
   /* Where fstat fails, the mapping is still there. */

@@ -40,6 +40,32 @@ static int call_compiled(tvm_function *function, struct dl_tensor *tensors, int 
 #endif
 }
 
+/* A kernel that is timed in a call's place. The call runs after it, so the results stay right.
+ * measure/rivals.py has the same fields. */
+struct rival {
+  compiled *function; /* NULL if the call has none */
+  int count;
+  const int *operands; /* for each argument, the call's operand that it is; or -1 */
+  void *const *own;    /* the memory of the others */
+  double seconds;
+  int64_t calls; /* how often the call was reached */
+};
+
+static int time_rival(struct rival *rival, const struct dl_tensor *operands) {
+  rival->calls++;
+  if (!rival->function) return 0;
+  struct dl_tensor tensors[rival->count];
+  for (int i = 0; i < rival->count; i++) {
+    bool is_own = rival->operands[i] < 0;
+    tensors[i] = operands[is_own ? 0 : rival->operands[i]]; /* a kernel reads only its address */
+    if (is_own) tensors[i].data = rival->own[i];
+  }
+  double start = seconds_now();
+  int status = call_compiled((tvm_function *)rival->function, tensors, rival->count);
+  rival->seconds += seconds_now() - start;
+  return status;
+}
+
 /* A call's time is negative until it has run. In a loop, its times add up. */
 static void add_time(const struct run *run, int number, double start) {
   double *time = run->seconds ? &run->seconds[1 + number] : NULL;
@@ -61,6 +87,7 @@ int step_call(const struct run *run, int number, compiled *function, const struc
         .shape = &run->sizes[operand->shape],
     };
   }
+  if (run->rivals && time_rival(&run->rivals[number], tensors)) return fail_for_memory();
   double start = run->seconds ? seconds_now() : 0;
   /* Compiled code checks nothing, so it fails only for want of scratch. */
   if (call_compiled((tvm_function *)function, tensors, count)) return fail_for_memory();

@@ -3,8 +3,10 @@
 import itertools
 import math
 import statistics
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..backends.backend import load_backend
 from ..graph.epilogues import Task
@@ -13,16 +15,33 @@ from ..graph.workloads import Weighted
 from ..kernels import space
 from ..kernels.families import in_float32, is_template, rounds_more, runs_on
 from ..kernels.spec import Candidate, Config, Cpu
+from ..measure.store import KernelTiming
 from ..planning.layout_pairs import LayoutPair
 
-_OPENING = 4  # proposals timed before any other layouts are
 _PROPOSALS = 20
 _FINALISTS = 3
-_RUNNERS_UP = 8
-_FINAL_TIMINGS = 3
-_CLOSE = 1.15  # a config this near the best may be ahead of it but for noise
-_UNLUCKY = 1.6  # a shared host can slow every run of one trial by this much
+_CLOSE = 1.05  # a config this near the best may be ahead of it but for noise
+_NOISE = 0.02  # a trial that gains less has found nothing
 _DOUBT = 1.03  # a prediction must beat a measurement by this much
+
+
+class Standing(NamedTuple):
+    """What the timings of one config come to."""
+
+    seconds: float  # inf if it failed
+    timings: int
+
+    def after(self, timing: KernelTiming) -> "Standing":
+        """Noise only adds to a time that is taken alone, so the best of those counts."""
+        seconds = timing.seconds
+        if self.timings and math.inf in (self.seconds, seconds):
+            seconds = math.inf
+        elif self.timings and not timing.in_turns:
+            seconds = min(self.seconds, seconds)
+        return Standing(seconds, self.timings + 1)
+
+
+Standings = dict[Config, Standing]  # in the order of their first trials
 
 
 def _pair(config: Config) -> LayoutPair:
@@ -34,20 +53,19 @@ class Study:
     task: Task
     cpu: Cpu
     winograd: bool  # whether kernels that round more may be used
-    results: dict[Config, list[float]]  # the timer's, so it grows as trials end
+    results: Standings  # the search's, so it grows as trials end
     records: Sequence[Candidate]  # from the user's log, fastest first
     pairs: list[LayoutPair] = field(default_factory=list)
     # The results of tasks that differ only in their epilogue.
-    siblings: list[dict[Config, list[float]]] = field(default_factory=list)
+    siblings: list[Standings] = field(default_factory=list)
     ops: list[int] = field(default_factory=list)
     chosen: list[Config] = field(default_factory=list)  # by the latest plan
-    # The last timings of a chosen config, over its best.
-    fresh: list[float] = field(default_factory=list)
-    queued: list[Config] = field(default_factory=list)  # waiting for their first trial
+    running: Config | None = None  # the one in the running Program, which rivals take turns with
+    traced: float | None = None  # the task's seconds in one run of that Program
 
     def measured(self) -> list[Candidate]:
-        """The timed configs, fastest first. Noise only adds time, so the best timing counts."""
-        return self._best_times(self.results, "measured")
+        """The timed configs, fastest first."""
+        return self._timed(self.results, "measured")
 
     def logged(self) -> list[Candidate]:
         """The log's configs that may be used, fastest first."""
@@ -55,15 +73,15 @@ class Study:
 
     def borrowed(self) -> list[Candidate]:
         """The siblings' timings of configs that have had no trial here, fastest first."""
-        rows = (self._best_times(results, "predicted") for results in self.siblings)
+        rows = (self._timed(results, "predicted") for results in self.siblings)
         found = (c for row in rows for c in row if c.config not in self.results)
         return sorted(found, key=lambda candidate: candidate.seconds)
 
-    def _best_times(self, results: dict[Config, list[float]], source: str) -> list[Candidate]:
+    def _timed(self, results: Standings, source: str) -> list[Candidate]:
         timed = [
-            Candidate(config, min(times), source)
-            for config, times in results.items()
-            if self._allowed(config) and max(times) < math.inf
+            Candidate(config, seconds, source)
+            for config, (seconds, _) in results.items()
+            if self._allowed(config) and seconds < math.inf
         ]
         return sorted(timed, key=lambda candidate: candidate.seconds)
 
@@ -87,13 +105,11 @@ class Study:
             pace = _DOUBT * best.seconds / self._estimate(best.config)
             for config in self._untried(self._moved(best.config, self.pairs)):
                 predicted.append(Candidate(config, pace * self._estimate(config), "predicted"))
-        # The best of several timings ranks a config well, but is less than it mostly takes.
-        factor = statistics.mean(self.fresh or [1])
-        return [replace(c, seconds=c.seconds * factor) for c in measured + logged + predicted]
+        return measured + logged + predicted
 
     def defaults(self) -> list[Candidate]:
         """Our first choice in each pair of layouts, at its predicted time."""
-        failed = {config.kernel for config, times in self.results.items() if math.inf in times}
+        failed = {config.kernel for config, x in self.results.items() if x.seconds == math.inf}
         rows = [self._allowed_proposals(pair)[:_PROPOSALS] for pair in self.pairs]
         rows = [[config for config in row if config.kernel not in failed] or row for row in rows]
         seconds = self._estimates(config for row in rows for config in row)
@@ -108,71 +124,81 @@ class Study:
 
     def seconds(self) -> float:
         """The time that the model spends on this task, as far as is known."""
+        if self.traced is not None:
+            return self.traced
         known = self.measured() or self.logged() or self.defaults()
         each = min((c.seconds for c in known), default=usual(self.task.workload.flops) / 5e10)
         return each * len(self.ops)
 
-    def unconfirmed(self) -> list[Config]:
-        """The configs that the plan rests on with no measurement."""
-        return list(self._untried(self.chosen))
+    def gains(self) -> list[float]:
+        """The share of its time that each trial after the first saved. Noise counts as none."""
+        found = []
+        best = math.inf
+        for config, (seconds, _) in self.results.items():
+            if self._allowed(config) and (seconds < best or not is_template(config)):
+                gain = 1 - seconds / best if best < math.inf else None
+                found += [] if gain is None else [gain if gain > _NOISE else 0.0]
+                best = min(best, seconds)
+        return found
 
-    def next_trial(self) -> Config | None:
-        """The config to time next, or None when nothing is left that is likely to help."""
+    def due(self, with_template: bool) -> list[Config]:
+        """The trials that a plan should not go without, however little they may gain."""
+        wanted = [*self.chosen, *(record.config for record in self.logged()[:2])]
+        if self.cpu != in_float32(self.cpu):  # bfloat16 may be the slower, or be taken back
+            wanted += replace(self, cpu=in_float32(self.cpu))._proposals(self._focus)[:1]
+        if with_template and not any(map(is_template, self.results)):
+            wanted += self._templates(self._focus)[:1]
+        return list(dict.fromkeys([*self._untried(wanted), *self._finalists()]))
+
+    def _finalists(self) -> list[Config]:
+        """Those to time a second time, since the first may have been luck."""
         measured = self.measured()
-        focus = _pair(self.chosen[0]) if self.chosen else self.pairs[0]
-        own = self._own(measured)
-        turn = sum(map(len, self.results.values())) + len(self.queued)
-        opening = self._proposals(self.pairs[0])[:_OPENING]
-        templates = self._templates(focus)
-        # One template early, so that even a short run leaves a log for TVM's own tools.
-        first_template = [] if any(is_template(c) for c in self.results) else templates[:1]
-        # bfloat16 may be the slower, or be taken back for its error.
-        exact = replace(self, cpu=in_float32(self.cpu))._proposals(self.pairs[0])[:1]
-        urgent = [*opening, *exact, *self.chosen, *first_template]
-        for best in self._own(self.borrowed())[:1]:
-            if not own or best.seconds < own[0].seconds / _DOUBT:
-                urgent.insert(0, best.config)
-        if own:
-            urgent += self._moved(own[0].config, [focus])
-        if config := self._first(self._untried(urgent)):
-            return config
+        if self.running:
+            bar = self.results[self.running].seconds * (1 - _NOISE / 2)
+        else:
+            bar = measured[0].seconds * _CLOSE if measured[1:] else 0.0
+        close = (
+            c for c in measured[:_FINALISTS] if c.seconds < min(bar, measured[0].seconds * _CLOSE)
+        )
+        return [c.config for c in close if self.results[c.config].timings < 2]
 
-        here = [c for c in measured if _pair(c.config) == focus]
+    def rivals(self) -> Iterator[Config]:
+        """The untried configs that may be faster, the likeliest first."""
+        focus = self._focus
+        measured = self.measured()
+        own = self._own(measured)
         seen = {_pair(candidate.config) for candidate in own}
         unseen = [pair for pair in self.pairs if pair not in seen]
+        here = (candidate for candidate in own if _pair(candidate.config) == focus)
         near = (
             config
-            for candidate in self._own(here)[:2]
-            for config in space.neighbours(self.task.workload, candidate.config, self.cpu)
+            for best in itertools.islice(here, 1)
+            for config in space.neighbours(self.task.workload, best.config, self.cpu)
         )
-        best_template = next((c.seconds for c in measured if is_template(c.config)), math.inf)
-        worthwhile = not own or best_template < _CLOSE * own[0].seconds
-        sources: list[Iterator[Config]] = [
-            self._untried(self._proposals(focus)),
-            self._finalists(measured),
-            self._untried(self._moved(own[0].config, unseen) if own else ()),
-            self._untried(near),
-            self._finalists(measured),
-            self._untried(templates[: None if worthwhile else 2]),
+        proposals = self._proposals(focus)
+        sources: list[Iterable[Config]] = [
+            [best.config for best in self._own(self.borrowed())[:1]] + proposals,
+            near,
+            proposals,
+            self._moved(own[0].config, [focus, *unseen]) if own else (),
         ]
-        # The sources take turns, so that a short budget tries some of each.
-        start = turn % len(sources)
-        return self._first(itertools.chain(*sources[start:], *sources[:start]))
+        if not proposals or any(is_template(candidate.config) for candidate in measured[:1]):
+            sources.insert(0, self._templates(focus))
+        # The sources take turns, so that a few trials try some of each.
+        first = len(self.results) - bool(self.results)
+        rest = deque(map(self._untried, sources))
+        rest.rotate(-first)
+        given = set()
+        while rest:
+            source = rest.popleft()
+            if config := next((config for config in source if config not in given), None):
+                given.add(config)
+                rest.append(source)
+                yield config
 
-    def _first(self, configs: Iterable[Config]) -> Config | None:
-        return next((config for config in configs if config not in self.queued), None)
-
-    def _finalists(self, measured: list[Candidate]) -> Iterator[Config]:
-        """Configs to time again, which needs no compiling."""
-        wanted = {config: _FINAL_TIMINGS for config in self.chosen if config in self.results}
-        for rank, candidate in enumerate(measured[:_RUNNERS_UP]):
-            behind = candidate.seconds / measured[0].seconds
-            if rank < _FINALISTS and behind < _CLOSE:
-                wanted[candidate.config] = _FINAL_TIMINGS
-            elif behind < _UNLUCKY:
-                wanted.setdefault(candidate.config, 2)
-        due = (config for config, count in wanted.items() if len(self.results[config]) < count)
-        return iter(sorted(due, key=lambda config: len(self.results[config])))
+    @property
+    def _focus(self) -> LayoutPair:
+        return _pair(self.chosen[0]) if self.chosen else self.pairs[0]
 
     def _templates(self, focus: LayoutPair) -> list[Config]:
         """The log's best, then TVM's templates pair by pair, each pair's likeliest first."""

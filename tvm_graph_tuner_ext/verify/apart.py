@@ -58,5 +58,5 @@ def outputs_of(
 ) -> list[np.ndarray]:
     """Run a library on the device's boards if it has any, else here. Raises TrialFailed."""
     if device and device.board:
-        return models.run_models(device, [library], inputs, 0)[0].outputs
+        return list(models.run_models(device, [library], inputs, 0)[0].outputs)
     return apart(lambda: libraries.start(library, inputs)[1])

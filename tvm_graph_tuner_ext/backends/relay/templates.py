@@ -127,7 +127,7 @@ def compile_kernel(
             out = _compute(workload, kernel.config, inputs)
             schedule = _schedule(kernel.config, [out])
         arguments = [*inputs, out]
-    with pass_context():
+    with pass_context(bare=True):
         return tvm.build(schedule, arguments, target, name=symbol)
 
 

@@ -39,6 +39,8 @@ from .panels import Span
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
 _FEW_ROWS = 2
+_FEW_CHANNELS = 4
+_LONGEST_STEP = 8  # input channels; with more, LLVM spills the sums of a large AVX-512 tile
 _MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
 _INPUT_AHEAD = 32  # channels
 _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
@@ -79,6 +81,8 @@ class Direct(ProductFamily[Conv]):
         pointwise = is_pointwise(w)
         # A longer step gains a little, and takes longer to compile.
         unroll = 16 if pointwise and cpu.registers <= 16 and w.weight_shape[1] >= 256 else 8
+        if cpu.lanes == 16 and w.shape[1] <= _FEW_CHANNELS:
+            unroll = 16  # the whole window of a first layer
         if has_neon(cpu):
             unroll = 12  # a row of a first layer; `Geometry` cuts others down to one vector
         gather = int(pointwise and (w.strides != (1, 1) or block < min(cpu.lanes, w.shape[1])))
@@ -116,6 +120,8 @@ class Direct(ProductFamily[Conv]):
         compute *= 1 + 0.25 / (g.unroll * g.taps)
         if g.tiles.size > _MOST_ADDRESSES and not is_pointwise(w):
             compute *= 1.15
+        if cpu.lanes == 16 and g.unroll > _LONGEST_STEP and g.tiles.size > _MOST_ADDRESSES:
+            compute *= 2
         compute *= math.prod(g.imbalances(cpu.threads))
         inputs = math.prod(w.shape)
         block = channel_block(config.in_layout, w.shape[1])

@@ -73,6 +73,8 @@ class WindowFamily(Family[Windowed]):
 
     def work(self, w: Windowed, config: Config, cpu: Cpu) -> Work:
         each = (0.6 * math.prod(w.window) + 1) * (1 + 1 / min(config["pixels"], w.out_shape[3]))
+        if cpu.lanes == 16 and w.out_shape[3] % Tiles(w.out_shape[3], config["pixels"]).size:
+            each *= 1.04  # tiles of two sizes
         in_planes = each * (cpu.lanes if w.dtypes[0] in BYTES else 3)
         return estimates.streaming(w, config, cpu, each, in_planes)
 

@@ -1,0 +1,94 @@
+"""The stage that builds the predicted plan, searches inside it, and keeps the faster of the two."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..core.errors import TunerError
+from ..core.scratch import blame_scratch
+from ..measure import models
+from ..measure.device import ThisMachine
+from ..measure.rivals import RunningProgram
+from ..measure.worker import TrialFailed
+from ..planning.parts import SearchResult
+from ..search.search import WORTHWHILE
+from .choosing import Chooser
+from .countdown import compiling_seconds
+from .job import BuildJob
+from .plan import Plan
+from .repricing import as_searched
+
+_RACE_SECONDS = 2.0
+_FEWEST_WINS = 0.65  # of the rounds, for a plan to count as the faster
+
+
+def searched(job: BuildJob, chooser: Chooser, predicted: Plan, seconds: float) -> Plan:
+    """The plan of the job's library, after at most so many seconds of measuring."""
+    is_built = _compiled(job, predicted)
+    for_race = min(0.15 * seconds, _RACE_SECONDS)
+    with job.spending("measuring"):
+        started = time.monotonic()
+        program = None
+        if is_built and isinstance(job.device, ThisMachine):
+            program = RunningProgram(job.device, job.library, job.usual_inputs)
+        found, is_done = chooser.improved(predicted, program, seconds - for_race, job.progress)
+        result = SearchResult(chooser.search.trials.count, time.monotonic() - started, is_done)
+    if not is_built:
+        job.compile(found, job.library)
+        return replace(found, search=replace(result, gain=None))
+    if _choices(found) == _choices(predicted):
+        return replace(found, search=result)
+
+    kept = as_searched(predicted, found, chooser.search.candidates(), chooser.pricer)
+    if found.cost > (1 - WORTHWHILE) * kept.cost:
+        return replace(kept, search=result)
+    job.progress("Compiling the plan that the search found", compiling_seconds(job.net) + for_race)
+    library = job.scratch / "found.so"
+    job.compile(found, library)
+    job.progress("Timing it beside the predicted plan", for_race)
+    with job.spending("measuring"):
+        started = time.monotonic()
+        ratio, wins = _race(job, [job.library, library], for_race)
+        result = replace(result, seconds=result.seconds + time.monotonic() - started)
+    if ratio is None or (ratio < 1 and wins >= _FEWEST_WINS):
+        library.replace(job.library)
+        return replace(found, search=replace(result, gain=ratio and 1 - ratio))
+    library.unlink()
+    return replace(kept, search=result)
+
+
+def _compiled(job: BuildJob, plan: Plan) -> bool:
+    """If one of its kernels is at fault, the search will find that out and choose another."""
+    try:
+        job.compile(plan, job.library)
+    except TunerError as error:
+        blame_scratch(error)
+        return False
+    return True
+
+
+def _choices(plan: Plan) -> list[object]:
+    return [(layer.layout, layer.kernel and layer.kernel.config) for layer in plan.layers]
+
+
+def _race(job: BuildJob, libraries: list[Path], seconds: float) -> tuple[float | None, float]:
+    """The second library's time over the first's, and the share of the rounds that it won.
+
+    There is no ratio if either fails. The check then judges the second.
+    """
+    sets = job.usual_inputs
+    rows = []
+    for inputs in sets:
+        try:
+            runs = models.run_models(job.device, libraries, inputs, seconds / len(sets))
+        except TrialFailed as error:
+            blame_scratch(error)
+        else:
+            rows.append([run.rounds for run in runs])
+    if not rows:
+        return None, 0.0
+    count = min(len(rounds) for row in rows for rounds in row)
+    first, second = np.sum([[rounds[:count] for rounds in row] for row in rows], axis=0)
+    return float(np.median(second / first)), float(np.mean(second < first))
