@@ -284,9 +284,12 @@ def report(results, ours):
             )
             seconds = statistics.median(times[name])
             final = plan.timing.tuned if plan.timing else math.nan
-            accuracy = ("-" if plan.usual else f"{plan.cost / s:.2f}" for s in (final, seconds))
+            accuracy = "-" if plan.is_estimate else f"{plan.cost / final:.2f}"
+            search = ["-"] * 3
+            if found := plan.search:
+                search = [found.trials, f"{found.seconds:.0f}", f"{found.gain or 0:.1%}"]
             share = f"{plan.default_seconds / plan.cost:.1%}"
-            rows.append([case.model, case.threads, name, *figures, *accuracy, share])
+            rows.append([case.model, case.threads, name, *search, *figures, accuracy, share])
             flops = sum(x.workload.flops for x in plan.layers if x.is_product)
             shapes = {name: shape for name, (shape, _) in plan.inputs.items()}
             given = ({n: x.shape for n, x in call.items()} for call in calls_of(case.onnx))
@@ -299,8 +302,8 @@ def report(results, ours):
             memory = ("{:.0f} ({:.0f})".format(*case.memory[n]) for n in (name, PEERS[0]))
             running.append([case.model, case.threads, name, *speed, *memory])
     case_names = ["model", "threads", "TVM"]
-    costs = ["cost / final timing", "cost / race", "TVM's defaults"]
-    print_table([*case_names, "measuring, s", "in all, s", "peak GB", *costs], rows)
+    costs = ["measuring, s", "in all, s", "peak GB", "cost / final timing", "other ops"]
+    print_table([*case_names, "trials", "search, s", "gain", *costs], rows)
     memory = [f"{who}, MB (process)" for who in ("ours", "ONNX Runtime")]
     print_table([*case_names, "GFLOP/s", "peak GFLOP/s", *memory], running)
     print(f"Measured on {this_machine()}.")
@@ -329,7 +332,11 @@ def main():
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument(
-        "--budget", nargs="+", type=float, default=[60], help="each goes on from the one before"
+        "--budget",
+        nargs="+",
+        type=float,
+        default=[60],
+        help="each goes on from the store of the last",
     )
     parser.add_argument("--again", action="store_true", help="time a repeat with other weights")
     parser.add_argument(

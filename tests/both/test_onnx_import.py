@@ -148,15 +148,15 @@ def test_no_index_leads_outside_its_tensor(tmp_path):
 
 # The same under both TVMs. When one changes, raise REVISION, or stored plans will be refused.
 FINGERPRINTS = {
-    (8, "squeezenet"): "28b06094447e3b11a7bd7082d05a4acc7fe96e8b25f6335041da0e981eb17554",
-    (8, "shufflenet"): "7454c1e5196079a30457a21041eced96251e780cf2e888edb6c5ab1f007e85ec",
-    (8, "inception_v2"): "0799f3a5ea4d447c4ac1247a0a6e9ceb1f9b342ff7eeeb63f92c1dc25068c425",
-    (8, "resnet-18"): "4fb54fcf0178864c6365ac86458b3da1847638babab5350fe1ef691999fb8cb1",
-    (8, "mobilenet-v2"): "9e3dd43fb35be1fdf7e1b109fc71ef692eac6ea2a2a0eb8a025e42608cad7ac6",
-    (8, "attention"): "cb7974dbcb932f4f5da21f4bf8348aa46b9f189ce959a566aade6a2614209361",
-    (8, "lstm"): "10198df175cef49a2fd0542a2522636c9fa6f0da65b186d362558b5c277f142e",
-    (8, "qlinear_conv"): "a5433474099d387ae045812cebb47cb6239803771577cb05db4f3b404a1a6bcf",
-    (8, "resize_antialias"): "7f8e0375c608b94e721a9885ceca5d923757e07be625cfd2d27d35d23a433fa2",
+    (9, "squeezenet"): "28b06094447e3b11a7bd7082d05a4acc7fe96e8b25f6335041da0e981eb17554",
+    (9, "shufflenet"): "7454c1e5196079a30457a21041eced96251e780cf2e888edb6c5ab1f007e85ec",
+    (9, "inception_v2"): "0799f3a5ea4d447c4ac1247a0a6e9ceb1f9b342ff7eeeb63f92c1dc25068c425",
+    (9, "resnet-18"): "4fb54fcf0178864c6365ac86458b3da1847638babab5350fe1ef691999fb8cb1",
+    (9, "mobilenet-v2"): "9e3dd43fb35be1fdf7e1b109fc71ef692eac6ea2a2a0eb8a025e42608cad7ac6",
+    (9, "attention"): "cb7974dbcb932f4f5da21f4bf8348aa46b9f189ce959a566aade6a2614209361",
+    (9, "lstm"): "10198df175cef49a2fd0542a2522636c9fa6f0da65b186d362558b5c277f142e",
+    (9, "qlinear_conv"): "a5433474099d387ae045812cebb47cb6239803771577cb05db4f3b404a1a6bcf",
+    (9, "resize_antialias"): "7f8e0375c608b94e721a9885ceca5d923757e07be625cfd2d27d35d23a433fa2",
 }
 
 

@@ -295,4 +295,4 @@ def test_every_op_has_a_price_and_the_table_names_the_dearest_default(tmp_path):
     parts = plan.kernel_seconds + plan.transform_seconds + plan.default_seconds
     assert plan.cost == pytest.approx(parts)
     assert "the largest is concatenate 2x83x64" in str(plan)
-    assert "in TVM's default schedules" in plan._repr_html_()
+    assert "the largest is concatenate" in plan._repr_html_()

@@ -37,7 +37,7 @@ def blame_scratch(error: BaseException | None) -> None:
         raise error
     was_full = any(cause in str(error) for cause in _OUT_OF_ROOM)
     if was_full or shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_FREE:
-        raise _error("is full", "with room for five times the model's weights") from error
+        raise _error("is full", "with room for six times the model's weights") from error
 
 
 def _error(fault: str, wanted: str) -> ScratchError:

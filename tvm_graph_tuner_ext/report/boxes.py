@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..core.errors import TunerError
 from ..graph.ops.dynamic import MEASURE, PROGRAM_ONLY
-from ..graph.ops.open_sizes import SIZES, STRETCH
+from ..graph.ops.open_sizes import ARANGE, SIZES, STRETCH
 from ..graph.roles import ELEMENTWISE, RULES
 from ..graph.sizes import most_usual
 from ..planning.parts import Conversion, Layer
@@ -14,6 +14,7 @@ from ..planning.plan import PlanRecord
 
 _PER_CHANNEL = ("nn.bias_add", "nn.batch_norm", "nn.prelu")
 _NO_WORK = ("reshape", SIZES, STRETCH, MEASURE)
+_FILLS = ("broadcast_to", ARANGE)
 _FEW = 8  # elements, as many as a shape has
 
 
@@ -48,6 +49,7 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
     # The box that gives each layer's result. One that is not drawn has those that it reads.
     home: dict[int | None, list[Box]] = {None: [start]}
     drawn: dict[int, Box] = {}
+    scalars: set[int] = set()
 
     def add(box: Box, sources: list[Box]) -> Box:
         for source in sources:
@@ -72,10 +74,15 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
         own = next((c for c in feeding[i] if _is_itself(layer, c)), None)
         before = [c for c in feeding[i] if c is not own]
         direct = [j for j in layer.inputs if all(c.producer != j for c in before)]
-        sources = [box for j in direct for box in boxes_for(j)]
+        sources = [box for j in direct if j not in scalars for box in boxes_for(j)]
+        # An edge for a scale adds nothing if another input has been computed with that scale.
+        implied = {b for box in sources for near in box.inputs for b in (near, *near.inputs)}
+        sources += [b for j in direct if j in scalars for b in boxes_for(j) if b not in implied]
         sources += [converted(c, boxes_for(c.producer)) for c in before]
         sources = list(dict.fromkeys(sources))
-        if not own and _is_undrawn(layer):
+        is_scalar = _is_scalar_work(layer, scalars)
+        scalars.update([i] if is_scalar else [])
+        if not own and (layer.op in _NO_WORK or (is_scalar and not layer.workload)):
             home[i] = sources
             (sources or [start])[0].undrawn.append(layer)
             continue
@@ -106,13 +113,13 @@ def boxes_of(plan: PlanRecord) -> list[Box]:
     return boxes
 
 
-def _is_undrawn(layer: Layer) -> bool:
-    """Whether it only renames a tensor, or works on a few numbers, such as a shape or a scale."""
-    if layer.op in _NO_WORK:
-        return True
-    if layer.workload or layer.fused_into is not None or layer.op in (*PROGRAM_ONLY, "if"):
+def _is_scalar_work(layer: Layer, scalars: set[int]) -> bool:
+    """Whether it gives a few numbers, such as a shape or a scale, or reads nothing but those."""
+    if layer.fused_into is not None or layer.is_product or layer.op in (*PROGRAM_ONLY, "if"):
         return False
-    return layer.shape is not None and most_usual(math.prod(layer.shape)) <= _FEW
+    if layer.shape is not None and most_usual(math.prod(layer.shape)) <= _FEW:
+        return True
+    return scalars.issuperset(layer.inputs) and (bool(layer.inputs) or layer.op in _FILLS)
 
 
 def _is_itself(layer: Layer, conversion: Conversion) -> bool:

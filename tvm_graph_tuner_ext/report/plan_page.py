@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import cycle
+from typing import NamedTuple
 
 from ..graph.layouts import block_of
 from ..graph.workloads import MATRIX, Conv, Windowed
@@ -65,15 +66,31 @@ def plan_page(plan: PlanRecord, whole_page: bool = True) -> str:
     )
 
 
-def _bands(
-    column: Column, blocks: Mapping[Box, RepeatedBlock]
-) -> list[tuple[RepeatedBlock, float, float]]:
-    """Each repeated block in a column, with the top and the bottom of its boxes."""
-    centres = defaultdict(list)
+class Band(NamedTuple):
+    """The rectangle around a repeated block's boxes in one column."""
+
+    block: RepeatedBlock
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+def _bands(column: Column, blocks: Mapping[Box, RepeatedBlock]) -> list[Band]:
+    members = defaultdict(list)
     for placed in column.boxes:
         if placed.box in blocks and not placed.repeated:
-            centres[blocks[placed.box]].append(placed.y)
-    return [(block, min(ys) - HEIGHT / 2, max(ys) + HEIGHT / 2) for block, ys in centres.items()]
+            members[blocks[placed.box]].append(placed)
+    return [
+        Band(
+            block,
+            min(box.x - box.width / 2 for box in boxes),
+            min(box.y for box in boxes) - HEIGHT / 2,
+            max(box.x + box.width / 2 for box in boxes),
+            max(box.y for box in boxes) + HEIGHT / 2,
+        )
+        for block, boxes in members.items()
+    ]
 
 
 def _colours(plan: PlanRecord) -> dict[str, str]:
@@ -93,7 +110,7 @@ def _caption(layer: Layer) -> str:
     name = name.removeprefix("integer_")
     if workload is None:
         return name
-    if isinstance(workload, Windowed):
+    if isinstance(workload, Windowed) and "global" not in name:
         stride = f"/{workload.strides[0]}" if workload.strides[0] > 1 else ""
         name = "dwconv" if isinstance(workload, Conv) and workload.is_depthwise else name
         name += f" {'×'.join(map(str, workload.window))}{stride}"
