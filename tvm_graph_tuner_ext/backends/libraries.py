@@ -59,11 +59,24 @@ class TracedModel(Model):
         assert library.description
         self.symbols: list[str] = library.description["symbols"]  # of each call's function
 
+    def tracing(self, inputs: Inputs) -> tuple[Callable[[], Any], Callable[[], np.ndarray]]:
+        """A function that runs it, and one that then gives what `timed` does."""
+        seconds = (ctypes.c_double * (1 + len(self.symbols)))()
+        array = np.ctypeslib.as_array(seconds)
+
+        def take() -> np.ndarray:
+            trace = array.copy()
+            array[:] = 0
+            return trace
+
+        named = dict(zip(self.inputs, inputs.values(), strict=True))
+        return partial(self.in_order, named, {}, seconds), take
+
     def timed(self, inputs: Inputs) -> np.ndarray:
         """Run it. Gives the seconds of the whole run, and then of each call."""
-        seconds = (ctypes.c_double * (1 + len(self.symbols)))()
-        self.in_order(dict(zip(self.inputs, inputs.values(), strict=True)), {}, seconds)
-        return np.ctypeslib.as_array(seconds)
+        run, take = self.tracing(inputs)
+        run()
+        return take()
 
 
 def start(path: Path, inputs: Inputs) -> tuple[Callable[[], Any], list[np.ndarray]]:

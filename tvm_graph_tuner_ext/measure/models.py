@@ -177,16 +177,18 @@ class _Stopwatch:
             self._timer = partial(_burst, run)
         else:
             model = libraries.TracedModel(Library(path))
-            self.outputs = model.in_order(dict(zip(model.inputs, inputs.values())), {})
+            run, take = model.tracing(inputs)
+            self.outputs = run()
             self._symbols = model.symbols
-            self._timer = partial(self._traced_burst, partial(model.timed, inputs))
+            self._timer = partial(self._traced_burst, run, take)
 
     def __call__(self) -> float:
         return self._timer()
 
-    def _traced_burst(self, run: Callable[[], np.ndarray]) -> float:
+    def _traced_burst(self, run: Callable[[], Any], take: Callable[[], np.ndarray]) -> float:
         traces = []
-        seconds = _burst(lambda: traces.append(run()))
+        take()
+        seconds = _burst(run, after=lambda: traces.append(take()))
         self._traces.append(_usual_trace(traces[1:] or traces))
         return seconds
 
@@ -259,14 +261,15 @@ def _peer(folder: str, data: str, threads: int, names: Sequence[str]) -> tuple[s
     return name, partial(session.run, None, read_inputs(f"{folder}/{_INPUTS}", names))
 
 
-def _burst(run: Callable[[], Any]) -> float:
+def _burst(run: Callable[[], Any], after: Callable[[], Any] = lambda: None) -> float:
     """The median of the runs after a first, which finds another model's data in the caches.
 
-    It returns when the threads no longer spin.
+    `after` follows each run, and is not timed. It returns when the threads no longer spin.
     """
-    times = [_seconds(run)]
+    times: list[float] = []
     while sum(times) < _BURST or (len(times) < 2 and times[0] <= _LONG_RUN):
         times.append(_seconds(run))
+        after()
     settle()
     return statistics.median(times[1:] or times)
 

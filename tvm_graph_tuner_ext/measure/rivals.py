@@ -7,7 +7,6 @@ the wrong packing, or a tensor in another layout, and the rest of the run is sti
 
 import ctypes
 import math
-import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -155,6 +154,13 @@ class _Rival:
             )
 
     @property
+    def ratio(self) -> float:
+        """The median, but a lead counts only by as much as it passes its standard error."""
+        low, median, high = np.percentile(self.ratios, [25, 50, 75])
+        error = (high - low) / math.sqrt(len(self.ratios))
+        return float(max(median, min(median + error, 1.0)))
+
+    @property
     def is_hopeless(self) -> bool:
         return len(self.ratios) > 1 and min(self.ratios) > _HOPELESS
 
@@ -248,7 +254,7 @@ def _race(
     for places, row in zip(calls, rivals):
         total = float(np.median(rounds[:, places].sum(axis=1)))
         count = sum(counts[call].calls for call in places)
-        ratios = [statistics.median(rival.ratios) for rival in row]
+        ratios = [rival.ratio for rival in row]
         results.append((total / count, total / len(inputs), ratios) if places else None)
     return results
 

@@ -21,7 +21,7 @@ from ..planning.layout_pairs import LayoutPair
 _PROPOSALS = 20
 _FINALISTS = 3
 _CLOSE = 1.05  # a config this near the best may be ahead of it but for noise
-_NOISE = 0.02  # a trial that gains less has found nothing
+_NOISE = 0.01  # a trial that gains less has found nothing
 _DOUBT = 1.03  # a prediction must beat a measurement by this much
 
 
@@ -154,7 +154,7 @@ class Study:
         """Those to time a second time, since the first may have been luck."""
         measured = self.measured()
         if self.running:
-            bar = self.results[self.running].seconds * (1 - _NOISE / 2)
+            bar = self.results[self.running].seconds * (1 - _NOISE)
         else:
             bar = measured[0].seconds * _CLOSE if measured[1:] else 0.0
         close = (
