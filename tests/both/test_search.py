@@ -152,7 +152,11 @@ def test_a_search_with_nothing_to_find_ends_early(bench, tune):
     assert plan.search == SearchResult(
         len(bench.trials), pytest.approx(TRIAL * len(bench.trials)), True
     )
-    assert 2 <= len(bench.trials) <= 12 and plan.spent["measuring"] == pytest.approx(bench.now)
+    assert (
+        len(bench.trials) >= 2
+        and plan.search.seconds < 10
+        and plan.spent["measuring"] == pytest.approx(bench.now)
+    )
     assert {kernel.source for kernel in kernels(plan)} == {"measured"}
     assert "found nothing faster than the predicted plan" in str(plan)
 

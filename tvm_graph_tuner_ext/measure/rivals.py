@@ -38,7 +38,7 @@ _HUNG_SECONDS = 600
 _MOST_CALLS = 3  # of one kernel, in which its rivals are timed
 _FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 25
-_WANTED_SECONDS = 1.0
+_WANTED_SECONDS = 1.25
 _HOPELESS = 1.2  # times the call's own; such a rival sits out the later rounds
 
 

@@ -1,5 +1,6 @@
 """The stage that builds the predicted plan, searches inside it, and keeps the faster of the two."""
 
+import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from .plan import Plan
 from .repricing import as_searched
 
 _RACE_SECONDS = 2.0
-_FEWEST_WINS = 0.65  # of the rounds, for a plan to count as the faster
+_CLEAR = 0.7  # of the rounds; if neither plan wins so many, the race is run once more
 
 
 def searched(job: BuildJob, chooser: Chooser, predicted: Plan, seconds: float) -> Plan:
@@ -42,7 +43,7 @@ def searched(job: BuildJob, chooser: Chooser, predicted: Plan, seconds: float) -
         return replace(found, search=result)
 
     kept = as_searched(predicted, found, chooser.search.candidates(), chooser.pricer)
-    if found.cost > (1 - WORTHWHILE) * kept.cost:
+    if found.cost > (1 - WORTHWHILE / 2) * kept.cost:
         return replace(kept, search=result)
     job.progress("Compiling the plan that the search found", compiling_seconds(job.net) + for_race)
     library = job.scratch / "found.so"
@@ -50,9 +51,13 @@ def searched(job: BuildJob, chooser: Chooser, predicted: Plan, seconds: float) -
     job.progress("Timing it beside the predicted plan", for_race)
     with job.spending("measuring"):
         started = time.monotonic()
-        ratio, wins = _race(job, [job.library, library], for_race)
+        ratios = _race(job, [job.library, library], for_race)
+        is_close = ratios and 1 - _CLEAR < np.mean(np.less(ratios, 1)) < _CLEAR
+        if is_close and job.spent["measuring"] + 2 * for_race < seconds:
+            ratios += _race(job, [job.library, library], for_race)
+        ratio = statistics.median(ratios) if ratios else None
         result = replace(result, seconds=result.seconds + time.monotonic() - started)
-    if ratio is None or (ratio < 1 and wins >= _FEWEST_WINS):
+    if ratio is None or ratio < 1:
         library.replace(job.library)
         return replace(found, search=replace(result, gain=ratio and 1 - ratio))
     library.unlink()
@@ -73,10 +78,10 @@ def _choices(plan: Plan) -> list[object]:
     return [(layer.layout, layer.kernel and layer.kernel.config) for layer in plan.layers]
 
 
-def _race(job: BuildJob, libraries: list[Path], seconds: float) -> tuple[float | None, float]:
-    """The second library's time over the first's, and the share of the rounds that it won.
+def _race(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
+    """The second library's time over the first's, in each round.
 
-    There is no ratio if either fails. The check then judges the second.
+    There are no rounds if either fails. The check then judges the second.
     """
     sets = job.usual_inputs
     rows = []
@@ -88,7 +93,7 @@ def _race(job: BuildJob, libraries: list[Path], seconds: float) -> tuple[float |
         else:
             rows.append([run.rounds for run in runs])
     if not rows:
-        return None, 0.0
+        return []
     count = min(len(rounds) for row in rows for rounds in row)
     first, second = np.sum([[rounds[:count] for rounds in row] for row in rows], axis=0)
-    return float(np.median(second / first)), float(np.mean(second < first))
+    return list(map(float, second / first))

@@ -37,8 +37,10 @@ WORTHWHILE = 0.01  # of the model's time; the search ends when it expects to gai
 _PRIOR_GAIN = 0.03
 _PRIOR_SHARE = 0.25
 _FADING = 0.6  # of what a task's next trial is expected to gain, after one that gained nothing
+_OWN_TRIALS = 3  # after so many, a task's own gains count as much as the model's
+_FIRST_SECONDS = 8.0  # of trials, which are made however little they promise, to learn from
 _MINOR = 0.003  # of the model's time; a task with less gets no trial
-_LOGGED = 0.03  # a task with more gets a trial of a template, for TVM's own tools
+_MAJOR = 0.03  # one with more always gets a trial, and on Relay one of a template for the log
 _ROUND = 32  # trials, between which the plan is solved again
 _MOST_AT_ONCE = 3  # of one task in a round, as each needs one more run of the model
 _USUAL_TRIAL = 0.2  # seconds
@@ -47,6 +49,13 @@ _USUAL_TRIAL = 0.2  # seconds
 def _steps_of(task: Task) -> tuple[object, ...]:
     steps = sorted(step.op for step in task.epilogue)
     return task.workload, sum(kind in TENSORS for kind in task.epilogue_arguments), *steps
+
+
+def _next_gain(gains: Sequence[float], usual_gain: float) -> float:
+    """The share of its time that a task's next trial is expected to save."""
+    misses = len(list(takewhile(operator.not_, reversed(gains))))
+    mean = (_OWN_TRIALS * usual_gain + sum(gains)) / (_OWN_TRIALS + len(gains) - misses)
+    return mean * _FADING**misses
 
 
 class Search:
@@ -177,7 +186,7 @@ class Search:
             while True:
                 self._steer(choose(self.candidates()))
                 started = time.monotonic()
-                trials = self._next_round()
+                trials = self._next_round(each)
                 if not trials or started >= deadline:
                     return not trials
                 progress(f"Trying other kernels, {self.trials.count} so far", deadline - started)
@@ -192,8 +201,11 @@ class Search:
             kernels = (plan[i].candidate for i in study.ops)
             study.chosen = list(dict.fromkeys(kernel.config for kernel in kernels if kernel))
 
-    def _next_round(self) -> list[Trial]:
-        """The trials that are due, and then those that promise most while any are worthwhile."""
+    def _next_round(self, each: float) -> list[Trial]:
+        """The trials that are due, and then those that promise most while any are worthwhile.
+
+        A trial takes about `each` seconds.
+        """
         seconds = [study.seconds() for study in self.studies]
         shares = [each / (sum(seconds) or 1) for each in seconds]
         ranked = sorted(zip(shares, self.studies), key=lambda pair: -pair[0])
@@ -205,15 +217,16 @@ class Search:
         hopeful: list[tuple[float, Trial]] = []
         prospect = 0.0
         for share, study in ranked:
-            wanted = study.due(with_template=share > _LOGGED)[:_MOST_AT_ONCE]
+            wanted = study.due(is_major=share > _MAJOR)[:_MOST_AT_ONCE]
             due += [(study, config) for config in wanted]
-            misses = len(list(takewhile(operator.not_, reversed(study.gains()))))
-            hope = share * usual_gain * _FADING**misses
+            hope = share * _next_gain(study.gains(), usual_gain)
             rivals = list(islice((c for c in study.rivals() if c not in wanted), _MOST_AT_ONCE))
             prospect += hope / (1 - _FADING) if rivals else 0.0
             for turn, config in enumerate(rivals[: _MOST_AT_ONCE - len(wanted)]):
                 hopeful.append((hope * _FADING**turn, (study, config)))
+        count = _ROUND
         if prospect < WORTHWHILE:
-            return due[:_ROUND]
+            left = _FIRST_SECONDS - sum(self.trials.spent[study.task] for study in self.studies)
+            count = min(len(due) + (int(left / each) if left > _FIRST_SECONDS / 4 else 0), count)
         hopeful.sort(key=lambda pair: -pair[0])
-        return [*due, *(trial for _, trial in hopeful)][:_ROUND]
+        return [*due, *(trial for _, trial in hopeful)][:count]

@@ -141,12 +141,14 @@ class Study:
                 best = min(best, seconds)
         return found
 
-    def due(self, with_template: bool) -> list[Config]:
+    def due(self, is_major: bool) -> list[Config]:
         """The trials that a plan should not go without, however little they may gain."""
         wanted = [*self.chosen, *(record.config for record in self.logged()[:2])]
         if self.cpu != in_float32(self.cpu):  # bfloat16 may be the slower, or be taken back
             wanted += replace(self, cpu=in_float32(self.cpu))._proposals(self._focus)[:1]
-        if with_template and not any(map(is_template, self.results)):
+        if is_major and not self.gains():
+            wanted += itertools.islice(self.rivals(), 1)
+        if is_major and not any(map(is_template, self.results)):
             wanted += self._templates(self._focus)[:1]
         return list(dict.fromkeys([*self._untried(wanted), *self._finalists()]))
 

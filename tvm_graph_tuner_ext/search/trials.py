@@ -26,6 +26,7 @@ class Trials:
 
     def __init__(self, device: Device, is_cold: bool) -> None:
         self.results: dict[Task, Standings] = defaultdict(dict)
+        self.spent: dict[Task, float] = defaultdict(float)  # seconds, in earlier runs too
         self.count = 0  # of the trials in this run
         self._device = device
         self._is_cold = is_cold
@@ -34,6 +35,7 @@ class Trials:
 
     def note(self, timing: KernelTiming) -> None:
         task, config = timing.kernel
+        self.spent[task] += timing.spent
         results = self.results[task]
         results[config] = results.get(config, Standing(math.inf, 0)).after(timing)
 
