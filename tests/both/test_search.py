@@ -239,6 +239,16 @@ def test_a_kernel_that_crashes_is_found_alone_and_never_chosen(bench, tune):
     assert not any(map(bench.crashes, configs(plan)))
 
 
+@pytest.mark.filterwarnings("error")
+def test_kernels_that_no_program_calls_are_timed_alone(bench, tune):
+    predicted = with_poor_defaults(bench, tune)
+    bench.patch.setattr(rivals.RunningProgram, "calls", lambda *_: False)
+    bench.patch.delattr(rivals.RunningProgram, "race")
+    plan = tune()
+    assert len(bench.alone) == len(bench.trials) and configs(plan) != configs(predicted)
+    assert plan.search.is_done and plan.search.gain > 0.3
+
+
 def test_winograd_can_be_turned_off(bench, tune):
     bench.factor = lambda config: 0.01 if config.kernel == "winograd" else 1
     assert kernels(tune())[1].config.kernel == "winograd"

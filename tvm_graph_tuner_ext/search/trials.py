@@ -61,10 +61,13 @@ class Trials:
             counts = Counter(configs[i] for i in study.ops if i in configs)
             kernels = (Kernel(study.task, config) for config, _ in counts.most_common())
             called.append(list(filter(program.calls, kernels)))
+        if not any(called):  # as in a library that runs on TVM's executor
+            return
         try:
             own = program.race({k: [] for row in called for k in row}, deadline).own
         except TrialFailed as error:
-            return self._leave(error)
+            self._leave(error)
+            return
         for study, row in zip(studies, called):
             ran = [kernel for kernel in row if kernel in own]
             if row:
@@ -97,7 +100,8 @@ class Trials:
         try:
             times = self._program.race(rivals, deadline)
         except TrialFailed as error:
-            return self._leave(error)
+            self._leave(error)
+            return
         spent = (time.monotonic() - started) / sum(map(len, rivals.values()))
         scales = {task: self.results[task][config].seconds for task, config in rivals}
         for kernel, ratio in times.ratios.items():
