@@ -163,3 +163,9 @@ def test_inputs_and_outputs_are_used_where_they_lie_and_nothing_beside_them(tmp_
             patch.setattr(loader.np, "empty", lambda *type_, end=at_end: guarded(*type_, end))
             outputs = model(arrays)
         assert_close(list(outputs.values()), right)
+
+
+def test_a_model_with_no_inputs(tmp_path):
+    text = "g () => (float[2] y) { y = Constant <value = float[2] {1, 2}> () }"
+    gt.tune(onnx_nets.saved(tmp_path, text), budget=0, output=tmp_path)
+    assert gt.load(tmp_path)()["y"].tolist() == [1, 2]

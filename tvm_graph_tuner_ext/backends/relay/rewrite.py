@@ -63,7 +63,8 @@ def write(graph: Graph, info: TargetInfo | None = None) -> Any:
             symbol = node.attrs["symbol"]
             if symbol not in linked:
                 linked[symbol] = relay.GlobalVar(symbol), _declaration(graph, node)
-            results = unpack(linked[symbol][0](*args), _tree_of(node))
+            # Calling the name itself would make a call of Relax's if there are no arguments.
+            results = unpack(relay.Call(linked[symbol][0], args), _tree_of(node))
         elif node.op == "template":
             assert info is not None
             results = [_template(node, args, info)]
