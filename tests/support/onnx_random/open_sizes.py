@@ -146,4 +146,13 @@ class _Part:
         # Where all the values are equal, ONNX Runtime's variance may be a little below 0.
         if self.net.op == "MeanVarianceNormalization" and not (np.abs(outputs[0]) < 100).all():
             return None
+        if sizes and self._crops_to_the_same_size(inputs, outputs[0]):
+            return None
         return inputs, dict(zip(self.results, outputs))
+
+    def _crops_to_the_same_size(self, inputs, output):
+        """Along an axis that keeps its size, ONNX Runtime ignores the region to crop."""
+        node = self.nodes[-1]
+        if not any(each.s == b"tf_crop_and_resize" for each in node.attribute):
+            return False
+        return any(a == b for a, b in zip(inputs[node.input[0]].shape[2:], output.shape[2:]))
