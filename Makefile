@@ -6,8 +6,19 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal --durations 10
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 BYTECODE := -m compileall -q tvm_graph_tuner_ext
 # These are slow, and test code that is the same under both TVMs. They run under Relax alone.
+# Each stands for every test whose name begins so.
 UNDER_RELAX_ALONE := \
 	tests/both/test_mutants.py \
+	tests/both/test_unread_work.py \
+	tests/both/test_data_dependent.py::test_loops_that_stop_grow_swap_and_nest \
+	tests/both/test_data_dependent.py::test_sorts_and_choices_in_plain_loops \
+	tests/both/test_data_dependent.py::test_withdrawn_ops \
+	tests/both/test_onnx_random.py::test_a_random_graph_with_open_sizes[1 \
+	tests/both/test_onnx_random.py::test_a_random_graph_with_open_sizes[21 \
+	tests/both/test_rivals.py::test_a_kernel_counts_for_each_step \
+	tests/both/test_verification.py::test_a_misread_file \
+	tests/both/test_verification.py::test_a_model_that_blows_roundings_up \
+	tests/both/test_verification.py::test_what_no_input_exercised_is_said \
 	tests/both/test_cli.py::test_a_killed_run_resumes_and_delivers \
 	tests/both/test_delivery.py::test_only_the_layer_at_fault_takes_its_plain_form \
 	tests/both/test_delivery.py::test_only_the_winograd_layer_at_fault_steps_back \
@@ -36,7 +47,7 @@ lint: .venv-relay/installed-test
 
 test-relay: .venv-relay/installed-test tools
 	$(RELAY)/python $(BYTECODE)
-	$(RELAY)/python $(PYTEST) $(addprefix --deselect ,$(UNDER_RELAX_ALONE))
+	$(RELAY)/python $(PYTEST) $(patsubst %,--deselect '%',$(UNDER_RELAX_ALONE))
 
 # Only the older onnx of the Relay environment ships ONNX's test cases.
 test-relax: .venv-relax/installed-test tools
