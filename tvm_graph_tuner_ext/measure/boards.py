@@ -152,7 +152,9 @@ class Boards(Device):
     def _connect(self, count: int) -> None:
         workers = [Worker(1) for _ in range(count)]
         self._workers += workers
-        for worker, error in side_by_side((w, w, partial(self._take, w)) for w in workers):
+        # All finish before any is refused. A board that is cut off in mid-request may not rejoin.
+        outcomes = list(side_by_side((w, w, partial(self._take, w)) for w in workers))
+        for worker, error in outcomes:
             if isinstance(error, TrialFailed):
                 self._trouble = f"connecting failed: {error}"
                 self._drop(worker)
