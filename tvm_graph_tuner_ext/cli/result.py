@@ -4,8 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-_FIELDS = "untuned", "fallback", "timing", "check", "usual", "search", "spent", "notes"
-_SOLVERS_FIELDS = "cost", "is_estimate", "optimal"
+_FIELDS = (
+    "untuned",
+    "fallback",
+    "timing",
+    "check",
+    "usual",
+    "search",
+    "spent",
+    "notes",
+    "cost",
+    "is_estimate",
+    "optimal",
+)
 
 
 def print_result(plan: Any, folder: Path, as_json: bool) -> None:
@@ -20,6 +31,6 @@ def print_result(plan: Any, folder: Path, as_json: bool) -> None:
         return
     result = {"output": str(folder), "files": files}
     result |= {"target": str(plan.target_here()), "threads": plan.cpu.threads}
-    for name in (*_FIELDS, *_SOLVERS_FIELDS):
+    for name in _FIELDS:
         result[name] = msgspec.to_builtins(getattr(plan, name))
     print(json.dumps(result))

@@ -172,11 +172,11 @@ class _Stopwatch:
         if site.session:
             library = site.upload(path)
             self._timer, self.outputs = libraries.start_on_board(library, path, inputs, site.device)
-        elif Library(path).needs_tvm:
+        elif (opened := Library(path)).needs_tvm:
             run, self.outputs = libraries.start(path, inputs)
             self._timer = partial(_burst, run)
         else:
-            model = libraries.TracedModel(Library(path))
+            model = libraries.TracedModel(opened)
             run, take = model.tracing(inputs)
             self.outputs = run()
             self._symbols = model.symbols

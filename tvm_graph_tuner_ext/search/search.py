@@ -207,7 +207,8 @@ class Search:
         A trial takes about `each` seconds.
         """
         seconds = [study.seconds() for study in self.studies]
-        shares = [each / (sum(seconds) or 1) for each in seconds]
+        total = sum(seconds) or 1
+        shares = [part / total for part in seconds]
         ranked = sorted(zip(shares, self.studies), key=lambda pair: -pair[0])
         ranked = [(share, study) for share, study in ranked if share > _MINOR]
         past = [(share, gain) for share, study in ranked for gain in study.gains()]

@@ -29,6 +29,18 @@ def softplus(x: Tensor) -> Tensor:
     return x.maximum(0) + log1p(exp(-abs(x)))
 
 
+def parametric_softplus(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return softplus(x * beta) * alpha
+
+
+def affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return (x * beta).apply("tanh") * alpha
+
+
 def log1p(x: Tensor) -> Tensor:
     """Near 0 the sum loses digits, and the series has them."""
     return where(abs(x) < 1e-2, x * (1 - x * (0.5 - x * (1 / 3))), (x + 1).apply("log"))

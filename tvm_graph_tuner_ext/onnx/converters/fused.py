@@ -20,7 +20,7 @@ def _activated(x: Tensor, name: str, numbers: Sequence[float | None]) -> Tensor:
     if name == "Selu":
         return arithmetic.elu(x, *given[:1] or [1.67326319]) * (given[1:] or [1.05070102])[0]
     if name == "ParametricSoftplus":
-        return arithmetic.softplus(x * given[1]) * given[0]
+        return arithmetic.parametric_softplus(x, given[0], given[1])
     if name == "HardSwish":
         return x * arithmetic.hard_sigmoid(x, 1 / 6)
     return activation_of(name, given[:1], given[1:])(x) if name else x

@@ -33,14 +33,6 @@ class QuantizedWeight(NamedTuple):
     shape: Shape  # outputs by inputs
 
 
-def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-    return x * alpha + beta
-
-
-def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    return (x * beta).apply("tanh") * alpha
-
-
 # Each with how many of alpha and beta it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "relu": (lambda x: x.apply("nn.relu"), 0),
@@ -52,8 +44,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "thresholdedrelu": (arithmetic.thresholded_relu, 1),
     "elu": (arithmetic.elu, 1),
     "hardsigmoid": (arithmetic.hard_sigmoid, 2),
-    "affine": (_affine, 2),
-    "scaledtanh": (_scaled_tanh, 2),
+    "affine": (arithmetic.affine, 2),
+    "scaledtanh": (arithmetic.scaled_tanh, 2),
 }
 
 

@@ -12,10 +12,10 @@ from .table import add_converters, choose, converts
 
 add_converters(
     {
-        "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
-        "ParametricSoftplus": lambda x, alpha=1.0, beta=1.0: arithmetic.softplus(x * beta) * alpha,
+        "Affine": arithmetic.affine,
+        "ParametricSoftplus": arithmetic.parametric_softplus,
         "Scale": lambda x, scale=1.0: x * scale,
-        "ScaledTanh": lambda x, alpha=1.0, beta=1.0: (x * beta).apply("tanh") * alpha,
+        "ScaledTanh": arithmetic.scaled_tanh,
     }
 )
 
