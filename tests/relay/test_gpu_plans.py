@@ -34,6 +34,9 @@ pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning
 
 NCHW = "conv2d_nchw.cuda"
 NHWC = "conv2d_nhwc.gpu"
+HWCN = "conv2d_hwcn.cuda"
+HWNC = "conv2d_HWNCnc_tensorcore.cuda"
+DEPTHWISE_NHWC = "depthwise_conv2d_nhwc.cuda"
 BLOCKED = "conv2d_NCHWc_int8.cuda"
 TENSOR_CORES = "conv2d_nhwc_tensorcore.cuda"
 WINOGRAD = "conv2d_nchw_winograd.cuda"
@@ -99,19 +102,20 @@ def assert_right(plan, model, tolerance=None):
 @pytest.mark.parametrize(
     "conv, names",
     [
-        (dict(), [NCHW, NHWC]),
-        (dict(layout="NHWC"), [NCHW, NHWC]),
-        (dict(k=3), [NCHW, NHWC, WINOGRAD, "conv2d_nhwc_winograd_direct.cuda"]),
-        (dict(k=3, groups=16), ["depthwise_conv2d_nchw.cuda"]),
-        (dict(dtype="float16", batch=16), [NCHW, NHWC, TENSOR_CORES]),
-        (dict(dtype="int8", k=3), [BLOCKED, NHWC]),
+        (dict(), [NCHW, NHWC, HWCN]),
+        (dict(layout="NHWC"), [NCHW, NHWC, HWCN]),
+        (dict(k=3), [NCHW, NHWC, HWCN, WINOGRAD, "conv2d_nhwc_winograd_direct.cuda"]),
+        (dict(k=3, groups=16), ["depthwise_conv2d_nchw.cuda", DEPTHWISE_NHWC]),
+        (dict(dtype="float16", batch=16), [NCHW, NHWC, HWCN, TENSOR_CORES]),
+        (dict(dtype="int8", k=3), [BLOCKED, NHWC, HWCN]),
+        (dict(dtype="int8", batch=8, channels=32), [BLOCKED, NHWC, HWCN, HWNC]),
     ],
     ids=str,
 )
 def test_a_conv_has_tasks_in_every_layout(conv, names):
     tasks = gt.extract_tasks(*one_conv(**conv), CUDA)
     assert sorted(task.name for task in tasks) == sorted(names)
-    assert all(len(task.config_space) > 1 and task.flop for task in tasks)
+    assert all(len(task.config_space) and task.flop for task in tasks)
 
 
 def test_the_tasks_include_those_that_autotvm_extracts():
@@ -128,6 +132,9 @@ def test_the_tasks_include_those_that_autotvm_extracts():
         (dict(k=3, layout="NHWC"), NCHW, "NCHW", None),
         (dict(k=3, channels=4), WINOGRAD, "NCHW", None),
         (dict(k=3, groups=16, layout="NHWC"), "depthwise_conv2d_nchw.cuda", "NCHW", None),
+        (dict(k=3, groups=16), DEPTHWISE_NHWC, "NHWC", None),
+        (dict(k=3, batch=2), HWCN, "HWCN", None),
+        (dict(dtype="int8", k=3, batch=8, channels=32), HWNC, "HWNC", 0),
         (dict(groups=2), "group_conv2d_nchw.cuda", "NCHW", None),
         (dict(dtype="float16", batch=16), TENSOR_CORES, "NHWC", 4e-3),
         (dict(dtype="int8", k=3), BLOCKED, "NCHW4c", 0),
@@ -196,7 +203,7 @@ def test_a_record_over_the_limits_of_a_gpu_gives_way_to_the_next():
 
 def test_records_of_another_gpu_serve_with_a_warning_and_only_where_ours_has_none():
     model = one_conv()
-    nchw, nhwc = gt.extract_tasks(*model, CUDA)
+    nchw, nhwc, _ = gt.extract_tasks(*model, CUDA)
     other = [record(nhwc, 1e-6, target=tvm.target.Target("cuda -arch=sm_61"))]
     with pytest.warns(gt.TunerWarning, match="sm_61"):
         assert convs_of(gt.tune(*model, CUDA, records=other)) == [(NHWC, "NHWC")]

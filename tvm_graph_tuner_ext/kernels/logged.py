@@ -35,9 +35,9 @@ class LoggedTemplate(Provider):
         self.layout = _layout_of(name)
 
     def rounds_to_float16(self, workload: Workload) -> bool:
-        """Tensor cores take a conv's operands as float16, whatever their type in the model."""
-        is_conv = isinstance(workload, Conv)
-        return "tensorcore" in self.name and is_conv and workload.dtypes[0] != "float16"
+        """In NHWC, tensor cores take a conv's operands as float16, whatever their type."""
+        takes_float16 = "tensorcore" in self.name and self.layout == "NHWC"
+        return takes_float16 and workload.dtypes[0] != "float16"
 
     def proposals(
         self, workload: Workload, in_layout: str, out_layout: str, cpu: Cpu
@@ -102,4 +102,4 @@ def _layout_of(name: str) -> str:
         return MATRIX
     if "NCHWc" in name:
         return "NCHW4c"
-    return "NHWC" if "nhwc" in name.lower() else PLAIN
+    return next((order for order in ("NHWC", "HWCN", "HWNC") if order in name.upper()), PLAIN)

@@ -20,7 +20,7 @@ from ...graph.ops import CONV
 from ...graph.workloads import MATRIX, Conv, Weighted, Workload
 from ...kernels.logged import in_one_type, logged_template
 from ...kernels.spec import Config
-from . import tasks
+from . import fixed_schedules, tasks
 from .context import offline
 
 # What TVM raises for a layer that a strategy does not take, or a config that a template does not.
@@ -32,6 +32,8 @@ REFUSALS = (
     TypeError,
     ValueError,
 )
+
+_CONV_LAYOUTS = {"cuda": [PLAIN, "NHWC", "HWCN", "HWNC"], "arm_cpu": [PLAIN, "NHWC"]}
 
 
 class Offer(NamedTuple):
@@ -51,11 +53,10 @@ class Prepared(NamedTuple):
 @lru_cache(maxsize=4096)
 def offers(workload: Workload, target: Target) -> dict[str, Offer]:
     """The templates that can run the workload, by name, apart from those in kernels.templates."""
-    is_gpu = target.kind.name == "cuda"
     if isinstance(workload, Conv):
-        layouts = [PLAIN, "NHWC"] if is_gpu or "arm_cpu" in target.keys else []
+        layouts = [layout for key in target.keys for layout in _CONV_LAYOUTS.get(key, ())]
     else:
-        layouts = [MATRIX] if is_gpu else []
+        layouts = [MATRIX] if target.kind.name == "cuda" else []
     found = {}
     for layout in layouts:
         for offer in _offers_for(_call_of(in_one_type(workload), layout), target):
@@ -77,11 +78,15 @@ def _offers_for(call: relay.Call, target: Target) -> Iterator[Offer]:
             return
         for implementation in implementations:
             try:
-                task = autotvm.task.get_workload(implementation.compute(*given))
+                task = _task_run_by(implementation, implementation.compute(*given), given)
             except REFUSALS:
                 continue
             if task:
                 yield Offer(task, int(implementation.plevel))
+
+
+def _task_run_by(implementation: Any, results: Any, given: tuple) -> tuple | None:
+    return autotvm.task.get_workload(results) or fixed_schedules.task_of(implementation, *given)
 
 
 def new_task(task: tuple, target: Target) -> autotvm.task.Task:
@@ -176,10 +181,9 @@ def prepared(workload: Workload, config: Config, target: Target) -> Prepared:
     dispatcher = _OneRecord(config.kernel, entity)
     with target, offline(dispatcher):
         call, packing = _altered(_call_of(workload, _written_layout(config.in_layout)), config)
-        implementation, results = te_compiler.select_implementation(
-            call.op, *_arguments(call), target
-        )
-    chosen = autotvm.task.get_workload(results)
+        given = _arguments(call)
+        implementation, results = te_compiler.select_implementation(call.op, *given, target)
+    chosen = _task_run_by(implementation, results, given)
     if not chosen or chosen[0] != dispatcher.template:
         raise TunerError(f"TVM does not run {workload} by {config.kernel}; tune the model again")
     return Prepared(call, dispatcher.template, implementation, packing)
@@ -189,7 +193,7 @@ def _altered(call: relay.Call, config: Config) -> tuple[relay.Call, relay.Functi
     """The call that TVM's hook puts in its place, and what the hook does to the weight."""
     data, weight = call.args
     attrs, tensors, result_type = _arguments(call)
-    hook = call.op.get_attr("FTVMAlterOpLayout")
+    hook = _in_fragments if config.in_layout == "HWNC" else call.op.get_attr("FTVMAlterOpLayout")
     new = hook(attrs, call.args, tensors, result_type) if call.op.name == CONV else None
     if new is None:
         return call, relay.Function([weight], weight)
@@ -202,6 +206,11 @@ def _altered(call: relay.Call, config: Config) -> tuple[relay.Call, relay.Functi
         data = relay.layout_transform(data, attrs.data_layout, new.attrs.data_layout)
     variables = [relay.var("operand", _typed(x).checked_type) for x in (data, packed)]
     return _typed(relay.Call(new.op, variables, new.attrs)), relay.Function([weight], packed)
+
+
+def _in_fragments(attrs: Any, inputs: Any, *_: Any) -> relay.Call:
+    """Block the weight for int8 tensor cores. TVM's own hook does so only with a GPU at hand."""
+    return relay.nn.conv2d(*inputs, **{**attrs, "kernel_layout": "HWOI32o16i"})
 
 
 @contextmanager
@@ -232,7 +241,7 @@ def _written_layout(layout: str) -> str:
 def _kernel_layout(conv: Conv, layout: str) -> str:
     if layout == PLAIN:
         return "OIHW"
-    return "HWOI" if conv.is_depthwise else "HWIO"
+    return "HWOI" if conv.is_depthwise or layout == "HWNC" else "HWIO"
 
 
 def _call_of(w: Workload, layout: str) -> relay.Call:
