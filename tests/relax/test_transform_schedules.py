@@ -14,6 +14,7 @@ from tests.support.cuda import kernels_on_cpu
 from tvm_graph_tuner_ext import Transform
 from tvm_graph_tuner_ext.backends.relax import toolchain
 from tvm_graph_tuner_ext.backends.relax.transforms import transform_func
+from tvm_graph_tuner_ext.cost.gpu_features import traffic
 from tvm_graph_tuner_ext.kernels.transforms.cuda_grid import grid_of
 from tvm_graph_tuner_ext.kernels.transforms.nest import axes_of, offsets
 from tvm_graph_tuner_ext.kernels.transforms.trials import ScheduledTransform
@@ -33,6 +34,8 @@ RAGGED = [  # several blocks, the last of which overhang
     Transform((2, 75, 9, 15), "NCHW", "NHWC"),
     Transform((1, 150, 7, 11), "NCHW3c", "NHWC", "float16"),
     Transform((3, 48, 5, 7), "NCHW8c", "NCHW24c"),
+    Transform((16, 8, 13, 11), "NCHW4c", "HWCN", "int8"),
+    Transform((3, 4, 21, 19), "HWCN", "NCHW2c"),
 ]
 NARROW = [  # both sides of each can move 16 bytes at once
     Transform((1, 144, 12, 12), "NCHW", "NHWC", "int8"),
@@ -110,6 +113,13 @@ def test_a_cuda_grid_moves_every_element_once_in_aligned_vectors(dtype):
         tiles[block, slot] = source.flat[src]
         moved = tiles[stored_block, stored_slot]
         np.testing.assert_array_equal(moved, expected.flat[dst], str(transform))
+
+
+@pytest.mark.parametrize("layouts", [("NCHW4c", "HWCN"), ("HWCN", "NCHW4c")])
+def test_a_tile_of_short_rows_is_deep_enough_to_fill_its_threads(layouts):
+    launch = traffic(Transform((8, 64, 56, 56), *layouts, "int8"))
+    sectors = 8 * 64 * 56 * 56 / 32
+    assert launch.fill > 0.9 and launch.read_sectors == launch.written_sectors == sectors
 
 
 def test_cuda_source_matches_numpy_when_run_on_the_cpu(tmp_path):

@@ -7,9 +7,6 @@ from ..graph.layouts import PLAIN, Transform
 from ..kernels.transforms.cuda_grid import LARGE, is_tiled
 from ..kernels.transforms.trials import COLD, LAUNCHED, MEMCPY, PLAIN_SCHEDULE, ScheduledTransform
 
-# Ranges of bytes. Up to a megabyte, a transform takes little longer than an empty kernel.
-GPU_SIZES = {(2**10, 2**20): 0.25, (2**20, 2**24): 0.5, (2**24, 2**27): 0.25}
-
 # A copy of one number times a launch, and one too large for any cache the memory.
 _EMPTY = Transform((1, 1, 1, 1), PLAIN, PLAIN)
 _COPY = Transform((1, 64, 1024, 512), PLAIN, PLAIN)

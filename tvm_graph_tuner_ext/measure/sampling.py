@@ -3,58 +3,78 @@
 import math
 import random
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..core.targets import TargetInfo
 from ..graph.layouts import PLAIN, Shape, Transform, blocked
 from ..kernels.transforms.trials import ScheduledTransform
-from .gpu_sampling import GPU_SIZES, gpu_kernels
+from .gpu_sampling import gpu_kernels
 
 T = TypeVar("T")
 
-_DTYPES = {"float32": 0.7, "float16": 0.15, "int8": 0.15}
-# Ranges of bytes, from a level 1 cache to main memory. The largest are slow to check, so rare.
-_SIZES = {(2**7, 2**13): 0.08, (2**13, 2**22): 0.83, (2**22, 2**24): 0.07, (2**24, 2**26): 0.02}
 _BLOCKED = "blocked"
-_LAYOUTS = {
-    (_BLOCKED, _BLOCKED): 0.44,
-    (PLAIN, _BLOCKED): 0.18,
-    (_BLOCKED, PLAIN): 0.18,
-    ("NHWC", _BLOCKED): 0.06,
-    (_BLOCKED, "NHWC"): 0.06,
-    (PLAIN, "NHWC"): 0.04,
-    ("NHWC", PLAIN): 0.04,
-}
+
+
+class Mix(NamedTuple):
+    """How often each is drawn."""
+
+    dtypes: dict[str, float]
+    sizes: dict[tuple[int, int], float]  # ranges of bytes
+    batches: dict[int, float]
+    layouts: dict[tuple[str, str], float]
+
+
+_FOR_CPUS = Mix(
+    dtypes={"float32": 0.7, "float16": 0.15, "int8": 0.15},
+    # From a level 1 cache to main memory. The largest are slow to check, so rare.
+    sizes={(2**7, 2**13): 0.08, (2**13, 2**22): 0.83, (2**22, 2**24): 0.07, (2**24, 2**26): 0.02},
+    batches={1: 0.8, 2: 0.07, 3: 0.03, 4: 0.05, 8: 0.05},
+    layouts={
+        (_BLOCKED, _BLOCKED): 0.44,
+        (PLAIN, _BLOCKED): 0.18,
+        (_BLOCKED, PLAIN): 0.18,
+        ("NHWC", _BLOCKED): 0.06,
+        (_BLOCKED, "NHWC"): 0.06,
+        (PLAIN, "NHWC"): 0.04,
+        ("NHWC", PLAIN): 0.04,
+    },
+)
+_GPU_LAYOUTS = {PLAIN: 3, "NHWC": 3, _BLOCKED: 3, "HWCN": 1, "HWNC": 1}  # those of the templates
+_FOR_GPUS = Mix(
+    dtypes={"float32": 0.5, "float16": 0.25, "int8": 0.25},
+    # Up to a megabyte, a transform takes little longer than an empty kernel.
+    sizes={(2**10, 2**20): 0.25, (2**20, 2**24): 0.5, (2**24, 2**27): 0.25},
+    batches={1: 0.4, 2: 0.05, 3: 0.05, 4: 0.1, 8: 0.15, 16: 0.15, 32: 0.1},
+    layouts={(a, b): m * n for a, m in _GPU_LAYOUTS.items() for b, n in _GPU_LAYOUTS.items()},
+)
 
 
 def profile_kernels(
     info: TargetInfo, bundled: bool = False, ir: str = "relax"
 ) -> Iterator[ScheduledTransform]:
     if info.kind == "cuda":
-        return gpu_kernels(sample_transforms(sizes=GPU_SIZES), bundled, ir)
+        return gpu_kernels(sample_transforms(mix=_FOR_GPUS), bundled, ir)
     return map(ScheduledTransform, sample_transforms())
 
 
-def sample_transforms(
-    seed: int = 0, sizes: dict[tuple[int, int], float] = _SIZES
-) -> Iterator[Transform]:
+def sample_transforms(seed: int = 0, mix: Mix = _FOR_CPUS) -> Iterator[Transform]:
     """Distinct transforms, without end. Only `random()` is used, which no Python release alters."""
     rng = random.Random(seed)
     seen = set()
     while True:
-        dtype = _pick(rng, _DTYPES)
-        shape = _shape(rng, _between(rng, *_pick(rng, sizes)) / np.dtype(dtype).itemsize)
-        src, dst = (_layout(rng, kind, shape[1]) for kind in _pick(rng, _LAYOUTS))
+        dtype = _pick(rng, mix.dtypes)
+        elements = _between(rng, *_pick(rng, mix.sizes)) / np.dtype(dtype).itemsize
+        shape = _shape(rng, elements, _pick(rng, mix.batches))
+        src, dst = (_layout(rng, kind, shape[1]) for kind in _pick(rng, mix.layouts))
         transform = Transform(shape, src, dst, dtype)
         if src != dst and transform not in seen:
             seen.add(transform)
             yield transform
 
 
-def _shape(rng: random.Random, elements: float) -> Shape:
-    batch = _pick(rng, {1: 0.8, 2: 0.07, 3: 0.03, 4: 0.05, 8: 0.05})
+def _shape(rng: random.Random, elements: float, batch: int) -> Shape:
     most = max(4.0, min(2048, elements / batch))
     unit = _pick(rng, {32: 0.45, 16: 0.2, 8: 0.15, 4: 0.05, 1: 0.15})
     if unit == 1:

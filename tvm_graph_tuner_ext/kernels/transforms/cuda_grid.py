@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from ...graph.layouts import Transform
-from .nest import Axis, axes_of, nest_of, offsets, unravel
+from .nest import Axis, Nest, axes_of, nest_of, offsets, unravel
 
-REVISION = 2  # of the CUDA schedules; raise it with any change to their code
+REVISION = 3  # of the CUDA schedules; raise it with any change to their code
 WARP = 32
 SECTOR = 32  # bytes that the memory system moves at once; runs this long are coalesced already
 BANK = 4  # bytes in a bank of shared memory
@@ -91,15 +91,22 @@ class DirectGrid(Grid):
 
 
 class TiledGrid(Grid):
-    """A block reads a tile along the source's rows, and writes it along the result's."""
+    """A block reads a tile along the source's rows, and writes it along the result's.
+
+    Where both kinds of row are short, the tile is several layers deep along a third axis.
+    """
 
     def __init__(self, transform: Transform) -> None:
-        self._nest = run, read, write, others = nest_of(transform)
+        self._nest = run, read, write, _ = nest_of(transform)
         self._reads, self._writes = reads, writes = _sides(transform)
-        tiles = -(-read.extent // reads), -(-write.extent // writes)
-        self._extents = [*(axis.extent for axis in others), *tiles]
+        self._face = reads * writes * run
+        self._layer, self._others = _third_axis(self._nest)
+        self._layers = min(_tile_size(transform) // self._face, self._layer.extent)
+        sides = (self._layer, self._layers), (read, reads), (write, writes)
+        tiles = (-(-axis.extent // side) for axis, side in sides)
+        self._extents = [*(axis.extent for axis in self._others), *tiles]
         self.blocks = math.prod(self._extents)
-        self._size = reads * writes * run
+        self._size = self._layers * self._face
         self.loads = self._sweep(_widest(transform), loading=True)
         self.stores = self._sweep(_widest(transform), loading=False)
         # A gap after the rows that one store gathers puts the next thread's in another bank.
@@ -120,7 +127,7 @@ class TiledGrid(Grid):
         far_stride = far.offsets(1)[side]
         row = near.extent * run
         if near_side == near.extent and far_stride == row:  # the tile's rows follow each other
-            lengths = [self._size, row * far.extent]
+            lengths = [self._face, row * far.extent]
         else:
             lengths = [near_side * run, row, far_stride]
         strides = (axis.offsets(i)[side] for axis in others for i in _first_steps(axis))
@@ -128,20 +135,41 @@ class TiledGrid(Grid):
         return Sweep(-(-self._size // (self.threads * width)), width)
 
     def place(self, block: Any, index: Any, loading: bool) -> Place:
-        run, read, write, others = self._nest
+        run, read, write, _ = self._nest
         reads = self._reads
         writes = self._writes
-        *outer, read_tile, write_tile = unravel(block, self._extents)
+        *outer, layer_tile, read_tile, write_tile = unravel(block, self._extents)
         if loading:
-            w, r, k = unravel(index, [writes, reads, run])
+            d, w, r, k = self._split(index, writes, reads, self._layer.src)
         else:
-            r, w, k = unravel(index, [reads, writes, run])
+            d, r, w, k = self._split(index, reads, writes, self._layer.dst)
+        layer = layer_tile * self._layers + d
         row = read_tile * reads + r
         column = write_tile * writes + w
-        src, dst = offsets([*others, read, write], [*outer, row, column])
-        loaded = (w * reads + r) * run + k
+        axes = [*self._others, self._layer, read, write]
+        src, dst = offsets(axes, [*outer, layer, row, column])
+        loaded = d * self._face + (w * reads + r) * run + k
         inside = [index < self._size, row < read.extent, column < write.extent]
+        if self._layer.extent % self._layers:
+            inside.append(layer < self._layer.extent)
         return Place(src + k, dst + k, loaded + loaded // self._span * self._gap, inside)
+
+    def _split(self, index: Any, far: int, near: int, layer_stride: int) -> list[Any]:
+        """The layer, and the steps along the far axis, the near one and the run."""
+        run = self._nest.run
+        if layer_stride != near * run:
+            return unravel(index, [self._layers, far, near, run])
+        # On this side the next layer continues a row.
+        far_step, layer, *rest = unravel(index, [far, self._layers, near, run])
+        return [layer, far_step, *rest]
+
+
+def _third_axis(nest: Nest) -> tuple[Axis, list[Axis]]:
+    """The axis that best continues the shorter rows, and those that remain."""
+    side = 0 if nest.read.extent < nest.write.extent else 1
+    regular = [axis for axis in nest.others if axis.jumps is None]
+    third = min(regular, key=lambda axis: axis.offsets(1)[side], default=Axis(1, 0, 0))
+    return third, [axis for axis in nest.others if axis is not third]
 
 
 def is_tiled(transform: Transform) -> bool:
