@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto
 
@@ -28,6 +29,7 @@ from tvm_graph_tuner_ext.kernels.families import FAMILIES
 from tvm_graph_tuner_ext.kernels.space import neighbours, proposals
 from tvm_graph_tuner_ext.kernels.spec import Kernel
 from tvm_graph_tuner_ext.runtime.model import Library
+from tvm_graph_tuner_ext.verify.mending import mend
 
 RNG = np.random.default_rng(0)
 
@@ -148,10 +150,10 @@ def test_weights_that_are_dequantized_stay_narrow(tmp_path):
     assert gt.Plan.load(tmp_path / "plan.json").layers == plan.layers
 
 
-def decoder(accuracy_level):
+def decoder(accuracy_level, cache="float", attributes="", scales=""):
     """One layer, as ONNX Runtime's model builder writes it."""
     text = f"""g (int64[batch, tokens] ids, int64[batch, total] mask,
-        float[batch, 2, past, width] key, float[batch, 2, past, width] value)
+        {cache}[batch, 2, past, width] key, {cache}[batch, 2, past, width] value)
         => (logits, new_key, new_value) <int64[1] one = {{1}}, int64 second = {{1}}> {{
         counts = ReduceSum <keepdims = 0> (mask, one)  less = Sub (counts, one)
         ends = Cast <to = 6> (less)
@@ -161,7 +163,7 @@ def decoder(accuracy_level):
         qkv = com.microsoft.MatMulNBits <K = 64, N = 128, block_size = 32,
             accuracy_level = {accuracy_level}> (normed, codes, scales)
         y, new_key, new_value = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2,
-            do_rotary = 1> (qkv, , , key, value, ends, length, cos, sin)
+            do_rotary = 1{attributes}> (qkv, , , key, value, ends, length, cos, sin{scales})
         logits = com.microsoft.SkipSimplifiedLayerNormalization (x, y, gains) }}"""
     rng = np.random.default_rng(0)
     angles = np.outer(np.arange(300), 0.5 ** np.arange(8))
@@ -174,6 +176,7 @@ def decoder(accuracy_level):
         scales=rng.uniform(0.01, 0.04, (128, 2)),
         cos=np.cos(angles),
         sin=np.sin(angles),
+        **({"cache_scales": rng.uniform(0.2, 0.3, (1, 2, 1, 16))} if scales else {}),
     )
 
 
@@ -208,6 +211,67 @@ def test_a_decoder_is_one_library_and_keeps_its_cache_in_place(tmp_path):
     ]:
         with pytest.raises(gt.TunerError, match=words):
             model.in_place(arrays)
+
+
+def test_a_sliding_cache_keeps_its_length(tmp_path):
+    net = decoder(0, attributes=", local_window_size = 4, sliding_window_cache = 1")
+    assert tuned(net, tmp_path).check.error < 1e-4
+    model = gt.load(tmp_path)
+    assert model.caches == {"key": "new_key", "value": "new_value"}
+    mend(net)
+    for capacity in 4, 6:
+        copied = [np.zeros((1, 2, capacity, 16), "f")] * 2
+        kept = [np.full((1, 2, capacity, 16), np.nan, "f") for _ in "kv"]
+        total = 0
+        for count in 3, 1, 1, 1, 1, 9, 2, 1:
+            total += count
+            ids = list(range(total - count, total))
+            right = onnx_nets.reference(net.SerializeToString(), feed(ids, total, *copied))
+            outputs = list(model(feed(ids, total, *copied)).values())
+            assert_close(outputs, right)
+            assert_close([model.in_place(feed(ids, total, *kept))["logits"]], right[:1])
+            copied = outputs[1:]
+
+
+@pytest.mark.parametrize("dtype, bits", [("int8", 8), ("uint8", 4)])
+def test_a_quantized_cache(dtype, bits, tmp_path):
+    kinds = ', k_quant_type = "PER_CHANNEL", v_quant_type = "PER_CHANNEL"'
+    scales = ", , , , cache_scales, cache_scales"
+    tuned(decoder(0, dtype, f"{kinds}, kv_cache_bit_width = {bits}", scales), tmp_path)
+    model = gt.load(tmp_path)
+    caches = [np.zeros((1, 2, 0, 2 * bits), dtype)] * 2
+    for ids, total in ([3, 1, 4, 1, 5], 5), ([9], 6), ([2, 6], 8):
+        right = onnx_nets.reference(str(tmp_path / "net.onnx"), feed(ids, total, *caches))
+        logits, *caches = model(feed(ids, total, *caches)).values()
+        assert_close([logits], right[:1])
+        np.testing.assert_array_equal(caches, right[1:])
+
+
+def test_sparse_attention(tmp_path):
+    text = """g (float[1, tokens, 128] qkv, float[1, 2, room, 16] key, float[1, 2, room, 16] value,
+        int32[1, total] mask) => (y, new_key, new_value)
+        <int32[2, 4] starts = {0, 1, 2, 4, 0, 1, 3, 5},
+            int32[2, 5] columns = {0, 1, 0, 2, -1, 0, 0, 1, 1, 2}> {
+        size = Size (mask)  length = Cast <to = 6> (size)
+        one = Constant <value_ints = [1]> ()  ends = Reshape (length, one)
+        y, new_key, new_value = com.microsoft.SparseAttention <num_heads = 4, kv_num_heads = 2,
+            sparse_block_size = 16> (qkv, , , key, value, starts, columns, length, ends) }"""
+    tuned(onnx_nets.from_text(text), tmp_path)
+    model = gt.load(tmp_path)
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    ours, theirs = ({x: np.zeros((1, 2, 48, 16), "f") for x in ("key", "value")} for _ in "ab")
+    for tokens, total in (40, 40), (1, 41):
+        qkv = np.random.default_rng(total).normal(size=(1, tokens, 128)).astype("f")
+        inputs = dict(qkv=qkv, mask=np.ones((1, total), "int32"))
+        binding = session.io_binding()  # ONNX Runtime runs this op only in place
+        binding.bind_output("y")
+        for name, array in (inputs | theirs).items():
+            binding.bind_cpu_input(name, array)
+        for name, array in theirs.items():
+            binding.bind_output(f"new_{name}", "cpu", 0, np.float32, array.shape, array.ctypes.data)
+        session.run_with_iobinding(binding)
+        outputs = list(model.in_place(inputs | ours).values())
+        assert_close(outputs, [binding.copy_outputs_to_cpu()[0], *theirs.values()])
 
 
 def test_a_decoder_that_rounds_is_checked_layer_by_layer(tmp_path):

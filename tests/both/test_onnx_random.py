@@ -22,7 +22,8 @@ NEWEST = onnx.defs.onnx_opset_version()
 OPSETS = sorted({7, 9, 11, 13, 18, 21, 23, min(24, NEWEST), NEWEST})
 # ONNX Runtime draws other numbers for these, or lacks them. They have tests of their own.
 APART = """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
-    Affine AllClassNMS FC LinearRegressor ParametricSoftplus Scale ScaledTanh SpatialBN"""
+    Affine AllClassNMS FC LinearRegressor ParametricSoftplus Scale ScaledTanh SparseAttention
+    SpatialBN"""
 KNOWN = [key for key in RECIPES if any(exists(key, opset) for opset in OPSETS)]
 
 

@@ -96,15 +96,15 @@ class _Sequencer(Recorder):
         return results
 
     def _find_caches(self) -> None:
-        """An input that only a cache's update reads may lie where the result of that does."""
-        steps = self.program.steps
-        readers = Counter(tensor.buffer for step in steps for tensor in step.tensors)
+        """An input that only updates of a cache read may lie where the last one's result does."""
+        readers = Counter(tensor.buffer for step in self.program.steps for tensor in step.tensors)
         for i in self.members[TOP]:
             node = self.graph.nodes[i]
             if node.op == LOOP and node.attrs["may_overwrite"]:
                 old = self.view(node.inputs[0]).buffer
                 new = self.view(node.outputs[0]).buffer
-                if (old.kind, new.kind, readers[old]) == ("input", "output", 1):
+                readers[old] -= 1
+                if (old.kind, new.kind, readers[old]) == ("input", "output", 0):
                     self.program.caches[new.number] = old.number
 
     def _branch(self, branch: Branch) -> Iterator[Branch]:

@@ -16,6 +16,9 @@ def refusal_of(domain: str, op: str, is_standard: bool) -> Unsupported | None:
         return Unsupported("it calls PyTorch itself", "export the model without ATen fallback")
     if domain in _TRAINING:
         return Unsupported("it is for training", "export the model in inference mode")
+    if domain == "com.microsoft.nchwc":  # the file does not say how large the blocks are
+        cure = "use the original file, or optimise it at the level ORT_ENABLE_EXTENDED"
+        return Unsupported("it is not supported, as its weights are blocked for one CPU", cure)
     if is_standard:
         return None
     if (domain, op) in _ops_of_onnx_runtime():

@@ -181,3 +181,22 @@ PROCEDURE(update_cache) {
     if (added) memcpy(new + start * row, (const char *)tensors[1] + plane * added * row, added * row);
   }
 }
+
+PROCEDURE(slide_cache) {
+  int64_t planes = sizes[0] * sizes[1], heads = sizes[1];
+  int64_t capacity = sizes[2], added = sizes[3], row = sizes[4];
+  for (int64_t plane = planes * part / parts; plane < planes * (part + 1) / parts; plane++) {
+    const int64_t *counts = (const int64_t *)tensors[2] + 3 * (plane / heads);
+    int64_t held = counts[0], dropped = counts[1], kept = counts[2];
+    if (held < 0 || held > capacity || kept < 0 || kept > capacity) continue;
+    if (dropped < 0 || dropped + kept > held + added) continue;
+    const char *old = (const char *)tensors[0] + plane * capacity * row;
+    const char *new = (const char *)tensors[1] + plane * added * row;
+    char *result = (char *)tensors[3] + plane * capacity * row;
+    int64_t staying = held < dropped ? 0 : held - dropped < kept ? held - dropped : kept;
+    if (staying && result != old + dropped * row) memmove(result, old + dropped * row, staying * row);
+    if (kept > staying)
+      memcpy(result + staying * row, new + (dropped + staying - held) * row, (kept - staying) * row);
+    if (result != old) memset(result + kept * row, 0, (capacity - kept) * row);
+  }
+}

@@ -37,8 +37,37 @@ def _mend_node(editor: Editor, node: Any) -> None:
         _keep_non_finite(editor, node, code)
     elif node.op_type == "DynamicQuantizeLinear" and is_standard:
         _keep_nan_in_scale(editor, node)
+    elif node.op_type == "GroupQueryAttention" and _attribute(node, "sliding_window_cache"):
+        _clear_unused_rows(editor, node)
     else:
         editor.add(node)
+
+
+def _attribute(node: Any, name: str) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
+
+
+def _clear_unused_rows(editor: Editor, node: Any) -> None:
+    """ONNX Runtime leaves whatever was in its memory past the rows that a sliding cache holds."""
+    op = editor.op
+    zero = editor.number(0, TensorProto.INT64)
+    one = editor.number(1, TensorProto.INT64)
+    capacity = op("Gather", op("Shape", node.input[3]), editor.number(2, TensorProto.INT64))
+    window = editor.number(_attribute(node, "local_window_size"), TensorProto.INT64)
+    spare = op("Sub", capacity, window)
+    at_once = op("Add", spare, one)
+    ends = op("Add", op("Cast", node.input[5], to=TensorProto.INT64), one)
+    slides = op("Div", op("Add", op("Max", op("Sub", ends, capacity), zero), spare), at_once)
+    held = op("Sub", ends, op("Mul", slides, at_once))
+    rows = op("Reshape", op("Range", zero, capacity, one), editor.array(np.array([-1, 1])))
+    is_held = op("Less", rows, op("Reshape", held, editor.array(np.array([-1, 1, 1, 1]))))
+    names = list(node.output)
+    node.output[1:3] = [f"{name}/uncleared" for name in names[1:3]]
+    editor.add(node)
+    for past, present, name in zip(node.input[3:5], node.output[1:3], names[1:3]):
+        wide = op("Cast", present, to=TensorProto.FLOAT)  # Where does not take int8
+        cleared = op("Where", is_held, wide, editor.number(0))
+        op("Cast", cleared, to=editor.type_of(past), to_name=name)
 
 
 def _spell_sigmoid(editor: Editor, node: Any) -> None:

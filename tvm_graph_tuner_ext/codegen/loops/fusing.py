@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...graph.graph import Graph, Node
 from ...graph.ops import CONV
-from ...graph.ops.dynamic import CACHE_UPDATE
+from ...graph.ops.dynamic import CACHE_SLIDE, CACHE_UPDATE
 from ...graph.ops.movement import slice_places
 from ...graph.ops.open_sizes import STRETCH
 from ...graph.ops.spec import TensorType
@@ -158,7 +158,7 @@ class _Fuser:
         attrs = {
             "function": function,
             "may_alias": node.op == STRETCH,
-            "may_overwrite": node.op == CACHE_UPDATE,
+            "may_overwrite": node.op in (CACHE_UPDATE, CACHE_SLIDE),
         }
         name = node.op.rpartition(".")[2]
         self.graph.nodes.append(Node(LOOP, inputs, node.outputs, attrs, name=name))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...graph.ops.dynamic import CACHE_UPDATE, SELECTED, SUPPRESSION
+from ...graph.ops.dynamic import CACHE_SLIDE, CACHE_UPDATE, SELECTED, SUPPRESSION
 from ...graph.ops.spec import Attrs, TensorType
 from .source import Function
 
@@ -32,6 +32,12 @@ def _cache_update(types: Types, attrs: Attrs) -> Function:
     return _call("update_cache", sizes, math.prod(result.shape))
 
 
+def _cache_slide(types: Types, attrs: Attrs) -> Function:
+    old, new, *_ = types
+    row_bytes = old.shape[3] * np.dtype(old.dtype).itemsize
+    return _call("slide_cache", (*old.shape[:3], new.shape[2], row_bytes), math.prod(old.shape))
+
+
 def sort_of(types: Types, attrs: Attrs, wanted: int | None) -> Function | None:
     """An argsort along rows of floats, of which only so many places may be `wanted`."""
     (shape, dtype), result = types
@@ -46,4 +52,5 @@ PROCEDURES: dict[str, Callable[[Types, Attrs], Function]] = {
     SELECTED: _selected,
     SUPPRESSION: _suppression,
     CACHE_UPDATE: _cache_update,
+    CACHE_SLIDE: _cache_slide,
 }

@@ -17,6 +17,7 @@ SELECTED = "graph_tuner.selected"
 SUPPRESSION = "graph_tuner.suppression"
 ENTROPY = "graph_tuner.entropy"
 CACHE_UPDATE = "graph_tuner.cache_update"
+CACHE_SLIDE = "graph_tuner.cache_slide"
 
 BRANCHES = "if", OPEN_IF
 BLOCKS = *BRANCHES, LOOP_START, LOOP_END
@@ -66,5 +67,8 @@ OPS = [
     # It takes a cache, new rows, and where those begin for each item of the batch. If it `clears`,
     # zeros follow the new rows, unless the cache is updated where it lies.
     OpSpec(CACHE_UPDATE, _cache_type, {"length": REQUIRED, "clears": False}),
+    # It takes a cache, new rows, and three counts for each item: the rows that the cache holds,
+    # those to drop from the front once the new ones follow, and those to keep. It `clears` too.
+    OpSpec(CACHE_SLIDE, unchanged),
 ]
 PROGRAM_ONLY = frozenset(spec.name for spec in OPS)

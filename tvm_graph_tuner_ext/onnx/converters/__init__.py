@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401 (each adds its ops to the table)
     arithmetic,
+    cached_attention,
     control,
     convolution,
     decoders,
