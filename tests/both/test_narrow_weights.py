@@ -274,6 +274,17 @@ def test_sparse_attention(tmp_path):
         assert_close(outputs, [binding.copy_outputs_to_cpu()[0], *theirs.values()])
 
 
+def test_experts_share_their_kernels(tmp_path):
+    text = """g (float[tokens, 32] x, float[tokens, 5] scores) => (y) {
+        y = com.microsoft.MoE <k = 2> (x, scores, first, , last) }"""
+    rng = np.random.default_rng(0)
+    weights = dict(first=rng.normal(size=(5, 48, 32)), last=rng.normal(size=(5, 32, 48)))
+    assert tuned(onnx_nets.from_text(text, **weights), tmp_path).check.error < 1e-4
+    symbols = Library(tmp_path / "model.so").description["symbols"]
+    dense = [symbol for symbol in symbols if "dense" in symbol]
+    assert (len(dense), len(set(dense))) == (10, 2)
+
+
 def test_a_decoder_that_rounds_is_checked_layer_by_layer(tmp_path):
     plan = tuned(decoder(4), tmp_path)
     assert (plan.check.number_type, plan.check.layers, plan.untuned) == ("quantized", 1, False)

@@ -207,6 +207,18 @@ def test_a_plan_that_is_slower_as_a_whole_is_never_delivered(bench, tune):
     assert len(bench.built) > 2
 
 
+def test_nor_is_one_that_cannot_be_timed_beside_the_predicted_plan(bench, tune):
+    predicted = with_poor_defaults(bench, tune)
+
+    def only_predicted(plan):
+        if configs(plan) != configs(predicted):
+            raise TrialFailed("the process died")
+        return 1
+
+    bench.whole = only_predicted
+    assert configs(tune()) == configs(predicted) and len(bench.built) > 1
+
+
 def test_a_lucky_trial_is_timed_again(bench, tune):
     predicted = tune(budget=0)
 

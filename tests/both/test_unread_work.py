@@ -1,11 +1,13 @@
 """Slices and strides move up through the ops before them, and change no result."""
 
 import numpy as np
+import onnx
 import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
 from tests.support.checks import assert_close, library_of, run_built
+from tests.support.quantized_nets import QuantizedNet
 from tvm_graph_tuner_ext.backends.reading import read_model, read_network
 from tvm_graph_tuner_ext.graph.sizes import usual
 
@@ -83,6 +85,15 @@ def test_so_it_does_with_open_sizes(name, tmp_path):
     plan = gt.tune(file, budget=0, usual={"batch": 2, "tokens": 20})
     assert sorted(rows_of_products(plan)) == [2, 2, 2, 40, 40]
     assert_right(file, plan, tmp_path, (1, 1, 32), (3, 17, 32), (2, 40, 32))
+
+
+def test_a_quantized_model_keeps_its_layers_as_the_file_has_them(tmp_path):
+    n = QuantizedNet((2, 64, 32))
+    y = n.real(n.quantize(n.layer("MatMul", n.quantize("x"), (32, 32), 1)))
+    onnx.save(n.model(n.op("Gather", y, n.constant(0, "int64"), axis=1)), tmp_path / "net.onnx")
+    plan = gt.tune(tmp_path / "net.onnx", budget=0)
+    (product,) = (x.workload for x in plan.layers if x.workload and x.workload.has_weight)
+    assert (product.shape[0], product.dtypes[0]) == (128, "uint8")
 
 
 def test_a_plan_of_an_earlier_revision_keeps_its_layers(tmp_path):

@@ -22,7 +22,7 @@ _MOST_COMPILERS = 8
 
 
 def symbol_of(compiler: Compiler, kernels: Sequence[Kernel], info: TargetInfo) -> str:
-    rows = [(t.to_json(), c.to_json()) for t, c in kernels]
+    rows = [(task.anonymous.to_json(), config.to_json()) for task, config in kernels]
     text = json.dumps([rows, info.text, compiler.version, kept.source_digest()])
     return f"graph_tuner_{function_name(kernels)}_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
 

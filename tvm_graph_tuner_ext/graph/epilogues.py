@@ -1,10 +1,11 @@
 """The element-wise steps that a kernel runs on its result, and a workload with those steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
 
+from .sizes import substituted
 from .workloads import BYTES, FLOAT64_FUNCTIONS, Workload, from_stored, to_stored
 
 # The number type of each kind of epilogue argument that is a whole tensor.
@@ -64,6 +65,16 @@ class Task:
         if not self.epilogue:
             return self.workload.dtypes[2]
         return self.epilogue[-1].op if self.epilogue[-1].op in BYTES else "float32"
+
+    @property
+    def anonymous(self) -> "Task":
+        """With its open sizes named by their order, which is all that its kernel knows of them.
+
+        So the experts of a mixture, which each count their own tokens, share code and trials.
+        """
+        symbols = enumerate(self.workload.symbols)
+        renamed = {symbol: replace(symbol, name=f"size{i:03}").size for i, symbol in symbols}
+        return substituted(self, renamed.__getitem__) if renamed else self
 
     def to_json(self) -> dict[str, Any]:
         return {**to_stored(self.workload), "epilogue": self.epilogue}

@@ -23,7 +23,7 @@ class Provider(ABC):
 
     name: str  # in plans and stores, so it never changes
     # By instruction set. One goes up whenever a config's code or packed weight changes there,
-    # which voids those stored timings. Where the speed is as it was, a tuple lists the earlier
+    # which voids those stored timings. Where no config has become slower, a tuple lists the earlier
     # versions first, and their timings stay in use.
     versions: Versions
     # TVM writes a template's code. It is timed without its epilogue, which TVM fuses by itself,

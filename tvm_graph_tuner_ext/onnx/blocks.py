@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..graph.builder import Tensor, concat, where
+from ..graph.builder import Tensor, concat, stack, where
 from ..graph.layouts import Shape
 from ..graph.ops.dynamic import LOOP_END, LOOP_START, OPEN_IF
 from ..graph.sizes import LARGEST, Requirement, Symbol, is_open, symbols_in
@@ -111,6 +111,17 @@ def repeated(
     )
     results = [x.declaring(y.declared) for x, y in zip(results, like)]
     return results[: len(states)], results[len(states) :]
+
+
+def stepped(draft: Draft, trips: int, states: Sequence[Tensor], body: Body) -> Step:
+    """The last states and the stacked rows: by a block, or for few steps, written out."""
+    if not trips or repeats(draft, trips):
+        return Step(*repeated(draft, trips, states, body))
+    rows = []
+    for number in range(trips):
+        states, new, _ = body(draft.constant(number, "int64"), states)
+        rows.append(new)
+    return Step(states, [stack(column, 0) for column in zip(*rows)])
 
 
 def row_of(x: Tensor, axis: int, counter: Tensor, is_backward: int = False) -> Tensor:

@@ -86,6 +86,8 @@ class Draft(GraphBuilder):
         self.fallback = fallback
         self._entries: dict[int, np.ndarray] = {}  # of the values that hold open sizes
         self._mixed: dict[int, np.ndarray] = {}  # of those that hold Elements too
+        self._widened: set[int] = set()  # the values that are narrow weights
+        self._transposed_codes: dict[int, Tensor] = {}  # those, by their transposes
         self._facts = _Facts()
         self._own_symbols: set[Symbol] = set()  # those that nodes define
         self._numbers = itertools.count(1)
@@ -115,24 +117,24 @@ class Draft(GraphBuilder):
             return self._apply_to_open(op, self._agreeing(op, inputs, attrs), attrs)
         if not (spec.numpy and spec.shape and len(arrays) == len(inputs)):
             results = super().apply(op, *inputs, **attrs)
+            self._note_codes(op, inputs, attrs, results[0])
             return self._worked_out(op, inputs, {**spec.attrs, **attrs}, results)
         attrs = {**spec.attrs, **attrs}
         types = spec.shape([TensorType(x.shape, x.dtype) for x in inputs], attrs)
         dtype = (types[0] if isinstance(types, list) else types).dtype
         return list(map(self.constant, spec.evaluate(arrays, attrs, dtype)))
 
+    def _note_codes(self, op: str, inputs: Sequence[Tensor], attrs: Attrs, result: Tensor) -> None:
+        if result.array is not None:
+            return
+        if op == WIDEN:
+            self._widened.add(result.value)
+        elif (op, attrs.get("axes")) == ("transpose", (1, 0)) and inputs[0].value in self._widened:
+            self._transposed_codes[result.value] = inputs[0]
+
     def untransposed(self, x: Tensor) -> Tensor | None:
         """The rows of codes that a constant is the transpose of, if it is."""
-        if x.array is not None:
-            return None
-        sources = (node for node in reversed(self.graph.nodes) if x.value in node.outputs)
-        source = next(sources, None)
-        if source is None or (source.op, source.attrs.get("axes")) != ("transpose", (1, 0)):
-            return None
-        is_widened = any(
-            n.op == WIDEN and n.outputs == source.inputs for n in reversed(self.graph.nodes)
-        )
-        return self.tensor(source.inputs[0]) if is_widened else None
+        return None if x.array is not None else self._transposed_codes.get(x.value)
 
     # What the model needs of its open sizes.
 

@@ -57,7 +57,9 @@ def searched(job: BuildJob, chooser: Chooser, predicted: Plan, seconds: float) -
             ratios += _race(job, [job.library, library], for_race)
         ratio = statistics.median(ratios) if ratios else None
         result = replace(result, seconds=result.seconds + time.monotonic() - started)
-    if ratio is None or ratio < 1:
+    # With no race, the new plan serves only if the predicted one is the one that fails.
+    is_better = not _runs(job, job.library) if ratio is None else ratio < 1
+    if is_better:
         library.replace(job.library)
         return replace(found, search=replace(result, gain=ratio and 1 - ratio))
     library.unlink()
@@ -74,6 +76,10 @@ def _compiled(job: BuildJob, plan: Plan) -> bool:
     return True
 
 
+def _runs(job: BuildJob, library: Path) -> bool:
+    return bool(_race(job, [library, library], 0.0))
+
+
 def _choices(plan: Plan) -> list[object]:
     return [(layer.layout, layer.kernel and layer.kernel.config) for layer in plan.layers]
 
@@ -81,7 +87,7 @@ def _choices(plan: Plan) -> list[object]:
 def _race(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
     """The second library's time over the first's, in each round.
 
-    There are no rounds if either fails. The check then judges the second.
+    There are no rounds if either fails.
     """
     sets = job.usual_inputs
     rows = []

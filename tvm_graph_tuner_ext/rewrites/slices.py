@@ -16,11 +16,9 @@ from ..graph.ops.composites import NORM
 from ..graph.ops.movement import Places, slice_places, transposed_axes
 from ..graph.ops.spec import ELEMENTWISE
 from ..graph.sizes import exact_quotient, is_open, usual
-from .demand import Demand
+from .demand import Demand, Narrowing
 from .patterns import Call
 from .rewriter import Operation, Rewriter, Table
-
-_DEEPEST = 200  # ops, which keeps the recursion within Python's limit
 
 
 class Cut(NamedTuple):
@@ -117,44 +115,33 @@ def _input_axes(
     return None
 
 
+class _Cutting(Narrowing[Cut]):
+    """A part is the elements that a cut keeps, in some shape."""
+
+    def taken(self, x: Tensor, part: Cut) -> Tensor:
+        rows = x.reshape(part.before, part.size, part.after)
+        if part.mode is None:
+            return rows.cut(1, part.places)
+        return rows.apply(
+            "take", self.r.constant(part.places.start, "int64"), axis=1, mode=part.mode
+        )
+
+    def computed(self, node: Operation, part: Cut, depth: int) -> Tensor:
+        if node.op == "reshape":
+            return self.part_of(node.inputs[0], part, depth)
+        inputs = [
+            self.part_of(x, cut, depth).reshape(*cut.shape_of(x.shape)) if cut else x
+            for x, cut in zip(node.inputs, self.demand.needs[node.result.value])
+        ]
+        return self.r.apply(node.op, *inputs, name=node.name, **node.attrs)[0]
+
+
 def _moved_up(r: Rewriter, node: Operation) -> Tensor | None:
-    if "demand" not in r.memo:
-        r.memo["demand"] = Demand(r.original, _read_by, _needed_for)
-    demand = r.memo["demand"]
-    cut = demand.reads.get(node.result.value)
-    if not (cut and demand.saves_work(node.inputs[0].value)):
-        return None
-    return _part(r, node.inputs[0], cut, _DEEPEST).reshape(*node.shape)
-
-
-def _part(r: Rewriter, x: Tensor, cut: Cut, depth: int) -> Tensor:
-    """The elements that the cut keeps, in some shape."""
-    if (x, cut) not in r.memo:
-        source = r.source(x)
-        if source and depth and r.memo["demand"].parts.get(x.value) == cut:
-            r.memo[x, cut] = _computed(r, source, depth - 1)
-        else:
-            r.memo[x, cut] = _taken(r, x, cut)
-    part: Tensor = r.memo[x, cut]
-    return part
-
-
-def _computed(r: Rewriter, node: Operation, depth: int) -> Tensor:
-    needs = r.memo["demand"].needs[node.result.value]
-    if node.op == "reshape":
-        return _part(r, node.inputs[0], needs[0], depth)
-    inputs = [
-        _part(r, x, cut, depth).reshape(*cut.shape_of(x.shape)) if cut else x
-        for x, cut in zip(node.inputs, needs)
-    ]
-    return r.apply(node.op, *inputs, name=node.name, **node.attrs)[0]
-
-
-def _taken(r: Rewriter, x: Tensor, cut: Cut) -> Tensor:
-    rows = x.reshape(cut.before, cut.size, cut.after)
-    if cut.mode is None:
-        return rows.cut(1, cut.places)
-    return rows.apply("take", r.constant(cut.places.start, "int64"), axis=1, mode=cut.mode)
+    if _Cutting not in r.memo:
+        r.memo[_Cutting] = _Cutting(r, Demand(r.original, _read_by, _needed_for))
+    cutting: _Cutting = r.memo[_Cutting]
+    cut = cutting.read_by(node)
+    return cutting.part_of(node.inputs[0], cut).reshape(*node.shape) if cut else None
 
 
 TABLE: Table = [(Call("take strided_slice"), _moved_up)]

@@ -11,12 +11,11 @@ from ..graph.graph import Graph, Node
 from ..graph.layouts import PLAIN, Shape
 from ..graph.ops import CONV
 from ..graph.ops.spec import ELEMENTWISE
-from .demand import Demand
+from .demand import Demand, Narrowing
 from .patterns import Call
 from .rewriter import Operation, Rewriter, Table
 
 _UNSTRIDED = (1, 1)
-_DEEPEST = 200  # ops, which keeps the recursion within Python's limit
 
 
 def _is_plain_conv(graph: Graph, node: Node) -> bool:
@@ -54,40 +53,31 @@ def _needed_for(graph: Graph, node: Node, strides: Shape) -> Sequence[Shape | No
     return needs
 
 
+class _Sampling(Narrowing[Shape]):
+    """A part is the pixels of an image at some strides."""
+
+    def taken(self, x: Tensor, part: Shape) -> Tensor:
+        return x.apply("nn.max_pool2d", pool_size=(1, 1), strides=part)
+
+    def computed(self, node: Operation, part: Shape, depth: int) -> Tensor:
+        if node.op == CONV and not self.demand.saves_work(node.inputs[0].value):
+            attrs = node.attrs | {"strides": part}
+            return self.r.apply(CONV, *node.inputs, name=node.name, **attrs)[0]
+        needs = zip(node.inputs, self.demand.needs[node.result.value])
+        inputs = [self.part_of(x, part, depth) if need else x for x, need in needs]
+        return self.r.apply(node.op, *inputs, name=node.name, **node.attrs)[0]
+
+
 def _moved_up(r: Rewriter, node: Operation, x: Tensor, weight: Tensor) -> Tensor | None:
-    if "demand" not in r.memo:
-        r.memo["demand"] = Demand(r.original, _read_by, _needed_for)
-    demand = r.memo["demand"]
-    strides = demand.reads.get(node.result.value)
-    if not (strides and demand.saves_work(x.value)):
+    if _Sampling not in r.memo:
+        r.memo[_Sampling] = _Sampling(r, Demand(r.original, _read_by, _needed_for))
+    sampling: _Sampling = r.memo[_Sampling]
+    if not (strides := sampling.read_by(node)):
         return None
-    sampled = _sampled(r, x, strides, _DEEPEST)
+    sampled = sampling.part_of(x, strides)
     if sampled.shape[2:] != node.shape[2:]:  # open sizes may be equal, and not be known to be
         return None
     return r.remake(node, sampled, weight, strides=_UNSTRIDED)
-
-
-def _sampled(r: Rewriter, x: Tensor, strides: Shape, depth: int) -> Tensor:
-    """The pixels of an image at those strides."""
-    if (x, strides) not in r.memo:
-        source = r.source(x)
-        if source and depth and r.memo["demand"].parts.get(x.value) == strides:
-            r.memo[x, strides] = _computed(r, source, strides, depth - 1)
-        else:
-            r.memo[x, strides] = x.apply("nn.max_pool2d", pool_size=(1, 1), strides=strides)
-    sampled: Tensor = r.memo[x, strides]
-    return sampled
-
-
-def _computed(r: Rewriter, node: Operation, strides: Shape, depth: int) -> Tensor:
-    demand = r.memo["demand"]
-    needs = demand.needs[node.result.value]
-    attrs = node.attrs
-    if node.op == CONV and not demand.saves_work(node.inputs[0].value):
-        needs = [None, None]
-        attrs = attrs | {"strides": strides}
-    inputs = [_sampled(r, x, strides, depth) if need else x for x, need in zip(node.inputs, needs)]
-    return r.apply(node.op, *inputs, name=node.name, **attrs)[0]
 
 
 TABLE: Table = [(Call(CONV, "x", "weight"), _moved_up)]

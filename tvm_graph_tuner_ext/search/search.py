@@ -81,7 +81,7 @@ class Search:
         self.trials = Trials(device, is_cold)
         results = self.trials.results
         pairs = layouts_to_time(net, cpu.lanes)
-        tasks = {i: net.groups[i].task for i in pairs}
+        tasks = {i: net.groups[i].task.anonymous for i in pairs}
         # A reader of another release may have spelled the same epilogue in another order.
         own = set(tasks.values())
         alike = {_steps_of(task): task for task in tasks.values()}

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ...graph.sizes import ceil_div, is_open, larger, may_reach, most_usual, smaller
@@ -16,7 +17,7 @@ from ...graph.workloads import Conv, Weighted
 from .. import estimates
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr, Register
 from ..emit.dots import Dot
-from ..emit.gemm import Accumulators, prefetch_share
+from ..emit.gemm import Accumulators, largest_divisor, prefetch_share
 from ..emit.tensors import (
     Output,
     View,
@@ -44,6 +45,7 @@ _LONGEST_STEP = 8  # input channels; with more, LLVM spills the sums of a large 
 _MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
 _INPUT_AHEAD = 32  # channels
 _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
+_FEWEST_SUMS = 8  # in a tile, to hide the latency of a multiply-add
 _LANES_WITH_MASKS = 16
 
 
@@ -51,7 +53,7 @@ class Direct(ProductFamily[Conv]):
     name = "direct"
     ops = ("conv2d", "dense")
     dtypes = (FLOAT32,)
-    versions: Versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
+    versions: Versions = dict(sse=(5, 6, 7), avx2=(5, 6, 7), avx512=(5, 6, 7), neon=(6, 7, 8))
     knobs = dict(
         lanes=LANES,
         vectors=VECTORS,
@@ -96,9 +98,13 @@ class Direct(ProductFamily[Conv]):
         blockings = [(2, 1), (6, 1)]
         if weights > near:
             blockings += [(1, 1), (6, ceil_div(2 * weights, near))]
-        for (vectors, pixels), (part, splits) in itertools.product(
-            register_tiles(w, rows, cpu, dot), blockings
-        ):
+        tiles = register_tiles(w, rows, cpu, dot)
+        if not (pointwise or is_open(rows) or has_neon(cpu)):
+            even = [(vectors, largest_divisor(w.out_shape[3], most)) for vectors, most in tiles]
+            tiles += [
+                tile for tile in even if tile not in tiles and math.prod(tile) >= _FEWEST_SUMS
+            ]
+        for (vectors, pixels), (part, splits) in itertools.product(tiles, blockings):
             chunks = ceil_div(inputs * part // thinning, near)
             length = 0
             if is_open(rows):
@@ -116,9 +122,12 @@ class Direct(ProductFamily[Conv]):
         splits = g.splits
         depth = sum(last - first + 1 for _, first, last in g.spans) * math.prod(w.weight_shape[1:])
         depth = depth // g.panels
-        compute = batch * g.panels * g.cycles(depth)
+        last = estimates.product(g.tiles, g.last_vectors, depth, depth * g.width, g.by_lane)
+        compute = batch * ((g.panels - 1) * g.cycles(depth) + last)
+        if g.last_vectors < config["vectors"]:
+            compute *= 1.01  # it has twice the code
         compute *= 1 + 0.25 / (g.unroll * g.taps)
-        if g.tiles.size > _MOST_ADDRESSES and not is_pointwise(w):
+        if g.tiles.size > _MOST_ADDRESSES and not (is_pointwise(w) or g.keeps_to_rows):
             compute *= 1.15
         if cpu.lanes == 16 and g.unroll > _LONGEST_STEP and g.tiles.size > _MOST_ADDRESSES:
             compute *= 2
@@ -169,16 +178,18 @@ class Direct(ProductFamily[Conv]):
                 data, origin = _stage(b, g, data, origin, first_tile, tiles, chunks)
             source = ChunkInput(reader, data, origin)
             item = (image, split, first_tile, tiles)
-            multiply_chunk(
-                b, g, source, weight, out, item, lambda _, n: g.accumulators(b, n), self.prefetches
-            )
+
+            def sums(_: Span, rows: int, vectors: int) -> Accumulators:
+                return Accumulators(b, rows, vectors, config["lanes"], g.by_lane)
+
+            multiply_chunk(b, g, source, weight, out, item, sums, self.prefetches)
 
 
 class Streaming(Direct):
     """A row or two use each weight as it comes, so prefetches would only add loads."""
 
     name = "direct_streaming"
-    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
+    versions = dict(sse=(1, 2, 3), avx2=(1, 2, 3), avx512=(1, 2, 3), neon=(1, 2, 3))
     prefetches = False
 
     def shape_refusal(self, w: Conv) -> str | None:
@@ -206,10 +217,13 @@ def multiply_chunk(
     weight: Array,
     out: Output,
     item: tuple[Expr, ...],
-    new_sums: Callable[[Span, int], Accumulators],
+    new_sums: Callable[[Span, int, int], Accumulators],
     prefetches: bool = True,
 ) -> None:
-    """`item` is the image, the split, the chunk's first tile and its number of tiles."""
+    """`item` is the image, the split, the chunk's first tile and its number of tiles.
+
+    `new_sums` takes a panel's span, and a tile's pixels and vectors.
+    """
     image, split, first_tile, tiles = item
     lanes = g.config["lanes"]
     first_panel, panels = share(b, g.panels, g.splits, split)
@@ -220,12 +234,13 @@ def multiply_chunk(
     with b.loop(panels, first_panel) as panel, b.loop(tiles) as tile:
         span = g.locate(b, panel)
 
-        def write(pixel: Expr, size: int) -> None:
+        def write(vectors: int, pixel: Expr, size: int) -> None:
             if out.takes_vectors(lanes):
-                for offset in range(0, g.width, min(out.line, max(lanes, out.view.block))):
+                for offset in range(0, vectors * lanes, min(out.line, max(lanes, out.view.block))):
                     out.prefetch(image, span.channel + offset, pixel, size)
-            rows = _input_offsets(b, *source, pixel, size)
-            sums = new_sums(span, size)
+            rows = _input_offsets(b, *source, pixel, size, g.keeps_to_rows)
+            sums = new_sums(span, size, vectors)
+            sums.width = g.width
             place = panel, span, tile
             fetches = prefetches and not (is_open(g.rows) and size <= _FEW_ROWS)  # as in Streaming
 
@@ -233,15 +248,20 @@ def multiply_chunk(
                 _multiply(b, g, sums, source.data, rows, weight, place, group, once, fetches)
 
             _each_group(b, g, span, sums, multiply)
-            for v in range(g.config["vectors"]):
+            last = g.spans[-1 if vectors == g.last_vectors else -2]  # that this code is for
+            for v in range(vectors):
                 to = out
                 if g.per_group and v == 0:
                     to = replace(out, keep=span.first * (out.channels // g.workload.groups))
-                inside = g.spans[-1].channel + (v + 1) * lanes <= out.channels
+                inside = last.channel + (v + 1) * lanes <= out.channels
                 store = to.store if inside else to.store_clipped
                 store(image, span.channel + v * lanes, pixel, sums.column(v), lanes)
 
-        g.tiles.visit(b, first_tile + tile, write)
+        b.branch(
+            g.last_vectors == g.config["vectors"] or (g.panels > 1 and panel < g.panels - 1),
+            lambda: g.tiles.visit(b, first_tile + tile, partial(write, g.config["vectors"])),
+            lambda: g.tiles.visit(b, first_tile + tile, partial(write, g.last_vectors)),
+        )
 
 
 def _each_group(
@@ -377,7 +397,7 @@ def _stage(
 
 
 def _input_offsets(
-    b: Builder, w: Conv, data: View, origin: Expr, pixel: Expr, size: int
+    b: Builder, w: Conv, data: View, origin: Expr, pixel: Expr, size: int, is_in_row: bool = False
 ) -> tuple[Expr, list[Expr]]:
     """Where the windows of a tile's pixels start: a common part, and each one's own."""
     width = w.out_shape[3]
@@ -390,6 +410,8 @@ def _input_offsets(
     row = b.index(b.div(pixel, width))
     gap = b.size(gap)
     start = b.index(start + row * gap)
+    if is_in_row:
+        return start, [i * across for i in range(size)]
     column = b.index(pixel - row * b.size(width))
     if is_open(width):
         wraps: list[Expr] = []
@@ -446,6 +468,8 @@ def _multiply(
         if w.window == (1, 1) and w.groups == 1:
             _prefetch_input(b, data, step * unroll, origin, rows, unroll)
         places = (divmod(tap, w.window[1]) for tap in range(taps))
+        if g.keeps_to_rows and taps > 1:
+            across += b.hidden_zero  # or LLVM keeps what neighbouring windows share, and spills
         floats = [b.size(y * down) + x * across + i for y, x in places for i in range(unroll)]
         sums.multiply(data.array, at, rows, floats, weight, base, g.spare)
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from functools import cached_property
 
-from ...graph.sizes import ceil_div
+from ...graph.sizes import ceil_div, is_open
 from ..emit.builder import Builder, Expr
 from ..emit.gemm import largest_divisor
 from ..emit.tensors import channel_block
@@ -24,6 +24,20 @@ class DirectGeometry(WorkSplit):
     @cached_property
     def panels(self) -> int:
         return len(self.spans)
+
+    @cached_property
+    def last_vectors(self) -> int:
+        """The vectors of the last panel that hold channels. Its others are not computed."""
+        if self.workload.groups > 1:
+            return self.config["vectors"]
+        return ceil_div(self.workload.channels - self.spans[-1].channel, self.config["lanes"])
+
+    @cached_property
+    def keeps_to_rows(self) -> bool:
+        """Whether no tile passes the end of a row. Its pixels then need no address each."""
+        if self.by_lane or is_open(self.rows):  # AArch64 holds a pointer for each anyway
+            return False
+        return self.workload.out_shape[3] % self.tiles.size == 0
 
     @cached_property
     def unroll(self) -> int:

@@ -11,7 +11,7 @@ from .panels import HalfPanels
 
 class Halves(Direct):
     name = "direct_float16"
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
     keeps_narrow = True
 
     def runs_on(self, cpu: Cpu) -> bool:

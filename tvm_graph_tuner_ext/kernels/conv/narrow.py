@@ -30,7 +30,7 @@ _DIRECT = Direct()
 class Narrow(ProductFamily[Conv]):
     dot: Dot
     ops = Direct.ops
-    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
+    versions = dict(sse=(1, 2, 3), avx2=(1, 2, 3), avx512=(1, 2, 3), neon=(1, 2, 3))
     knobs = {name: knob for name, knob in Direct.knobs.items() if name != "gather"}
     open_knobs = Direct.open_knobs
 
@@ -82,13 +82,13 @@ class Narrow(ProductFamily[Conv]):
             zero = b.index(dot.shift(data.dtype) + (0 if data.zero is None else data.zero))
             source = _Staging(b, w, g, dot, data, image).run(*tiles, zero)
 
-            def sums(span: Span, rows: int) -> Accumulators:
+            def sums(span: Span, rows: int, vectors: int) -> Accumulators:
                 starts = None
                 if not isinstance(zero, int) or zero:
                     at = span.channel + self.packing(w, config).sums_offset
-                    totals = (b.load(weight, at + v, lanes) for v in range(0, g.width, lanes))
+                    totals = (b.load(weight, at + v * lanes, lanes) for v in range(vectors))
                     starts = [b.let(x * b.splat(b.integer(0 - zero), lanes)) for x in totals]
-                return Accumulators(b, rows, config["vectors"], lanes, g.by_lane, dot, starts)
+                return Accumulators(b, rows, vectors, lanes, g.by_lane, dot, starts)
 
             multiply_chunk(b, g, source, weight, out, (image, split, *tiles), sums)
 

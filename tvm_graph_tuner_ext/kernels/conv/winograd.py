@@ -41,7 +41,7 @@ class Winograd(ProductFamily[Conv]):
     name = "winograd"
     ops = ("conv2d",)
     dtypes: tuple[tuple[str, ...], ...] = (FLOAT32,)
-    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
+    versions = dict(sse=(5, 6, 7), avx2=(5, 6, 7), avx512=(5, 6, 7), neon=(6, 7, 8))
     knobs = dict(
         lanes=LANES,
         rows=Knob(_LARGEST_TILE),

@@ -62,7 +62,7 @@ class _Geometry(WinogradGeometry):
 class IntegerWinograd(Winograd):
     dot: Dot
     dtypes = tuple(itertools.product(BYTES, (*BYTES, "int16"), ["int32"]))
-    versions = dict(sse=(1, 2), avx2=(1, 2), avx512=(1, 2), neon=(1, 2))
+    versions = dict(sse=(1, 2, 3), avx2=(1, 2, 3), avx512=(1, 2, 3), neon=(1, 2, 3))
     rounds_more = False
 
     def __init__(self, dot: Dot) -> None:

@@ -151,6 +151,7 @@ class Accumulators:
         self.b = b
         self.vectors = vectors
         self.lanes = lanes
+        self.width = vectors * lanes  # the weights for one input, of which these may use the first
         self.by_lane = by_lane
         self.dot = dot
         zero = b.splat(b.integer(0) if dot and not dot.is_float else 0, lanes)
@@ -193,7 +194,7 @@ class Accumulators:
         """
         b = self.b
         lanes = self.lanes
-        width = self.vectors * self.lanes
+        width = self.width
         if not self.by_lane:
             places = [at + row for row in rows]
             for i, offset in enumerate(offsets):
@@ -205,7 +206,7 @@ class Accumulators:
             inputs = [b.let(b.widen(b.load(data, p + first, size), size, lanes)) for p in places]
             for lane, v in itertools.product(used, range(self.vectors)):
                 factor = self._weights(weight, start)
-                start += lanes
+                start += lanes if v + 1 < self.vectors else width - v * lanes
                 for held, sums in zip(inputs, self.sums):
                     if self.dot and self.dot.in_halves:  # LLVM would keep a copy of the lane
                         b.assign(sums[v], self.dot.add(b, sums[v].value, held, factor, lanes, lane))

@@ -158,21 +158,25 @@ class Output:
     def store_clipped(
         self, image: Expr, channel: Expr, pixel: Expr, values: Sequence[Expr], lanes: int
     ) -> None:
-        """Like `store`, for vectors that may reach past the last channel."""
+        """Like `store`, for vectors that may reach past the last channel.
+
+        `channel` is a multiple of `lanes`.
+        """
         b = self.b
         left = self.channels - channel
+        rest = self.channels % lanes
 
-        def store_part() -> None:
-            self._store_lanes(image, channel, pixel, values, lanes, b.min(left, lanes))
+        def store_rest() -> None:
+            self._store(image, channel, pixel, values, lanes, lanes, rest)
 
         if self.takes_vectors(lanes):
             b.branch(
                 left >= lanes,
                 lambda: self._store(image, channel, pixel, values, lanes, lanes),
-                store_part if self.channels % lanes else None,
+                (lambda: b.branch(left > 0, store_rest)) if rest else None,
             )
         else:
-            store_part()
+            self._store_lanes(image, channel, pixel, values, lanes, b.min(left, lanes))
 
     def store_pixels(
         self, image: Expr, channel: Expr, pixel: Expr, value: Expr, lanes: int
@@ -222,8 +226,14 @@ class Output:
         values: Sequence[Expr],
         lanes: int,
         channels: int,
+        used: int = 0,
     ) -> None:
+        """A vector has `channels` channels. If only the first are `used`, no other is touched."""
         b = self.b
+
+        def read(array: Array, at: Expr, count: int) -> Expr:
+            return _load_ends(b, array, at, count, used) if used else b.load(array, at, count)
+
         start = b.index(self.view.offset(image, channel + self.first) + pixel * self.view.step)
 
         def find(argument: Array | Planes | View) -> Expr:
@@ -234,7 +244,7 @@ class Output:
             if isinstance(argument, Planes):
                 argument = argument.array
                 at = image * b.size(self.channels) + channel
-            return b.let(b.splat(b.load(argument, at, channels), lanes // channels))
+            return b.let(b.splat(read(argument, at, channels), lanes // channels))
 
         known = list(map(find, self.arguments))
         if self.keep is not None:
@@ -245,16 +255,37 @@ class Output:
                 argument = self.arguments[int(operand.value)]
                 held = known[int(operand.value)]
                 if isinstance(argument, View):
-                    return b.let(b.load(argument.array, held + i * argument.step, lanes))
+                    return b.let(read(argument.array, held + i * argument.step, lanes))
                 return held
 
             result = b.cast(apply_steps(b, self.steps, value, lanes, load), self.view.dtype, lanes)
             at = start + i * self.view.step
             if self.keep is not None:
                 # Or LLVM would make a masked store of this, which is slow on AMD.
-                old = b.load(self.view.array, at + b.hidden_zero, lanes)
+                old = read(self.view.array, at + b.hidden_zero, lanes)
                 result = b.tir.Select(lane >= 0, result, old)
-            b.store(self.view.array, at, result, lanes)
+            if used:
+                _store_ends(b, self.view.array, at, b.let(result), used)
+            else:
+                b.store(self.view.array, at, result, lanes)
+
+
+def _load_ends(b: Builder, array: Array, at: Expr, lanes: int, count: int) -> Expr:
+    """A vector whose first `count` lanes come from two narrower ones, which may overlap."""
+    size = 1 << count.bit_length() - 1
+    if size == 1:
+        return b.splat(b.load(array, at), lanes)
+    ends = [b.load(array, at + first, size) for first in (0, count - size)]
+    places = [*range(size), *range(3 * size - count, 2 * size)]
+    ends += ends[:1] * (lanes // size - 2)  # TVM makes no vector longer than its operands
+    return b.shuffle(ends, places + [0] * (lanes - count))
+
+
+def _store_ends(b: Builder, array: Array, at: Expr, vector: Expr, count: int) -> None:
+    """The inverse of `_load_ends`. A masked store would be slow on AMD."""
+    size = 1 << count.bit_length() - 1
+    for first in sorted({0, count - size}):
+        b.store(array, at + first, b.shuffle([vector], range(first, first + size)), size)
 
 
 def copy_floats(

@@ -33,7 +33,7 @@ class BlockDense(Family[Conv]):
     name = "blocks"
     ops = ("dense",)
     dtypes = (FLOAT32,)
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
     knobs = dict(
         lanes=LANES, vectors=Knob(4), pixels=Knob(12), group=Knob(256, doubling), splits=SPLITS
     )

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...graph.builder import Tensor, concat, stack
-from ..blocks import Step, repeated, repeats, row_of
+from ...graph.builder import Tensor, concat
+from ..blocks import Step, row_of, stepped
 from ..draft import draft_of
 from .arithmetic import softplus, swish
 from .convolution import conv
@@ -111,14 +111,6 @@ def _linear_attention(
         y = (row_of(queries, 1, token) * matrix.resized(2, 2, 1)).reduce("sum", [3], False)
         return Step([matrix], [y.reshape(batch, heads * width)])
 
-    states: Sequence[Tensor] = [
-        state or draft.full((batch, kv_num_heads, depth, width), 0, query.dtype)
-    ]
-    if repeats(draft, tokens):
-        states, (every,) = repeated(draft, tokens, states, step)
-        return [every.transpose(1, 0, 2), *states]
-    rows: list[Tensor] = []
-    for token in range(tokens):
-        states, new, _ = step(draft.constant(token, "int64"), states)
-        rows += new
-    return [stack(rows, 1), *states]
+    state = state or draft.full((batch, kv_num_heads, depth, width), 0, query.dtype)
+    states, (every,), _ = stepped(draft, tokens, [state], step)
+    return [every.transpose(1, 0, 2), *states]

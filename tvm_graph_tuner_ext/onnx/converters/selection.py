@@ -9,7 +9,7 @@ from ...graph.builder import Tensor, concat, stack
 from ...graph.ops.dynamic import SELECTED, SUPPRESSION, SUPPRESSION_SCRATCH
 from ...graph.ops.movement import Places
 from ...graph.sizes import LARGEST
-from ..blocks import Step, repeated, repeats, row_of
+from ..blocks import Step, row_of, stepped
 from ..draft import USUAL_COUNT, draft_of, integers, is_data
 from .table import converts
 
@@ -64,12 +64,7 @@ def _order_of_rows(rows: Tensor) -> Tensor:
         keys = _at(row_of(rows, 1, column, is_backward=True), order)
         return Step([_at(order, keys.apply("argsort"))], [])
 
-    states: Sequence[Tensor] = [draft.arange(count)]
-    if repeats(draft, columns):
-        return repeated(draft, columns, states, by_column)[0][0]
-    for column in range(columns):
-        states = by_column(draft.constant(column, "int64"), states).states
-    return states[0]
+    return stepped(draft, columns, [draft.arange(count)], by_column).states[0]
 
 
 def _at(x: Tensor, places: Tensor) -> Tensor:
