@@ -5,13 +5,20 @@ python -m benchmarks.across_layers [MODEL.onnx ...]
 - A chain in bands: a block of MobileNetV2 on the whole picture, against the same block on a band of
   its rows, whose tensors all stay in the cache. The band pays nothing for the rows that it shares
   with its neighbours, and its input and output are in the cache too.
+- A conv and its pool, in the same way.
 - Q, K and V as three products, against one.
-- For each MODEL, on two threads: the gain if each layer ran on one thread where that is faster.
+- For each MODEL, on two threads: the gain if each layer ran on one thread where that is faster,
+  and if the threads never met between layers. On one thread: the share of its squeeze-and-excite
+  blocks' multiplications, which the next conv could do.
+- The first ResNet-50, whose stages begin with strided 1x1 convs, with its strides moved up and not.
+  The tuner does move them, so this figure is no bound.
 """
 
 import argparse
+import itertools
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -19,16 +26,19 @@ from onnx import helper, numpy_helper
 
 import tvm_graph_tuner_ext as gt
 from benchmarks.models import print_table
+from tests.support import zoo
+from tvm_graph_tuner_ext import rewrites
 from tvm_graph_tuner_ext.core.hardware import this_machine
 from tvm_graph_tuner_ext.measure.models import example_inputs
 
 # The side of the picture; the channels before, within and after; the stride.
 BLOCKS = (112, 16, 96, 24, 2), (56, 24, 144, 24, 1), (56, 24, 144, 32, 2), (28, 32, 192, 32, 1)
+POOLED = (256, 16, 16), (224, 64, 64), (112, 128, 128)
 BAND = 14  # rows
 ROUNDS = 40
 
 
-def tuned(nodes, shape, weights, outputs, folder):
+def tuned(nodes, shape, weights, outputs, folder, threads=1):
     rng = np.random.default_rng(0)
     arrays = [
         numpy_helper.from_array(rng.normal(0, 0.1, sizes).astype("float32"), name)
@@ -39,7 +49,7 @@ def tuned(nodes, shape, weights, outputs, folder):
     graph = helper.make_graph(nodes, "block", [start], ends, arrays)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
     onnx.save(model, folder / "block.onnx")
-    return library(folder / "block.onnx", folder, threads=1)
+    return library(folder / "block.onnx", folder, threads)
 
 
 def library(file, folder, threads):
@@ -82,6 +92,58 @@ def chains(folder):
     print_table(["side, channels, stride", "whole, µs", "in bands, µs"], rows)
 
 
+def pooled(rows, side, before, after, folder):
+    window = dict(kernel_shape=[2, 2], strides=[2, 2])
+    nodes = [
+        helper.make_node("Conv", ["x", "first"], ["a"]),
+        helper.make_node("Conv", ["a", "w"], ["b"], pads=[1] * 4),
+        helper.make_node("MaxPool", ["b"], ["c"], **window),
+        helper.make_node("Conv", ["c", "last"], ["y"]),
+    ]
+    weights = dict(first=(before, 4, 1, 1), w=(after, before, 3, 3), last=(4, after, 1, 1))
+    return tuned(nodes, [1, 4, rows, side], weights, ["y"], folder)
+
+
+def pools(folder):
+    rows = []
+    for sizes in POOLED:
+        side = sizes[0]
+        whole, band = call_seconds(pooled(side, *sizes, folder), pooled(16, *sizes, folder))
+        times = whole[1:3].sum(), band[1:3].sum() * side / 16
+        rows.append([sizes, *(f"{seconds * 1e6:.0f}" for seconds in times)])
+    print_table(["side, channels", "conv and pool, µs", "in bands, µs"], rows)
+
+
+def strides(folder):
+    """The zoo's ResNet-50 has its strides on the 3x3 convs, so they go back to the convs before."""
+    model = zoo.load("resnet50")
+    convs = [node for node in model.graph.node if node.op_type == "Conv"]
+    for before, conv in itertools.pairwise(convs):
+        theirs, own = ({x.name: x.ints for x in node.attribute} for node in (before, conv))
+        if (own["kernel_shape"], own.get("strides")) == ([3, 3], [2, 2]):
+            theirs["strides"][:] = 2, 2
+            own["strides"][:] = 1, 1
+    del model.graph.value_info[:]
+    onnx.save(model, file := folder / "resnet.onnx")
+    moved = library(file, folder, threads=1)
+    with patch.object(rewrites, "_TABLES", rewrites._TABLES[:-1]):
+        written = library(file, folder, threads=1)
+    times = (f"{calls.sum() * 1e3:.1f}" for calls in call_seconds(written, moved))
+    print_table(["ResNet-50 as written, ms", "with its strides moved up, ms"], [list(times)])
+
+
+def meeting_seconds(folder):
+    """What it costs two threads to meet, from a chain of layers that have next to no work."""
+    names = ["x", *(f"y{i}" for i in range(64))]
+    nodes = [
+        helper.make_node("Conv", [source, "w"], [result], group=16, pads=[1] * 4)
+        for source, result in itertools.pairwise(names)
+    ]
+    both = tuned(nodes, [1, 16, 4, 4], {"w": (16, 1, 3, 3)}, names[-1:], folder, threads=2)
+    alone, shared = call_seconds(gt.load(folder, threads=1), both)
+    return np.median(shared - alone / 2)
+
+
 def products(folder):
     rows = []
     for tokens, width in (16, 384), (128, 384), (128, 768):
@@ -94,14 +156,23 @@ def products(folder):
     print_table(["tokens x width", "three products, µs", "one, µs"], rows)
 
 
-def threads(files, folder):
+def whole_models(files, folder):
+    meeting = meeting_seconds(folder)
     rows = []
     for file in files:
         both = library(file, folder, threads=2)
         alone, shared = call_seconds(gt.load(folder, threads=1), both)
-        gain = 1 - np.minimum(alone, shared).sum() / shared.sum()
-        rows.append([Path(file).stem, f"{shared.sum() / alone.sum():.2f}", f"{gain:.1%}"])
-    print_table(["model", "two threads over one", "gain from layers on one thread"], rows)
+        names = [call.name for call in both.trace(example_inputs(both.plan.inputs))]
+        is_excite = np.roll(np.equal(names, "avg_pool2d"), 3)  # a pool and two convs come first
+        gains = (
+            1 - np.minimum(alone, shared).sum() / shared.sum(),
+            len(shared) * meeting / shared.sum(),
+            alone[np.equal(names, "map") & is_excite].sum() / alone.sum(),
+        )
+        ratio = shared.sum() / alone.sum()
+        rows.append([Path(file).stem, f"{ratio:.2f}", *(f"{gain:.1%}" for gain in gains)])
+    heads = ["layers on one thread", f"no meetings, of {meeting * 1e6:.1f} µs", "no excite pass"]
+    print_table(["model", "two threads over one", *heads], rows)
 
 
 def main():
@@ -110,8 +181,10 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         chains(Path(scratch))
+        pools(Path(scratch))
         products(Path(scratch))
-        threads(options.models, Path(scratch))
+        whole_models(options.models, Path(scratch))
+        strides(Path(scratch))
     print(f"Measured on {this_machine()}.")
 
 

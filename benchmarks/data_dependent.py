@@ -1,4 +1,4 @@
-"""NMS beside ONNX Runtime on one thread, and the time to compile an LSTM of many steps.
+"""NMS, LSTM and GRU beside ONNX Runtime on one thread, and the time to compile many steps.
 
 python -m benchmarks.data_dependent
 """
@@ -24,6 +24,12 @@ SUPPRESSION = """g (float[1, 8400, 4] boxes, float[1, 80, 8400] scores) => (int6
 RNG = np.random.default_rng(0)
 
 
+def raced(model, session, inputs):
+    runs = partial(model, inputs), partial(session.run, None, inputs)
+    rounds = [[timeit.timeit(run, number=3) / 3 for run in runs] for _ in range(15)]
+    return [f"{statistics.median(times) * 1e3:.2f}" for times in zip(*rounds)]
+
+
 def suppression(folder):
     file = onnx_nets.saved(folder, SUPPRESSION)
     gt.tune(file, budget=0, threads=1, output=folder)
@@ -36,10 +42,22 @@ def suppression(folder):
         scores = RNG.random((1, 80, 8400), "float32") * 0.25 / (1 - share)
         inputs = dict(boxes=boxes, scores=scores)
         assert np.array_equal(model(inputs)["kept"], session.run(None, inputs)[0])
-        runs = partial(model, inputs), partial(session.run, None, inputs)
-        rounds = [[timeit.timeit(run, number=3) / 3 for run in runs] for _ in range(15)]
-        rows.append([f"{share:.2%}", *(f"{statistics.median(x) * 1e3:.2f}" for x in zip(*rounds))])
+        rows.append([f"{share:.2%}", *raced(model, session, inputs)])
     print_table(["scores over the threshold", "ours, ms", "ONNX Runtime, ms"], rows)
+
+
+def cells(folder):
+    rows = []
+    for op, gates in ("LSTM", 4), ("GRU", 3):
+        weights = dict(w=RNG.normal(0, 0.1, (1, gates * 128, 64)))
+        weights["r"] = RNG.normal(0, 0.1, (1, gates * 128, 128))
+        text = f"g (float[steps, 1, 64] x) => (y) {{ y = {op} <hidden_size = 128> (x, w, r) }}"
+        file = onnx_nets.saved(folder, text, **weights)
+        gt.tune(file, budget=0, threads=1, output=folder)
+        _, session = open_session(Path(file).read_bytes(), str(folder), 1, optimised=True)
+        inputs = dict(x=RNG.normal(size=(200, 1, 64)).astype("float32"))
+        rows.append([op, *raced(gt.load(folder), session, inputs)])
+    print_table(["200 steps of 128 units", "ours, ms", "ONNX Runtime, ms"], rows)
 
 
 def recurrence(folder):
@@ -56,5 +74,6 @@ def recurrence(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         suppression(Path(scratch))
+        cells(Path(scratch))
         recurrence(Path(scratch))
     print(f"Measured on {this_machine()}.")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ...graph.sizes import ceil_div, is_open, surely
 from ...graph.strided import is_run
 from ...graph.workloads import Attention
-from ..emit.builder import Array, Builder, Expr
+from ..emit.builder import LINE_FLOATS, Array, Builder, Expr
 from ..emit.gemm import largest_divisor
 from ..emit.tensors import odd_lines
 from ..estimates import Work
@@ -18,12 +18,13 @@ from .attention import AttentionFamily, weigh_scores
 from .batches import Block, Matrix
 
 _FEW = 8
+_KEYS_AHEAD = 16
 _MOST_VECTORS = 8  # of results in registers
 
 
 class FewQueries(AttentionFamily):
     name = "attention_in_place"
-    versions = dict(sse=1, avx2=1, avx512=1, neon=1)
+    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
 
     def shape_refusal(self, w: Attention) -> str | None:
         if surely(w.shape[1] - _FEW - 1) or not is_open(w.keys):
@@ -67,7 +68,7 @@ class FewQueries(AttentionFamily):
         queries = block.gather(q, self.products(w, config)[0], factor)
         scores = b.allocate(_FEW * odd_lines(w.keys))
         factors = b.allocate(_FEW)
-        _score(b, w, lanes, queries, k, scores)
+        _score(b, w, lanes, queries, k, v, scores)
         weigh_scores(b, w, lanes, block, operands, scores, factors)
         count = largest_divisor(w.channels // lanes, _MOST_VECTORS)
         with b.loop(w.shape[1]) as row, b.loop(w.channels // (count * lanes)) as part:
@@ -84,8 +85,13 @@ class FewQueries(AttentionFamily):
                 out.store(row, column, total.value * factor, lanes, None)
 
 
-def _score(b: Builder, w: Attention, lanes: int, queries: Array, k: Matrix, scores: Array) -> None:
-    """A vector of scores at a time. Past the last key they repeat its score."""
+def _score(
+    b: Builder, w: Attention, lanes: int, queries: Array, k: Matrix, v: Matrix, scores: Array
+) -> None:
+    """A vector of scores at a time. Past the last key they repeat its score.
+
+    The cache comes from memory, so later keys and these keys' values are fetched meanwhile.
+    """
     depth = w.shape[2]
     with b.loop(ceil_div(w.keys, lanes)) as vector, b.loop(w.shape[1]) as row:
         query = b.index(row * odd_lines(depth))
@@ -99,6 +105,10 @@ def _score(b: Builder, w: Attention, lanes: int, queries: Array, k: Matrix, scor
                 other = [place ^ half for place in own]
                 return b.let(b.let(b.shuffle(halves, own)) + b.let(b.shuffle(halves, other)))
             key = b.index(k.start + k.column(b.min(vector * lanes + first, w.keys - 1)))
+            _fetch(b, k.array, key + _KEYS_AHEAD * depth, depth)
+            _fetch(
+                b, v.array, b.index(v.row(b.min(vector * lanes + first, w.keys - 1))), w.channels
+            )
             total = b.register(b.splat(0, lanes))
             for offset in range(0, depth, lanes):
                 product = b.load(queries, query + offset, lanes) * b.load(
@@ -108,3 +118,8 @@ def _score(b: Builder, w: Attention, lanes: int, queries: Array, k: Matrix, scor
             return total.value
 
         b.store(scores, row * b.size(odd_lines(w.keys)) + vector * lanes, sums_of(0, lanes), lanes)
+
+
+def _fetch(b: Builder, array: Array, start: Expr, size: int) -> None:
+    for offset in range(0, size, LINE_FLOATS):
+        b.prefetch(array, start + offset, soon=False)
