@@ -9,7 +9,7 @@ python -m benchmarks.across_layers [MODEL.onnx ...]
 - Q, K and V as three products, against one.
 - For each MODEL, on two threads: the gain if each layer ran on one thread where that is faster,
   and if the threads never met between layers. On one thread: the share of its squeeze-and-excite
-  blocks' multiplications, which the next conv could do.
+  blocks' multiplications, which the next conv could do, and that of its pools after convs.
 - The first ResNet-50, whose stages begin with strided 1x1 convs, with its strides moved up and not.
   The tuner does move them, so this figure is no bound.
 """
@@ -33,7 +33,7 @@ from tvm_graph_tuner_ext.measure.models import example_inputs
 
 # The side of the picture; the channels before, within and after; the stride.
 BLOCKS = (112, 16, 96, 24, 2), (56, 24, 144, 24, 1), (56, 24, 144, 32, 2), (28, 32, 192, 32, 1)
-POOLED = (256, 16, 16), (224, 64, 64), (112, 128, 128)
+POOLED = (111, 64, 3), (224, 64, 2), (512, 16, 2)  # as in SqueezeNet, VGG and a large U-Net
 BAND = 14  # rows
 ROUNDS = 40
 
@@ -92,26 +92,26 @@ def chains(folder):
     print_table(["side, channels, stride", "whole, µs", "in bands, µs"], rows)
 
 
-def pooled(rows, side, before, after, folder):
-    window = dict(kernel_shape=[2, 2], strides=[2, 2])
+def pooled(rows, side, channels, size, folder):
+    """A conv at each end, which is not counted, keeps the pool in its own layout."""
     nodes = [
-        helper.make_node("Conv", ["x", "first"], ["a"]),
-        helper.make_node("Conv", ["a", "w"], ["b"], pads=[1] * 4),
-        helper.make_node("MaxPool", ["b"], ["c"], **window),
-        helper.make_node("Conv", ["c", "last"], ["y"]),
+        helper.make_node("Conv", ["x", "first"], ["a"], pads=[1] * 4),
+        helper.make_node("MaxPool", ["a"], ["b"], kernel_shape=[size] * 2, strides=[2, 2]),
+        helper.make_node("Conv", ["b", "last"], ["y"]),
     ]
-    weights = dict(first=(before, 4, 1, 1), w=(after, before, 3, 3), last=(4, after, 1, 1))
-    return tuned(nodes, [1, 4, rows, side], weights, ["y"], folder)
+    weights = dict(first=(channels, 3, 3, 3), last=(4, channels, 1, 1))
+    return tuned(nodes, [1, 3, rows, side], weights, ["y"], folder)
 
 
 def pools(folder):
     rows = []
     for sizes in POOLED:
-        side = sizes[0]
-        whole, band = call_seconds(pooled(side, *sizes, folder), pooled(16, *sizes, folder))
-        times = whole[1:3].sum(), band[1:3].sum() * side / 16
+        side, _, size = sizes
+        models = pooled(side, *sizes, folder), pooled(BAND + size - 2, *sizes, folder)
+        whole, band = call_seconds(*models)
+        times = whole[1], band[1] * side / BAND
         rows.append([sizes, *(f"{seconds * 1e6:.0f}" for seconds in times)])
-    print_table(["side, channels", "conv and pool, µs", "in bands, µs"], rows)
+    print_table(["side, channels, window", "a pool after its conv, µs", "in bands, µs"], rows)
 
 
 def strides(folder):
@@ -164,14 +164,21 @@ def whole_models(files, folder):
         alone, shared = call_seconds(gt.load(folder, threads=1), both)
         names = [call.name for call in both.trace(example_inputs(both.plan.inputs))]
         is_excite = np.roll(np.equal(names, "avg_pool2d"), 3)  # a pool and two convs come first
+        is_pool = np.equal(names, "max_pool2d")
         gains = (
             1 - np.minimum(alone, shared).sum() / shared.sum(),
             len(shared) * meeting / shared.sum(),
             alone[np.equal(names, "map") & is_excite].sum() / alone.sum(),
+            alone[is_pool & np.roll(np.equal(names, "conv2d"), 1)].sum() / alone.sum(),
         )
         ratio = shared.sum() / alone.sum()
         rows.append([Path(file).stem, f"{ratio:.2f}", *(f"{gain:.1%}" for gain in gains)])
-    heads = ["layers on one thread", f"no meetings, of {meeting * 1e6:.1f} µs", "no excite pass"]
+    heads = [
+        "layers on one thread",
+        f"no meetings, of {meeting * 1e6:.1f} µs",
+        "no excite pass",
+        "no pools",
+    ]
     print_table(["model", "two threads over one", *heads], rows)
 
 

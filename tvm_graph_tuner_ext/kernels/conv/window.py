@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from ...graph.layouts import Shape
-from ...graph.sizes import at_most, ceil_div, is_open, may_reach, smaller
+from ...graph.sizes import at_most, ceil_div, is_open, may_reach, smaller, usual
 from ...graph.workloads import BYTES, Conv, Pool, Windowed, Workload
 from .. import estimates
 from ..emit.builder import Array, Builder, Expr, Register
@@ -33,6 +33,7 @@ from ..family import CHUNKS, FLOAT32, LANES, PIXELS, Family, Knobs, has_neon
 from ..spec import Config, Cpu
 
 _WIDEST_UNROLLED = 9
+_MOST_IN_CACHE = 1 << 18  # elements of an image
 _MOST_NEON_PIXELS = 16  # that leave registers for a row of weights and the inputs
 _MOST_EXACT_TAPS = 256  # products of numbers up to 255, which float32 sums with no rounding
 
@@ -45,7 +46,7 @@ class WindowFamily(Family[Windowed]):
         *itertools.product(BYTES, (*BYTES, "int16"), ["int32"]),
         *((dtype, dtype, result) for dtype in BYTES for result in (dtype, "float32")),
     )
-    versions = dict(sse=(5, 6), avx2=(5, 6), avx512=(5, 6), neon=(6, 7))
+    versions = dict(sse=(5, 6, 7), avx2=(5, 6, 7), avx512=(5, 6, 7), neon=(6, 7))
     knobs = dict(lanes=LANES, pixels=PIXELS, chunks=CHUNKS)
     has_neon_form = True
 
@@ -133,6 +134,12 @@ class WindowFamily(Family[Windowed]):
 def _is_wide(w: Windowed) -> bool:
     """Whether a loop takes the window's columns."""
     return may_reach(w.window[1], _WIDEST_UNROLLED + 1)
+
+
+def _outgrows_cache(w: Windowed) -> bool:
+    """Whether it is a pool that waits for memory. A depthwise conv has more work to hide that."""
+    is_fixed = not is_open(w.window) and not _is_wide(w)
+    return is_fixed and not w.has_weight and usual(math.prod(w.shape[1:])) > _MOST_IN_CACHE
 
 
 def _runs(w: Windowed, pixels: int) -> list[tuple[int, int, int]]:
@@ -233,6 +240,11 @@ def _tile(
     def factor(tap: Expr) -> Expr:
         return b.let(b.load(filters[0], filters[1] + tap * lanes, lanes)) if w.has_weight else None
 
+    if _outgrows_cache(w) and not b.neon:  # fetch the rows that the next windows add
+        for i in range(w.window[0], w.window[0] + min(down, w.window[0])):
+            ahead = place(i)
+            for offset in range(0, size * across * data.block, max(data.block, data.line)):
+                b.prefetch(data.array, ahead + offset, soon=False)
     count = b.index(count)
     first = b.index(first)
     if b.neon:
