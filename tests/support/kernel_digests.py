@@ -105,10 +105,10 @@ def _samples():
         "grouped conv": (_window("conv2d", 24, size=1, groups=4), (), ("NHWC", "NHWC")),
         "depthwise conv": (_window("conv2d", size=5, groups=16), _RELU, _BLOCKED),
         "conv on bytes": (_window("conv2d", **on_bytes), _RELU, ("NHWC", "NHWC")),
-        "dense": (Workload("dense", (1, 160), 32), _RELU, _MATRICES),
+        "dense": (Workload("dense", (1, 128), 256), _RELU, _MATRICES),
         "conv of halves": (_window("conv2d", storage=Storage(16)), _RELU, _BLOCKED),
         "blocks of 4 bits": (
-            Workload("dense", (3, 64), 32, storage=Storage(4, 32, False, True)),
+            Workload("dense", (1, 64), 128, storage=Storage(4, 32, False, True)),
             _RELU,
             _MATRICES,
         ),

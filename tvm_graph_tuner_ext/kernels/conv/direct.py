@@ -35,6 +35,7 @@ from ..packing import Packing
 from ..product import CHUNK_TILES, SPLITS, VECTORS, ProductFamily, divisions, register_tiles
 from ..provider import Versions
 from ..spec import Config, Cpu
+from ..streams import side_by_side
 from .direct_geometry import DirectGeometry
 from .panels import Span
 
@@ -47,13 +48,16 @@ _INPUT_AHEAD = 32  # channels
 _MOST_ADDRESSES = 9  # that stay in registers, one for each pixel of a tile
 _FEWEST_SUMS = 8  # in a tile, to hide the latency of a multiply-add
 _LANES_WITH_MASKS = 16
+_STREAMS_STEP = 4  # input channels
 
 
 class Direct(ProductFamily[Conv]):
     name = "direct"
     ops = ("conv2d", "dense")
     dtypes = (FLOAT32,)
-    versions: Versions = dict(sse=(5, 6, 7), avx2=(5, 6, 7), avx512=(5, 6, 7), neon=(6, 7, 8))
+    versions: Versions = dict(
+        sse=(5, 6, 7, 8), avx2=(5, 6, 7, 8), avx512=(5, 6, 7, 8), neon=(6, 7, 8, 9)
+    )
     knobs = dict(
         lanes=LANES,
         vectors=VECTORS,
@@ -189,7 +193,7 @@ class Streaming(Direct):
     """A row or two use each weight as it comes, so prefetches would only add loads."""
 
     name = "direct_streaming"
-    versions = dict(sse=(1, 2, 3), avx2=(1, 2, 3), avx512=(1, 2, 3), neon=(1, 2, 3))
+    versions = dict(sse=(1, 2, 3, 4), avx2=(1, 2, 3, 4), avx512=(1, 2, 3, 4), neon=(1, 2, 3, 4))
     prefetches = False
 
     def shape_refusal(self, w: Conv) -> str | None:
@@ -226,7 +230,9 @@ def multiply_chunk(
     """
     image, split, first_tile, tiles = item
     lanes = g.config["lanes"]
-    first_panel, panels = share(b, g.panels, g.splits, split)
+    one_row = partial(_multiply_row, b, g, source, weight, out, image, new_sums)
+    own = share(b, g.panels, g.splits, split)
+    first_panel, panels = side_by_side(b, g.rows, g.streams, own, one_row)
     # LLVM gives registers to the deepest loops first. Where stores go lane by lane, two
     # loops of one iteration put the product deeper than those.
     in_loops = out.channels % lanes or not out.takes_vectors(lanes)
@@ -262,6 +268,35 @@ def multiply_chunk(
             lambda: g.tiles.visit(b, first_tile + tile, partial(write, g.config["vectors"])),
             lambda: g.tiles.visit(b, first_tile + tile, partial(write, g.last_vectors)),
         )
+
+
+def _multiply_row(
+    b: Builder,
+    g: DirectGeometry,
+    source: ChunkInput,
+    weight: Array,
+    out: Output,
+    image: Expr,
+    new_sums: Callable[[Span, int, int], Accumulators],
+    panels: list[Expr],
+) -> None:
+    """The only row of a dense layer, by several panels at once."""
+    lanes = g.config["lanes"]
+    vectors = g.config["vectors"]
+    depth = g.workload.weight_shape[1]
+    unroll = largest_divisor(g.unroll, _STREAMS_STEP)
+    spans = [g.locate(b, panel) for panel in panels]
+    tiles = [new_sums(span, 1, vectors) for span in spans]
+    origin, rows = _input_offsets(b, *source, 0, 1)
+    with b.loop(depth // unroll) as step:
+        at = b.index(origin + source.data.offset(0, step * unroll))
+        for panel, sums in zip(panels, tiles):
+            start = b.index((panel * depth + step * unroll) * g.width)
+            sums.multiply(source.data.array, at, rows, range(unroll), weight, start)
+    store = out.store_clipped if out.channels % g.width else out.store
+    for span, sums in zip(spans, tiles):
+        for v in range(vectors):
+            store(image, b.index(span.channel + v * lanes), 0, sums.column(v), lanes)
 
 
 def _each_group(

@@ -9,7 +9,10 @@ from ..emit.builder import Builder, Expr
 from ..emit.gemm import largest_divisor
 from ..emit.tensors import channel_block
 from ..product import WorkSplit
+from ..streams import stream_count
 from .panels import Panels, Span
+
+_FEWEST_STREAMED = 1 << 15  # weights
 
 
 class DirectGeometry(WorkSplit):
@@ -31,6 +34,15 @@ class DirectGeometry(WorkSplit):
         if self.workload.groups > 1:
             return self.config["vectors"]
         return ceil_div(self.workload.channels - self.spans[-1].channel, self.config["lanes"])
+
+    @cached_property
+    def streams(self) -> int:
+        """The panels that are multiplied side by side, if there is one row."""
+        w = self.workload
+        is_dense = w.window == (1, 1) and w.groups == 1 and w.shape[2] == 1 and not any(w.padding)
+        if not is_dense or math.prod(w.weight_shape) < _FEWEST_STREAMED:
+            return 1
+        return stream_count(self.rows, self.panels, self.config["vectors"], self.config)
 
     @cached_property
     def keeps_to_rows(self) -> bool:

@@ -11,7 +11,7 @@ from .panels import HalfPanels
 
 class Halves(Direct):
     name = "direct_float16"
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
     keeps_narrow = True
 
     def runs_on(self, cpu: Cpu) -> bool:

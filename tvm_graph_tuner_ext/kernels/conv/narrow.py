@@ -30,7 +30,7 @@ _DIRECT = Direct()
 class Narrow(ProductFamily[Conv]):
     dot: Dot
     ops = Direct.ops
-    versions = dict(sse=(1, 2, 3), avx2=(1, 2, 3), avx512=(1, 2, 3), neon=(1, 2, 3))
+    versions = dict(sse=(1, 2, 3, 4), avx2=(1, 2, 3, 4), avx512=(1, 2, 3, 4), neon=(1, 2, 3, 4))
     knobs = {name: knob for name, knob in Direct.knobs.items() if name != "gather"}
     open_knobs = Direct.open_knobs
 

@@ -4,8 +4,10 @@ Where the file allows it, each block of the data is rounded to bytes with a scal
 its product is one of integers. Otherwise the codes become floats.
 """
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ...graph.sizes import ceil_div, smaller
 from ...graph.workloads import Conv, Weighted
@@ -19,11 +21,13 @@ from ..estimates import Work
 from ..family import FLOAT32, LANES, Family, Knob, Knobs, doubling
 from ..product import SPLITS
 from ..spec import Config, Cpu
+from ..streams import side_by_side, stream_count
 from .block_panels import BlockPanels
 
 _LARGEST_BYTE = 127
 _CHAINS = 8  # of multiply-adds that keep a core busy
 _WORDS_AT_ONCE = 4
+_REGISTERS_EACH = 3  # that a vector of one row's results needs
 _AHEAD = 512  # words between those that are read and those that are fetched
 
 
@@ -33,7 +37,7 @@ class BlockDense(Family[Conv]):
     name = "blocks"
     ops = ("dense",)
     dtypes = (FLOAT32,)
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
     knobs = dict(
         lanes=LANES, vectors=Knob(4), pixels=Knob(12), group=Knob(256, doubling), splits=SPLITS
     )
@@ -114,8 +118,11 @@ class BlockDense(Family[Conv]):
         tiles = tiles_of(rows, config["pixels"], is_line=True)
         group = smaller(config["group"], tiles.count)
         splits = min(config["splits"], packing.panels)
+        streams = stream_count(rows, packing.panels, _REGISTERS_EACH * config["vectors"], config)
+        if not self.dot:  # widening to floats takes longer than reading
+            streams = 1
+        store = out.store_clipped if w.channels % packing.width else out.store
         with b.parallel(splits) as (split,), b.loop(ceil_div(tiles.count, config["group"])) as i:
-            first_panel, panels = share(b, packing.panels, splits, split)
             first_tile = b.index(i * config["group"])
             count = b.index(b.min(b.size(tiles.count) - first_tile, config["group"]))
             first_row = b.index(tiles.start(b, first_tile))
@@ -124,18 +131,18 @@ class BlockDense(Family[Conv]):
             with b.loop(b.index(tiles.end(b, first_tile + count) - first_row)) as row:
                 source = data.array, b.index((first_row + row) * packing.depth)
                 product.copy_row(source, copies, b.index(row * product.stride))
+
+            def write(panels: list[Expr], row: Expr = 0, size: int = 1) -> None:
+                origin = b.index((row - first_row) * product.stride)
+                columns = zip(*product.tile(copies, origin, size, panels))
+                places = itertools.product(panels, range(0, packing.width, lanes))
+                for (panel, offset), column in zip(places, columns):
+                    store(0, b.index(panel * packing.width + offset), row, column, lanes)
+
+            own = share(b, packing.panels, splits, split)
+            first_panel, panels = side_by_side(b, rows, streams, own, write)
             with b.loop(panels, first_panel) as panel, b.loop(count, first_tile) as tile:
-
-                def write(row: Expr, size: int) -> None:
-                    sums = product.tile(
-                        copies, b.index((row - first_row) * product.stride), size, panel
-                    )
-                    is_whole = w.channels % packing.width == 0
-                    for v, column in enumerate(zip(*sums)):
-                        store = out.store if is_whole else out.store_clipped
-                        store(0, b.index(panel * packing.width + v * lanes), row, column, lanes)
-
-                tiles.visit(b, tile, write)
+                tiles.visit(b, tile, partial(write, [panel]))
 
 
 @dataclass(frozen=True)
@@ -202,43 +209,43 @@ class _Product:
         for place, value in enumerate((scale, correction), self.units):
             b.store(copies, start + place, b.first_lane(value, lanes))
 
-    def tile(self, copies: Array, origin: Expr, rows: int, panel: Expr) -> list[list[Expr]]:
-        """The results of some rows, each as a panel's vectors."""
+    def tile(self, copies: Array, origin: Expr, rows: int, panels: list[Expr]) -> list[list[Expr]]:
+        """The results of some rows, each as the panels' vectors."""
         b = self.b
         packing = self.packing
-        vectors = packing.width // self.lanes
+        vectors = len(panels) * packing.width // self.lanes
         # Few rows of floats have several sums each, or every step would wait for the last.
         ways = 1 if self.dot else max(_CHAINS // (rows * vectors), 1)
-        sums = [self._registers([b.splat(0, self.lanes)] * rows) for _ in range(ways)]
+        sums = [self._registers([b.splat(0, self.lanes)] * rows, vectors) for _ in range(ways)]
         length = packing.shape[2] * packing.width
         with b.loop(packing.blocks) as block:
-            start = b.index((panel * packing.blocks + block) * length)
+            starts = [b.index((panel * packing.blocks + block) * length) for panel in panels]
             at = b.index(origin + block * (self.units + (2 if self.dot else 0)))
             places = [at + row * self.stride for row in range(rows)]
             if self.dot:
-                self._integers(self.dot, sums[0], copies, places, start)
+                self._integers(self.dot, sums[0], copies, places, starts)
             else:
-                self._floats(sums, copies, places, start)
+                self._floats(sums, copies, places, starts)
         return [
             [b.let(sum((x.value for x in others), first.value)) for first, *others in zip(*row)]
             for row in zip(*sums)
         ]
 
-    def _registers(self, starts: Sequence[Expr]) -> list[list[Register]]:
-        vectors = range(self.packing.width // self.lanes)
-        return [[self.b.register(start) for _ in vectors] for start in starts]
+    def _registers(self, values: Sequence[Expr], vectors: int) -> list[list[Register]]:
+        return [[self.b.register(value) for _ in range(vectors)] for value in values]
 
-    def _row(self, start: Expr, row: int, element: str = "float32") -> list[Expr]:
-        """The vectors of one row of a block."""
+    def _row(self, starts: list[Expr], row: int, element: str = "float32") -> list[Expr]:
+        """The vectors of one row of each panel's block."""
         b = self.b
-        first = start + row * self.packing.width
-        for offset in range(0, self.packing.width, LINE_FLOATS):
+        width = self.packing.width
+        firsts = [start + row * width for start in starts]
+        for first, offset in itertools.product(firsts, range(0, width, LINE_FLOATS)):
             b.prefetch(self.weight, first + (offset + _AHEAD))
-        places = range(0, self.packing.width, self.lanes)
-        loads = (b.load(self.weight, first + place, self.lanes) for place in places)
+        places = itertools.product(firsts, range(0, width, self.lanes))
+        loads = (b.load(self.weight, first + offset, self.lanes) for first, offset in places)
         return [b.let(b.bits(value, element, self.lanes)) for value in loads]
 
-    def _each_step(self, start: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+    def _each_step(self, starts: list[Expr]) -> Iterator[tuple[Expr, list[Expr]]]:
         """The number of each unit of a block, and the vectors of codes that meet it."""
         b = self.b
         packing = self.packing
@@ -247,10 +254,10 @@ class _Product:
         together = min(packing.words, _WORDS_AT_ONCE)
         together = together if packing.words % together == 0 else 2
         with b.loop(packing.words // together) as i:
-            first = b.index(start + i * (together * packing.width))
+            firsts = [b.index(start + i * (together * packing.width)) for start in starts]
             unit = b.index(i * (together * packing.steps))
             for word in range(together):
-                words = self._row(first, word, "int32")
+                words = self._row(firsts, word, "int32")
                 for step in range(packing.steps):
                     codes = words
                     if packing.steps > 1:
@@ -260,16 +267,20 @@ class _Product:
                     yield unit + (word * packing.steps + step), codes
 
     def _floats(
-        self, sums: list[list[list[Register]]], copies: Array, places: list[Expr], start: Expr
+        self,
+        sums: list[list[list[Register]]],
+        copies: Array,
+        places: list[Expr],
+        starts: list[Expr],
     ) -> None:
         b = self.b
         packing = self.packing
-        scales = self._row(start, packing.words)
+        scales = self._row(starts, packing.words)
         if packing.storage.has_zeros:
-            offsets = self._row(start, packing.words + 1)
+            offsets = self._row(starts, packing.words + 1)
         else:
             offsets = [b.let(scale * float(-packing.middle)) for scale in scales]
-        for number, (unit, codes) in enumerate(self._each_step(start)):
+        for number, (unit, codes) in enumerate(self._each_step(starts)):
             parts = zip(codes, scales, offsets)
             weights = [
                 b.let(b.to_float(x, self.lanes) * scale + offset) for x, scale, offset in parts
@@ -280,7 +291,12 @@ class _Product:
                     b.assign(total, x * weight + total.value)
 
     def _integers(
-        self, dot: Dot, sums: list[list[Register]], copies: Array, places: list[Expr], start: Expr
+        self,
+        dot: Dot,
+        sums: list[list[Register]],
+        copies: Array,
+        places: list[Expr],
+        starts: list[Expr],
     ) -> None:
         b = self.b
         lanes = self.lanes
@@ -293,15 +309,15 @@ class _Product:
             firsts = [b.number(0, "int32", lanes)] * len(places)
         else:
             firsts = [b.bits(spread(place + self.units + 1), "int32", lanes) for place in places]
-        partial = self._registers(firsts)
-        for unit, codes in self._each_step(start):
-            for row, place in zip(partial, places):
+        block_sums = self._registers(firsts, len(sums[0]))
+        for unit, codes in self._each_step(starts):
+            for row, place in zip(block_sums, places):
                 x = spread(place + unit)
                 for total, code in zip(row, codes):  # the codes are its unsigned operand
                     b.assign(total, dot.add(b, total.value, code, x, lanes))
-        scales = self._row(start, packing.words)
-        offsets = self._row(start, packing.words + 1) if packing.storage.has_zeros else []
-        for totals, parts, place in zip(sums, partial, places):
+        scales = self._row(starts, packing.words)
+        offsets = self._row(starts, packing.words + 1) if packing.storage.has_zeros else []
+        for totals, parts, place in zip(sums, block_sums, places):
             own = spread(place + self.units)
             for total, part, scale in zip(totals, parts, scales):
                 b.assign(total, b.to_float(part.value, lanes) * b.let(scale * own) + total.value)
