@@ -14,6 +14,13 @@ from tests.support.served import expected, tuned
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.backends.libraries import write_untuned
 from tvm_graph_tuner_ext.backends.toolchain import load_toolchain
+from tvm_graph_tuner_ext.codegen.program import Buffer, BufferView
+from tvm_graph_tuner_ext.codegen.sequencing import work_of
+from tvm_graph_tuner_ext.graph.epilogues import Task
+from tvm_graph_tuner_ext.graph.sizes import Symbol, at
+from tvm_graph_tuner_ext.graph.workloads import MATRIX, Workload
+from tvm_graph_tuner_ext.kernels.space import proposals
+from tvm_graph_tuner_ext.kernels.spec import Cpu, Kernel
 from tvm_graph_tuner_ext.runtime import model as loader
 
 # Each op has an index or a divisor of its own, which `way` spoils in turn.
@@ -169,3 +176,17 @@ def test_a_model_with_no_inputs(tmp_path):
     text = "g () => (float[2] y) { y = Constant <value = float[2] {1, 2}> () }"
     gt.tune(onnx_nets.saved(tmp_path, text), budget=0, output=tmp_path)
     assert gt.load(tmp_path)()["y"].tolist() == [1, 2]
+
+
+def test_only_a_product_counts_its_work_and_that_follows_its_open_size():
+    rows = Symbol("rows", (1,)).size
+
+    def work(w, *shapes):
+        kernel = Kernel(Task(w), proposals(w, MATRIX, MATRIX, Cpu(8, 16, 2))[0])
+        tensors = [BufferView(Buffer("temporary", 0, 0), shape, "float32") for shape in shapes]
+        return work_of([kernel], tensors)
+
+    assert work(Workload("softmax", (rows, 64), 64), (rows, 64), (rows, 64)) is None
+    dense = work(Workload("dense", (rows, 64), 192), (rows, 64), (192, 64), (rows, 192))
+    assert at(dense, {"rows": 1}) == 124_928  # nearly all for reading the weights
+    assert at(dense, {"rows": 100}) == 2_760_704

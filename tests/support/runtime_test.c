@@ -35,6 +35,13 @@ static int look_up_some(int number, struct task_group *group, void *closure) {
   return __TVMBackendFreeWorkspace(1, 0, inner) | __TVMBackendFreeWorkspace(1, 0, outer);
 }
 
+static int run_alone(void *self, struct tvm_value *arguments, int32_t count, struct tvm_value *out) {
+  assert(!self && arguments && count == 3 && out);
+  int tasks = 0;
+  assert(__TVMBackendParallelLaunch(count_tasks, &tasks, 0) == 0 && tasks == 1);
+  return 0;
+}
+
 static int look_up(void *self, struct tvm_value *arguments, int32_t count, struct tvm_value *out) {
   assert(!self && count == 3 && out);
   void *data[3];
@@ -72,8 +79,9 @@ static const struct operand ends[] = {
 static int run_steps(const struct run *run) {
   const int64_t *sizes = run->sizes;
   if (step_check_indices(run, &operands[0], &sizes[TABLE_ROWS], 1, sizes[N], "it has")) return -1;
+  if (step_call(run, 0, (compiled *)run_alone, operands, 3, 1000)) return -1; /* little work */
   for (int i = 0; i < 3; i++) {
-    if (step_call(run, i, (compiled *)look_up, operands, 3)) return -1;
+    if (step_call(run, i, (compiled *)look_up, operands, 3, INT64_MAX)) return -1;
   }
   step_copy(run, &operands[2]);
   return 0;

@@ -58,6 +58,8 @@ class KernelCall(ProgramStep):
 
     symbol: str
     name: str  # for people
+    # For a product, in floating-point operations. With little work, a call runs on one thread.
+    work: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

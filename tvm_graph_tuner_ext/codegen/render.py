@@ -270,6 +270,8 @@ class _StepWriter:
         if isinstance(step, LoopCall):
             function = step.function
             arguments += f"&sizes[{self.table.row(function.sizes)}]", self._size(function.work)
+        else:
+            arguments.append("INT64_MAX" if step.work is None else self._size(step.work))
         statement = _or_fail("step_loop" if isinstance(step, LoopCall) else "step_call", *arguments)
         result = step.tensors[-1]
         is_alias = result.buffer in self.program.aliases

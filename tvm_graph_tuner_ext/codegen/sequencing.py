@@ -10,6 +10,7 @@ from ..graph.graph import Graph, Node
 from ..graph.needs import listed, needs_of_tensor
 from ..graph.ops.dynamic import BRANCHES, ENTROPY, LOOP_END, LOOP_START, MEASURE
 from ..graph.sizes import equal
+from ..graph.workloads import BatchedProduct, Weighted
 from ..kernels.arguments import check_arguments, signature
 from ..kernels.families import are_adjacent, function_name
 from ..kernels.spec import Kernel
@@ -153,7 +154,9 @@ class _Sequencer(Recorder):
             *arguments, (shape, _) = signature(*kernels)
             result = replace(output, shape=shape, offset=offset)
             tensors = (*itertools.islice(remaining, len(arguments)), result)
-            self.add(KernelCall(tensors, self.symbol_of(kernels), function_name(kernels)))
+            work = work_of(kernels, tensors)
+            symbol = self.symbol_of(kernels)
+            self.add(KernelCall(tensors, symbol, function_name(kernels), work=work))
             offset += result.bytes
 
     def _subject(self, node: Node, tensor: BufferView) -> str:
@@ -167,3 +170,11 @@ class _Sequencer(Recorder):
             self.add(CheckDivisors((tensor,), subject))
         else:
             self.add(CheckIndices((tensor,), subject, **node.attrs))
+
+
+def work_of(kernels: Sequence[Kernel], tensors: Sequence[BufferView]) -> int | None:
+    """Moving a byte takes about as long as two operations. Only products have such a count."""
+    workloads = [kernel.task.workload for kernel in kernels]
+    if not all(isinstance(w, Weighted | BatchedProduct) for w in workloads):
+        return None
+    return sum(w.flops for w in workloads) + 2 * sum(tensor.bytes for tensor in tensors)

@@ -22,6 +22,7 @@ struct worker {
   _Alignas(CACHE_LINE) struct pool *pool;
   struct block *scratch;
   bool is_in_task;
+  bool works_alone; /* in a call that is too short to share */
   pthread_t thread;
 };
 
@@ -122,7 +123,7 @@ static int run_parallel_loop(parallel_task *task, void *closure, int wanted_task
   (void)wanted_tasks; /* a task divides the loop by the count that it is told */
   struct worker *self = pthread_getspecific(worker_key);
   struct pool *pool = self->pool;
-  if (pool->size == 1 || self->is_in_task) {
+  if (pool->size == 1 || self->is_in_task || self->works_alone) {
     struct task_group alone = {NULL, 1};
     return task(0, &alone, closure);
   }
@@ -135,6 +136,11 @@ static int run_parallel_loop(parallel_task *task, void *closure, int wanted_task
   for (int number = 1; number < pool->size; number++) run_if_unclaimed(self, number, loop);
   for (unsigned turn = 1; atomic_load(&pool->unfinished); turn++) relax(turn);
   return atomic_load(&pool->has_failed) ? -1 : 0;
+}
+
+static void set_works_alone(bool is_alone) {
+  struct worker *self = pthread_getspecific(worker_key);
+  self->works_alone = is_alone;
 }
 
 static struct pool *new_pool(int size) {

@@ -81,8 +81,9 @@ typedef void compiled(void);
 typedef void loop(void *const *tensors, const int64_t *sizes, int part, int parts);
 
 /* Those that give an int give 0, or -1 with the thread's error set. */
+/* `work` is in floating-point operations. With little, the call runs on one thread. */
 int step_call(const struct run *run, int number, compiled *function, const struct operand *operands,
-              int count);
+              int count, int64_t work);
 /* `work` is about how many elements it visits, or 0 if threads cannot share them. */
 int step_loop(const struct run *run, int number, loop *function, const struct operand *operands,
               int count, const int64_t *sizes, int64_t work);

@@ -73,7 +73,10 @@ static void add_time(const struct run *run, int number, double start) {
 }
 
 int step_call(const struct run *run, int number, compiled *function, const struct operand *operands,
-              int count) {
+              int count, int64_t work) {
+  /* A few microseconds, which is what it can take to hand data to another core and back. */
+  enum { WORTH_THREADS = 1 << 18 };
+  set_works_alone(work < WORTH_THREADS);
   struct dl_tensor tensors[count];
   for (int i = 0; i < count; i++) {
     const struct operand *operand = &operands[i];
@@ -113,11 +116,8 @@ int step_loop(const struct run *run, int number, loop *function, const struct op
   void *tensors[count];
   for (int i = 0; i < count; i++) tensors[i] = address_of(run, &operands[i]);
   double start = run->seconds ? seconds_now() : 0;
-  if (work < WORTH_THREADS) {
-    function(tensors, sizes, 0, 1);
-  } else {
-    run_parallel_loop(run_loop_part, &(struct loop_call){function, tensors, sizes}, 0);
-  }
+  set_works_alone(work < WORTH_THREADS);
+  run_parallel_loop(run_loop_part, &(struct loop_call){function, tensors, sizes}, 0);
   add_time(run, number, start);
   return 0;
 }
