@@ -36,7 +36,7 @@ from ..product import CHUNK_TILES, SPLITS, VECTORS, ProductFamily, divisions, re
 from ..provider import Versions
 from ..spec import Config, Cpu
 from ..streams import side_by_side
-from .direct_geometry import DirectGeometry
+from .direct_geometry import DirectGeometry, is_pointwise
 from .panels import Span
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
@@ -348,10 +348,6 @@ def _each_group(
             merge(group, set_aside)
     with b.when(span.first < span.last):
         merge(span.last, lambda total, _, value: b.assign(total, value))
-
-
-def is_pointwise(w: Conv) -> bool:
-    return w.window == (1, 1) and not any(w.padding)
 
 
 def _is_line(w: Conv) -> bool:

@@ -5,6 +5,7 @@ import math
 from functools import cached_property
 
 from ...graph.sizes import ceil_div, is_open
+from ...graph.workloads import Conv
 from ..emit.builder import Builder, Expr
 from ..emit.gemm import largest_divisor
 from ..emit.tensors import channel_block
@@ -13,6 +14,10 @@ from ..streams import stream_count
 from .panels import Panels, Span
 
 _FEWEST_STREAMED = 1 << 15  # weights
+
+
+def is_pointwise(w: Conv) -> bool:
+    return w.window == (1, 1) and not any(w.padding)
 
 
 class DirectGeometry(WorkSplit):
@@ -39,7 +44,7 @@ class DirectGeometry(WorkSplit):
     def streams(self) -> int:
         """The panels that are multiplied side by side, if there is one row."""
         w = self.workload
-        is_dense = w.window == (1, 1) and w.groups == 1 and w.shape[2] == 1 and not any(w.padding)
+        is_dense = is_pointwise(w) and w.groups == 1 and w.shape[2] == 1
         if not is_dense or math.prod(w.weight_shape) < _FEWEST_STREAMED:
             return 1
         return stream_count(self.rows, self.panels, self.config["vectors"], self.config)

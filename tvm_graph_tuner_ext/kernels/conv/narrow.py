@@ -20,8 +20,8 @@ from ..estimates import FROM_CACHE, Work
 from ..family import FLOAT32, Knobs
 from ..product import ProductFamily
 from ..spec import Config, Cpu
-from .direct import ChunkInput, Direct, is_pointwise, multiply_chunk
-from .direct_geometry import DirectGeometry
+from .direct import ChunkInput, Direct, multiply_chunk
+from .direct_geometry import DirectGeometry, is_pointwise
 from .panels import NarrowPanels, Span
 
 _DIRECT = Direct()

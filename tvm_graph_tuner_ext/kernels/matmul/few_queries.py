@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ...graph.sizes import ceil_div, is_open, surely
 from ...graph.strided import is_run
 from ...graph.workloads import Attention
-from ..emit.builder import LINE_FLOATS, Array, Builder, Expr
-from ..emit.gemm import largest_divisor
+from ..emit.builder import Array, Builder, Expr
+from ..emit.gemm import largest_divisor, prefetch_share
 from ..emit.tensors import odd_lines
 from ..estimates import Work
 from ..spec import Config, Cpu
@@ -105,10 +105,9 @@ def _score(
                 other = [place ^ half for place in own]
                 return b.let(b.let(b.shuffle(halves, own)) + b.let(b.shuffle(halves, other)))
             key = b.index(k.start + k.column(b.min(vector * lanes + first, w.keys - 1)))
-            _fetch(b, k.array, key + _KEYS_AHEAD * depth, depth)
-            _fetch(
-                b, v.array, b.index(v.row(b.min(vector * lanes + first, w.keys - 1))), w.channels
-            )
+            prefetch_share(b, k.array, key, _KEYS_AHEAD, depth)
+            value = b.index(v.row(b.min(vector * lanes + first, w.keys - 1)))
+            prefetch_share(b, v.array, value, 0, w.channels)
             total = b.register(b.splat(0, lanes))
             for offset in range(0, depth, lanes):
                 product = b.load(queries, query + offset, lanes) * b.load(
@@ -118,8 +117,3 @@ def _score(
             return total.value
 
         b.store(scores, row * b.size(odd_lines(w.keys)) + vector * lanes, sums_of(0, lanes), lanes)
-
-
-def _fetch(b: Builder, array: Array, start: Expr, size: int) -> None:
-    for offset in range(0, size, LINE_FLOATS):
-        b.prefetch(array, start + offset, soon=False)
