@@ -127,6 +127,16 @@ def test_usual_values_that_the_model_cannot_take_are_refused(file):
         gt.tune(file, budget=0, usual={"tokens": 300})
 
 
+@pytest.mark.parametrize(
+    ("call", "index"),
+    [("Gather", 4), ("Gather", [1, -5]), ("GatherND", [[4]]), ("GatherElements", [[4, 0]])],
+)
+def test_an_open_axis_is_usually_long_enough_for_a_constant_index(call, index, tmp_path):
+    text = f"net (float[n, 2] x) => (y) {{ y = {call}(x, index) }}"
+    file = onnx_nets.saved(tmp_path, text, index=index)
+    assert gt.tune(file, budget=0).usual["n"] == (5,)
+
+
 def test_a_size_that_must_be_fixed_comes_from_the_graph_or_is_asked_for(tmp_path):
     text = "net (float[n, c, h, w] x) => (y) { y = Conv(x, weight) }"
     plan = gt.tune(onnx_nets.saved(tmp_path, text, weight=np.ones((4, 3, 1, 1))), budget=0)
