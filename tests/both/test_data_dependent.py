@@ -12,8 +12,7 @@ from tests.conftest import IR
 from tests.support import onnx_nets, qemu
 from tests.support.boards import two_boards
 from tests.support.checks import assert_close
-from tests.support.guards import guarded
-from tests.support.served import expected, tuned
+from tests.support.served import assert_right, expected, tuned
 from tvm_graph_tuner_ext.backends.backend import load_backend
 from tvm_graph_tuner_ext.runtime import model as loader
 
@@ -44,18 +43,6 @@ def detections(count, seed=0):
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     return tuned(tmp_path_factory.mktemp("detector"), DETECTOR, **DETECTOR_WEIGHTS)
-
-
-def assert_right(folder, *calls):
-    model = gt.load(folder)
-    assert not model.plan.untuned and model.plan.check.reference.startswith("ONNX Runtime")
-    for arrays in calls:
-        outputs = model({name: guarded(np.asarray(x)) for name, x in arrays.items()})
-        right = expected(folder, {name: np.asarray(x) for name, x in arrays.items()})
-        assert [(x.shape, x.dtype) for x in outputs.values()] == [(x.shape, x.dtype) for x in right]
-        for ours, theirs in zip(outputs.values(), right):
-            np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
-    return model
 
 
 def test_what_follows_a_selection_is_tuned_and_right(detector):

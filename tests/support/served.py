@@ -11,6 +11,7 @@ import pytest
 
 import tvm_graph_tuner_ext as gt
 from tests.support import onnx_nets
+from tests.support.guards import guarded
 from tvm_graph_tuner_ext.core.hardware import usable_cores
 
 ROOT = Path(__file__).parents[2]
@@ -101,3 +102,15 @@ def python(script, *arguments, **env):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def assert_right(folder, *calls):
+    model = gt.load(folder)
+    assert not model.plan.untuned and model.plan.check.reference.startswith("ONNX Runtime")
+    for arrays in calls:
+        outputs = model({name: guarded(np.asarray(x)) for name, x in arrays.items()})
+        right = expected(folder, {name: np.asarray(x) for name, x in arrays.items()})
+        assert [(x.shape, x.dtype) for x in outputs.values()] == [(x.shape, x.dtype) for x in right]
+        for ours, theirs in zip(outputs.values(), right):
+            np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
+    return model

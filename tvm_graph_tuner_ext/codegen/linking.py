@@ -28,6 +28,7 @@ C_OPTIONS = "-std=gnu11", "-fPIC", "-U_FORTIFY_SOURCE", f"-I{RUNTIME_FOLDER}"
 _LOOP_OPTIONS = "-O3", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"
 _VECTOR_OPTIONS = {
     "sse4_1": "-msse4.1",
+    "fma": "-mfma",
     **{flag: f"-m{flag}" for flag in ("avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl")},
 }
 

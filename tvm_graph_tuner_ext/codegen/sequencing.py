@@ -136,13 +136,14 @@ class _Sequencer(Recorder):
         elif node.op == EXTERN:
             self.add(KernelCall((*inputs, *outputs), node.attrs["symbol"], node.name))
         elif node.op == LOOP:
-            self._add_loop(node, inputs, outputs[0])
+            self._add_loop(node, inputs, outputs)
         else:
             self._add_kernels(node, inputs, outputs[0])
 
-    def _add_loop(self, node: Node, inputs: list[BufferView], output: BufferView) -> None:
+    def _add_loop(self, node: Node, inputs: list[BufferView], outputs: list[BufferView]) -> None:
         function = node.attrs["function"]
-        self.add(LoopCall((*inputs, output), function.symbol, node.name, function))
+        self.add(LoopCall((*inputs, *outputs), function.symbol, node.name, function))
+        output = outputs[0]
         if node.attrs["may_alias"] and inputs[0].buffer.kind == output.buffer.kind == "temporary":
             self.program.aliases[output.buffer] = inputs[0].buffer
 

@@ -45,21 +45,35 @@ BY_BITS(double, uint64_t)
 
 /* libm's functions take one number at a time, and a compiler puts these in vectors. */
 
+static inline float multiply_add(float a, float b, float c) {
+#if defined __FMA__ || defined __aarch64__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 /* 2^n times a series in the rest. The power comes in halves, so that it may overflow or vanish. */
 static inline float exp_float(float x) {
   const float whole_numbers = 0x1.8p23f; /* a sum with it is rounded to one */
   x = chosen_float(fabsf(x) > 104, copysignf(104, x), x);
-  float shifted = x * 1.44269504f + whole_numbers, n = shifted - whole_numbers;
-  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
-  float series = 1 + (r + r * r * (0.5f + r * (1 / 6.f + r * tail)));
+  float shifted = multiply_add(x, 1.44269504f, whole_numbers);
+  float n = shifted - whole_numbers;
+  float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, x));
+  /* The terms go in pairs, so that few steps wait for each other. */
+  float square = r * r;
+  float tail = multiply_add(r, 1 / 5040.f, 1 / 720.f);
+  tail = multiply_add(square, tail, multiply_add(r, 1 / 120.f, 1 / 24.f));
+  tail = multiply_add(square, tail, multiply_add(r, 1 / 6.f, 0.5f));
+  float series = 1 + multiply_add(square, tail, r);
   uint32_t exponents = bits_of_float(shifted) - bits_of_float(whole_numbers) + 2 * 127;
   return series * float_of_bits(exponents / 2 << 23) * float_of_bits((exponents + 1) / 2 << 23);
 }
 
 static inline float tanh_float(float x) {
   float s = x * x;
-  float near = x + x * s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f))));
+  float tail = multiply_add(s, multiply_add(s, 62 / 2835.f, -17 / 315.f), 2 / 15.f);
+  float near = multiply_add(x * s, multiply_add(s, tail, -1 / 3.f), x);
   float far = copysignf(1 - 2 / (exp_float(2 * fabsf(x)) + 1), x);
   return chosen_float(s < 0.0625f, near, far);
 }

@@ -57,6 +57,12 @@ _FORMS = {
     "clamp": "maximum_signed(minimum_signed({0}, {1} - 1), 0)",
 }
 ELEMENTWISE_OPS = (*_FORMS, "cast", QUANTIZE)
+# Those of float32 for which a compiler has vectors.
+_IN_VECTORS = """
+    add subtract multiply divide negative abs maximum minimum clip where nn.relu nn.leaky_relu
+    exp sigmoid tanh sqrt rsqrt equal not_equal less less_equal greater greater_equal
+"""
+IN_VECTORS = frozenset(_IN_VECTORS.split())
 _ROUNDINGS = "floor", "ceil", "trunc", "round_even"
 
 

@@ -11,13 +11,14 @@ from ...graph.ops.open_sizes import STRETCH
 from ...graph.ops.spec import TensorType
 from ...graph.spellings import FOR_LOOPS, spelled_out
 from .expressions import ELEMENTWISE_OPS, NUMBER_TYPES
+from .joining import joined
 from .ops import LAZY, STORED, assigned, elementwise, part_of
 from .procedures import PROCEDURES, sort_of
 from .source import Function, function_of
 from .terms import Lazy, Linear, Store, Term, linear, read
 
-# Its `function` takes the inputs, then the result. Where `may_alias`, the result is the first input
-# in every call in which the two have as many elements. Where `may_overwrite`, it may lie there.
+# Its `function` takes the inputs, then the results. Where `may_alias`, the result is the first
+# input in every call in which the two have as many elements. If `may_overwrite`, it may lie there.
 LOOP = "loop"
 _MOST_TERMS = 48
 # They read an element several times, or only where it lies within the padding.
@@ -54,6 +55,7 @@ class _Fuser:
         self.graph = source.emptied()
         self.uses = source.use_counts()
         self.lazy: dict[int, Lazy] = {}  # the values that are not stored yet
+        self.elements: dict[int, Lazy] = {}  # those that are, an element at a time
         self.producers = {value: node for node in source.nodes for value in node.outputs}
         self.readers = {value: node for node in source.nodes for value in node.inputs}  # the last
 
@@ -71,7 +73,7 @@ class _Fuser:
         for value in self.source.outputs:
             self._store(value)
         self.graph.outputs = self.source.outputs
-        return self.graph.pruned()
+        return joined(self.graph.pruned(), self.elements)
 
     def _add(self, node: Node) -> None:
         result = TensorType(*self.graph.static_type(node.outputs[0]))
@@ -149,6 +151,8 @@ class _Fuser:
             self._store(node.inputs[0])
             result = TensorType(*self.graph.static_type(value))
             x = LAZY[STRETCH](node.op, [self._stored(node.inputs[0])], node.attrs, result)
+        else:
+            self.elements[value] = x
         self._write(node, [assigned(x)])
 
     def _write(self, node: Node, stores: list[Store]) -> None:

@@ -10,47 +10,62 @@ import numpy as np
 from ...graph.layouts import Shape
 from ...graph.sizes import is_open, usual
 from .expressions import NUMBER_TYPES, expression, number
-from .terms import Lazy, Linear, Store, Term
+from .terms import Lazy, Linear, Local, Store, Term
 
 _WORTH_SHARING = 8  # positions of the axis that threads share
 _COMBINING = {
     **dict(sum="add", mean="add", cumsum="add", prod="multiply", cumprod="multiply"),
     **dict(add="add", mul="multiply", max="maximum", min="minimum"),
 }
-_HEAD = "void {symbol}(void *const *tensors, const int64_t *sizes, int part, int parts)"
+_LAST_PARAMETERS = "const int64_t *sizes, int part, int parts"
 
 
 class Function(NamedTuple):
     body: str
     sizes: tuple[int, ...]  # the open ones, in the order in which it takes them
     work: int  # about how many elements it visits, or 0 if threads cannot share them
+    pointers: tuple[str, ...] = ()  # the declarations by which the body knows its tensors
 
     @property
     def symbol(self) -> str:
-        return f"loop_{hashlib.sha256(self.body.encode()).hexdigest()[:20]}"
+        text = "\n".join([*self.pointers, self.body])
+        return f"loop_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
 
 
 def source_file(functions: Iterable[Function]) -> str:
-    bodies = {function.symbol: function.body for function in functions}
-    texts = (f"{_HEAD.format(symbol=symbol)} {{\n{body}\n}}\n" for symbol, body in bodies.items())
+    distinct = {function.symbol: function for function in functions}
+    texts = map(_definition, distinct.values())
     return "\n".join(['#include "loops.h"\n#include "procedures.h"\n', *texts])
 
 
+def _definition(function: Function) -> str:
+    head = f"void {function.symbol}(void *const *tensors, {_LAST_PARAMETERS})"
+    if not function.pointers:
+        return f"{head} {{\n{function.body}\n}}\n"
+    # Compilers heed `restrict` only on parameters.
+    inner = f"{function.symbol}_on"
+    parameters = ", ".join([*function.pointers, _LAST_PARAMETERS])
+    tensors = ", ".join(f"tensors[{i}]" for i in range(len(function.pointers)))
+    return (
+        f"static void {inner}({parameters}) {{\n{function.body}\n}}\n\n"
+        f"{head} {{\n  {inner}({tensors}, sizes, part, parts);\n}}\n"
+    )
+
+
 def function_of(stores: Sequence[Store], dtype: str) -> tuple[Function, tuple[int, ...]]:
-    """The function, and the graph's values that it reads. Its result comes after those."""
+    """The function, and the graph's values that it reads. Its results come after those."""
     writer = _FunctionWriter(dtype)
     nests = [line for store in stores for line in writer.nest(_merged(store))]
-    tensors = [*writer.tensors.values(), dtype]
+    read = enumerate(writer.tensors.values())
+    pointers = [f"const {_stored(kind)} *restrict t{i}" for i, kind in read]
+    pointers += (f"{_stored(dtype)} *restrict {name}" for name in (*writer.results, "out"))
     lines = ["(void)sizes, (void)part, (void)parts;"]
-    lines += (
-        f"const {_stored(t)} *restrict t{i} = tensors[{i}];" for i, t in enumerate(tensors[:-1])
-    )
-    lines.append(f"{_stored(dtype)} *restrict out = tensors[{len(tensors) - 1}];")
     lines += (f"const int64_t s{i} = sizes[{i}];" for i in range(len(writer.sizes)))
     is_in_order = any(store.way.startswith("scatter") for store in stores)
-    work = 0 if is_in_order else sum(math.prod(store.source.shape) for store in stores)
+    visits = (math.prod(store.source.shape) * (1 + len(store.earlier)) for store in stores)
+    work = 0 if is_in_order else sum(visits)
     body = "\n".join(f"  {line}" for line in lines + nests)
-    return Function(body, tuple(writer.sizes), work), tuple(writer.tensors)
+    return Function(body, tuple(writer.sizes), work, tuple(pointers)), tuple(writer.tensors)
 
 
 def _stored(dtype: str) -> str:
@@ -59,7 +74,8 @@ def _stored(dtype: str) -> str:
 
 def _merged(store: Store) -> Store:
     """The same with as few loops as will do, so that the innermost is long."""
-    parts = store.source.term, store.target, *([store.counted] if store.counted else [])
+    parts = store.source.term, store.target, *(local.term for local in store.earlier)
+    parts += (store.counted,) if store.counted else ()
     whole = Lazy(store.source.shape, Term("parts", "", parts))
     inner = store.inner
     for axis in reversed(range(whole.rank - 1)):
@@ -69,14 +85,17 @@ def _merged(store: Store) -> Store:
         if axis != last_outer and 0 not in shape and (fewer := whole.reshaped(joined)):
             inner -= axis > last_outer
             whole = fewer
-    source, target, *counted = whole.term.operands
-    return Store(Lazy(whole.shape, source), target, store.way, inner, *counted)
+    source, target, *others = whole.term.operands
+    earlier = tuple(Local(term, old.is_stored) for term, old in zip(others, store.earlier))
+    counted = others[-1] if store.counted else None
+    return Store(Lazy(whole.shape, source), target, store.way, inner, counted, earlier)
 
 
 class _FunctionWriter:
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self.tensors: dict[int, str] = {}  # the number type of each value that is read
+        self.results: list[str] = []  # the names of those before the last
         self.sizes: list[int] = []
 
     def nest(self, store: Store) -> list[str]:
@@ -88,7 +107,7 @@ class _FunctionWriter:
             # GCC 12 gives wrong vectors for the conditional loads of a loop that it has unrolled.
             loops = [f'_Pragma("GCC unroll 1") {loop}' for loop in loops]
         head = loops[:outer] or ["if (part == 0)"]
-        body = self._body(store, " ".join(loops[outer:]))
+        body = [*self._locals(store), *self._body(store, " ".join(loops[outer:]))]
         return [*head[:-1], f"{head[-1]} {{", *(f"  {line}" for line in body), "}"]
 
     def _loop(self, axis: int, size: int, is_shared: bool) -> str:
@@ -97,6 +116,15 @@ class _FunctionWriter:
         if not is_shared:
             start, end = "0", count
         return f"for (int64_t i{axis} = {start}, end = {end}; i{axis} < end; i{axis}++)"
+
+    def _locals(self, store: Store) -> list[str]:
+        lines = []
+        for i, local in enumerate(store.earlier):
+            lines.append(f"const {NUMBER_TYPES[self.dtype]} v{i} = {self._text(local.term)};")
+            if local.is_stored:
+                self.results.append(f"out{i}")
+                lines.append(self._assignment(f"out{i}[{self._text(store.target)}]", f"v{i}"))
+        return lines
 
     def _body(self, store: Store, inner_loops: str) -> list[str]:
         value = self._text(store.source.term)
@@ -143,6 +171,8 @@ class _FunctionWriter:
     def _text(self, term: Term) -> str:
         if term.op == "linear":
             return self._linear(term.detail)
+        if term.op == "local":
+            return f"v{term.detail}"
         if term.op == "number":
             return f"({number(term.detail, term.dtype)})"
         operands = list(map(self._text, term.operands))

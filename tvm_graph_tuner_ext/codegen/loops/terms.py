@@ -28,6 +28,7 @@ class Term(NamedTuple):
     "linear": the Linear in `detail`.
     "number": the number in `detail`.
     "read": the element of the graph's value `detail` that its operand tells.
+    "local": the one of its Store's `earlier` elements whose number is in `detail`.
     "inside": whether its first operand is at least 0, and less than its second.
     "guarded": a "where" whose second operand must not be read unless it is chosen.
     "wrap", "clamp": its first operand, brought within an axis of the size of its second.
@@ -112,6 +113,13 @@ def along(axis: int, rank: int, step: int = 1, start: int = 0) -> Linear:
     return Linear(start, tuple(step if each == axis else 0 for each in range(rank)))
 
 
+class Local(NamedTuple):
+    """An element of another tensor, which a Store works out on the way to its own."""
+
+    term: Term
+    is_stored: bool  # if so, that tensor is one more result
+
+
 class Store(NamedTuple):
     """A nest of loops over the shape of `source`, which writes to the result.
 
@@ -125,3 +133,4 @@ class Store(NamedTuple):
     way: str = "assign"
     inner: int = 0
     counted: Term | None = None  # for a mean: whether the element is in its divisor
+    earlier: tuple[Local, ...] = ()  # for "assign"

@@ -86,21 +86,21 @@ def _gru_cell(
     *,
     linear_before_reset: int,
 ) -> Cell:
-    thirds = [r.shape[1]] * 3
-    parts = list(zip(r.split(thirds, 0), biases[1].split(thirds, 0)))
+    size = r.shape[1]
+    gate_weight, state_weight = r.split([2 * size, size], 0)
+    gate_bias, state_bias = biases[1].split([2 * size, size], 0)
 
     def step(x: Tensor, h: Tensor) -> list[Tensor]:
-        given = x.split(thirds, 1)
+        given = x.split([size] * 3, 1)
         if linear_before_reset:
-            kept = (_linear(h, r) + biases[1]).split(thirds, 1)
+            kept = (_linear(h, r) + biases[1]).split([size] * 3, 1)
         else:
-            kept = [_linear(h, weight) + bias for weight, bias in parts[:2]]
+            kept = (_linear(h, gate_weight) + gate_bias).split([size] * 2, 1)
         update, reset = (f(limit(given[i] + kept[i])) for i in (0, 1))
-        old = (
-            reset * kept[2]
-            if linear_before_reset
-            else _linear(reset * h, parts[2][0]) + parts[2][1]
-        )
+        if linear_before_reset:
+            old = reset * kept[2]
+        else:
+            old = _linear(reset * h, state_weight) + state_bias
         return [(1 - update) * g(limit(given[2] + old)) + update * h]
 
     return Cell(lambda x: _linear(x, w) + biases[0], step)
@@ -122,9 +122,10 @@ def _lstm_cell(
     size = r.shape[1]
     peeps = peepholes.split([size] * 3, 0) if peepholes else None
 
-    def gated(total: Tensor, c: Tensor) -> list[Tensor]:
-        sums = total.split([size] * 4, 1)
+    def by_gate(x: Tensor) -> list[Tensor]:
+        return x.split([size] * 4, 1)
 
+    def gated(sums: Sequence[Tensor], c: Tensor) -> list[Tensor]:
         def gate(i: int, state: Tensor) -> Tensor:
             return f(limit(sums[i] + peeps[i] * state if peeps else sums[i]))
 
@@ -133,10 +134,11 @@ def _lstm_cell(
         return [gate(1, c) * output(c), c]
 
     def step(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        return gated(_linear(h, r) + x, c)
+        # Added gate by gate, the step's row is read where it lies.
+        return gated([a + b for a, b in zip(by_gate(_linear(h, r)), by_gate(x))], c)
 
     def joined_step(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        return gated(_linear(concat([x, h], 1), both) + bias, c)
+        return gated(by_gate(_linear(concat([x, h], 1), both) + bias), c)
 
     if isinstance(w, QuantizedWeight):
         return Cell(lambda x: _linear(x, w) + bias, step)
