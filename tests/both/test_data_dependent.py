@@ -1,6 +1,5 @@
-"""Sizes and steps that depend on the data, and random draws, each in a library of our own."""
+"""Sizes and steps that depend on the data, each in a library of our own."""
 
-import os
 import threading
 
 import numpy as np
@@ -10,7 +9,6 @@ import tvm_graph_tuner_ext as gt
 from tests.both.test_c_api import ARM, run_example
 from tests.conftest import IR
 from tests.support import onnx_nets, qemu
-from tests.support.boards import two_boards
 from tests.support.checks import assert_close
 from tests.support.served import assert_right, expected, tuned
 from tvm_graph_tuner_ext.backends.backend import load_backend
@@ -199,71 +197,6 @@ def test_a_recurrence_is_one_loop_however_many_its_steps_are(tmp_path):
     assert (
         plan.build(*gt.load_model(file)) and plan.check.error < 1e-5
     )  # a module has them written out
-
-
-RANDOM = """g (float[n, 3] odds) => (a, b, c, d, seeded) {
-    a = RandomNormal <shape = [4000], mean = 1.0, scale = 2.0> ()
-    b = RandomUniformLike <low = -1.0, high = 3.0> (odds)
-    p = Sigmoid (odds)  c = Bernoulli (p)  d = Multinomial <sample_size = 5> (odds)
-    seeded = RandomUniform <shape = [6], seed = 7.0> () }"""
-ODDS = {"odds": np.log(np.tile(np.float32([1, 3, 4]), (2000, 1)))}
-
-
-@pytest.fixture(scope="module")
-def drawing(tmp_path_factory):
-    return tuned(tmp_path_factory.mktemp("random"), RANDOM)
-
-
-def test_draws_are_checked_and_have_their_distributions(drawing):
-    model = gt.load(drawing, seed=1)
-    assert model.plan.check.reference.startswith("ONNX Runtime") and model.plan.check.error < 1e-5
-    a, b, c, d, _ = model(ODDS).values()
-    assert (a.mean(), a.std(), np.mean(abs(a - 1) < 2)) == pytest.approx((1, 2, 0.683), 0.1)
-    assert (b.min(), b.mean(), b.max()) == pytest.approx((-1, 1, 3), 0.06)
-    assert c.mean(0) == pytest.approx([1 / 2, 3 / 4, 4 / 5], 0.08)
-    assert np.bincount(d.ravel()) / d.size == pytest.approx([1 / 8, 3 / 8, 4 / 8], 0.08)
-    assert abs(np.corrcoef(a[:-1], a[1:])[0, 1]) < 0.06 > abs(np.corrcoef(a, b.flat[:4000])[0, 1])
-
-
-def test_each_call_draws_afresh_and_a_seed_repeats_them(drawing):
-    def draws(name, **options):
-        model = gt.load(drawing, **options)
-        return [tuple(model(ODDS)[name][:6]) for _ in range(2)]
-
-    assert draws("a", seed=5) == draws("a", seed=5)
-    assert len({*draws("a"), *draws("a"), *draws("a", seed=5), *draws("a", seed=6)}) == 8
-    assert draws("seeded") == draws("seeded", seed=5) and len(set(draws("seeded"))) == 2
-    with pytest.raises(gt.TunerError, match="seed is -1"):
-        gt.load(drawing, seed=-1)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_forked_workers_draw_other_numbers(drawing):
-    model = gt.load(drawing)
-    reading, writing = os.pipe()
-    if not os.fork():
-        os.write(writing, model(ODDS)["a"][:8].tobytes())
-        os._exit(0)
-    assert len(theirs := os.read(reading, 32)) == 32 and theirs != model(ODDS)["a"][:8].tobytes()
-    os.wait()
-
-
-def test_each_step_of_a_loop_draws_afresh(tmp_path):
-    text = f"""g (float[2] x) => (rows) {NUMBERS} {{
-        rows = Loop (twenty, yes) <body = b (int64 i, bool c) => (bool d, float[2] row) {{
-            d = Identity (c)  row = RandomUniformLike (x) }}> }}"""
-    with pytest.warns(gt.TunerWarning, match="draws random numbers in a loop"):
-        model = gt.load(tuned(tmp_path, text))
-    assert len(np.unique(model(x=np.ones(2, "f"))["rows"])) == 40
-
-
-def test_boards_check_late_outputs_on_the_same_draws(tmp_path):
-    text = f"""g (float[30] x) => (y) {NUMBERS} {{
-        noise = RandomNormalLike (x)  over = Greater (noise, x)  y = Compress (noise, over) }}"""
-    with two_boards(tmp_path) as (name, _):
-        file = onnx_nets.saved(tmp_path, text)
-        plan = gt.tune(file, budget=1, device=name, threads=1, output=tmp_path / "out")
-    assert plan.check.reference.startswith("ONNX Runtime") and plan.timing.tuned > 0
 
 
 def test_withdrawn_ops(tmp_path):

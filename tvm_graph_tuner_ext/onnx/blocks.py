@@ -80,11 +80,7 @@ def repeated(
         counter, *current = draft.apply(LOOP_START, *inputs, **attrs)
         start = draft.graph.nodes[-1]
         with draft.block() as needs:
-            draft.counters.append(counter)
-            try:
-                step = body(counter, [x.declaring(y.declared) for x, y in zip(current, states)])
-            finally:
-                draft.counters.pop()
+            step = body(counter, [x.declaring(y.declared) for x, y in zip(current, states)])
         if (found := _changed_axes(current, step.states)) <= changing:
             break
         changing |= found

@@ -91,7 +91,6 @@ class Draft(GraphBuilder):
         self._facts = _Facts()
         self._own_symbols: set[Symbol] = set()  # those that nodes define
         self._numbers = itertools.count(1)
-        self.counters: list[Tensor] = []  # of the loops whose bodies are being read
 
     def tensor(self, value: int) -> Tensor:
         shape, dtype = self.graph.static_type(value)

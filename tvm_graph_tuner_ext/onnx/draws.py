@@ -1,56 +1,75 @@
-"""Random numbers as a function of a seed, the number of the call, the op, and the place.
+"""Random numbers as a function of a seed, the number of the call, the op's site, and the place.
 
-So a graph needs no state to draw them, and a check can work out the same ones.
+So a graph needs no state to draw them. A check puts the same formulas into the reference's copy of
+the model, so they use only arithmetic that every opset has. Their int64s wrap.
 """
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from ..graph.builder import Tensor
+from ..graph.ops.dynamic import MIX
 
-_ODD_STEP = 0x9E3779B97F4A7C15  # of SplitMix64, as are the numbers in `_mixed`
+N = TypeVar("N", bound="Numbers")
+
+_LARGE_ODD = 0x2545F4914F6CDD1D
 _DIGITS = 24  # of a float32
 
 
-def _shifted(bits: Tensor, count: int) -> Tensor:
-    return bits.apply("right_shift", bits.like(count))
+class Numbers(Protocol):
+    """A tensor of our graph, or of an ONNX graph."""
+
+    def __add__(self: N, other: Any) -> N: ...
+    def __sub__(self: N, other: Any) -> N: ...
+    def __mul__(self: N, other: Any) -> N: ...
+    def __truediv__(self: N, other: Any) -> N: ...
+    def like(self: N, number: Any) -> N: ...
+    def astype(self: N, dtype: str) -> N: ...
+    def apply(self: N, op: str) -> N: ...
 
 
-def _mixed(bits: Tensor) -> Tensor:
-    for count, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        bits = bits.apply("bitwise_xor", _shifted(bits, count)) * factor
-    return bits.apply("bitwise_xor", _shifted(bits, 31))
+def label_of(outputs: Sequence[str]) -> int:
+    """What tells a node from the others of its graph."""
+    return zlib.crc32(next(filter(None, outputs), "").encode(errors="replace"))
+
+
+def site_within(site: N, path: Iterable[N | int]) -> N:
+    """A site is one number for a path: the label of each node around an op, and each one's step."""
+    for part in path:
+        site = site * _LARGE_ODD + part
+    return site
 
 
 def random_bits(
-    entropy: Tensor, label: str, seed: float | None, counters: Sequence[Tensor], count: int
-) -> Tensor:
-    """`count` uint64s. An op's own `seed` stands for the model's, and `counters` are its loops'."""
-    key, call = entropy.unstack(0)
-    stream = zlib.crc32(label.encode(errors="replace"))
-    if seed is not None:
-        key = key.like(np.float64(seed).view("uint64"))
-        stream = 0
-    for part in (key.like(stream), call, *counters):
-        key = _mixed(key + _ODD_STEP).apply("bitwise_xor", part.astype("uint64"))
-    places = entropy.builder.arange(count).astype("uint64")
-    return _mixed(places * _ODD_STEP + _mixed(key + _ODD_STEP))
+    model_seed: N, call: N, site: N, label: int, own_seed: float | None, places: N
+) -> N:
+    """An int64 for each place. Ops of one graph that have the same `own_seed` draw alike."""
+    if own_seed is None:
+        seed = model_seed
+        site = site_within(site, [label])
+    else:
+        seed = model_seed.like(int(np.float64(own_seed).view("int64")))
+    for part in call, site, places:
+        seed = seed.apply(MIX) + part
+    return seed.apply(MIX)
 
 
-def _share(digits: Tensor) -> Tensor:
+def _share(bits: N) -> N:
+    """From the top of the lower 32 bits."""
+    digits = bits.astype("uint32").astype("int64") / (1 << (32 - _DIGITS))
     return digits.astype("int32").astype("float32") * 2.0**-_DIGITS
 
 
-def uniform(bits: Tensor) -> Tensor:
+def uniform(bits: N) -> N:
     """From 0 to below 1."""
-    return _share(_shifted(bits, 64 - _DIGITS))
+    return _share(bits / (1 << 32))
 
 
-def normal(bits: Tensor) -> Tensor:
+def normal(bits: N) -> N:
     """By Box and Muller's transform."""
-    radius = ((1 - uniform(bits)).apply("log") * -2).apply("sqrt")
-    turn = _share(bits.apply("bitwise_and", bits.like(2**_DIGITS - 1)))
-    return radius * (turn * (2 * math.pi)).apply("cos")
+    share = uniform(bits)
+    radius = ((share.like(1) - share).apply("log") * -2).apply("sqrt")
+    return radius * (_share(bits) * (2 * math.pi)).apply("cos")

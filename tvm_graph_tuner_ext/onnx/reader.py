@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from . import functions
 from .blocks import Stacked
 from .converters import CONVERTERS, MICROSOFT
 from .draft import Draft, NotStatic, Unsupported
+from .draws import label_of
 from .fallback import Fallback
 from .number_types import carried_as, cast, constant_of, held_as, sparse_constant_of, type_name
 from .unknown_ops import EXPORT_AGAIN, USE_STANDARD_OPS, refusal_of
@@ -179,6 +180,7 @@ class _Scope:
     opsets: Mapping[str, int]
     bound: Mapping[str, Any] = field(default_factory=dict)  # a function's attributes
     prefix: str = ""  # of its nodes' names
+    path: Sequence[Tensor | int] = ()  # the label of each node around it, and that node's steps
 
     def run(self, graph: Any) -> list[Any]:
         draft = self.reader.draft
@@ -238,6 +240,7 @@ class _Node:
         self.draft = scope.reader.draft
         self.domain = _domain(proto)
         self.outputs = proto.output
+        self.path = scope.path
         self.opset = scope.opsets.get(self.domain, 0)
         op = proto.op_type
         if self.domain == MICROSOFT and op in _ADOPTED:
@@ -347,14 +350,15 @@ class _Node:
         defaults = {a.name: a for a in function.attribute_proto} | functions.defaults_of(schema)
         known = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         bound = defaults | self.attributes
-        return _Scope(self.scope.reader, ChainMap(known), opsets, bound, f"{self.name}/").run(
-            function
-        )
+        path = *self.path, label_of(self.outputs)
+        scope = _Scope(self.scope.reader, ChainMap(known), opsets, bound, f"{self.name}/", path)
+        return scope.run(function)
 
-    def call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
+    def call(self, graph: Any, arguments: Sequence[Any], *steps: Tensor | int) -> list[Any]:
         outer = self.scope
         known = ChainMap(dict(zip((value.name for value in graph.input), arguments)), outer.known)
-        results = _Scope(outer.reader, known, outer.opsets, outer.bound, outer.prefix).run(graph)
+        path = *self.path, label_of(self.outputs), *steps
+        results = replace(outer, known=known, path=path).run(graph)
         self.draft.node_name = self.name
         if any(isinstance(result, _Unread) for result in results):
             raise _Unread

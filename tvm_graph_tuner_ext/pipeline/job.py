@@ -87,7 +87,7 @@ class BuildJob:
     def best_reference(self) -> Reference:
         """TVM's own build becomes the reference where there is no other."""
         assert self.reference is not None
-        if self.reference.wants_untuned:
+        if not self.reference.name:
             self.reference = self.reference.or_untuned(self.tvms_library, self.device)
         return self.reference
 

@@ -62,7 +62,7 @@ def _verify(folder: Path, path: PathLike, given: Arrays | None, scratch: Path) -
 
     points = other_points(read_graph(path, shapes, plan.chosen_usual)) if plan.chosen_usual else []
     reference = of_file(model, types, ranges, given, points)
-    if reference.wants_untuned:
+    if not reference.name:
         graph = read_graph(path, usual(shapes), is_for_module=True)
         reference = with_last_resort(reference, plan, (OnnxGraph(graph, ""), None), graph, scratch)
     # A new build tells of this library's layers only if both are of the same file.

@@ -81,6 +81,18 @@ static inline float tanh_float(float x) {
 static inline double exp_double(double x) { return exp(x); }
 static inline double tanh_double(double x) { return tanh(x); }
 
+/* verify/wires.py has the same for the reference. */
+static inline uint64_t mixed(uint64_t counter) {
+  const uint64_t key = 0x58B4E7C16D3A92F5; /* odd, and with no digit twice in either half */
+  const uint64_t addends[] = {counter * key, (counter + 1) * key};
+  uint64_t x = addends[0], square = 0;
+  for (int round = 0; round < 4; round++) {
+    square = x * x + addends[round % 2];
+    x = square << 32 | square >> 32;
+  }
+  return square + ((x * x + addends[0]) >> 32);
+}
+
 /* A check before the loop has refused a divisor of 0, and put 1 for -1. */
 #define FOR_INTEGERS(kind, type)                                               \
   static inline type maximum_##kind(type a, type b) { return a > b ? a : b; } \

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
@@ -36,17 +36,27 @@ class Editor:
         """`edit` is given each node, in subgraphs too, and adds it or what stands in for it."""
 
         def visit(graph: Any) -> None:
-            nodes: list[Any] = []
-            for node in graph.node:
-                for inner in graphs_of(node):
-                    visit(inner)
-                self._nodes = nodes
-                edit(self, node)
-            holder = helper.make_graph(nodes, "", [], [])
-            del graph.node[:]
-            graph.node.extend(holder.node)
+            with self.rewriting(graph) as nodes:
+                for node in nodes:
+                    for inner in graphs_of(node):
+                        visit(inner)
+                    edit(self, node)
 
         visit(self._model.graph)
+
+    @contextmanager
+    def rewriting(self, holder: Any) -> Iterator[list[Any]]:
+        """Gives the nodes of a graph or a function. Those that are added meanwhile replace them."""
+        outer = self._nodes
+        self._nodes = []
+        yield list(holder.node)
+        copies = helper.make_graph(self._nodes, "", [], [])
+        del holder.node[:]
+        holder.node.extend(copies.node)
+        self._nodes = outer
+
+    def new_name(self) -> str:
+        return next(self._names)
 
     def type_of(self, tensor: str) -> int:
         """The code of a tensor's type. It is 0 where onnx infers none, as after a foreign op."""
@@ -57,7 +67,7 @@ class Editor:
 
     def add_diverted(self, node: Any, output: int = 0) -> tuple[str, str]:
         """Add the node with a new name for one output. Returns that, and the name now left free."""
-        new = next(self._names)
+        new = self.new_name()
         old = node.output[output]
         node.output[output] = new
         self.add(node)
@@ -65,13 +75,13 @@ class Editor:
 
     def add_copy(self, node: Any, data: str) -> str:
         """The node again on other data, with its first output alone."""
-        copy = helper.make_node(node.op_type, [data, *node.input[1:]], [next(self._names)])
+        copy = helper.make_node(node.op_type, [data, *node.input[1:]], [self.new_name()])
         copy.attribute.extend(node.attribute)
         self.add(copy)
         return copy.output[0]
 
     def op(self, kind: str, *inputs: str, to_name: str = "", **attrs: Any) -> str:
-        name = to_name or next(self._names)
+        name = to_name or self.new_name()
         self.add(helper.make_node(kind, inputs, [name], **attrs))
         return name
 
@@ -79,7 +89,7 @@ class Editor:
         return self.array(np.array(value, helper.tensor_dtype_to_np_dtype(code)))
 
     def array(self, array: np.ndarray) -> str:
-        name = next(self._names)
+        name = self.new_name()
         self.add(constant_node(name, array))
         return name
 

@@ -76,7 +76,6 @@ class Reference:
     remark: str = ""  # why there is none, or no better one
     model: "OnnxModel | None" = None  # the file that the module equals
     runtime: "Runtime | None" = None  # what ran the model, and can show its layers
-    is_random: bool = False
 
     @property
     def inputs(self) -> Arrays:
@@ -86,11 +85,6 @@ class Reference:
     @property
     def is_given(self) -> bool:
         return _GIVEN in self.sets
-
-    @property
-    def wants_untuned(self) -> bool:
-        """Whether there is none yet, and the untuned build could be one."""
-        return not self.name and not self.is_random
 
     @property
     def drops_nan(self) -> bool:
@@ -203,7 +197,6 @@ def of_file(
     points: Sequence[Point] = (),
 ) -> Reference:
     """`points` are other values for the open sizes than their usual ones."""
-    from .draws import unrepeatable_op
     from .runtimes import onnx_runtime, reference_evaluator
 
     sets, spare = (
@@ -212,9 +205,6 @@ def of_file(
     )
     sets |= made_up.with_values(sets, model.tested_values(), _GIVEN)
     none = Reference(sets, spare, coarsest(model.number_types), model.outputs, model=model)
-    if op := unrepeatable_op(model.proto):
-        remark = f"the model draws random numbers in a loop or a function ({op})"
-        return replace(none, remark=remark, is_random=True)
     for runtime in (onnx_runtime, reference_evaluator):
         file = _FileRunner(model, runtime)
         try:

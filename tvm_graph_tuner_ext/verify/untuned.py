@@ -29,7 +29,7 @@ def with_last_resort(
     scratch: Path,
 ) -> Reference:
     """The untuned build where there is no other reference, unless that is what is checked."""
-    if plan.untuned or not reference.wants_untuned:
+    if plan.untuned or reference.name:
         return reference
 
     def build() -> Path:

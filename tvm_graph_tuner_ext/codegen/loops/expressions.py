@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...graph.ops.dynamic import MIX
 from ...graph.ops.quantized import QUANTIZE
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -52,6 +53,7 @@ _FORMS = {
     "nn.relu": "maximum_{kind}({0}, 0)",
     "nn.leaky_relu": "leaky_relu_{kind}({0}, {alpha})",
     "clip": "maximum_{kind}(minimum_{kind}({0}, {a_max}), {a_min})",
+    MIX: "mixed({0})",
     "inside": "(uint64_t){0} < (uint64_t){1}",
     "wrap": "wrapped({0}, {1})",
     "clamp": "maximum_signed(minimum_signed({0}, {1} - 1), 0)",

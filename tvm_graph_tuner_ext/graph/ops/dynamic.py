@@ -16,6 +16,7 @@ LOOP_END = "graph_tuner.loop_end"
 SELECTED = "graph_tuner.selected"
 SUPPRESSION = "graph_tuner.suppression"
 ENTROPY = "graph_tuner.entropy"
+MIX = "graph_tuner.mix"
 CACHE_UPDATE = "graph_tuner.cache_update"
 CACHE_SLIDE = "graph_tuner.cache_slide"
 
@@ -63,7 +64,9 @@ OPS = [
     # kept, its scratch, and then the place of each kept box's score.
     OpSpec(SUPPRESSION, _suppression_type, {"most": REQUIRED, "is_centred": False}),
     # The model's seed, and how many calls came before this one.
-    OpSpec(ENTROPY, lambda types, attrs: TensorType((2,), "uint64")),
+    OpSpec(ENTROPY, lambda types, attrs: TensorType((2,), "int64")),
+    # Random bits from each int64, by Widynski's generator Squares.
+    OpSpec(MIX, unchanged),
     # It takes a cache, new rows, and where those begin for each item of the batch. If it `clears`,
     # zeros follow the new rows, unless the cache is updated where it lies.
     OpSpec(CACHE_UPDATE, _cache_type, {"length": REQUIRED, "clears": False}),

@@ -1,6 +1,6 @@
 """Branches, loops, and sequences, which are Python lists while reading."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,7 @@ from ...graph.builder import Tensor, concat, stack
 from ...graph.graph import check_size
 from ...graph.sizes import Requirement, Undecided, equal, is_open
 from ..blocks import Side, Stacked, Step, either, most_steps, repeated, repeats, row_of
-from ..draft import NotStatic, Unsupported, integers, is_data
+from ..draft import Draft, NotStatic, Unsupported, integers, is_data
 from ..functions import outer_names
 from .table import NodeView, add_converters, converts
 
@@ -88,7 +88,7 @@ def _loop(
         return _appending(most, going, state, body, node)
 
     def one_step(counter: Tensor, states: Sequence[Tensor]) -> Step:
-        goes_on, *results = node.call(body, [counter, draft.constant(True), *states])
+        goes_on, *results = node.call(body, [counter, draft.constant(True), *states], counter)
         return Step(results[:count], results[count:], goes_on)
 
     lasts, stacks = repeated(draft, most, state, one_step, going)
@@ -117,7 +117,7 @@ def _appending(
     def one_step(counter: Tensor, states: Sequence[Tensor]) -> Step:
         rest = iter(states)
         given: list[Any] = [[] if i in lists else next(rest) for i in range(len(state))]
-        goes_on, *results = node.call(body, [counter, node.draft.constant(True), *given])
+        goes_on, *results = node.call(body, [counter, node.draft.constant(True), *given], counter)
         kept = [x for i, x in enumerate(results[: len(state)]) if i not in lists]
         return Step(kept, [*(results[i][0] for i in lists), *results[len(state) :]], goes_on)
 
@@ -134,9 +134,8 @@ def _unrolled(
     condition = going or node.draft.constant(True)
     for step in range(most) if going and _may_stop(body) else node.steps(most):
         check_size(step)
-        condition, *results = node.call(
-            body, [node.draft.constant(step, "int64"), condition, *state]
-        )
+        counter = node.draft.constant(step, "int64")
+        condition, *results = node.call(body, [counter, condition, *state], step)
         state = tuple(results[:count])
         rows.append(results[count:])
         if going and step + 1 < most and not condition.known().item():
@@ -157,7 +156,12 @@ def _scan(
     directions: Sequence[int] = (),
     node: NodeView,
 ) -> Items:
-    def scan(*tensors: Tensor) -> Items:
+    def scan(tensors: Sequence[Tensor], *item: int) -> Items:
+        """In opset 8 each `item` of a batch has a scan of its own."""
+
+        def run(arguments: Sequence[Tensor], step: Tensor | int) -> list[Any]:
+            return node.call(body, arguments, *item, step)
+
         count = len(tensors) - num_scan_inputs
         zeros = [0] * (len(tensors) + len(body.output))
         ways = zip(scan_input_axes or zeros, scan_input_directions or directions or zeros)
@@ -165,22 +169,22 @@ def _scan(
         first, axis, _ = scanned[0]
         if not first.shape[axis] or repeats(node.draft, first.shape[axis]):
             placed = zip(scan_output_axes or zeros, scan_output_directions or zeros)
-            return _scan_block(tensors[:count], scanned, placed, body, node)
+            return _scan_block(tensors[:count], scanned, placed, run, node.draft)
         columns = [x.unstack(axis)[:: -1 if back else 1] for x, axis, back in scanned]
         state = list(tensors[:count])
         rows = []
-        for _, step in zip(node.steps(len(columns[0])), zip(*columns, strict=True), strict=True):
-            results = node.call(body, [*state, *step])
+        for step, row in zip(node.steps(len(columns[0])), zip(*columns, strict=True), strict=True):
+            results = run([*state, *row], step)
             state = results[:count]
             rows.append(results[count:])
         return state + _stacked(rows, scan_output_axes or zeros, scan_output_directions or zeros)
 
     if node.opset > 8:
-        return scan(*inputs)
+        return scan(inputs)
     lengths, *batched = inputs
     if lengths:
         raise Unsupported("it has sequence_lens", "export the model with opset 9 or later")
-    rows = [scan(*item) for item in zip(*(x.unstack(0) for x in batched))]
+    rows = [scan(tensors, i) for i, tensors in enumerate(zip(*(x.unstack(0) for x in batched)))]
     return [stack(column, 0) for column in zip(*rows)]
 
 
@@ -188,20 +192,20 @@ def _scan_block(
     states: Sequence[Tensor],
     scanned: Sequence[tuple[Tensor, int, int]],
     placed: Iterable[tuple[int, int]],
-    body: Any,
-    node: NodeView,
+    run: Callable[[Sequence[Tensor], Tensor], list[Any]],
+    draft: Draft,
 ) -> Items:
     """Each scanned input, and each output that is `placed`, has an axis and a direction."""
     steps = scanned[0][0].shape[scanned[0][1]]
     for x, axis, _ in scanned:
-        node.draft.require_equal(x.shape[axis], steps)
+        draft.require_equal(x.shape[axis], steps)
 
     def one_step(counter: Tensor, current: Sequence[Tensor]) -> Step:
         items = (row_of(x, axis, counter, back) for x, axis, back in scanned)
-        results = node.call(body, [*current, *items])
+        results = run([*current, *items], counter)
         return Step(results[: len(states)], results[len(states) :])
 
-    lasts, stacks = repeated(node.draft, steps, states, one_step)
+    lasts, stacks = repeated(draft, steps, states, one_step)
     for x, (axis, back) in zip(stacks, placed):
         lasts.append(
             x.slice(0, None, None, -1 if back else 1).moveaxis(0, axis).declaring(x.declared)
@@ -257,7 +261,7 @@ def _split(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) 
 
 def _mapped(*inputs: Any, body: Any, node: NodeView) -> list[Items]:
     steps = [[x[i] if isinstance(x, list) else x for x in inputs] for i in range(len(inputs[0]))]
-    rows = [node.call(body, step) for step in steps]
+    rows = [node.call(body, arguments, i) for i, arguments in enumerate(steps)]
     return [[row[i] for row in rows] for i in range(len(body.output))]
 
 

@@ -15,8 +15,10 @@ def _drawn(
 ) -> Tensor:
     draft = node.draft
     (entropy,) = draft.apply(ENTROPY)
-    label = f"{draft.node_name}/{node.outputs[0]}"
-    bits = draws.random_bits(entropy, label, seed, draft.counters, math.prod(shape))
+    model_seed, call = entropy.unstack(0)
+    site = draws.site_within(draft.constant(0, "int64"), node.path)
+    places = draft.arange(math.prod(shape))
+    bits = draws.random_bits(model_seed, call, site, draws.label_of(node.outputs), seed, places)
     return kind(bits).reshape(*shape)
 
 

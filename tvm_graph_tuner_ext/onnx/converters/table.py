@@ -20,9 +20,10 @@ class NodeView(Protocol):
     draft: Draft
     opset: int
     outputs: Sequence[str]  # empty for one that is not wanted
+    path: Sequence[Tensor | int]  # to its graph, as onnx/draws.py has it
 
-    def call(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
-        """The results of a graph that is an attribute of the node."""
+    def call(self, graph: Any, arguments: Sequence[Any], *steps: Tensor | int) -> list[Any]:
+        """The results of a graph that is an attribute of the node. `steps` tell its runs apart."""
 
     def call_if_valid(self, graph: Any) -> list[Any]:
         """As `call`, but none if the graph cannot take the shapes that it is given."""
