@@ -150,6 +150,40 @@ def test_a_model_that_blows_roundings_up_is_not_refused_for_them(tmp_path):
     assert plan.check.error < 1e-3 or "WIDENED" in str(plan)
 
 
+CHAOTIC = """net (float[n, 64] x) => (y) {
+    sums = MatMul(x, w)  phase = Mul(sums, far)  wave = Sin(phase)  y = Softplus(wave) }"""
+
+
+def chaotic(folder):
+    return onnx_nets.saved(
+        folder, CHAOTIC, w=np.random.default_rng(0).normal(size=(64, 64)), far=1e6
+    )
+
+
+def test_a_model_whose_outputs_noise_decides_is_checked_layer_by_layer(tmp_path):
+    plan = gt.tune(chaotic(tmp_path), budget=0, output=tmp_path)
+    assert plan.check.apart == 4 and plan.check.error < 1e-3 and not plan.untuned
+    assert "layer by layer" in str(plan) and "own roundings decide" in plan.check.remark
+    assert verify_folder(tmp_path, tmp_path / "net.onnx").check.apart == 4
+
+
+def test_noise_does_not_hide_a_wrong_layer(tmp_path, monkeypatch):
+    misread(monkeypatch, "Softplus", "Sigmoid")
+    with pytest.raises(gt.TunerError, match=r"layer by layer, .* 'y' \(Softplus\)"):
+        gt.tune(chaotic(tmp_path), budget=0, output=tmp_path)
+
+
+def test_a_made_up_set_that_never_ends_is_left_out(tmp_path, monkeypatch):
+    text = """net (float[6] x) => (y) <bool yes = {1}, float one = {1}> {
+        top = ReduceMax<keepdims = 0>(x)  wild = Greater(top, one)
+        y = Loop("", wild, x) <body = b (int64 i, bool c, float[6] a) => (bool d, float[6] b) {
+            d = Identity(c)  b = Neg(a) }> }"""
+    monkeypatch.setattr(runtimes, "_PATIENCE_SECONDS", 1.0)
+    check = gt.tune(onnx_nets.saved(tmp_path, text), budget=0, output=tmp_path).check
+    assert check.remark == "on the inputs of a wide range it takes too long"
+    assert check.made_up_sets == 3
+
+
 def test_what_no_input_exercised_is_said(tmp_path):
     text = """net (float[6] x) => (int64[1, ?] found, float[6] y) {
         high = Greater(x, far)  found = NonZero(high)

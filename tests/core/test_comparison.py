@@ -43,6 +43,28 @@ def test_the_bound_widens_only_as_far_as_the_reference_is_noisy():
     assert compare(many, x, TOLERANCES, "float32", None, shaken).fault
 
 
+def test_what_noise_decides_proves_nothing_and_the_rest_still_counts():
+    x = np.random.default_rng(0).normal(size=1000)
+
+    def off(count, by):
+        return x + by * (np.arange(1000) < count)
+
+    def found(ours, *shaken):
+        return compare(ours, x, TOLERANCES, "float32", None, shaken)
+
+    assert found(off(4, 500), off(4, 4)).is_noise
+    assert found(off(4, 1), off(4, 500)).is_noise
+    assert found(off(900, 1), x[1:]).is_noise
+    assert not found(off(4, 4), off(4, 4)).is_noise
+    assert found(off(100, 500), off(4, 4)).fault
+    assert found(np.r_[np.nan, x[1:]], off(4, 500)).fault
+
+
+def test_a_single_float_is_made_up_as_a_setting():
+    plain, *_ = input_sets(dict.fromkeys("abcdefgh", ((1,), "float32")), {}).values()
+    assert all(0.5 <= x <= 1 for x in plain.values())
+
+
 def test_made_up_sets_have_holes_in_masks_and_runs_of_zeros():
     types = {"attention_mask": ((2, 30), "int64"), "image": ((1, 3, 8, 8), "float32")}
     plain, holes, *_ = input_sets(types, {}).values()

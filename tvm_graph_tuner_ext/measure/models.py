@@ -130,7 +130,9 @@ def example_inputs(
         if is_mask(name):
             return np.full(shape, integers != 0)
         if "float" in dtype:
-            return rng.uniform(low, high, shape)
+            # A single number is mostly a setting, such as a speed, which is far from 0.
+            is_setting = all(size == 1 for size in shape)
+            return rng.uniform(high / 2 if is_setting else low, high, shape)
         if name in ranges:
             return rng.integers(0, min(ranges[name][1], np.iinfo(dtype).max) + 1, shape)
         if integers is not None:

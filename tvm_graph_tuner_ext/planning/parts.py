@@ -123,6 +123,7 @@ class Check:
     made_up_sets: int = 0  # of inputs, besides any given ones
     sizes: int = 0  # distinct shapes of the inputs, if there were several
     unexercised: tuple[str, ...] = ()  # outputs and branches that no set put to the test
+    apart: int = 0  # tensors that were checked one by one, since noise decides the outputs
 
 
 def layers_of(

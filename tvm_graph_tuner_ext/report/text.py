@@ -160,6 +160,10 @@ def check_rows(plan: PlanRecord) -> list[tuple[str, str]]:
         ("largest error", f"{check.error:.2g} of an output's scale  ({allowed}){near_ties}"),
     ]
     rows += [("never exercised", gap) for gap in check.unexercised]
+    if check.apart:
+        rows.append(
+            ("layer by layer", f"{check.apart} tensors, each from the reference's operands")
+        )
     if check.layers:
         steps = counted(check.steps, "step")
         rows.append(("quantized layers", f"{check.layers}, each within {steps} of the reference's"))

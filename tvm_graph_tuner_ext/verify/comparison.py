@@ -16,6 +16,7 @@ _MEDIANS_IN_SCALE = 8.0  # more than the range of a million normal values
 _MOST_SAMPLED = 1 << 17
 _NOISE_FACTOR = 3  # times what the reference's own roundings do
 _ONLY_NOISE = 0.5  # of the scale; a bound beyond it, on most of the values, says nothing
+_BLOWN_UP = 10.0  # times the scale; noise that gets so far is more than a choice that flips
 
 
 class Ranking(NamedTuple):
@@ -79,7 +80,10 @@ def compare(
         return Difference(fault=f"is {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}")
     if not theirs.size:
         return Difference()
-    shaken = [x for x in shaken if x.shape == theirs.shape]
+    alike = [x for x in shaken if x.shape == theirs.shape]
+    if shaken and not alike:  # roundings decide even its size
+        return Difference(is_noise=True)
+    shaken = alike
     tolerance = tolerances[number_type]
     count = int(np.count_nonzero(ours != theirs))
     bounds = np.full(theirs.size, tolerance)
@@ -122,13 +126,17 @@ def _within(errors: np.ndarray, bounds: np.ndarray, noise: Sequence[np.ndarray])
     largest = float(errors[np.isfinite(errors)].max(initial=0))
     if (errors <= bounds).all():
         return Difference(largest)
-    if noise:
-        own = np.max([np.sort(row)[::-1] for row in noise], 0)
-        bounds = np.maximum(bounds, _NOISE_FACTOR * own[np.arange(own.size) // 2])
-    (beyond,) = np.nonzero(errors > bounds)
+    own = np.max([np.zeros(errors.size), *(np.sort(row)[::-1] for row in noise)], 0)
+    own = own[np.arange(own.size) // 2]
+    bounds = np.maximum(bounds, _NOISE_FACTOR * own)
+    is_beyond = errors > bounds
+    # Among as many values as noise decides, it says nothing how far off one is.
+    is_excused = is_beyond & np.isfinite(errors) & (own > _ONLY_NOISE)
+    (beyond,) = np.nonzero(is_beyond & ~is_excused)
     if not beyond.size:
         widened = max(largest, float(bounds[np.isfinite(bounds)].max(initial=0)))
-        is_noise = bool(bounds[bounds.size // 2] > _ONLY_NOISE)
+        is_blown_up = own[np.isfinite(own)].max(initial=0) > _BLOWN_UP
+        is_noise = bool(bounds[bounds.size // 2] > _ONLY_NOISE or is_excused.any() or is_blown_up)
         return Difference(largest, widened=widened, is_noise=is_noise)
     rank = int(beyond[0])
     if errors[rank] == math.inf:

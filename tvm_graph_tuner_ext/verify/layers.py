@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ..backends.origins import OnnxGraph
 from ..backends.reading import fallback, needs_module, read_as_planned
 from ..codegen.lowering import lower
 from ..core.compilers import find_compiler
+from ..core.errors import TunerError
 from ..graph.graph import Graph
 from ..graph.layouts import Shape
 from ..measure.device import Device
@@ -26,68 +27,95 @@ from .apart import apart, outputs_of
 from .comparison import coarsest, compare, is_on_grid
 from .inputs import Arrays
 from .onnx_model import OnnxModel, cut_name
-from .reference import Case, Reference
+from .reference import Case, Outputs, Reference
 from .shaking import rounds_inside
 
 
 class Layers(NamedTuple):
-    quantized: int  # tensors that were compared in steps
-    steps: int  # the most that one of them is off by
-    fault: str  # of the first layer that differs
+    compared: int = 0  # tensors
+    error: float = 0.0  # the largest of those that are not quantized
+    quantized: int = 0  # tensors that were compared in steps
+    steps: int = 0  # the most that one of them is off by
+    fault: str = ""  # of the first layer that differs
 
 
 def compare_layers(
-    plan: PlanRecord, reference: Reference, case: Case, device: Device | None, every: bool
+    plan: PlanRecord,
+    reference: Reference,
+    cases: Sequence[Case],
+    device: Device | None,
+    cuts: Collection[str],
+    every: bool = False,
 ) -> Layers:
-    """Compare `every` tensor, or only the quantized ones and the outputs. Raises TunerError.
+    """Compare `every` tensor, or only the `cuts` and the outputs. Raises TunerError.
 
-    Whatever reads a quantized tensor gets the reference's, so that roundings do not add up.
+    Whatever reads a tensor in `cuts` gets the reference's, so that roundings do not add up.
     """
     model = reference.model
-    runtime = reference.runtime
-    inputs = case.inputs
-    assert model and runtime
+    assert model
     find_compiler(target_of(plan))
-    few = {*model.quantized, *model.outputs}
-    names = [name for name in model.layers if every or name in few]
-    (tensors,) = runtime(model.showing(names, inputs), model.folder, [inputs]).outputs
-    theirs = {
-        name: x
-        for name, x in tensors.items()
-        if isinstance(x, np.ndarray) and x.size and str(x.dtype) in PLAIN
-    }
-    cuts = [name for name in model.quantized if name in theirs]
-    inputs = inputs | {cut_name(name): theirs[name] for name in cuts}
+    few = {*cuts, *model.outputs}
+    runs = _tensors_in(reference, cases, [name for name in model.layers if every or name in few])
+    cuts = [name for name in runs[0] if name in cuts]
+    sets = [
+        case.inputs | {cut_name(name): theirs[name] for name in cuts}
+        for case, theirs in zip(cases, runs)
+    ]
+    found = []
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "layers.so")
-        apart(lambda: _build(plan, _graph_showing(plan, model, theirs, inputs, cuts), library))
-        outputs = outputs_of(library, inputs, device)
+        apart(lambda: _build(plan, _graph_showing(plan, model, runs[0], sets[0], cuts), library))
+        for case, inputs, theirs in zip(cases, sets, runs):
+            ours = outputs_of(library, inputs, device)
+            found.append(_compare_tensors(plan, model, case, ours, theirs))
+    return max(found, key=lambda layers: (bool(layers.fault), layers.steps, layers.error))
 
+
+def _tensors_in(reference: Reference, cases: Sequence[Case], names: list[str]) -> list[Arrays]:
+    """The reference's values in each case, of those tensors that a library can give in all."""
+    model = reference.model
+    assert model and reference.runtime
+    sets = [case.inputs for case in cases]
+    runs = reference.runtime(model.showing(names, *sets), model.folder, sets).outputs
+
+    def is_plain(x: Any) -> bool:
+        return isinstance(x, np.ndarray) and bool(x.size) and str(x.dtype) in PLAIN
+
+    if not all(runs):
+        raise TunerError("the reference takes too long")
+    names = [name for name in names if all(is_plain(run[name]) for run in runs)]
+    return [{name: run[name] for name in names} for run in runs]
+
+
+def _compare_tensors(
+    plan: PlanRecord, model: OnnxModel, case: Case, outputs: Outputs, theirs: Arrays
+) -> Layers:
     number_types = model.number_types - {"quantized"}
     number_type = coarsest(number_types | {"bfloat16"} if plan.rounded else number_types)
-    after_rounding = [name for name in cuts if rounds_inside(model.layers[name])]
-    counted = 0
-    most = 0
+    quantized = set(model.quantized)
+    found = Layers(len(theirs))
     for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):
-        ranking = case.rankings.get(name)
-        if name in cuts and is_on_grid(wanted) and ours.shape == wanted.shape:
+        if name in quantized and is_on_grid(wanted) and ours.shape == wanted.shape:
             steps = int(np.abs(ours.astype("int64") - wanted).max())
             # A step of 16 bits is finer than floats are held to.
             finest = plan.tolerances["float32"] * np.abs(wanted.astype("int64")).max()
             allowed = int(max(plan.tolerances["quantized_steps"], finest))
-            counted = counted + 1
-            most = max(most, steps)
+            found = found._replace(quantized=found.quantized + 1, steps=max(found.steps, steps))
             fault = (
                 f"is off by {steps} steps, where {allowed} is allowed" if steps > allowed else ""
             )
+        elif name in quantized and rounds_inside(model.layers[name]):
+            found = found._replace(quantized=found.quantized + 1)
+            fault = compare(ours, wanted, plan.tolerances, "quantized").fault
         else:
-            counted += name in after_rounding
-            kind = "quantized" if name in after_rounding else number_type
-            fault = compare(ours, wanted, plan.tolerances, kind, ranking).fault
+            ranking = case.rankings.get(name)
+            difference = compare(ours, wanted, plan.tolerances, number_type, ranking)
+            found = found._replace(error=max(found.error, difference.error))
+            fault = difference.fault
         if fault:
             fault = f"the first layer that differs is {model.label(name)}, which {fault}"
-            return Layers(counted, most, fault)
-    return Layers(counted, most, "")
+            return found._replace(fault=fault)
+    return found
 
 
 def _graph_showing(
@@ -101,7 +129,7 @@ def _graph_showing(
         return read(proto, shapes, model.folder, str(model.path), fallback(is_written_out))
 
     shapes = {name: x.shape for name, x in inputs.items()}
-    if plan.chosen_usual:
+    if plan.chosen_usual or plan.needs_program:
         own = {name: shape or () for name, (shape, _) in plan.inputs.items()}
         shapes |= own
         if cuts:

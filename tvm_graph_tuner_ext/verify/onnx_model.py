@@ -16,7 +16,7 @@ from ..onnx.functions import nodes_within, outer_names
 from ..onnx.number_types import PLAIN, carried_as, numpy_type, type_name
 from ..onnx.old_opsets import upgraded
 from .draws import fix_draws
-from .shaking import rounds_inside
+from .shaking import is_inexact, rounds_inside
 
 _KEEP_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _HOLD_TENSORS = AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR, AttributeProto.GRAPH
@@ -78,6 +78,13 @@ class OnnxModel:
     def quantized(self) -> list[str]:
         """The results of the layers that round those, or an operand, to a grid."""
         return [name for name, node in self.layers.items() if _quantizes(node)]
+
+    @property
+    def inexact(self) -> list[str]:
+        """The operands and results of the layers that two right runtimes may round differently."""
+        nodes = filter(is_inexact, self.layers.values())
+        names = {name for node in nodes for name in (*node.input, *node.output)}
+        return [name for name in self.layers if name in names]
 
     @property
     def number_types(self) -> set[str]:

@@ -120,16 +120,19 @@ class Reference:
         if self.shaken and len(case.shaken) < runs:
             # To start the reference takes longer than to run it at the small sizes.
             small = (x for x in self.cases if x.elements < self.cases[0].elements)
-            cases = [case, *(x for x in small if x is not case and len(x.shaken) < runs)]
+            is_early = not case.shaken and case is not self.cases[0]  # which may end all shaking
+            others = [x for x in small if is_early and x is not case and not x.shaken]
+            cases = [case, *others]
             nudges = {
                 f"{each.label} {seed}": made_up.nudged(each.inputs, seed)
                 for each in cases
                 for seed in range(runs)
             }
             try:
-                results = iter(self.shaken(nudges))
+                results = {result.label: result.outputs for result in self.shaken(nudges)}
                 for each in cases:
-                    each.shaken[:] = [next(results).outputs for _ in range(runs)]
+                    labels = (f"{each.label} {seed}" for seed in range(runs))
+                    each.shaken[:] = [results[label] for label in labels if label in results]
             except TunerError as error:
                 blame_scratch(error)
         return [outputs for outputs in case.shaken if len(outputs) == len(case.outputs)]
@@ -215,6 +218,8 @@ def of_file(
             none = replace(none, remark=remark)
         else:
             shaken = partial(file.evaluate, shakes=True)
+            slow = (f"on the inputs {label} it takes too long" for label in file.stopped)
+            none = replace(none, remark="; ".join(filter(None, [none.remark, *slow])))
             return replace(none, name=file.name, cases=cases, shaken=shaken, runtime=runtime)
     return none
 
@@ -233,6 +238,7 @@ class _FileRunner:
     model: "OnnxModel"
     runtime: "Runtime"
     name: str = ""  # the runtime's, once it has run
+    stopped: list[str] = field(default_factory=list)  # the sets on which it took too long
 
     def evaluate(self, sets: Mapping[str, Arrays], shakes: bool = False) -> list[Case]:
         from ..onnx.reader import items_of
@@ -247,6 +253,9 @@ class _FileRunner:
         self.name, results, untaken = self.runtime(proto, model.folder, list(sets.values()))
         cases = []
         for (label, inputs), tensors, sides in zip(sets.items(), results, untaken):
+            if not tensors:
+                self.stopped.append(label)
+                continue
             items = [item for name in model.outputs for item in items_of(name, tensors[name])]
             outputs = [np.asarray(array) for _, array in items]
             rankings = {name: Ranking(tensors[x], axis) for name, (x, axis) in places.items()}

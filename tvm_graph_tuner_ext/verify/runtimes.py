@@ -1,11 +1,14 @@
 """The programs, none of them ours or TVM's, that can run an ONNX model."""
 
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import onnx
 
+from ..core.hardware import usable_cores
 from ..measure.onnx_runtime import open_session
 from ..measure.worker import TrialFailed
 from ..onnx.external import inline
@@ -17,11 +20,15 @@ from .mending import mend
 
 _SMALL_BYTES = 16 << 20
 _SMALL_SECONDS = 120
+_MOST_THREADS = 8
+# On made-up inputs a voice may speak for minutes. A run is stopped once it is past both of these.
+_PATIENCE_SECONDS = 10.0
+_PATIENCE = 10  # times the slowest run before it
 
 
 class Results(NamedTuple):
     name: str  # the runtime's
-    outputs: list[Arrays]  # for each set of inputs
+    outputs: list[Arrays]  # for each set of inputs; empty if its run was stopped
     untaken: list[list[str]]  # for each set, the sides of branches that it is not known to take
 
 
@@ -37,16 +44,41 @@ def onnx_runtime(model: Any, folder: str, runs: list[Arrays]) -> Results:
         serialized = model.SerializeToString()
         outputs: list[Arrays] = []
         untaken = []
+        slowest = 0.0
+        threads = min(usable_cores(), _MOST_THREADS)
         with tempfile.TemporaryDirectory() as scratch:
             profile = f"{scratch}/profile" if sides else ""
             for inputs in runs:
                 if sides or not outputs:  # a session gives one profile
-                    name, session = open_session(serialized, folder, 1, False, profile)
-                outputs.append(dict(zip(names, session.run(names, inputs))))
+                    name, session = open_session(serialized, folder, threads, False, profile)
+                limit = max(_PATIENCE_SECONDS, _PATIENCE * slowest) if outputs else None
+                started = time.monotonic()
+                outputs.append(_outputs_within(limit, session, names, inputs))
+                if outputs[-1]:
+                    slowest = max(slowest, time.monotonic() - started)
                 untaken.append(sides_not_taken(sides, session.end_profiling()) if sides else [])
         return Results(name, outputs, untaken)
 
     return Results(*apart(run))
+
+
+def _outputs_within(
+    seconds: float | None, session: Any, names: list[str], inputs: Arrays
+) -> Arrays:
+    from onnxruntime import RunOptions
+
+    options = RunOptions()
+    timer = threading.Timer(seconds or 0, setattr, (options, "terminate", True))
+    if seconds:
+        timer.start()
+    try:
+        return dict(zip(names, session.run(names, inputs, options)))
+    except Exception:
+        if options.terminate:
+            return {}
+        raise
+    finally:
+        timer.cancel()
 
 
 def reference_evaluator(model: Any, folder: str, runs: list[Arrays]) -> Results:

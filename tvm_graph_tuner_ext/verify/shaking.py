@@ -32,6 +32,10 @@ _LAST_WITH_DRAWS = 21  # in later opsets ONNX Runtime has none, and the last dig
 _QUANTIZERS = "QuantizeLinear", "DynamicQuantizeLinear"
 
 
+def is_inexact(node: Any) -> bool:
+    return node.op_type in (*_INEXACT.split(), *_CANCELLING.split())
+
+
 def rounds_inside(node: Any) -> bool:
     """Whether it rounds its first operand to bytes, which no tensor shows."""
     is_allowed = any(x.name == "accuracy_level" and x.i == IN_BYTES for x in node.attribute)

@@ -1,5 +1,6 @@
 """Whether a library computes what its reference does."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,9 @@ Run = Callable[[Arrays], Outputs]  # it runs a library, and raises TrialFailed
 
 # Few runs show the noise that touches many values, and it takes more to see a rare flip.
 _SHAKEN_RUNS = 0, 2, 8
+_NOISY = "the reference's own roundings decide an output"
+_MOST_NAMED = 2  # sets of inputs that are left out for one reason
+_CASES_BY_LAYERS = 3  # each has every tensor of the model in memory
 
 
 class Mismatch(TunerError):
@@ -40,25 +44,42 @@ def judge(
 ) -> Check:
     """Check the plan's library. Raises Mismatch.
 
-    To `locate` a fault, by the first layer that differs, takes another build. So does the check
-    of quantized `layers`, which says nothing of a library that was not built from the same file.
+    To `locate` a fault, by the first layer that differs, takes another build. So does a check
+    of the `layers`, which says nothing of a library that was not built from the same file.
     """
     if not reference.name:
         return Check(remark=reference.remark)
+    has_layers = layers and bool(reference.runtime)
     try:
-        check = compare_outputs(plan, run, reference)
+        check, unsettled = _compare_cases(plan, run, reference, has_layers)
     except Mismatch as error:
         where = _location(plan, reference, error.case, device) if locate else ""
         raise Mismatch(f"against {reference.name}, {error}{where}", error.case) from None
-    return _with_layers(check, plan, reference, device) if layers and check.reference else check
+    if has_layers and unsettled:
+        return _by_layers(check, plan, reference, unsettled, device)
+    if has_layers and reference.model and reference.model.quantized:
+        return _with_quantized_layers(check, plan, reference, device)
+    return check
 
 
 def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
     """Compare the outputs on each of the reference's cases. Raises Mismatch."""
-    number_type = coarsest({reference.number_type, *(["bfloat16"] if plan.rounded else [])})
+    return _compare_cases(plan, run, reference, has_layers=False)[0]
+
+
+def _compare_cases(
+    plan: PlanRecord, run: Run, reference: Reference, has_layers: bool
+) -> tuple[Check, list[Case]]:
+    """The check of the outputs, and any cases that only a check of the layers can settle.
+
+    That is so if noise decides the first case. It would then be slow, and vain, to measure the
+    noise of each other one.
+    """
+    number_type = _number_type(plan, reference)
     telling: list[Case] = []
     found: list[Difference] = []
-    set_aside: list[tuple[Case, str]] = []
+    set_aside: dict[str, list[Case]] = defaultdict(list)  # by reason
+    is_chaotic = False
     for case in reference.cases:
         try:
             outputs = run(case.inputs)
@@ -66,22 +87,24 @@ def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
             blame_scratch(error)
             raise Mismatch(f"it fails on the inputs {case.label} ({error})", case) from error
         if reference.drops_nan and not case.is_given and _has_more_nan(outputs, case):
-            set_aside.append((case, "it gives NaN where TVM's own ops drop it"))
+            set_aside["it gives NaN where TVM's own ops drop it"].append(case)
             continue
-        differences = _compare_case(plan, outputs, case, reference, number_type)
+        differences = _compare_case(plan, outputs, case, reference, number_type, is_chaotic)
         if any(difference.is_noise for difference in differences):
-            set_aside.append((case, "the reference's own roundings decide an output"))
+            set_aside[_NOISY].append(case)
+            is_chaotic |= has_layers and case is reference.cases[0]
         else:
             telling.append(case)
             found += differences
-    remarks = [f"on the inputs {case.label} {reason}" for case, reason in set_aside]
+    remarks = [_left_out(cases, reason) for reason, cases in set_aside.items()]
+    unsettled = set_aside[_NOISY] if is_chaotic else []
     if not telling and reference.drops_nan:
-        raise Mismatch(remarks[0], set_aside[0][0])
+        raise Mismatch(remarks[0], reference.cases[0])
     if not telling:
-        return Check(remark=remarks[0])
+        return Check(remark=remarks[0]), unsettled
     widened = max((difference.widened for difference in found), default=0.0)
     shapes = {tuple(map(np.shape, case.inputs.values())) for case in telling}
-    return Check(
+    check = Check(
         reference=reference.name,
         error=max((difference.error for difference in found), default=0.0),
         number_type=number_type,
@@ -93,10 +116,26 @@ def compare_outputs(plan: PlanRecord, run: Run, reference: Reference) -> Check:
         sizes=len(shapes) if len(shapes) > 1 else 0,
         unexercised=tuple(_unexercised(plan, reference, telling)),
     )
+    return check, unsettled
+
+
+def _number_type(plan: PlanRecord, reference: Reference) -> str:
+    return coarsest({reference.number_type, *(["bfloat16"] if plan.rounded else [])})
+
+
+def _left_out(cases: Sequence[Case], reason: str) -> str:
+    if len(cases) > _MOST_NAMED:
+        return f"on {len(cases)} sets of inputs {reason}"
+    return "; ".join(f"on the inputs {case.label} {reason}" for case in cases)
 
 
 def _compare_case(
-    plan: PlanRecord, outputs: Outputs, case: Case, reference: Reference, number_type: str
+    plan: PlanRecord,
+    outputs: Outputs,
+    case: Case,
+    reference: Reference,
+    number_type: str,
+    is_chaotic: bool,
 ) -> list[Difference]:
     if len(outputs) != len(case.outputs):
         raise Mismatch(f"it has {len(outputs)} outputs, not {len(case.outputs)}", case)
@@ -112,6 +151,10 @@ def _compare_case(
         ranking = case.rankings.get(case.name(i))
         if not reference.runtime and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
             theirs = theirs.astype(ours.dtype)  # a function may well compute in wider types
+        if is_chaotic and not is_held:
+            found = compare(ours, theirs, tolerances, number_type, ranking)
+            differences.append(found._replace(is_noise=bool(found.fault)))
+            continue
         for runs in _SHAKEN_RUNS[: 1 if is_held else None]:
             again = [] if is_held else reference.shaken_outputs(case, runs)
             shaken = [each[i].astype(theirs.dtype) for each in again]
@@ -144,17 +187,49 @@ def _unexercised(plan: PlanRecord, reference: Reference, cases: Sequence[Case]) 
         yield "perhaps a side of a branch"
 
 
-def _with_layers(
+def _by_layers(
+    check: Check,
+    plan: PlanRecord,
+    reference: Reference,
+    unsettled: Sequence[Case],
+    device: Device | None,
+) -> Check:
+    """Each inexact layer reads the reference's own operands, so that no rounding is blown up."""
+    from .layers import compare_layers  # it needs the onnx package
+
+    model = reference.model
+    assert model
+    cases = sorted(unsettled, key=lambda case: sum(map(np.size, case.outputs)))[:_CASES_BY_LAYERS]
+    try:
+        layers = compare_layers(plan, reference, cases, device, {*model.inexact, *model.quantized})
+    except TunerError as error:
+        blame_scratch(error)
+        return without_layers(check, one_line(error), "layers")
+    if layers.fault:
+        raise Mismatch(f"against {reference.name}, layer by layer, {layers.fault}", cases[0])
+    if not check.reference:
+        given = sum(case.is_given for case in cases)
+        check = Check(
+            reference=reference.name,
+            error=layers.error,
+            number_type=_number_type(plan, reference),
+            inputs="given" if given else "made-up",
+            remark="; ".join(filter(None, [reference.remark, check.remark])),
+            made_up_sets=len(cases) - given,
+        )
+    return replace(check, apart=layers.compared, layers=layers.quantized, steps=layers.steps)
+
+
+def _with_quantized_layers(
     check: Check, plan: PlanRecord, reference: Reference, device: Device | None
 ) -> Check:
     """The bound on a quantized model's outputs is loose, so its layers are checked as well."""
-    if not (reference.runtime and reference.model and reference.model.quantized):
-        return check
-    from .layers import compare_layers  # it needs the onnx package
+    from .layers import compare_layers
 
+    assert reference.model
     case = reference.cases[0]
     try:
-        layers = compare_layers(plan, reference, case, device, every=False)
+        layers = compare_layers(plan, reference, [case], device, set(reference.model.quantized))
     except TunerError as error:
         blame_scratch(error)
         return without_layers(check, one_line(error))
@@ -163,19 +238,20 @@ def _with_layers(
     return replace(check, layers=layers.quantized, steps=layers.steps)
 
 
-def without_layers(check: Check, reason: str) -> Check:
-    gap = f"the quantized layers are not checked one by one ({reason})"
+def without_layers(check: Check, reason: str, which: str = "quantized layers") -> Check:
+    gap = f"the {which} are not checked one by one ({reason})"
     warn(gap)
     return replace(check, remark="; ".join(filter(None, [check.remark, gap])))
 
 
 def _location(plan: PlanRecord, reference: Reference, case: Case, device: Device | None) -> str:
-    if not reference.runtime:
+    if not (reference.runtime and reference.model):
         return ""
     from .layers import compare_layers
 
     try:
-        fault = compare_layers(plan, reference, case, device, every=True).fault
+        cuts = set(reference.model.quantized)
+        fault = compare_layers(plan, reference, [case], device, cuts, every=True).fault
     except TunerError as error:
         blame_scratch(error)
         return f"; its layers cannot be compared ({one_line(error)})"
