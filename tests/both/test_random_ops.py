@@ -137,6 +137,14 @@ def test_each_run_of_an_op_draws_afresh_and_is_checked(case, tmp_path):
     assert len(np.unique(outputs["y"].reshape(-1, 5), axis=0)) == count // 5
 
 
+@pytest.mark.parametrize("opset", [7, 9, 11])
+def test_multinomial_of_an_old_opset_is_checked(opset, tmp_path):
+    text = "g (float[n, 7] odds) => (y) { y = Multinomial <sample_size = 5> (odds) }"
+    onnx.save(onnx_nets.from_text(text, opset), tmp_path / "net.onnx")
+    check = gt.tune(tmp_path / "net.onnx", budget=0, output=tmp_path / "out").check
+    assert check.reference.startswith("ONNX Runtime") and not (check.tipped or check.remark)
+
+
 def test_a_loop_that_ends_by_chance_is_checked(tmp_path):
     text = f"""g (float[2] x) => (y) {NUMBERS} {{
         y = Loop ("", yes) <body = b (int64 i, bool c) => (bool d, float[2] row) {{

@@ -18,7 +18,7 @@ from tvm_graph_tuner_ext.backends.reading import read_network
 from tvm_graph_tuner_ext.onnx import reader
 from tvm_graph_tuner_ext.pipeline.verifying import verify_folder
 from tvm_graph_tuner_ext.report.text import check_table
-from tvm_graph_tuner_ext.verify import runtimes
+from tvm_graph_tuner_ext.verify import layers, runtimes
 from tvm_graph_tuner_ext.verify.reference import of_module
 
 pytestmark = pytest.mark.filterwarnings("error::tvm_graph_tuner_ext.TunerWarning")
@@ -171,6 +171,39 @@ def test_noise_does_not_hide_a_wrong_layer(tmp_path, monkeypatch):
     misread(monkeypatch, "Softplus", "Sigmoid")
     with pytest.raises(gt.TunerError, match=r"layer by layer, .* 'y' \(Softplus\)"):
         gt.tune(chaotic(tmp_path), budget=0, output=tmp_path)
+
+
+@pytest.mark.parametrize("is_resized", [False, True])
+def test_noise_does_not_hide_a_stray_nan(is_resized, tmp_path, monkeypatch):
+    file = chaotic(tmp_path)
+    gt.tune(file, budget=0, output=tmp_path)
+    loaded = type(gt.load(tmp_path))
+    call = loaded.__call__
+
+    def with_nan(model, inputs):
+        y = call(model, inputs)["y"]
+        if len(y) == 3:
+            y[2, 7] = np.nan
+            return {"y": y[is_resized:]}
+        return {"y": y}
+
+    monkeypatch.setattr(loaded, "__call__", with_nan)
+    with pytest.raises(gt.TunerError, match=r"\(2, 64\), not" if is_resized else "NaN or infinite"):
+        verify_folder(tmp_path, file)
+
+
+def test_given_inputs_are_compared_layer_by_layer_however_large(tmp_path, monkeypatch):
+    compared = []
+    compare = layers.compare_layers
+
+    def spy(plan, reference, cases, *others):
+        compared.extend(len(case.inputs["x"]) for case in cases)
+        return compare(plan, reference, cases, *others)
+
+    monkeypatch.setattr(layers, "compare_layers", spy)
+    given = {"x": IMAGE.reshape(-1, 64)}
+    plan = gt.tune(chaotic(tmp_path), budget=0, output=tmp_path, inputs=given, usual={"n": 18})
+    assert compared == [18, 1, 2] and plan.check.inputs == "given"
 
 
 def test_a_made_up_set_that_never_ends_is_left_out(tmp_path, monkeypatch):

@@ -228,10 +228,19 @@ class Draft(GraphBuilder):
         if op == SIZES:
             self._entries[results[0].value] = np.array([*attrs["sizes"], None], object)[:-1]
         data = inputs[0].shape if inputs else ()
+        attrs = {**OPS[op].attrs, **attrs}
         for result in results:
-            for need in needs_of(op, {**OPS[op].attrs, **attrs}, data, result.shape, self.label):
+            for need in needs_of(op, attrs, data, result.shape, self.label):
                 self.require(need)
+        if op == "take" and attrs["mode"] == "wrap":
+            self._require_room(inputs[1], data[attrs["axis"]])
         return results
+
+    def _require_room(self, indices: Tensor, size: int) -> None:
+        """An open axis must hold constant indices, and its usual value is then one that does."""
+        if is_open(size) and indices.array is not None and indices.size:
+            least = max(int(indices.array.max()) + 1, -int(indices.array.min()))
+            self.require_at_least(size, least)
 
     @contextmanager
     def block(self) -> Iterator[list[Requirement]]:

@@ -13,8 +13,9 @@ from ..core.scratch import blame_scratch
 from ..planning.parts import Conversion, layers_of
 from ..planning.problem import Option
 from ..verify.inputs import Arrays
+from ..verify.outputs import Mismatch
 from ..verify.reference import Outputs
-from ..verify.verdict import Mismatch, judge
+from ..verify.verdict import judge
 from .job import BuildJob
 from .plan import Plan
 from .retreat import step_back

@@ -19,8 +19,8 @@ from ..kernels.spec import Cpu
 from ..measure.device import Device
 from ..planning.network import Network
 from ..verify.inputs import Arrays
+from ..verify.outputs import Mismatch, Run, compare_outputs
 from ..verify.reference import Case, Outputs
-from ..verify.verdict import Mismatch, Run, compare_outputs
 from .job import BuildJob
 from .plan import Plan
 from .replanning import exact_kernel

@@ -10,7 +10,7 @@ from ..measure import models
 from ..measure.models import ModelRun
 from ..measure.worker import TrialFailed
 from ..planning.parts import Timing
-from ..verify.verdict import Mismatch
+from ..verify.outputs import Mismatch
 from .checking import fallen_back
 from .job import BuildJob
 from .plan import Plan

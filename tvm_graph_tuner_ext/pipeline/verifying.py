@@ -20,10 +20,11 @@ from ..onnx.draft import Unsupported
 from ..onnx.files import open_onnx
 from ..verify.apart import apart
 from ..verify.inputs import Arrays, read_inputs
+from ..verify.outputs import Mismatch
 from ..verify.reference import of_file
 from ..verify.sizes import other_points
 from ..verify.untuned import with_last_resort
-from ..verify.verdict import Mismatch, judge, without_layers
+from ..verify.verdict import judge, without_layers
 from .plan import Plan
 from .serving import load
 

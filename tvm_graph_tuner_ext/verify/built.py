@@ -13,9 +13,10 @@ from ..graph.graph import Graph
 from ..planning.parts import Check
 from ..planning.plan import PlanRecord
 from .apart import outputs_of
+from .outputs import Mismatch
 from .reference import of_module
 from .untuned import with_last_resort
-from .verdict import Mismatch, judge
+from .verdict import judge
 
 
 def check_built(

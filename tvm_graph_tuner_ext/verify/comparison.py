@@ -17,6 +17,7 @@ _MOST_SAMPLED = 1 << 17
 _NOISE_FACTOR = 3  # times what the reference's own roundings do
 _ONLY_NOISE = 0.5  # of the scale; a bound beyond it, on most of the values, says nothing
 _BLOWN_UP = 10.0  # times the scale; noise that gets so far is more than a choice that flips
+_STRAY = "differs in where it is NaN or infinite"
 
 
 class Ranking(NamedTuple):
@@ -32,6 +33,7 @@ class Difference(NamedTuple):
     fault: str = ""  # it follows the array's name
     widened: float = 0.0  # the bound that it took to pass, if the tolerance did not do
     is_noise: bool = False  # the reference's own roundings decide its values, so it proves nothing
+    is_gross: bool = False  # the fault is not just other numbers, or more or fewer of them
 
 
 def coarsest(number_types: set[str]) -> str:
@@ -74,22 +76,22 @@ def compare(
     shaken: Sequence[np.ndarray] = (),
 ) -> Difference:
     """`shaken` are the reference's again, with other roundings. We may differ as they do."""
+    alike = [x for x in shaken if x.shape == theirs.shape]
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        if ours.dtype == theirs.dtype and any(x.shape != theirs.shape for x in shaken):
-            return Difference(is_noise=True)
-        return Difference(fault=f"is {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}")
+        return _compare_unlike(ours, theirs, shaken)
     if not theirs.size:
         return Difference()
-    alike = [x for x in shaken if x.shape == theirs.shape]
     if shaken and not alike:  # roundings decide even its size
-        return Difference(is_noise=True)
+        return _compare_unlike(ours, theirs, shaken)
     shaken = alike
     tolerance = tolerances[number_type]
     count = int(np.count_nonzero(ours != theirs))
     bounds = np.full(theirs.size, tolerance)
     if ranking and ranking.scores.dtype.kind == "f":
         if count and _is_misplaced(ours, ranking):
-            return Difference(fault="holds indices that are repeated or out of range")
+            return Difference(
+                fault="holds indices that are repeated or out of range", is_gross=True
+            )
         measure = _score_errors(theirs, ranking, number_type)
         found = _within(measure(ours), bounds, list(map(measure, shaken)))
         fault = found.fault and "holds other indices, and not at a tie"
@@ -102,6 +104,20 @@ def compare(
     scale = scale_of(theirs, number_type)
     noise = [_errors(x, theirs, scale) for x in shaken]
     return _within(_errors(ours, theirs, scale), bounds, noise)
+
+
+def _compare_unlike(
+    ours: np.ndarray, theirs: np.ndarray, shaken: Sequence[np.ndarray]
+) -> Difference:
+    """For arrays whose elements do not pair up."""
+    fault = f"is {ours.dtype} {ours.shape}, not {theirs.dtype} {theirs.shape}"
+    if ours.dtype != theirs.dtype:
+        return Difference(fault=fault, is_gross=True)
+    if not np.isfinite(ours).all() and all(np.isfinite(x).all() for x in (theirs, *shaken)):
+        return Difference(fault=fault if ours.shape != theirs.shape else _STRAY, is_gross=True)
+    if any(x.shape != theirs.shape for x in shaken):
+        return Difference(is_noise=True)
+    return Difference(fault=fault, is_gross=ours.ndim != theirs.ndim)
 
 
 def _errors(ours: np.ndarray, theirs: np.ndarray, scale: float) -> np.ndarray:
@@ -140,7 +156,7 @@ def _within(errors: np.ndarray, bounds: np.ndarray, noise: Sequence[np.ndarray])
         return Difference(largest, widened=widened, is_noise=is_noise)
     rank = int(beyond[0])
     if errors[rank] == math.inf:
-        return Difference(largest, fault="differs in where it is NaN or infinite")
+        return Difference(largest, fault=_STRAY, is_gross=True)
     where = f" in {rank + 1} of its {errors.size} values" if rank else ""
     fault = f"is off by {errors[rank]:.2g} of its scale{where}, where {bounds[rank]:.2g} is allowed"
     return Difference(largest, fault=fault)

@@ -10,7 +10,7 @@ from ..backends.libraries import CHECK_SEED
 from ..onnx import draws
 from .editing import Editor
 from .sites import LABEL, add_sites, draws_within, is_random
-from .wires import Wire, arange, integer, length_of
+from .wires import Wire, arange, integer, length_of, running_sums
 
 _FIRST_WITH_ALLOWZERO = 14  # opset
 
@@ -74,7 +74,8 @@ def _multinomial(editor: Editor, node: Any, attrs: dict[str, Any]) -> str:
     numbers = _numbers(editor, node, attrs, length_of(editor, logits) * samples)
     shares = op("Reshape", numbers, editor.array(np.array([-1, samples, 1])))
     shares = op("Cast", shares, to=TensorProto.DOUBLE)
-    sums = op("CumSum", op("Softmax", logits, axis=1), editor.array(np.array(1)))
+    by_class = Wire(editor, op("Transpose", op("Softmax", logits, axis=1)), "float64")
+    sums = op("Transpose", running_sums(by_class).name)
     sums = op("Reshape", sums, editor.array(np.array([0, 1, -1])))
     return op(
         "ArgMax", op("Cast", op("Less", shares, sums), to=TensorProto.FLOAT), axis=2, keepdims=0

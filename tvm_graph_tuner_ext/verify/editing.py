@@ -25,7 +25,7 @@ class Editor:
 
     def __init__(self, model: Any, prefix: str) -> None:
         self._model = model
-        self._types = _element_types(model)
+        self._types: dict[str, int] = {}
         self._names: Iterator[str] = (f"{prefix}/{i}" for i in count())
         self._nodes: list[Any] = []
         opsets = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
@@ -42,6 +42,7 @@ class Editor:
                         visit(inner)
                     edit(self, node)
 
+        self._types = _element_types(self._model)
         visit(self._model.graph)
 
     @contextmanager
@@ -55,11 +56,18 @@ class Editor:
         holder.node.extend(copies.node)
         self._nodes = outer
 
+    @contextmanager
+    def extending(self, holder: Any) -> Iterator[None]:
+        """The nodes that are added meanwhile go after those of a graph."""
+        with self.rewriting(holder) as nodes:
+            self._nodes += nodes
+            yield
+
     def new_name(self) -> str:
         return next(self._names)
 
     def type_of(self, tensor: str) -> int:
-        """The code of a tensor's type. It is 0 where onnx infers none, as after a foreign op."""
+        """For `replace_nodes`: a tensor's type code, or 0 if unknown, as after a foreign op."""
         return self._types.get(tensor, 0)
 
     def add(self, node: Any) -> None:

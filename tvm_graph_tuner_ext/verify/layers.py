@@ -24,9 +24,10 @@ from ..planning.network import Network
 from ..planning.plan import PlanRecord
 from ..planning.problem import LayoutProblem, Option
 from .apart import apart, outputs_of
-from .comparison import coarsest, compare, is_on_grid
+from .comparison import compare, is_on_grid
 from .inputs import Arrays
 from .onnx_model import OnnxModel, cut_name
+from .outputs import number_type_of
 from .reference import Case, Outputs, Reference
 from .shaking import rounds_inside
 
@@ -61,13 +62,14 @@ def compare_layers(
         case.inputs | {cut_name(name): theirs[name] for name in cuts}
         for case, theirs in zip(cases, runs)
     ]
+    number_type = number_type_of(plan, model.number_types - {"quantized"})
     found = []
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "layers.so")
         apart(lambda: _build(plan, _graph_showing(plan, model, runs[0], sets[0], cuts), library))
         for case, inputs, theirs in zip(cases, sets, runs):
             ours = outputs_of(library, inputs, device)
-            found.append(_compare_tensors(plan, model, case, ours, theirs))
+            found.append(_compare_tensors(plan, model, case, ours, theirs, number_type))
     return max(found, key=lambda layers: (bool(layers.fault), layers.steps, layers.error))
 
 
@@ -88,10 +90,13 @@ def _tensors_in(reference: Reference, cases: Sequence[Case], names: list[str]) -
 
 
 def _compare_tensors(
-    plan: PlanRecord, model: OnnxModel, case: Case, outputs: Outputs, theirs: Arrays
+    plan: PlanRecord,
+    model: OnnxModel,
+    case: Case,
+    outputs: Outputs,
+    theirs: Arrays,
+    number_type: str,
 ) -> Layers:
-    number_types = model.number_types - {"quantized"}
-    number_type = coarsest(number_types | {"bfloat16"} if plan.rounded else number_types)
     quantized = set(model.quantized)
     found = Layers(len(theirs))
     for (name, wanted), ours in zip(theirs.items(), outputs, strict=True):

@@ -16,7 +16,7 @@ _SMALL_VALUES = 1e-6  # of 1, for the activations whose small values are differe
 _TIPPING = 2e-5  # of a quantizer's scale, which takes a few values in a thousand to the next step
 
 # Sums, whose order is free, and functions, which each runtime approximates in its own way.
-_INEXACT = """
+_INEXACT_NAMES = """
     Conv ConvTranspose DeformConv Gemm MatMul Einsum Det DFT STFT Attention QAttention
     AveragePool GlobalAveragePool LpPool GlobalLpPool Resize GridSample RoiAlign CumSum
     ReduceSum ReduceMean ReduceProd ReduceSumSquare ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
@@ -27,13 +27,15 @@ _INEXACT = """
     SimplifiedLayerNormalization SkipSimplifiedLayerNormalization LinearAttention
     Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh
 """
-_CANCELLING = "Gelu FastGelu BiasGelu QuickGelu Swish Elu Selu Celu RNN GRU LSTM"
+_CANCELLING_NAMES = "Gelu FastGelu BiasGelu QuickGelu Swish Elu Selu Celu RNN GRU LSTM"
+_INEXACT = set(_INEXACT_NAMES.split())
+_CANCELLING = set(_CANCELLING_NAMES.split())
 _LAST_WITH_DRAWS = 21  # in later opsets ONNX Runtime has none, and the last digits stand in
 _QUANTIZERS = "QuantizeLinear", "DynamicQuantizeLinear"
 
 
 def is_inexact(node: Any) -> bool:
-    return node.op_type in (*_INEXACT.split(), *_CANCELLING.split())
+    return node.op_type in _INEXACT or node.op_type in _CANCELLING
 
 
 def rounds_inside(node: Any) -> bool:
@@ -75,10 +77,10 @@ def shake(model: Any) -> None:
             if _may_be_float(editor, scale := node.input[place]):
                 node.input[place] = editor.op("Mul", scale, noise(editor, scale, 1.0, _TIPPING))
         is_float = node.output and node.output[0] and _may_be_float(editor, node.output[0])
-        if is_float and op in _CANCELLING.split():
+        if is_float and op in _CANCELLING:
             result, name = editor.add_diverted(node)
             editor.op("Add", result, noise(editor, result, 0.0, _SMALL_VALUES), to_name=name)
-        elif is_float and op in _INEXACT.split():
+        elif is_float and op in _INEXACT:
             rounded(editor, *editor.add_diverted(node))
         else:
             editor.add(node)

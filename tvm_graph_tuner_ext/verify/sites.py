@@ -98,10 +98,8 @@ class _Marker:
         scan.input.insert(int(editor.opset == _BATCHED_SCAN), first.name)
         scan.output.insert(0, editor.new_name())
         body.input.insert(0, scalar_info(state.name))
-        with editor.rewriting(body) as nodes:
+        with editor.extending(body):
             body.output.insert(0, scalar_info((state + increment).name))
-            for node in nodes:
-                editor.add(node)
         return state
 
 

@@ -1,6 +1,7 @@
 """Arithmetic that writes itself into a copy of an ONNX model, in ops that every opset has."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import TensorProto, helper
 from ..graph.ops.dynamic import MIX
 from .editing import Editor
 
-_FIRST_WITH_RANGE = 11  # opset
+_FIRST_WITH_RANGE = 11  # opset, which is also the first with CumSum
 _KEY = 0x58B4E7C16D3A92F5
 _HALF = 1 << 32
 
@@ -68,18 +69,45 @@ def arange(count: Wire) -> Wire:
     editor = count.editor
     if editor.opset >= _FIRST_WITH_RANGE:
         return Wire(editor, editor.op("Range", count.like(0).name, count.name, count.like(1).name))
-    # A loop gives its steps' numbers. In those opsets it must have a state.
-    codes = TensorProto.INT64, TensorProto.BOOL, TensorProto.INT64
-    inputs = [scalar_info(editor.new_name(), code) for code in codes]
-    step, going, state = inputs
-    passed = going, state, step
-    outputs = [scalar_info(editor.new_name(), x.type.tensor_type.elem_type) for x in passed]
-    nodes = [helper.make_node("Identity", [a.name], [b.name]) for a, b in zip(passed, outputs)]
-    body = helper.make_graph(nodes, "counting", inputs, outputs)
-    arguments = count.name, editor.array(np.array(True)), count.name
-    results = editor.new_name(), editor.new_name()
-    editor.add(helper.make_node("Loop", arguments, results, body=body))
-    return Wire(editor, results[1])
+    return _states(count, count, [], lambda step, _: step)
+
+
+def running_sums(rows: Wire) -> Wire:
+    """Of a matrix, along its first axis."""
+    editor = rows.editor
+    if editor.opset >= _FIRST_WITH_RANGE:
+        return replace(rows, name=editor.op("CumSum", rows.name, integer(editor, 0).name))
+
+    def row(index: Wire) -> Wire:
+        return replace(rows, name=editor.op("Gather", rows.name, index.name))
+
+    zeros = row(integer(editor, 0)) * 0
+    return _states(length_of(editor, rows.name), zeros, [None], lambda i, sums: sums + row(i))
+
+
+def _states(
+    count: Wire, first: Wire, shape: list[None], advance: Callable[[Wire, Wire], Wire]
+) -> Wire:
+    """A loop's states, stacked. `advance` gives each from its step's number and the last state."""
+    editor = count.editor
+    step = Wire(editor, editor.new_name())
+    state = replace(first, name=editor.new_name())
+    going = editor.new_name()
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(first.dtype))
+    body = helper.make_graph([], "steps", [], [])
+    body.input.append(scalar_info(step.name))
+    body.input.append(scalar_info(going, TensorProto.BOOL))
+    body.input.append(helper.make_tensor_value_info(state.name, code, shape))
+    with editor.extending(body):
+        body.output.append(scalar_info(editor.op("Identity", going), TensorProto.BOOL))
+        new = advance(step, state)
+        for _ in "carried", "stacked":
+            copy = editor.op("Identity", new.name)
+            body.output.append(helper.make_tensor_value_info(copy, code, shape))
+    arguments = count.name, editor.array(np.array(True)), first.name
+    stacked = editor.new_name()
+    editor.add(helper.make_node("Loop", arguments, [editor.new_name(), stacked], body=body))
+    return replace(first, name=stacked)
 
 
 def _low(x: Wire) -> Wire:

@@ -5,21 +5,13 @@ from collections.abc import Sequence
 
 from ...graph.builder import Tensor, where
 from ...graph.ops.dynamic import CACHE_UPDATE
-from ...graph.sizes import at_least, equal, is_open
+from ...graph.sizes import at_least, equal
 from ..draft import draft_of, sizes_in
 from .table import NodeView, choose, converts
 
 
-def _require_room(indices: Tensor, size: int) -> None:
-    """An open axis must hold constant indices, and its usual value is then one that does."""
-    if is_open(size) and indices.array is not None and indices.size:
-        least = max(int(indices.array.max()) + 1, -int(indices.array.min()))
-        draft_of(indices).require_at_least(size, least)
-
-
 def wrapped(indices: Tensor, size: int) -> Tensor:
     """Wrap negative indices by a lookup, which a library checks and a plan reads a range from."""
-    _require_room(indices, size)
     return indices.builder.arange(size).take(indices, 0)
 
 
@@ -29,7 +21,6 @@ def _strides(shape: Sequence[int]) -> list[int]:
 
 @converts("Gather")
 def _gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    _require_room(indices, x.shape[axis])
     return x.take(indices, axis)
 
 
