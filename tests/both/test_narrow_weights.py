@@ -14,7 +14,7 @@ from tests.both.test_c_api import ARM, run_example
 from tests.support import onnx_nets, qemu
 from tests.support.checks import assert_close, run_built
 from tests.support.dots import stand_in
-from tests.support.kernel_digests import CPUS, SAMPLES
+from tests.support.kernel_digests import CPUS, over_a_cache
 from tests.support.kernel_reference import example
 from tests.support.kernel_runs import run_guarded
 from tests.support.workloads import codes_for
@@ -77,6 +77,19 @@ def test_a_kernel_on_blocks_matches_numpy(name, cpu, seed, monkeypatch):
         np.testing.assert_allclose(y, right, 1e-4, 1e-4)
 
 
+@pytest.mark.parametrize("block", [16, 32, 128])
+def test_the_largest_codes_and_data_overflow_no_sum(block, monkeypatch):
+    w = Workload("dense", (2, 256), 16, storage=Storage(4, block, rounds=True))
+    config = next(iter(FAMILIES["blocks_pmaddubsw"].proposals(w, MATRIX, MATRIX, CPUS["avx2"])))
+    stand_in(monkeypatch, config["lanes"])
+    codes, *others = codes_for(w)
+    parts = np.full_like(codes, 0xFF), *others
+    x = np.float32([[1], [-1]]).repeat(256, 1)
+    packed = packing_of(w, config).pack_codes(*parts)
+    y = run_guarded(Kernel(Task(w), config), [x, packed], {})
+    np.testing.assert_allclose(y, x @ OPS[WIDEN].numpy(*parts, bits=4, columns=256).T, 1e-4, 1e-4)
+
+
 def test_data_is_rounded_only_where_the_file_allows_it():
     def families(rounds):
         w = Workload("dense", (1, 64), 64, storage=Storage(4, 32, rounds=rounds))
@@ -85,14 +98,16 @@ def test_data_is_rounded_only_where_the_file_allows_it():
     assert set(families(False)) == {"blocks"} and families(True)[0] == "blocks_vpdpbusd"
 
 
+@pytest.mark.parametrize("heads", [1, 3, 7])
 @pytest.mark.parametrize("cpu", CPUS)
-def test_attention_in_place_matches_numpy(cpu):
-    w = SAMPLES["a decoder's attention"][0]
+def test_attention_in_place_matches_numpy(cpu, heads):
+    w = over_a_cache(heads * Symbol("tokens", (1,)).size)
     config = next(c for c in proposals(w, MATRIX, MATRIX, CPUS[cpu]))
     assert config.kernel == "attention_in_place"
-    for keys in (1, 4, 17, 50):
-        arguments, right = example(Kernel(Task(w), config), RNG, point={"keys": keys})
-        y = run_guarded(Kernel(Task(w), config), arguments, {"keys": keys})
+    for keys, tokens in (1, 1), (4, 2), (17, 1), (50, 9), (64, 1), (131, 2):
+        point = {"keys": keys, "tokens": tokens}
+        arguments, right = example(Kernel(Task(w), config), RNG, point=point)
+        y = run_guarded(Kernel(Task(w), config), arguments, point)
         np.testing.assert_allclose(y.ravel(), np.ravel(right), 1e-4, 1e-5)
 
 

@@ -122,6 +122,15 @@ def test_a_size_is_fixed_unless_it_has_usual_values(file, run, tmp_path):
     assert set(plan.usual) == {"tokens", "height", "rows"}
 
 
+@pytest.mark.parametrize(("shape", "layout"), [("s, n", 0), ("s, 1", 0), ("n, s", 1)])
+def test_the_steps_of_a_recurrence_are_not_taken_for_its_batch(shape, layout, tmp_path):
+    text = f"""g (float[{shape}, 4] x) => (y) {{
+        y = GRU <hidden_size = 2, layout = {layout}> (x, w, r) }}"""
+    file = onnx_nets.saved(tmp_path, text, w=np.ones((1, 6, 4)), r=np.ones((1, 6, 2)))
+    usual = gt.tune(file, budget=0).chosen_usual
+    assert usual.get("n", (1,)) == (1,) and min(usual["s"]) >= 16
+
+
 def test_usual_values_that_the_model_cannot_take_are_refused(file):
     with pytest.raises(gt.TunerError, match="cannot take tokens = 300.*--usual tokens=N"):
         gt.tune(file, budget=0, usual={"tokens": 300})

@@ -31,6 +31,23 @@ def widened(count, data, weight):
     return body
 
 
+def _short_sums(lanes):
+    """As pmaddubsw, added to sums of 16 bits."""
+    shorts = f"<{2 * lanes} x i16>"
+    narrow = f"<{4 * lanes} x i8>"
+    lines = [f"%t0 = bitcast <{lanes} x i32> %s to {shorts}"]
+    for i in range(2):
+        places = ", ".join(f"i32 {place}" for place in range(i, 4 * lanes, 2))
+        for x, extend in ("a", "zext"), ("w", "sext"):
+            lines += [
+                f"%{x}_{i} = shufflevector {narrow} %{x}, {narrow} poison, "
+                f"<{2 * lanes} x i32> <{places}>",
+                f"%{x}{i} = {extend} <{2 * lanes} x i8> %{x}_{i} to {shorts}",
+            ]
+        lines += [f"%p{i} = mul {shorts} %a{i}, %w{i}", f"%t{i + 1} = add {shorts} %t{i}, %p{i}"]
+    return "\n".join([*lines, f"%r = bitcast {shorts} %t2 to <{lanes} x i32>"])
+
+
 def _pairs(lanes):
     """A bfloat16 is the high half of a float32."""
     words = f"<{lanes} x i32>"
@@ -48,7 +65,7 @@ def _pairs(lanes):
 
 STAND_INS = {
     "vpdpbusd": widened(4, "zext i8", "sext i8"),
-    "pmaddubsw": widened(4, "zext i8", "sext i8"),
+    "pmaddubsw": _short_sums,
     "sdot": widened(4, "sext i8", "sext i8"),
     "pmaddwd": widened(2, "sext i16", "sext i16"),
     "vdpbf16ps": _pairs,
@@ -83,3 +100,6 @@ def stand_in(monkeypatch, lanes):
             and (lanes != host.lanes or (dot.comes_with or dot.name) not in host.dots)
         ):
             monkeypatch.setattr(family, "dot", replace(dot, body=STAND_INS[dot.name]))
+            if dot.in_pairs:
+                adding = replace(dots._PMADDWD, body=STAND_INS["pmaddwd"])
+                monkeypatch.setattr(dots, "_PMADDWD", adding)

@@ -84,9 +84,9 @@ def _window(op, channels=16, size=3, **fields):
     return Workload(op, _IMAGE, channels, (size, size), padding=(size // 2,) * 4, **fields)
 
 
-def _over_a_cache():
+def over_a_cache(queries):
     keys = Symbol("keys", (20,)).size
-    w = attention_of(2, 3, 16, keys, 16)
+    w = attention_of(2, queries, 16, keys, 16)
     views = list(w.views)
     views[1] = Strided.whole(views[1].size).transposed((2, keys, 16), (0, 2, 1))
     return replace(w, views=tuple(views))
@@ -117,7 +117,7 @@ def _samples():
             (),
             _MATRICES,
         ),
-        "a decoder's attention": (_over_a_cache(), (), _MATRICES),
+        "a decoder's attention": (over_a_cache(3), (), _MATRICES),
         "max pool": (_window("max_pool2d"), (), _BLOCKED),
         "max pool of planes": (_window("max_pool2d"), (), _PLAIN),
         "average pool": (_window("avg_pool2d"), (), _BLOCKED),

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from ..core.errors import TunerError, suggest
 from .graph import Graph
+from .layouts import Shape
+from .ops.dynamic import LOOP_END
 from .sizes import (
     Point,
     Requirement,
@@ -118,18 +120,30 @@ def _all_requirements(graph: Graph) -> list[Requirement]:
     return [*graph.requirements, *inner]
 
 
+def _recurrences(graph: Graph) -> Iterator[Shape]:
+    """The steps and the batch of each loop that carries a matrix, as a recurrent layer does."""
+    for node in (node for node in graph.nodes if node.op == LOOP_END):
+        for shape, dtype in node.attrs["types"][:1]:
+            if len(shape) == 2 and "float" in dtype:
+                yield node.attrs["trips"], shape[0]
+
+
 def _guesses(graph: Graph) -> Iterator[tuple[str, tuple[int, ...]]]:
     """By a size's name, or else by the axis at which it stands."""
     has_cache = any(re.search(_CACHE, symbol.name.lower()) for symbol in graph.symbols)
+    recurrences = set(_recurrences(graph))
     for shape, dtype in graph.input_types().values():
+        batch_axis = 1 if shape and shape[:2] in recurrences else 0
         for axis, size in enumerate(shape or ()):
             symbol: Symbol | None = getattr(size, "symbol", None)
             if symbol is None or shape is None:
                 continue
             named = (v for words, v in _BY_NAME.items() if re.search(words, symbol.name.lower()))
             by_place: tuple[int, ...]
-            if axis == 0 and len(shape) > 1:
+            if axis == batch_axis and len(shape) > 1:
                 by_place = _BATCH
+            elif axis < batch_axis:
+                by_place = _TOKENS
             elif len(shape) > 3:
                 by_place = _SIDE
             elif "float" not in dtype:

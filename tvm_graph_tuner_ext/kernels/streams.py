@@ -16,6 +16,7 @@ def stream_count(rows: int, panels: int, registers_each: int, config: Config) ->
     """How many panels are multiplied side by side, if there is one row."""
     if not (may_be_few(rows) if is_open(rows) else rows == 1):
         return 1
+    # Code follows from its config alone, which names no CPU.
     registers = 32 if config["lanes"] == 16 or in_neon_form(config) else 16
     fitting = (registers - _SPARE_REGISTERS) // registers_each
     return max(min(_MOST_STREAMS, fitting, panels), 1)

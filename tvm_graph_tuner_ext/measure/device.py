@@ -58,6 +58,13 @@ class Device(ABC):
     def run(self, batch: Sequence[Job], deadline: float = math.inf) -> Iterator[Outcome]:
         """Each job's outcome, as it ends. One still running at `deadline` times out."""
 
+    def result_of(self, job: Job) -> Any:
+        """Run one job. Raises TrialFailed."""
+        (outcome,) = self.run([job])
+        if isinstance(outcome.result, TrialFailed):
+            raise outcome.result
+        return outcome.result
+
     @property
     def runs_target(self) -> bool:
         return True

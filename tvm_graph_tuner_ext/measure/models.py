@@ -108,10 +108,7 @@ def profile_ops(
 
 
 def _result(device: Device, function: Callable[..., Any], *arguments: Any) -> Any:
-    (outcome,) = device.run([Job("a model", Stage(function, arguments, _HUNG_SECONDS), retries=1)])
-    if isinstance(outcome.result, TrialFailed):
-        raise outcome.result
-    return outcome.result
+    return device.result_of(Job("a model", Stage(function, arguments, _HUNG_SECONDS), retries=1))
 
 
 def example_inputs(

@@ -31,7 +31,6 @@ from ..runtime.model import Library, ModelError
 from .device import ThisMachine
 from .jobs import Job, Site, Stage
 from .models import read_inputs, write_inputs
-from .worker import TrialFailed
 
 _COMPILE_SECONDS = 120
 _HUNG_SECONDS = 600
@@ -109,10 +108,7 @@ class RunningProgram:
         ]
         seconds = deadline - time.monotonic()
         arguments = str(self._library), self._names, self._inputs, rows, str(self._folder), seconds
-        (outcome,) = self._device.run([Job("rivals", Stage(_race, arguments, _HUNG_SECONDS))])
-        if isinstance(outcome.result, TrialFailed):
-            raise outcome.result
-        return outcome.result
+        return self._device.result_of(Job("rivals", Stage(_race, arguments, _HUNG_SECONDS)))
 
 
 # The rest runs in a worker.

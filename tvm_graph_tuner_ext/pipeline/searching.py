@@ -77,18 +77,15 @@ def _compiled(job: BuildJob, plan: Plan) -> bool:
 
 
 def _runs(job: BuildJob, library: Path) -> bool:
-    return bool(_race(job, [library, library], 0.0))
+    return bool(_rounds(job, [library], 0.0))
 
 
 def _choices(plan: Plan) -> list[object]:
     return [(layer.layout, layer.kernel and layer.kernel.config) for layer in plan.layers]
 
 
-def _race(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
-    """The second library's time over the first's, in each round.
-
-    There are no rounds if either fails.
-    """
+def _rounds(job: BuildJob, libraries: list[Path], seconds: float) -> list[list[list[float]]]:
+    """For each set of usual inputs on which all run, each library's seconds in each round."""
     sets = job.usual_inputs
     rows = []
     for inputs in sets:
@@ -98,6 +95,12 @@ def _race(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
             blame_scratch(error)
         else:
             rows.append([run.rounds for run in runs])
+    return rows
+
+
+def _race(job: BuildJob, libraries: list[Path], seconds: float) -> list[float]:
+    """The second library's time over the first's, in each round. There is none if either fails."""
+    rows = _rounds(job, libraries, seconds)
     if not rows:
         return []
     count = min(len(rounds) for row in rows for rounds in row)

@@ -20,7 +20,7 @@ import warnings
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -144,7 +144,10 @@ def _is_open(shape: Shape) -> bool:
 class Inputs:
     """Turns a call's arguments into the model's inputs, or raises `error`."""
 
-    def __init__(self, types: Mapping[str, TensorType], error: type[Exception]) -> None:
+    def __init__(
+        self, types: Mapping[str, TensorType], error: type[Exception], caches: Container[str] = ()
+    ) -> None:
+        """The `caches` are written to, so a copy of one would not do."""
         # The library itself checks the sizes of an input that has open ones.
         self._slots = [
             (name, shape, dtype, len(shape) if _is_open(shape) else None)
@@ -152,6 +155,7 @@ class Inputs:
         ]
         self._names = list(types)
         self._error = error
+        self._caches = caches
 
     def in_order(self, inputs: Any, named: Mapping[str, Any]) -> list[np.ndarray]:
         """The inputs in the model's order. One is a copy only if it was not row-major."""
@@ -188,6 +192,8 @@ class Inputs:
             raise self._error(
                 f"input {name!r} is {array.dtype} {array.shape}; give {dtype} {shape}"
             )
+        if name in self._caches and not array.flags.carray:
+            raise self._error(f"the cache {name!r} is not a writable array in row-major order")
         return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 
     def _merged(self, inputs: Any, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -238,9 +244,11 @@ class Model:
         self._has_open_sizes = any(_is_open(shape) for shape, _ in self.inputs.values())
         self._known_calls: dict[tuple[Shape, ...], tuple[Any, list[TensorType]]] = {}
         self._has_late_outputs = description.get("has_late_outputs", False)
-        self._caches: dict[int, int] = dict(description.get("caches", ()))
+        caches: dict[int, int] = dict(description.get("caches", ()))
         names = list(self.inputs)
-        self.caches = {names[old]: outputs[new][0] for new, old in self._caches.items()}
+        self.caches = {names[old]: outputs[new][0] for new, old in caches.items()}
+        self._cache_sources = [caches.get(number) for number in range(len(outputs))]
+        self._inputs_in_place = Inputs(self.inputs, self.error, self.caches)
         commonest, count = Counter(self._output_types).most_common(1)[0]
         is_shared = count >= _MANY_ALIKE and _is_open(commonest[0])
         self._alike = [
@@ -306,21 +314,15 @@ class Model:
         """As a call, but each of the `caches` is updated where it lies, and is its own output."""
         if not self.caches:
             raise self.error("the model has no cache that it can update in place; call it instead")
-        arrays = self._inputs.in_order(inputs, named)
+        arrays = self._inputs_in_place.in_order(inputs, named)
         axes, types = self._sizes_of_call(arrays, None)
-        given = {**(inputs or {}), **named}
-        names = list(self.inputs)
         outputs = []
-        for number, (shape, dtype) in enumerate(types):
-            if (source := self._caches.get(number)) is None:
-                outputs.append(np.empty(shape, dtype))
-                continue
-            name = names[source]
-            if arrays[source] is not given[name] or not given[name].flags.writeable:
-                raise self.error(f"the cache {name!r} is not a writable array in row-major order")
-            if given[name].shape != shape:
-                raise self.error(f"the cache {name!r} is {given[name].shape}; give {shape} or more")
-            outputs.append(given[name])
+        for source, (shape, dtype) in zip(self._cache_sources, types):
+            array = np.empty(shape, dtype) if source is None else arrays[source]
+            if array.shape != shape:
+                name = list(self.inputs)[source or 0]
+                raise self.error(f"the cache {name!r} is {array.shape}; give {shape} or more")
+            outputs.append(array)
         if len(set(map(id, outputs))) < len(outputs):
             raise self.error("two caches are one array; give each its own")
         addresses = self._pack(*map(id, arrays), *map(id, outputs))

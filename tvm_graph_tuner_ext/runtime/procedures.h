@@ -163,6 +163,19 @@ PROCEDURE(suppress_boxes) {
   result[0] = total;
 }
 
+/* From memory, a core copies several streams faster than one. */
+static inline void copy_in_streams(char *target, const char *source, int64_t bytes) {
+  enum { STREAMS = 4, LINE = 64 };
+  int64_t length = bytes / (STREAMS * LINE) * LINE;
+  for (int64_t line = 0; line < length; line += LINE) {
+    for (int stream = 0; stream < STREAMS; stream++) {
+      int64_t at = stream * length + line;
+      memcpy(target + at, source + at, LINE);
+    }
+  }
+  memcpy(target + STREAMS * length, source + STREAMS * length, bytes - STREAMS * length);
+}
+
 /* A check before it has refused a start that leaves no room for the new rows. */
 PROCEDURE(update_cache) {
   int64_t planes = sizes[0] * sizes[1], heads = sizes[1];
@@ -175,7 +188,7 @@ PROCEDURE(update_cache) {
     if (start < 0 || start + added > after) continue;
     if (tensors[0] != tensors[3]) {
       int64_t copied = clears && start < before ? start : before < after ? before : after;
-      if (copied) memcpy(new, old, copied * row);
+      if (copied) copy_in_streams(new, old, copied * row);
       memset(new + copied * row, 0, (after - copied) * row);
     }
     if (added) memcpy(new + start * row, (const char *)tensors[1] + plane * added * row, added * row);

@@ -36,11 +36,12 @@ from ..product import CHUNK_TILES, SPLITS, VECTORS, ProductFamily, divisions, re
 from ..provider import Versions
 from ..spec import Config, Cpu
 from ..streams import side_by_side
-from .direct_geometry import DirectGeometry, is_pointwise
+from .direct_geometry import DirectGeometry, has_streams, is_pointwise
 from .panels import Span
 
 _FEW_WEIGHTS = 4096  # stay in the first cache
 _FEW_ROWS = 2
+_SMALL_BATCH = 4
 _FEW_CHANNELS = 4
 _LONGEST_STEP = 8  # input channels; with more, LLVM spills the sums of a large AVX-512 tile
 _MOST_SPLITS = 16  # for the cache's sake; each copies its chunks' padding again
@@ -103,6 +104,9 @@ class Direct(ProductFamily[Conv]):
         if weights > near:
             blockings += [(1, 1), (6, ceil_div(2 * weights, near))]
         tiles = register_tiles(w, rows, cpu, dot)
+        if is_open(rows) and usual_rows == 1 and has_streams(w):
+            # Streams make a narrow panel as fast on one row, and a batch reads it less often.
+            tiles = [tile for tile in tiles if tile[1] >= _SMALL_BATCH] or tiles
         if not (pointwise or is_open(rows) or has_neon(cpu)):
             even = [(vectors, largest_divisor(w.out_shape[3], most)) for vectors, most in tiles]
             tiles += [
@@ -184,7 +188,7 @@ class Direct(ProductFamily[Conv]):
             item = (image, split, first_tile, tiles)
 
             def sums(_: Span, rows: int, vectors: int) -> Accumulators:
-                return Accumulators(b, rows, vectors, config["lanes"], g.by_lane)
+                return Accumulators(b, rows, vectors, config["lanes"], g.by_lane, width=g.width)
 
             multiply_chunk(b, g, source, weight, out, item, sums, self.prefetches)
 
@@ -246,7 +250,6 @@ def multiply_chunk(
                     out.prefetch(image, span.channel + offset, pixel, size)
             rows = _input_offsets(b, *source, pixel, size, g.keeps_to_rows)
             sums = new_sums(span, size, vectors)
-            sums.width = g.width
             place = panel, span, tile
             fetches = prefetches and not (is_open(g.rows) and size <= _FEW_ROWS)  # as in Streaming
 

@@ -20,6 +20,12 @@ def is_pointwise(w: Conv) -> bool:
     return w.window == (1, 1) and not any(w.padding)
 
 
+def has_streams(w: Conv) -> bool:
+    """Whether one row is multiplied by several panels side by side."""
+    is_dense = is_pointwise(w) and w.groups == 1 and w.shape[2] == 1
+    return is_dense and math.prod(w.weight_shape) >= _FEWEST_STREAMED
+
+
 class DirectGeometry(WorkSplit):
     @property
     def rows(self) -> int:
@@ -43,9 +49,7 @@ class DirectGeometry(WorkSplit):
     @cached_property
     def streams(self) -> int:
         """The panels that are multiplied side by side, if there is one row."""
-        w = self.workload
-        is_dense = is_pointwise(w) and w.groups == 1 and w.shape[2] == 1
-        if not is_dense or math.prod(w.weight_shape) < _FEWEST_STREAMED:
+        if not has_streams(self.workload):
             return 1
         return stream_count(self.rows, self.panels, self.config["vectors"], self.config)
 

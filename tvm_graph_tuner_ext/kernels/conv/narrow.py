@@ -88,7 +88,7 @@ class Narrow(ProductFamily[Conv]):
                     at = span.channel + self.packing(w, config).sums_offset
                     totals = (b.load(weight, at + v * lanes, lanes) for v in range(vectors))
                     starts = [b.let(x * b.splat(b.integer(0 - zero), lanes)) for x in totals]
-                return Accumulators(b, rows, vectors, lanes, g.by_lane, dot, starts)
+                return Accumulators(b, rows, vectors, lanes, g.by_lane, dot, starts, g.width)
 
             multiply_chunk(b, g, source, weight, out, (image, split, *tiles), sums)
 

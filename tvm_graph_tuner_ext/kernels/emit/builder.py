@@ -296,6 +296,13 @@ class Builder(ABC):
         hints = map(self.integer, (0, 3 if soon else 2, 1))
         self._emit(self.tir.Evaluate(self._prefetch(address, *hints)))
 
+    def fenced(self, value: Expr, lanes: int) -> Expr:
+        """The same floats. LLVM merges nothing that comes before with what comes after."""
+        floats = f"<{lanes} x float>"
+        call = f"call {floats} @llvm.arithmetic.fence.v{lanes}f32({floats} %x)"
+        text = f"({floats} %x) {{\n%r = {call}\nret {floats} %r\n}}"
+        return self.call_llvm(f"fence_{lanes}", floats, text, self.dtype(value), value)
+
     def integer(self, value: Expr) -> Expr:
         return self.tir.IntImm("int32", value) if isinstance(value, int) else self.size(value)
 

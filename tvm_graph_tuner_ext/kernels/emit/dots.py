@@ -30,6 +30,7 @@ class Dot:
     in_halves: bool = False
     most_bits: int = 8  # of its data, for which no sum saturates
     comes_with: str = ""  # the instruction whose name a CPU lists for it, if that is another
+    in_pairs: bool = False  # whether a lane has two sums of 16 bits, which `add_pairs` adds up
 
     @property
     def count(self) -> int:
@@ -111,15 +112,15 @@ def _intrinsic(name: str, sums: str, numbers: str, count: int, order: str = "wa"
     return body
 
 
-def _added(result: str, before: str, products: str, lanes: int) -> str:
+def _added(result: str, before: str, products: str, lanes: int, bits: int = 32) -> str:
     """LLVM would regroup whole numbers' sums, which spills them. The fence costs nothing."""
-    total = f"<{lanes} x i32>"
+    total = f"<{lanes * 32 // bits} x i{bits}>"
     floats = f"<{lanes} x float>"
     return f"""
         %{result}.sum = add {total} %{before}, %{products}
         %{result}.in = bitcast {total} %{result}.sum to {floats}
         %{result}.out = call {floats} @llvm.arithmetic.fence.v{lanes}f32({floats} %{result}.in)
-        %{result} = bitcast {floats} %{result}.out to {total}"""
+        %{result} = bitcast {floats} %{result}.out to <{lanes} x i32>"""
 
 
 def _pmaddwd(lanes: int) -> str:
@@ -132,15 +133,11 @@ def _pmaddwd(lanes: int) -> str:
 def _pmaddubsw(lanes: int) -> str:
     pairs = f"<{2 * lanes} x i16>"
     narrow = f"<{4 * lanes} x i8>"
-    first, second = {
-        8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-        16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
-    }[lanes]
-    ones = ", ".join(["i16 1"] * 2 * lanes)
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
     products = f"""
-        %q = call {pairs} @llvm.x86.{first}({narrow} %a, {narrow} %w)
-        %p = call <{lanes} x i32> @llvm.x86.{second}({pairs} %q, {pairs} <{ones}>)"""
-    return products + _added("r", "s", "p", lanes)
+        %t = bitcast <{lanes} x i32> %s to {pairs}
+        %p = call {pairs} @llvm.x86.{name}({narrow} %a, {narrow} %w)"""
+    return products + _added("r", "t", "p", lanes, bits=16)
 
 
 def _by_halves(lanes: int, lane: int = 0) -> str:
@@ -167,18 +164,20 @@ _VPDPBUSD = _intrinsic("x86.avx512.vpdpbusd.{bits}", "i32", "i8", 4, "aw")
 _SDOT = _intrinsic("aarch64.neon.sdot.v4i32.v16i8", "i32", "i8", 4)
 _BFDOT = _intrinsic("aarch64.neon.bfdot.v4f32.v8bf16", "float", "bfloat", 2)
 _VDPBF16PS = _intrinsic("x86.avx512bf16.dpbf16ps.{bits}", "float", "bfloat", 2)
+_PMADDWD = Dot("pmaddwd", "int16", "int16", (4, 8, 16), _pmaddwd, cycles=1.25, spare=1)
 
 # None of them saturates, which rules out x86's pmaddubsw.
 DOTS = [
     Dot("vpdpbusd", "uint8", "int8", (4, 8, 16), _VPDPBUSD),
     Dot("sdot", "int8", "int8", (4,), _SDOT),
-    Dot("pmaddwd", "int16", "int16", (4, 8, 16), _pmaddwd, cycles=1.25, spare=1),
+    _PMADDWD,
     Dot("int16", "int16", "int16", (4, 8, 16), _by_halves, 2.0, anywhere=True, in_halves=True),
     Dot("vdpbf16ps", "bfloat16", "bfloat16", (4, 8, 16), _VDPBF16PS),
     # LLVM spreads each of its inputs over a register of its own.
     Dot("bfdot", "bfloat16", "bfloat16", (4,), _BFDOT, spare=8),
 ]
-# For codes in blocks, which are the first operand. Those of 4 bits cannot saturate pmaddubsw.
+# For codes in blocks, which are the first operand. With those of 4 bits, eight results of pmaddubsw
+# add up to 8 * 2 * 15 * 127 at most, which fits in 16 bits.
 BLOCK_DOTS = [
     *(dot for dot in DOTS if dot.name in ("vpdpbusd", "sdot", "pmaddwd")),
     Dot(
@@ -187,9 +186,15 @@ BLOCK_DOTS = [
         "int8",
         (8, 16),
         _pmaddubsw,
-        1.75,
+        1.25,
         spare=2,
         most_bits=4,
         comes_with="pmaddwd",
+        in_pairs=True,
     ),
 ]
+
+
+def add_pairs(b: Builder, total: Expr, pairs: Expr, lanes: int) -> Expr:
+    """Add both 16-bit halves of each lane to the total."""
+    return _PMADDWD.add(b, total, pairs, b.number(0x10001, "int32", lanes), lanes)

@@ -136,6 +136,7 @@ class Accumulators:
     x86 broadcasts each input from memory. NEON cannot, but multiplies by any lane of a register,
     so `by_lane` holds a vector of inputs for each row while the weights pass through.
     With a `dot`, inputs and weights are its units. `starts` are each column's first values.
+    A panel of weights has a `width`, if that is more than these vectors use.
     """
 
     def __init__(
@@ -147,11 +148,12 @@ class Accumulators:
         by_lane: bool = False,
         dot: Dot | None = None,
         starts: Sequence[Expr] | None = None,
+        width: int = 0,
     ) -> None:
         self.b = b
         self.vectors = vectors
         self.lanes = lanes
-        self.width = vectors * lanes  # the weights for one input, of which these may use the first
+        self.width = width or vectors * lanes
         self.by_lane = by_lane
         self.dot = dot
         zero = b.splat(b.integer(0) if dot and not dot.is_float else 0, lanes)
@@ -165,9 +167,9 @@ class Accumulators:
         else:
             added = inputs * weights + total.value
         if self.masks:
-            added = _fenced(
-                self.b, self.b.tir.Select(self.masks[vector], added, total.value), self.lanes
-            )
+            # LLVM would merge a run of masked steps into the last, and hold on to the first sums.
+            chosen = self.b.tir.Select(self.masks[vector], added, total.value)
+            added = self.b.fenced(chosen, self.lanes)
         self.b.assign(total, added)
 
     def _weights(self, weight: Array, start: Expr) -> Expr:
@@ -244,14 +246,6 @@ def _from_halves(b: Builder, bits: Expr, lanes: int) -> Expr:
         ret {floats} %r
     }}"""
     return b.call_llvm(f"from_halves_{lanes}", floats, text, vector_type(lanes), bits)
-
-
-def _fenced(b: Builder, value: Expr, lanes: int) -> Expr:
-    """LLVM would merge a run of masked steps into the last, and keep the first sums until then."""
-    floats = f"<{lanes} x float>"
-    call = f"call {floats} @llvm.arithmetic.fence.v{lanes}f32({floats} %x)"
-    text = f"({floats} %x) {{\n%r = {call}\nret {floats} %r\n}}"
-    return b.call_llvm(f"fence_{lanes}", floats, text, b.dtype(value), value)
 
 
 def _loads(offsets: Sequence[int], low: int, lanes: int) -> Iterator[tuple[int, int, list[int]]]:

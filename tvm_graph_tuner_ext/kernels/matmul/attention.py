@@ -33,7 +33,7 @@ _ROW_CYCLES = 60
 class AttentionFamily(BatchedFamily[Attention]):
     name = "attention"
     ops = ("attention",)
-    versions: Versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
+    versions: Versions = dict(sse=(2, 3, 4), avx2=(2, 3, 4), avx512=(2, 3, 4), neon=(2, 3, 4))
 
     def products(self, w: Attention, config: Config) -> list[Product]:
         # TVM mixes up registers that hold vectors of different widths.
@@ -138,6 +138,8 @@ def _largest(
             other = b.let(operand.load(start, offset, lanes, left))
             if step == "fill":
                 value = b.tir.Select(other > b.splat(-LOWEST, lanes), value, other)
+                if lanes > 1:  # it would become a masked store, which is slow on AMD's cores
+                    value = b.fenced(value, lanes)
             else:
                 value = value + other if step == "add" else b.let(value * other)
         return value

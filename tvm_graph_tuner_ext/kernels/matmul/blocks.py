@@ -6,6 +6,7 @@ its product is one of integers. Otherwise the codes become floats.
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,7 @@ from ...graph.sizes import ceil_div, smaller
 from ...graph.workloads import Conv, Weighted
 from .. import estimates
 from ..emit.builder import LINE_FLOATS, Array, Builder, Expr, Register
-from ..emit.dots import Dot
+from ..emit.dots import Dot, add_pairs
 from ..emit.functions import WHOLE
 from ..emit.gemm import Tiles, tiles_of
 from ..emit.tensors import Output, View, as_image, copy_floats, odd_lines, share
@@ -26,7 +27,7 @@ from .block_panels import BlockPanels
 
 _LARGEST_BYTE = 127
 _CHAINS = 8  # of multiply-adds that keep a core busy
-_WORDS_AT_ONCE = 4
+_WORDS_AT_ONCE = 4  # the products of more would overflow sums of 16 bits
 _REGISTERS_EACH = 3  # that a vector of one row's results needs
 _AHEAD = 512  # words between those that are read and those that are fetched
 
@@ -37,7 +38,7 @@ class BlockDense(Family[Conv]):
     name = "blocks"
     ops = ("dense",)
     dtypes = (FLOAT32,)
-    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
+    versions = dict(sse=(2, 3, 4), avx2=(2, 3, 4), avx512=(2, 3, 4), neon=(2, 3, 4))
     knobs = dict(
         lanes=LANES, vectors=Knob(4), pixels=Knob(12), group=Knob(256, doubling), splits=SPLITS
     )
@@ -239,23 +240,25 @@ class _Product:
         b = self.b
         width = self.packing.width
         firsts = [start + row * width for start in starts]
-        for first, offset in itertools.product(firsts, range(0, width, LINE_FLOATS)):
+        is_asked_for = row % max(LINE_FLOATS // width, 1)  # with the row before it
+        offsets = () if is_asked_for else range(0, width, LINE_FLOATS)
+        for first, offset in itertools.product(firsts, offsets):
             b.prefetch(self.weight, first + (offset + _AHEAD))
         places = itertools.product(firsts, range(0, width, self.lanes))
         loads = (b.load(self.weight, first + offset, self.lanes) for first, offset in places)
         return [b.let(b.bits(value, element, self.lanes)) for value in loads]
 
-    def _each_step(self, starts: list[Expr]) -> Iterator[tuple[Expr, list[Expr]]]:
-        """The number of each unit of a block, and the vectors of codes that meet it."""
+    @contextmanager
+    def _loop_of_steps(self, starts: list[Expr]) -> Iterator[Iterator[tuple[Expr, list[Expr]]]]:
+        """A loop through a block. Its steps have a unit's number, and the codes that meet it."""
         b = self.b
         packing = self.packing
         bits = packing.storage.bits
         mask = sum((2**bits - 1) << slot * 32 // packing.count for slot in range(packing.count))
         together = min(packing.words, _WORDS_AT_ONCE)
         together = together if packing.words % together == 0 else 2
-        with b.loop(packing.words // together) as i:
-            firsts = [b.index(start + i * (together * packing.width)) for start in starts]
-            unit = b.index(i * (together * packing.steps))
+
+        def steps(firsts: list[Expr], unit: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
             for word in range(together):
                 words = self._row(firsts, word, "int32")
                 for step in range(packing.steps):
@@ -265,6 +268,10 @@ class _Product:
                         ones = b.number(mask, "int32", self.lanes)
                         codes = [b.let((x >> shift if step else x) & ones) for x in words]
                     yield unit + (word * packing.steps + step), codes
+
+        with b.loop(packing.words // together) as i:
+            firsts = [b.index(start + i * (together * packing.width)) for start in starts]
+            yield steps(firsts, b.index(i * (together * packing.steps)))
 
     def _floats(
         self,
@@ -280,15 +287,16 @@ class _Product:
             offsets = self._row(starts, packing.words + 1)
         else:
             offsets = [b.let(scale * float(-packing.middle)) for scale in scales]
-        for number, (unit, codes) in enumerate(self._each_step(starts)):
-            parts = zip(codes, scales, offsets)
-            weights = [
-                b.let(b.to_float(x, self.lanes) * scale + offset) for x, scale, offset in parts
-            ]
-            for row, place in zip(sums[number % len(sums)], places):
-                x = b.let(b.splat(b.load(copies, place + unit), self.lanes))
-                for total, weight in zip(row, weights):
-                    b.assign(total, x * weight + total.value)
+        with self._loop_of_steps(starts) as steps:
+            for number, (unit, codes) in enumerate(steps):
+                parts = zip(codes, scales, offsets)
+                weights = [
+                    b.let(b.to_float(x, self.lanes) * scale + offset) for x, scale, offset in parts
+                ]
+                for row, place in zip(sums[number % len(sums)], places):
+                    x = b.let(b.splat(b.load(copies, place + unit), self.lanes))
+                    for total, weight in zip(row, weights):
+                        b.assign(total, x * weight + total.value)
 
     def _integers(
         self,
@@ -305,16 +313,22 @@ class _Product:
         def spread(place: Expr) -> Expr:
             return b.let(b.splat(b.load(copies, place), lanes))
 
+        zeros = [b.number(0, "int32", lanes)] * len(places)
         if packing.storage.has_zeros:
-            firsts = [b.number(0, "int32", lanes)] * len(places)
+            firsts = zeros
         else:
             firsts = [b.bits(spread(place + self.units + 1), "int32", lanes) for place in places]
         block_sums = self._registers(firsts, len(sums[0]))
-        for unit, codes in self._each_step(starts):
-            for row, place in zip(block_sums, places):
-                x = spread(place + unit)
-                for total, code in zip(row, codes):  # the codes are its unsigned operand
-                    b.assign(total, dot.add(b, total.value, code, x, lanes))
+        with self._loop_of_steps(starts) as steps:
+            running = self._registers(zeros, len(sums[0])) if dot.in_pairs else block_sums
+            for unit, codes in steps:
+                for row, place in zip(running, places):
+                    x = spread(place + unit)
+                    for total, code in zip(row, codes):  # the codes are its unsigned operand
+                        b.assign(total, dot.add(b, total.value, code, x, lanes))
+            if dot.in_pairs:
+                for total, pairs in zip(itertools.chain(*block_sums), itertools.chain(*running)):
+                    b.assign(total, add_pairs(b, total.value, pairs.value, lanes))
         scales = self._row(starts, packing.words)
         offsets = self._row(starts, packing.words + 1) if packing.storage.has_zeros else []
         for totals, parts, place in zip(sums, block_sums, places):

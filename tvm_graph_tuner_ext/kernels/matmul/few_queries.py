@@ -2,15 +2,18 @@
 
 A decoder's step has one for each head that shares a cache, and copying that would take longer than
 the products. With more queries it is the usual kernel.
+
+The cache comes from memory, so both products go through it in several streams. That is faster than
+any prefetch that was tried.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ...graph.sizes import ceil_div, is_open, surely
+from ...graph.sizes import ceil_div, is_open, known_factor, surely
 from ...graph.strided import is_run
 from ...graph.workloads import Attention
-from ..emit.builder import Array, Builder, Expr
-from ..emit.gemm import largest_divisor, prefetch_share
+from ..emit.builder import Array, Builder, Expr, Register
+from ..emit.gemm import Tiles, largest_divisor
 from ..emit.tensors import odd_lines
 from ..estimates import Work
 from ..spec import Config, Cpu
@@ -18,13 +21,17 @@ from .attention import AttentionFamily, weigh_scores
 from .batches import Block, Matrix
 
 _FEW = 8
-_KEYS_AHEAD = 16
-_MOST_VECTORS = 8  # of results in registers
+_STREAMS = 4
+_MOST_ROWS = 4  # of a register tile
+_MOST_SUMS = 12
+_MOST_VECTORS = 8  # of one row's results in registers
+
+Rows = tuple[Array, Sequence[Expr]]  # an array, and where each row begins in it
 
 
 class FewQueries(AttentionFamily):
     name = "attention_in_place"
-    versions = dict(sse=2, avx2=2, avx512=2, neon=2)
+    versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def shape_refusal(self, w: Attention) -> str | None:
         if surely(w.shape[1] - _FEW - 1) or not is_open(w.keys):
@@ -68,52 +75,106 @@ class FewQueries(AttentionFamily):
         queries = block.gather(q, self.products(w, config)[0], factor)
         scores = b.allocate(_FEW * odd_lines(w.keys))
         factors = b.allocate(_FEW)
-        _score(b, w, lanes, queries, k, v, scores)
+        _score(b, w, lanes, queries, k, scores)
         weigh_scores(b, w, lanes, block, operands, scores, factors)
-        count = largest_divisor(w.channels // lanes, _MOST_VECTORS)
-        with b.loop(w.shape[1]) as row, b.loop(w.channels // (count * lanes)) as part:
-            columns = [b.index(part * (count * lanes) + i * lanes) for i in range(count)]
-            sums = [b.register(b.splat(0, lanes)) for _ in columns]
-            start = b.index(row * b.size(odd_lines(w.keys)))
-            with b.loop(w.keys) as key:
-                weight = b.let(b.splat(b.load(scores, start + key), lanes))
-                values = v.row(key)
-                for total, column in zip(sums, columns):
-                    b.assign(total, weight * b.load(v.array, values + column, lanes) + total.value)
-            factor = b.let(b.splat(b.load(factors, row), lanes))
-            for total, column in zip(sums, columns):
-                out.store(row, column, total.value * factor, lanes, None)
+        _mix_values(b, w, lanes, scores, factors, v, out)
 
 
-def _score(
-    b: Builder, w: Attention, lanes: int, queries: Array, k: Matrix, v: Matrix, scores: Array
+def _each_tile(b: Builder, queries: int, write: Callable[[Expr, int], None]) -> None:
+    """Call write(first, size) for register tiles of the heads that share a cache."""
+    heads = known_factor(queries)
+    tiles = Tiles(heads, _MOST_ROWS)
+    with b.loop(queries // heads) as token, b.loop(tiles.count) as tile:
+        tiles.visit(b, tile, lambda first, size: write(b.index(token * heads + first), size))
+
+
+def _score(b: Builder, w: Attention, lanes: int, queries: Array, k: Matrix, scores: Array) -> None:
+    """A vector of scores from each stream at a time. Past the last key they repeat its score."""
+    length = b.index(ceil_div(w.keys, lanes * _STREAMS) * lanes)  # of a stream, in keys
+
+    def write(first_row: Expr, size: int) -> None:
+        rows = [b.index((first_row + row) * odd_lines(w.shape[2])) for row in range(size)]
+        # For each stream, row and key, a vector whose lanes add up to the score.
+        parts = b.allocate(_STREAMS * size * lanes * lanes)
+
+        def place(stream: Expr, row: Expr, key: Expr) -> Expr:
+            return ((stream * size + row) * lanes + key) * lanes
+
+        with b.loop(ceil_div(w.keys, lanes * _STREAMS)) as vector:
+            with b.loop(lanes) as i:
+                for first in range(0, _STREAMS, 2):  # the sums of more would not fit in registers
+                    streams = first, first + 1
+                    keys = [b.min(s * length + vector * lanes + i, w.keys - 1) for s in streams]
+                    starts = [b.index(k.start + k.column(key)) for key in keys]
+                    sums = _products(b, w.shape[2], lanes, (queries, rows), (k.array, starts))
+                    for stream, totals in zip(streams, sums):
+                        for row, total in enumerate(totals):
+                            b.store(parts, place(stream, row, i), total.value, lanes)
+            with b.loop(_STREAMS) as stream:
+                first_key = b.index(stream * length + vector * lanes)
+                with b.when(first_key < b.size(w.keys)), b.loop(size) as row:
+                    start = b.index(place(stream, row, 0))
+                    each = [b.load(parts, start + i * lanes, lanes) for i in range(lanes)]
+                    at = (first_row + row) * b.size(odd_lines(w.keys)) + first_key
+                    b.store(scores, at, _totals(b, each, lanes), lanes)
+
+    _each_tile(b, w.shape[1], write)
+
+
+def _products(
+    b: Builder, depth: int, lanes: int, queries: Rows, keys: Rows
+) -> list[list[Register]]:
+    """For each key and each query, a vector whose lanes add up to their dot product."""
+    sums = [[b.register(b.splat(0, lanes)) for _ in queries[1]] for _ in keys[1]]
+    for offset in range(0, depth, lanes):
+        parts = [b.let(b.load(keys[0], start + offset, lanes)) for start in keys[1]]
+        for start, totals in zip(queries[1], zip(*sums)):
+            query = b.let(b.load(queries[0], start + offset, lanes))
+            for total, part in zip(totals, parts):
+                b.assign(total, query * part + total.value)
+    return sums
+
+
+def _totals(b: Builder, vectors: Sequence[Expr], lanes: int) -> Expr:
+    """Of n vectors, lane i has a part of the total of vector i % n. With n lanes it has all."""
+    half = len(vectors) // 2
+    if not half:
+        return b.let(vectors[0])
+    halves = [_totals(b, vectors[:half], lanes), _totals(b, vectors[half:], lanes)]
+    own = [i + (lanes if i & half else 0) for i in range(lanes)]
+    other = [place ^ half for place in own]
+    return b.let(b.let(b.shuffle(halves, own)) + b.let(b.shuffle(halves, other)))
+
+
+def _mix_values(
+    b: Builder, w: Attention, lanes: int, weights: Array, factors: Array, v: Matrix, out: Matrix
 ) -> None:
-    """A vector of scores at a time. Past the last key they repeat its score.
+    """Each result is the sum of the values by its row of weights, times its factor."""
 
-    The cache comes from memory, so later keys and these keys' values are fetched meanwhile.
-    """
-    depth = w.shape[2]
-    with b.loop(ceil_div(w.keys, lanes)) as vector, b.loop(w.shape[1]) as row:
-        query = b.index(row * odd_lines(depth))
+    def write(first_row: Expr, size: int) -> None:
+        count = largest_divisor(w.channels // lanes, min(_MOST_SUMS // size, _MOST_VECTORS))
+        rows = [b.index((first_row + row) * b.size(odd_lines(w.keys))) for row in range(size)]
+        with b.loop(w.channels // (count * lanes)) as part:
+            columns = [b.index(part * (count * lanes) + i * lanes) for i in range(count)]
+            sums = [[b.register(b.splat(0, lanes)) for _ in columns] for _ in rows]
 
-        def sums_of(first: int, count: int) -> Expr:
-            """The scores of those keys, in a vector whose lane i has a part of key i % count."""
-            if count > 1:
-                half = count // 2
-                halves = [sums_of(first, half), sums_of(first + half, half)]
-                own = [i + (lanes if i & half else 0) for i in range(lanes)]
-                other = [place ^ half for place in own]
-                return b.let(b.let(b.shuffle(halves, own)) + b.let(b.shuffle(halves, other)))
-            key = b.index(k.start + k.column(b.min(vector * lanes + first, w.keys - 1)))
-            prefetch_share(b, k.array, key, _KEYS_AHEAD, depth)
-            value = b.index(v.row(b.min(vector * lanes + first, w.keys - 1)))
-            prefetch_share(b, v.array, value, 0, w.channels)
-            total = b.register(b.splat(0, lanes))
-            for offset in range(0, depth, lanes):
-                product = b.load(queries, query + offset, lanes) * b.load(
-                    k.array, key + offset, lanes
-                )
-                b.assign(total, product + total.value)
-            return total.value
+            def add(key: Expr) -> None:
+                start = v.row(key)
+                shares = [b.let(b.splat(b.load(weights, row + key), lanes)) for row in rows]
+                for column, totals in zip(columns, zip(*sums)):
+                    value = b.let(b.load(v.array, start + column, lanes))
+                    for total, share in zip(totals, shares):
+                        b.assign(total, share * value + total.value)
 
-        b.store(scores, row * b.size(odd_lines(w.keys)) + vector * lanes, sums_of(0, lanes), lanes)
+            length = b.index(w.keys // _STREAMS)
+            with b.loop(length) as key:
+                for stream in range(_STREAMS):
+                    add(b.index(stream * length + key))
+            with b.loop(w.keys % _STREAMS, _STREAMS * length) as key:
+                add(key)
+            for row, totals in enumerate(sums):
+                factor = b.let(b.splat(b.load(factors, first_row + row), lanes))
+                for total, column in zip(totals, columns):
+                    out.store(first_row + row, column, total.value * factor, lanes, None)
+
+    _each_tile(b, w.shape[1], write)
