@@ -111,6 +111,17 @@ def test_attention_in_place_matches_numpy(cpu, heads):
         np.testing.assert_allclose(y.ravel(), np.ravel(right), 1e-4, 1e-5)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 64), (6, 101)])
+@pytest.mark.parametrize("cpu", CPUS)
+def test_attention_in_place_takes_fixed_sizes(cpu, queries, keys):
+    w = over_a_cache(queries, keys)
+    config = next(c for c in proposals(w, MATRIX, MATRIX, CPUS[cpu]))
+    assert config.kernel == "attention_in_place"
+    arguments, right = example(Kernel(Task(w), config), RNG)
+    y = run_guarded(Kernel(Task(w), config), arguments, {})
+    np.testing.assert_allclose(y.ravel(), np.ravel(right), 1e-4, 1e-5)
+
+
 def tuned(model, folder, **options):
     model.opset_import.add(domain="com.microsoft", version=1)
     model.ir_version = 10

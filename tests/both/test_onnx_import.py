@@ -230,6 +230,19 @@ def test_a_model_that_is_not_valid(text, words, tmp_path):
     assert words in refusal(parsed(text), tmp_path)
 
 
+def test_defaults_that_a_file_spells_out_change_nothing(tmp_path):
+    def ops(inputs, attributes):
+        text = f"""g (float[1, 2, 8] q, int32[1] last, int32 total) => (y) {{
+            y = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1{attributes}>
+                (q, q, q, "", "", last, total{inputs}) }}"""
+        onnx.save(parsed(text), tmp_path / "net.onnx")
+        return [node.op for node in read_graph(tmp_path / "net.onnx").nodes]
+
+    assert ops(', ""' * 12, ", qk_output = 0") == ops("", "")
+    with pytest.raises(gt.TunerError, match="its attribute qk_output is not supported"):
+        ops("", ", qk_output = 1")
+
+
 def test_the_order_of_a_files_nodes_does_not_change_its_graph(tmp_path):
     def branch(name):
         return f"""

@@ -15,6 +15,9 @@ from tests.support.boards import two_boards
 from tests.support.checks import assert_close, run_built
 from tests.support.guards import guarded
 from tests.support.served import OPEN, expected, open_inputs, open_weights, python
+from tvm_graph_tuner_ext.backends.origins import OnnxGraph
+from tvm_graph_tuner_ext.backends.reading import read_graph
+from tvm_graph_tuner_ext.planning.problem import Option, needed_layout
 
 
 def assert_right(model, folder, **sizes):
@@ -129,6 +132,19 @@ def test_the_steps_of_a_recurrence_are_not_taken_for_its_batch(shape, layout, tm
     file = onnx_nets.saved(tmp_path, text, w=np.ones((1, 6, 4)), r=np.ones((1, 6, 2)))
     usual = gt.tune(file, budget=0).chosen_usual
     assert usual.get("n", (1,)) == (1,) and min(usual["s"]) >= 16
+
+
+@pytest.mark.parametrize("side", ["h", 20])
+def test_the_range_of_a_tensor_is_taken_in_any_layout(side, tmp_path):
+    text = f"""g (float[1, 32, {side}, 20] x) => (y) {{
+        c = Conv <pads = [1, 1, 1, 1]> (x, w)  q, scale, zero = DynamicQuantizeLinear (c)
+        d = DequantizeLinear (q, scale, zero)  y = Conv <pads = [1, 1, 1, 1]> (d, w) }}"""
+    file = onnx_nets.saved(tmp_path, text, w=np.random.default_rng(0).normal(size=(32, 32, 3, 3)))
+    plan = gt.tune(file, budget=0, output=tmp_path)
+    assert plan.check.reference.startswith("ONNX Runtime") and not plan.untuned
+    net = plan.with_network(OnnxGraph(read_graph(file), ""))[1]
+    (flattening,) = (op for op in net.ops if op.node.op == "reshape" and op.uses[0].written)
+    assert needed_layout(flattening, flattening.uses[0], Option()) is None
 
 
 def test_usual_values_that_the_model_cannot_take_are_refused(file):

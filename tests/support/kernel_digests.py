@@ -84,8 +84,8 @@ def _window(op, channels=16, size=3, **fields):
     return Workload(op, _IMAGE, channels, (size, size), padding=(size // 2,) * 4, **fields)
 
 
-def over_a_cache(queries):
-    keys = Symbol("keys", (20,)).size
+def over_a_cache(queries, keys=0):
+    keys = keys or Symbol("keys", (20,)).size
     w = attention_of(2, queries, 16, keys, 16)
     views = list(w.views)
     views[1] = Strided.whole(views[1].size).transposed((2, keys, 16), (0, 2, 1))

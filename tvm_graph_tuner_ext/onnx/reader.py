@@ -23,7 +23,7 @@ from .draft import Draft, NotStatic, Unsupported
 from .draws import label_of
 from .fallback import Fallback
 from .number_types import carried_as, cast, constant_of, held_as, sparse_constant_of, type_name
-from .unknown_ops import EXPORT_AGAIN, USE_STANDARD_OPS, refusal_of
+from .unknown_ops import EXPORT_AGAIN, USE_STANDARD_OPS, is_default, refusal_of
 
 _MOST_LISTED = 3  # nodes named for one reason
 _TAKE_STACKED = "ConcatFromSequence", "Identity"
@@ -264,7 +264,11 @@ class _Node:
         for name in self.attributes.keys() - schema.attributes.keys() if schema else ():
             raise Unsupported(f"this opset has no attribute {name}", EXPORT_AGAIN)
         unread = [
-            name for name in self.attributes if converter and name not in converter.parameters
+            name
+            for name, attribute in self.attributes.items()
+            if converter
+            and name not in converter.parameters
+            and not is_default(*key, name, attribute)
         ]
         has_body = schema and (schema.has_function or schema.has_context_dependent_function)
         if unread and not has_body:
@@ -308,7 +312,7 @@ class _Node:
         options = {k: self._plain(v) for k, v in attributes.items() if k in converter.parameters}
         if "node" in converter.parameters:
             options["node"] = self
-        results = converter.function(*inputs, **options)
+        results = converter.function(*converter.trimmed(inputs), **options)
         return results if isinstance(results, list) else [results]
 
     def _plain(self, attribute: Any) -> Any:

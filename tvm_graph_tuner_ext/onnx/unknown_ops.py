@@ -1,7 +1,10 @@
-"""Why an op that has no converter is refused."""
+"""Why an op that has no converter is refused, and which attributes need none."""
 
 import os
 from functools import cache
+from typing import Any
+
+from onnx import AttributeProto, helper
 
 from .draft import Unsupported
 
@@ -26,9 +29,20 @@ def refusal_of(domain: str, op: str, is_standard: bool) -> Unsupported | None:
     return Unsupported("there is no such operator", USE_STANDARD_OPS)
 
 
+def is_default(domain: str, op: str, name: str, attribute: Any) -> bool:
+    """Whether it only spells out what ONNX Runtime assumes for one of its own ops."""
+    schema = _ops_of_onnx_runtime().get((domain, op)) if domain else None
+    if not schema or name not in schema.attributes:
+        return False
+    default = AttributeProto.FromString(schema.attributes[name]._default_value)
+    if default.type != attribute.type:
+        return False
+    return bool(helper.get_attribute_value(default) == helper.get_attribute_value(attribute))
+
+
 @cache
-def _ops_of_onnx_runtime() -> set[tuple[str, str]]:
+def _ops_of_onnx_runtime() -> dict[tuple[str, str], Any]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-    return {(schema.domain, schema.name) for schema in get_all_operator_schema()}
+    return {(schema.domain, schema.name): schema for schema in get_all_operator_schema()}

@@ -70,6 +70,8 @@ def with_kernels(net: Network) -> Network:
     for i, op in enumerate(net.ops):
         if not op.workload and net.graph.has_shapes(op.node) and op.node.spec:
             net.ops[i] = replace(op, workload=_workload(net, op))
+        if _flattens_for_extremes(net, op):
+            net.ops[i] = replace(op, uses=(op.uses[0]._replace(is_view=True),))
     taken = {i for group in with_groups(net).groups.values() for i in group.members}
     for i, op in enumerate(net.ops):
         if i not in taken and (workload := _elementwise(net, i)):
@@ -81,6 +83,18 @@ def with_kernels(net: Network) -> Network:
             else:
                 net.ops[i] = op
     return net
+
+
+def _flattens_for_extremes(net: Network, op: Op) -> bool:
+    """Whether only the least or the largest of all is taken, for which any layout will do."""
+    node = op.node
+    if node.op != "reshape" or not (node.spec and net.graph.has_shapes(node)):
+        return False
+    (flat,) = node.outputs
+    if not op.uses[0].written or len(net.graph.shape(flat)) != 1:
+        return False
+    readers = net.consumers[flat]
+    return all(i < len(net.ops) and net.ops[i].node.op in ("min", "max") for i in readers)
 
 
 def _workload(net: Network, op: Op) -> Workload | None:

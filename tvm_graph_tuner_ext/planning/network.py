@@ -36,7 +36,8 @@ class Use(NamedTuple):
     written: str | None  # the layout it was read in; None for a tensor that has none
     # For an operand that follows its op's layout: its NCHW shape, with 1 where it broadcasts.
     shape: Shape | None = None
-    # Whether a reshape serves in place of a transform, as for one number per channel.
+    # Whether a reshape serves in place of a transform: as for one number per channel, or where
+    # the order of the elements does not matter.
     is_view: bool = False
 
 

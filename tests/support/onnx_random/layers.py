@@ -402,7 +402,8 @@ def packed_attention(n):
     attrs = dict(num_heads=2, unidirectional=n.pick(0, 1), scale=n.pick(None, 0.3), outputs=2)
     if n.op == "Attention":
         extra = "" if past else n.pick("", n.fresh([2, 2, 3, 3]))
-        return n.node(n.data([2, 3, 8]), n.weight([8, 24]), bias, mask, past, extra, **attrs)
+        attrs |= dict(do_rotary=0, rotary_embedding_dim=0)  # as the model builder writes them
+        return n.node(n.data([2, 3, 8]), n.weight([8, 24]), bias, mask, past, extra, "", **attrs)
     operands = integers(n, n.fresh, [2, 3, 8], "uint8"), integers(n, n.weight, [8, 24], "uint8")
     scales, zeros = zip(grid(n, "uint8"), grid(n, "uint8"))
     n.node(*operands, bias, *scales, mask, *zeros, past, **attrs)

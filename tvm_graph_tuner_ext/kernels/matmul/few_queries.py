@@ -22,6 +22,7 @@ from .batches import Block, Matrix
 
 _FEW = 8
 _STREAMS = 4
+_FEWEST_FIXED_KEYS = 64  # a vector for each stream
 _MOST_ROWS = 4  # of a register tile
 _MOST_SUMS = 12
 _MOST_VECTORS = 8  # of one row's results in registers
@@ -34,8 +35,8 @@ class FewQueries(AttentionFamily):
     versions = dict(sse=(2, 3), avx2=(2, 3), avx512=(2, 3), neon=(2, 3))
 
     def shape_refusal(self, w: Attention) -> str | None:
-        if surely(w.shape[1] - _FEW - 1) or not is_open(w.keys):
-            return f"takes an open number of keys, for {_FEW} queries at most in some call"
+        if surely(w.shape[1] - _FEW - 1) or surely(_FEWEST_FIXED_KEYS - 1 - w.keys):
+            return f"takes many keys, for {_FEW} queries at most in some call"
         keys, values = (view.axes(shape) for view, shape in zip(w.views[1:3], w.matrix_shapes[1:]))
         if not (keys and values and is_run(keys[1]) and is_run(values[2])):
             return "takes keys and values that each lie in one piece"

@@ -2,11 +2,12 @@
 
 A converter takes the node's inputs in order, with None for one that is left out, and its
 attributes by name, with the defaults of the model's opset filled in. An attribute that it has no
-parameter for is refused, so none is ever ignored. A parameter called `node` gets a `NodeView`.
+parameter for is refused, unless it has ONNX Runtime's default. So none is ever ignored.
+A parameter called `node` gets a `NodeView`.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...graph.builder import Tensor
@@ -34,7 +35,15 @@ class NodeView(Protocol):
 
 class Converter(NamedTuple):
     function: Callable[..., Any]
-    parameters: Collection[str]
+    parameters: Mapping[str, inspect.Parameter]
+
+    def trimmed(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Without the last ones that are left out, where it can do without. Some tools list all."""
+        places = (x for x in self.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD)
+        needed = sum(x.default is x.empty for x in places)
+        while len(inputs) > needed and inputs[-1] is None:
+            inputs = inputs[:-1]
+        return inputs
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}  # by domain and op

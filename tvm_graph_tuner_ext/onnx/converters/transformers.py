@@ -101,6 +101,7 @@ def _packed_attention(project: Any) -> Any:
         scale: float = 0,
         mask_filter_value: float = -10000.0,
         do_rotary: int = 0,
+        rotary_embedding_dim: int = 0,  # it counts only with `do_rotary`
         past_present_share_buffer: int = 0,
     ) -> list[Tensor]:
         if do_rotary or past_present_share_buffer:
