@@ -3,8 +3,8 @@
 A decoder's step has one for each head that shares a cache, and copying that would take longer than
 the products. With more queries it is the usual kernel.
 
-The cache comes from memory, so both products go through it in several streams. That is faster than
-any prefetch that was tried.
+The cache comes from memory, so both products go through it in several streams. The CPU foresees
+those, and prefetches would only slow them.
 """
 
 from collections.abc import Callable, Sequence
