@@ -31,6 +31,9 @@ _WORDS_AT_ONCE = 4  # the products of more would overflow sums of 16 bits
 _REGISTERS_EACH = 3  # that a vector of one row's results needs
 _AHEAD = 512  # words between those that are read and those that are fetched
 
+# The number of each unit of a block, and the vectors of codes that meet it.
+Steps = Iterator[tuple[Expr, list[Expr]]]
+
 
 class BlockDense(Family[Conv]):
     """Threads share the panels. Each copies the rows, `group` tiles at a time."""
@@ -249,29 +252,38 @@ class _Product:
         return [b.let(b.bits(value, element, self.lanes)) for value in loads]
 
     @contextmanager
-    def _loop_of_steps(self, starts: list[Expr]) -> Iterator[Iterator[tuple[Expr, list[Expr]]]]:
-        """A loop through a block. Its steps have a unit's number, and the codes that meet it."""
+    def _loop_of_steps(self, starts: list[Expr], unrolls: bool = True) -> Iterator[Steps]:
+        """A loop through a block, by runs of words. Unless it `unrolls`, a run is a loop too."""
+        b = self.b
+        packing = self.packing
+        together = min(packing.words, _WORDS_AT_ONCE)
+        together = together if packing.words % together == 0 else 2
+
+        def in_a_loop(first_word: Expr) -> Steps:
+            with b.loop(together, first_word) as word:
+                yield from self._steps(starts, word, 1)
+
+        with b.loop(packing.words // together) as i:
+            yield (
+                self._steps(starts, i * together, together) if unrolls else in_a_loop(i * together)
+            )
+
+    def _steps(self, starts: list[Expr], first_word: Expr, count: int) -> Steps:
         b = self.b
         packing = self.packing
         bits = packing.storage.bits
         mask = sum((2**bits - 1) << slot * 32 // packing.count for slot in range(packing.count))
-        together = min(packing.words, _WORDS_AT_ONCE)
-        together = together if packing.words % together == 0 else 2
-
-        def steps(firsts: list[Expr], unit: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
-            for word in range(together):
-                words = self._row(firsts, word, "int32")
-                for step in range(packing.steps):
-                    codes = words
-                    if packing.steps > 1:
-                        shift = b.number(step * bits, "int32", self.lanes)
-                        ones = b.number(mask, "int32", self.lanes)
-                        codes = [b.let((x >> shift if step else x) & ones) for x in words]
-                    yield unit + (word * packing.steps + step), codes
-
-        with b.loop(packing.words // together) as i:
-            firsts = [b.index(start + i * (together * packing.width)) for start in starts]
-            yield steps(firsts, b.index(i * (together * packing.steps)))
+        firsts = [b.index(start + first_word * packing.width) for start in starts]
+        unit = b.index(first_word * packing.steps)
+        for word in range(count):
+            words = self._row(firsts, word, "int32")
+            for step in range(packing.steps):
+                codes = words
+                if packing.steps > 1:
+                    shift = b.number(step * bits, "int32", self.lanes)
+                    ones = b.number(mask, "int32", self.lanes)
+                    codes = [b.let((x >> shift if step else x) & ones) for x in words]
+                yield unit + (word * packing.steps + step), codes
 
     def _floats(
         self,
@@ -319,7 +331,9 @@ class _Product:
         else:
             firsts = [b.bits(spread(place + self.units + 1), "int32", lanes) for place in places]
         block_sums = self._registers(firsts, len(sums[0]))
-        with self._loop_of_steps(starts) as steps:
+        # LLVM would put the rows' short sums one after another, and spill the codes.
+        unrolls = len(places) == 1 or not dot.in_pairs
+        with self._loop_of_steps(starts, unrolls) as steps:
             running = self._registers(zeros, len(sums[0])) if dot.in_pairs else block_sums
             for unit, codes in steps:
                 for row, place in zip(running, places):
