@@ -50,7 +50,7 @@ def kind(kernel):
     w = kernel.task.workload
     if w.op == "dense":
         return "dense" if w.shape[0] > 1 else "dense, one row"
-    return "depthwise" if kernel.config.kernel == "window" else w.op
+    return "depthwise" if kernel.config.kernel == "window" else kernel.config.kernel
 
 
 @cache
