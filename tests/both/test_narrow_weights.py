@@ -98,10 +98,10 @@ def test_data_is_rounded_only_where_the_file_allows_it():
     assert set(families(False)) == {"blocks"} and families(True)[0] == "blocks_vpdpbusd"
 
 
-@pytest.mark.parametrize("heads", [1, 3, 7])
+@pytest.mark.parametrize(("heads", "is_open"), [(3, False), (1, True), (3, True), (7, True)])
 @pytest.mark.parametrize("cpu", CPUS)
-def test_attention_in_place_matches_numpy(cpu, heads):
-    w = over_a_cache(heads * Symbol("tokens", (1,)).size)
+def test_attention_in_place_matches_numpy(cpu, heads, is_open):
+    w = over_a_cache(heads * Symbol("tokens", (1,)).size if is_open else heads)
     config = next(c for c in proposals(w, MATRIX, MATRIX, CPUS[cpu]))
     assert config.kernel == "attention_in_place"
     for keys, tokens in (1, 1), (4, 2), (17, 1), (50, 9), (64, 1), (131, 2):
@@ -231,6 +231,7 @@ def test_a_decoder_is_one_library_and_keeps_its_cache_in_place(tmp_path):
     for arrays, words in [
         (feed([1], 25, *roomy), r"'key' is \(1, 2, 24, 16\); give \(1, 2, 25, 16\) or more"),
         (feed([1], 5, roomy[0], roomy[0]), "two caches are one array"),
+        (feed([1], 5, *[roomy[0].view(np.memmap)] * 2), "not a writable array in row-major order"),
         (feed([1], 5, *(x[:, :, :9] for x in roomy)), "not a writable array in row-major order"),
         (feed([1], 30, *roomy), "cannot take"),
         (feed([1, 2], 5, *roomy) | {"mask": np.eye(1, 5, dtype="int64")}, "outside its table"),

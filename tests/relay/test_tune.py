@@ -333,3 +333,13 @@ def weight_as_input(net):
 def test_awkward_graphs(make):
     plan = check_plan(*make(Net()), transforms_in, seed=3)
     assert any(layer.kernel for layer in plan.layers)
+
+
+def test_a_maximum_over_no_axis_keeps_the_order_of_its_elements():
+    x = relay.var("x", shape=(1, 32, 20, 20))
+    weight = np.random.default_rng(0).normal(size=(32, 32, 3, 3)).astype("float32")
+    flat = relay.reshape(relay.nn.conv2d(x, relay.const(weight), padding=1), (-1,))
+    mod = tvm.IRModule.from_expr(relay.max(flat, axis=0, exclude=True))
+    net = gt.tune(mod, budget=0).with_network(mod)[1]
+    (flattening,) = (op for op in net.ops if op.node.op == "reshape")
+    assert not flattening.uses[0].is_view

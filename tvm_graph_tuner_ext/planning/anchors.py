@@ -94,7 +94,14 @@ def _flattens_for_extremes(net: Network, op: Op) -> bool:
     if not op.uses[0].written or len(net.graph.shape(flat)) != 1:
         return False
     readers = net.consumers[flat]
-    return all(i < len(net.ops) and net.ops[i].node.op in ("min", "max") for i in readers)
+    return all(i < len(net.ops) and _is_extreme_of_vector(net.ops[i].node) for i in readers)
+
+
+def _is_extreme_of_vector(node: Node) -> bool:
+    """One that reduces no axis would pass the elements on, in their order."""
+    if node.op not in ("min", "max") or not node.spec:
+        return False
+    return bool(reduced_axes(1, node.attrs["axis"], node.attrs["exclude"]))
 
 
 def _workload(net: Network, op: Op) -> Workload | None:

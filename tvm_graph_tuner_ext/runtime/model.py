@@ -192,7 +192,7 @@ class Inputs:
             raise self._error(
                 f"input {name!r} is {array.dtype} {array.shape}; give {dtype} {shape}"
             )
-        if name in self._caches and not array.flags.carray:
+        if name in self._caches and not (type(array) is _ARRAY and array.flags.carray):
             raise self._error(f"the cache {name!r} is not a writable array in row-major order")
         return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 

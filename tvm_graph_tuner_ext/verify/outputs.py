@@ -118,7 +118,7 @@ def _compare_case(
     differences = []
     for i, (ours, theirs) in enumerate(zip(outputs, case.outputs)):
         name = case.name(i)
-        ranking = case.rankings.get(case.name(i))
+        ranking = case.rankings.get(name)
         if not reference.runtime and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f"):
             theirs = theirs.astype(ours.dtype)  # a function may well compute in wider types
         if is_chaotic and not is_held:

@@ -13,10 +13,11 @@ from ...graph.sizes import ceil_div, is_open, known_factor, surely
 from ...graph.strided import is_run
 from ...graph.workloads import Attention
 from ..emit.builder import Array, Builder, Expr, Register
-from ..emit.gemm import Tiles, largest_divisor
+from ..emit.gemm import Accumulators, Tiles, largest_divisor
 from ..emit.tensors import odd_lines
 from ..estimates import Work
 from ..spec import Config, Cpu
+from ..streams import side_by_side
 from .attention import AttentionFamily, weigh_scores
 from .batches import Block, Matrix
 
@@ -156,26 +157,21 @@ def _mix_values(
         count = largest_divisor(w.channels // lanes, min(_MOST_SUMS // size, _MOST_VECTORS))
         rows = [b.index((first_row + row) * b.size(odd_lines(w.keys))) for row in range(size)]
         with b.loop(w.channels // (count * lanes)) as part:
-            columns = [b.index(part * (count * lanes) + i * lanes) for i in range(count)]
-            sums = [[b.register(b.splat(0, lanes)) for _ in columns] for _ in rows]
+            column = b.index(part * (count * lanes))
+            sums = Accumulators(b, size, count, lanes)
 
-            def add(key: Expr) -> None:
-                start = v.row(key)
-                shares = [b.let(b.splat(b.load(weights, row + key), lanes)) for row in rows]
-                for column, totals in zip(columns, zip(*sums)):
-                    value = b.let(b.load(v.array, start + column, lanes))
-                    for total, share in zip(totals, shares):
-                        b.assign(total, share * value + total.value)
+            def add(keys: list[Expr]) -> None:
+                for key in keys:
+                    sums.update(weights, [row + key for row in rows], v.array, v.row(key) + column)
 
-            length = b.index(w.keys // _STREAMS)
-            with b.loop(length) as key:
-                for stream in range(_STREAMS):
-                    add(b.index(stream * length + key))
-            with b.loop(w.keys % _STREAMS, _STREAMS * length) as key:
-                add(key)
-            for row, totals in enumerate(sums):
+            first_key, left = side_by_side(b, 1, _STREAMS, (0, b.size(w.keys)), add)
+            with b.loop(left, first_key) as key:
+                add([key])
+            for row, totals in enumerate(sums.sums):
                 factor = b.let(b.splat(b.load(factors, first_row + row), lanes))
-                for total, column in zip(totals, columns):
-                    out.store(first_row + row, column, total.value * factor, lanes, None)
+                for i, total in enumerate(totals):
+                    out.store(
+                        first_row + row, column + i * lanes, total.value * factor, lanes, None
+                    )
 
     _each_tile(b, w.shape[1], write)
