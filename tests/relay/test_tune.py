@@ -343,3 +343,15 @@ def test_a_maximum_over_no_axis_keeps_the_order_of_its_elements():
     net = gt.tune(mod, budget=0).with_network(mod)[1]
     (flattening,) = (op for op in net.ops if op.node.op == "reshape")
     assert not flattening.uses[0].is_view
+
+
+def test_a_flattening_that_merges_axes_is_applied_in_any_layout():
+    x = relay.var("x", shape=(1, 32, 3, 3))
+    weight = np.random.default_rng(0).normal(size=(64, 32, 3, 3)).astype("float32")
+    flat = relay.reshape(relay.nn.conv2d(x, relay.const(weight)), (-3,))
+    mod = tvm.IRModule.from_expr(relay.max(flat))
+    plan = gt.tune(
+        mod, budget=0, reference=lambda given: (weight * given["x"]).sum((1, 2, 3)).max()
+    )
+    plan.build(mod)
+    assert plan.check.error < 1e-5 and not plan.untuned

@@ -71,7 +71,9 @@ def with_kernels(net: Network) -> Network:
         if not op.workload and net.graph.has_shapes(op.node) and op.node.spec:
             net.ops[i] = replace(op, workload=_workload(net, op))
         if _flattens_for_extremes(net, op):
-            net.ops[i] = replace(op, uses=(op.uses[0]._replace(is_view=True),))
+            # As Relay wrote it, its new shape may refer to the axes of the written layout.
+            node = replace(op.node, origin=None)
+            net.ops[i] = replace(op, node=node, uses=(op.uses[0]._replace(is_view=True),))
     taken = {i for group in with_groups(net).groups.values() for i in group.members}
     for i, op in enumerate(net.ops):
         if i not in taken and (workload := _elementwise(net, i)):
